@@ -14,11 +14,11 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import simulated, tables
 from benchmarks.simulated import K
-from mvca_dask._block import Block
+from mvca_dask._core.block import Block
 from mvca_dask._engine.checks import Rule, checked
-from mvca_dask._methods.fcm import FuzzyMethod
-from mvca_dask._methods.kmeans import KMeansMethod
-from mvca_dask._methods.nmf.method import Alternating
+from mvca_dask._methods.cluster.fcm import FuzzyMethod
+from mvca_dask._methods.cluster.kmeans import KMeansMethod
+from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.objective import Objective
 from mvca_dask._methods.spectral.moments import full_moments
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mvca_dask._errors import BudgetError, ClusterError, FitWarning, InputError
+from mvca_dask._core.errors import BudgetError, ClusterError, FitWarning, InputError
 from mvca_dask._version import __version__
 
 if TYPE_CHECKING:
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from mvca_dask._estimators.loading import load
     from mvca_dask._estimators.mvca import MVCA
     from mvca_dask._estimators.nmf import NMF
-    from mvca_dask._estimators.opening import open_matrix
     from mvca_dask._estimators.pca import PCA
     from mvca_dask._estimators.sweep import SweepResult, sweep
-    from mvca_dask._io.matrix import Matrix
+    from mvca_dask._matrix.matrix import Matrix
+    from mvca_dask._matrix.opening import open_matrix
 
 __all__ = [
     "MVCA",
@@ -50,12 +50,12 @@ _HOMES = {
     "KMeans": "_estimators.kmeans",
     "KernelECA": "_estimators.keca",
     "MVCA": "_estimators.mvca",
-    "Matrix": "_io.matrix",
+    "Matrix": "_matrix.matrix",
     "NMF": "_estimators.nmf",
     "PCA": "_estimators.pca",
     "SweepResult": "_estimators.sweep",
     "load": "_estimators.loading",
-    "open_matrix": "_estimators.opening",
+    "open_matrix": "_matrix.opening",
     "start_cluster": "_cluster",
     "sweep": "_estimators.sweep",
 }

@@ -7,12 +7,12 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from mvca_dask._block import Array, Block, Needs, Summary
+from mvca_dask._core.block import Array, Block, Needs, Summary
 from mvca_dask._engine.mapping import compute_rows
 from mvca_dask._engine.mapping import map_rows as map_lazily
 from mvca_dask._engine.session import Session
 from mvca_dask._estimators.base import PerRow, numeric, weighted
-from mvca_dask._estimators.opening import as_matrix
+from mvca_dask._matrix.opening import as_matrix
 
 __all__ = ["Block", "Needs", "Passes", "map_rows", "open_passes"]
 

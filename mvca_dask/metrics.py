@@ -8,14 +8,16 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from mvca_dask._block import Array, Block, Needs
+from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.errors import InputError
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import InputError
-from mvca_dask._estimators.opening import as_matrix, open_side
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
+from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.matrix import selection_of
+from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral.moments import Moments, column_moments
-from mvca_dask._methods.tiles import SCRATCH_BYTES, MiB
 
 __all__ = ["clustering_error", "fisher_ratio"]
 
@@ -54,11 +56,11 @@ def clustering_error(labels_true: Any, labels_pred: Any) -> float:
     # The engine cuts its blocks by the main matrix, which must therefore be the lazy one, if any.
     guide = as_matrix((true if isinstance(true, da.Array) else predicted).reshape(-1, 1))
     sides = {
-        name: open_side(codes.reshape(-1), guide, name, n_columns=1)
+        name: open_aligned(codes.reshape(-1), guide, name, n_columns=1)
         for name, codes in (("labels_true", true), ("labels_pred", predicted))
     }
     rules = {MAIN: Rule(missing=True)} | dict.fromkeys(sides, _LABELLED)
-    dataset = Dataset(guide._selection, sides=sides, rules=rules)
+    dataset = Dataset(selection_of(guide), sides=sides, rules=rules)
     with Session(dataset, Needs(summary=MiB, row=96), name="metrics", cache=False) as passes:
         counts = passes.fold(_count_pairs, _add_counts, phase="counting labels")
     return float((true.size - _most_agreeing(counts)) / true.size)
@@ -88,10 +90,10 @@ def fisher_ratio(X: Any, labels: Any) -> float:
     """
     matrix, codes = as_matrix(X), _codes(labels, "labels")
     n_rows, n_columns = matrix.shape
-    if matrix._selection.keep is not None and codes.shape == (n_rows,):
+    if selection_of(matrix).keep is not None and codes.shape == (n_rows,):
         codes = matrix.unflatten(codes).data
-    side = open_side(codes, matrix, "labels", n_columns=1)
-    dataset = Dataset(matrix._selection, sides={"labels": side}, rules={"labels": _LABELLED})
+    side = open_aligned(codes, matrix, "labels", n_columns=1)
+    dataset = Dataset(selection_of(matrix), sides={"labels": side}, rules={"labels": _LABELLED})
     needs = Needs(task=SCRATCH_BYTES, summary=32 * n_columns, row=48)
     with Session(dataset, needs, name="metrics", cache=False) as passes:
         classes = passes.fold(_class_moments, _add_moments, phase="measuring classes")

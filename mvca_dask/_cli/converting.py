@@ -26,8 +26,8 @@ def convert(**options: Any) -> None:
     from mvca_dask._cli.job import configured
     from mvca_dask._cli.summary import say
     from mvca_dask._engine.progress import showing
-    from mvca_dask._io import convert as conversion
-    from mvca_dask._io.location import Location
+    from mvca_dask._sources.location import Location
+    from mvca_dask._storage import convert as conversion
 
     with configured(options), showing("convert", "writing the store"):
         conversion.convert(

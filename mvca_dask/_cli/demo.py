@@ -11,7 +11,7 @@ import click
 import mvca_dask as md
 from mvca_dask._cli import flags
 from mvca_dask._cli.program import Command
-from mvca_dask._errors import InputError
+from mvca_dask._core.errors import InputError
 
 _OUTPUT = flags.output_flag(
     "-o",
@@ -26,7 +26,7 @@ _OUTPUT = flags.output_flag(
 def demo(output: Path | None) -> None:
     """Run five methods on handwritten digits, on a local cluster."""
     from mvca_dask._cli.summary import say, show_fit
-    from mvca_dask._io.location import Location
+    from mvca_dask._sources.location import Location
 
     folder = output or Path(tempfile.mkdtemp(prefix="mvca-dask-demo-"))
     if folder.exists() and any(folder.iterdir()):

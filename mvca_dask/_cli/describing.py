@@ -7,17 +7,18 @@ import numpy as np
 from dask.utils import format_bytes
 
 import mvca_dask as md
-from mvca_dask._block import Needs
 from mvca_dask._cli import flags
 from mvca_dask._cli.summary import say, show_facts, show_model, show_table
+from mvca_dask._core.block import Needs
+from mvca_dask._core.errors import BudgetError
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.plan import make_plan
-from mvca_dask._errors import BudgetError
-from mvca_dask._io.describe import VariableInfo, describe
-from mvca_dask._io.draft import KIND, read_root
-from mvca_dask._io.location import Location
-from mvca_dask._io.results import read_result
-from mvca_dask._io.variable import shape_text
+from mvca_dask._formats.describe import VariableInfo, describe
+from mvca_dask._matrix.matrix import selection_of
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.variable import shape_text
+from mvca_dask._storage.draft import KIND, read_root
+from mvca_dask._storage.results import read_result
 
 
 def describe_input(options: Mapping[str, Any]) -> None:
@@ -62,7 +63,7 @@ def _list_variables(variables: list[VariableInfo]) -> None:
 
 
 def _describe_plan(matrix: Any) -> None:
-    plan = make_plan(Dataset(matrix._selection), Needs())
+    plan = make_plan(Dataset(selection_of(matrix)), Needs())
     n_rows, n_columns = matrix.shape
     reads = "the matrix fits" if plan.fits_cache else "the rest is read again in every pass"
     say("On this machine's threads, before a method takes its share:")

@@ -10,7 +10,7 @@ import mvca_dask as md
 from mvca_dask._cli import flags
 from mvca_dask._cli.methods import ENTRY_WEIGHT, METHODS, RESCALE, Method
 from mvca_dask._cli.program import Command
-from mvca_dask._errors import InputError
+from mvca_dask._core.errors import InputError
 
 _MODEL_ONLY = flags.output_flag(
     "--model-only", is_flag=True, help="Leave the rows' results out of -o."

@@ -11,22 +11,22 @@ import numpy as np
 from fsspec.utils import get_protocol
 
 import mvca_dask as md
-from mvca_dask._block import Array
 from mvca_dask._cli import flags
 from mvca_dask._cli.methods import Method
 from mvca_dask._cli.summary import say
 from mvca_dask._cluster.checks import check_shared_output
-from mvca_dask._config import memory_budget
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.progress import showing
-from mvca_dask._errors import InputError
-from mvca_dask._estimators.opening import column_values, open_like
-from mvca_dask._io import exports
-from mvca_dask._io.companions import load_array
-from mvca_dask._io.draft import check_apart
-from mvca_dask._io.location import Location
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._io.recipe import Recipe
-from mvca_dask._io.results import check_output
+from mvca_dask._matrix.aligned import column_values, load_array
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.opening import open_like
+from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._sources.location import Location
+from mvca_dask._storage import exports
+from mvca_dask._storage.draft import check_apart
+from mvca_dask._storage.results import check_output
 
 _NAMED_STARTS = ("k-means++", "random")
 #: The options whose files go with the input's rows, and which the estimator opens itself.

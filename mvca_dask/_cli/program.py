@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
-from mvca_dask._errors import ClusterError, FitWarning, InputError
+from mvca_dask._core.errors import ClusterError, FitWarning, InputError
 
 FAILED, BAD_INPUT = 1, 2
 # A shell reports a process that a signal ended as this plus the signal's number.

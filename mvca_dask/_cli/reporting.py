@@ -17,8 +17,8 @@ _OUTPUT = flags.output_flag("-o", "--output", metavar="FILE.html", required=True
 def report(result: str, output: str, **options: Any) -> None:
     """Write one self-contained page about a saved result."""
     from mvca_dask._cli.summary import say
-    from mvca_dask._io.location import Location
     from mvca_dask._report import write_report
+    from mvca_dask._sources.location import Location
 
     write_report(result, output, **options)
     say(f"Wrote {Location.of(output)}")

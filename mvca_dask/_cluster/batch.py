@@ -13,7 +13,7 @@ from distributed.deploy.spec import ProcessInterface
 
 from mvca_dask._cluster.security import temporary_security
 from mvca_dask._cluster.settings import Settings
-from mvca_dask._errors import InputError
+from mvca_dask._core.errors import InputError
 
 # Shares of the walltime. A worker retires at 85 ± 5%, which leaves it a tenth to start and to
 # hand its results over. The stagger keeps jobs that began together from ending together.

@@ -7,8 +7,8 @@ from uuid import uuid4
 
 from distributed import Client
 
-from mvca_dask._errors import ClusterError
-from mvca_dask._io.location import Location
+from mvca_dask._core.errors import ClusterError
+from mvca_dask._sources.location import Location
 
 
 def check_shared_output(client: Client, output: Location) -> None:

@@ -11,7 +11,7 @@ import yaml
 from dask.utils import parse_bytes, parse_timedelta
 from distributed.comm.addressing import get_address_host_port
 
-from mvca_dask._errors import InputError
+from mvca_dask._core.errors import InputError
 
 
 @dataclass(frozen=True)

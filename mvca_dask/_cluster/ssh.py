@@ -10,7 +10,7 @@ from distributed import SSHCluster
 
 from mvca_dask._cluster.security import ROLES
 from mvca_dask._cluster.settings import Settings
-from mvca_dask._errors import ClusterError
+from mvca_dask._core.errors import ClusterError
 
 
 def start_over_ssh(settings: Settings, resources: ExitStack) -> Any:

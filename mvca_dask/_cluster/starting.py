@@ -18,9 +18,9 @@ from mvca_dask._cluster.batch import start_jobs
 from mvca_dask._cluster.security import security_from
 from mvca_dask._cluster.settings import Settings, read_settings
 from mvca_dask._cluster.ssh import start_over_ssh
-from mvca_dask._config import progress_wanted
+from mvca_dask._core.errors import ClusterError
+from mvca_dask._core.settings import progress_wanted
 from mvca_dask._engine.executors import WORKER_WAIT, worker_wait
-from mvca_dask._errors import ClusterError
 
 # A terminal or a notebook interrupts the whole process group, but only the fit should stop.
 IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Rows
-from mvca_dask._errors import InputError
+from mvca_dask._core.block import Array, Rows
+from mvca_dask._core.errors import InputError
 
 LARGEST = 1e150
 # Outside this range, products of float32 values overflow or lose their digits.

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mvca_dask._block import Block
+from mvca_dask._core.block import Block
+from mvca_dask._core.source import MemorySource, Selection
 from mvca_dask._engine.checks import Rule
-from mvca_dask._source import MemorySource, Selection
 
 MAIN = "X"
 WEIGHTS = "sample_weight"

@@ -20,10 +20,10 @@ from distributed import Client, Future, KilledWorker
 from distributed.comm.core import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
-from mvca_dask._config import memory_budget
-from mvca_dask._engine.shelf import ShelfKey, clear_abandoned, clear_shelf
-from mvca_dask._errors import ClusterError
-from mvca_dask._source import Source
+from mvca_dask._core.errors import ClusterError
+from mvca_dask._core.settings import memory_budget
+from mvca_dask._core.source import Source
+from mvca_dask._engine.cache import ShelfKey, clear_abandoned, clear_shelf
 from mvca_dask._version import __version__
 
 Graph = dict[Any, Any]

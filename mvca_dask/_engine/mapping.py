@@ -11,11 +11,11 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
-from mvca_dask._block import Array, Block, Needs, Rows
+from mvca_dask._core.block import Array, Block, Needs, Rows
+from mvca_dask._engine.admission import admitted
+from mvca_dask._engine.batches import Layout
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Threads
-from mvca_dask._engine.gate import admitted
-from mvca_dask._engine.layout import Layout
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.reading import Reader, Span
 from mvca_dask._engine.session import Session

@@ -6,12 +6,12 @@ from itertools import pairwise
 import numpy as np
 from dask.utils import format_bytes
 
-from mvca_dask._block import Array, Needs
-from mvca_dask._config import memory_budget
+from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.errors import BudgetError, InputError
+from mvca_dask._core.settings import memory_budget
+from mvca_dask._core.source import DaskSource, MemorySource, Selection, Source
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Capacity, current_executor
-from mvca_dask._errors import BudgetError, InputError
-from mvca_dask._source import DaskSource, MemorySource, Selection, Source
 
 MiB = 2**20
 LARGEST_BLOCK = 32 * MiB

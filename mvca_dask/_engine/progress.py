@@ -13,9 +13,9 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from mvca_dask._config import progress_wanted
+from mvca_dask._core.settings import progress_wanted
 from mvca_dask._engine.executors import Graph
-from mvca_dask._engine.waves import run_in_waves
+from mvca_dask._engine.outputs import run_in_waves
 
 QUIET_SECONDS = 2.0
 REDRAW_SECONDS = 0.2

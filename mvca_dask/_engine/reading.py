@@ -11,12 +11,12 @@ from typing import IO, Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import EVERY, Array, Block, Rows, size_of, stack_rows
+from mvca_dask._core.block import EVERY, Array, Block, Rows, size_of, stack_rows
+from mvca_dask._core.errors import InputError
+from mvca_dask._core.source import Source
+from mvca_dask._engine.cache import BlockMemo, Shelf, scratch_root
 from mvca_dask._engine.checks import Rule, checked
 from mvca_dask._engine.dataset import MAIN, WEIGHTS
-from mvca_dask._engine.shelf import BlockMemo, Shelf, scratch_root
-from mvca_dask._errors import InputError
-from mvca_dask._source import Source
 
 KEEP = "keep"
 RETRY_DELAYS = (0.1, 0.4, 1.6)

@@ -11,18 +11,18 @@ from typing import Any, Self
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
-from mvca_dask._block import EVERY, Block, Needs, Rows, State, Summary
-from mvca_dask._engine.checkpoint import Checkpoint
+from mvca_dask._core.block import EVERY, Block, Needs, Rows, State, Summary
+from mvca_dask._core.errors import ClusterError
+from mvca_dask._engine.admission import admitted
+from mvca_dask._engine.batches import Batch, Layout
+from mvca_dask._engine.cache import ShelfKey, open_shelf
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.digest import add_digests, digest_block
 from mvca_dask._engine.executors import Executor, Graph, InputsLost, Threads, current_executor
-from mvca_dask._engine.gate import admitted
-from mvca_dask._engine.layout import Batch, Layout
 from mvca_dask._engine.plan import LARGE_SUMMARY, make_plan
 from mvca_dask._engine.progress import Progress
 from mvca_dask._engine.reading import Reader, Span
-from mvca_dask._engine.shelf import ShelfKey, open_shelf
-from mvca_dask._errors import ClusterError
+from mvca_dask._solvers.resuming import add_digests, digest_block
+from mvca_dask._storage.checkpoint import Checkpoint
 
 TRIES = 5
 BRIEF_SECONDS = 0.003

@@ -15,19 +15,20 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from mvca_dask._block import Array, Block, Needs
-from mvca_dask._engine.checkpoint import Checkpoint
+from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._engine.dataset import WEIGHTS, Dataset
 from mvca_dask._engine.mapping import compute_rows, map_rows
 from mvca_dask._engine.progress import showing
-from mvca_dask._errors import FitWarning, InputError
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.display import Displayed
-from mvca_dask._estimators.opening import as_matrix, open_side
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._io.results import Result, check_output, write_result
+from mvca_dask._kernels.tiles import SCRATCH_BYTES
+from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.matrix import Matrix, recipe_of, selection_of
+from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import linear
-from mvca_dask._methods.tiles import SCRATCH_BYTES
+from mvca_dask._storage.checkpoint import Checkpoint
+from mvca_dask._storage.results import Result, check_output, write_result
 
 #: NumPy for input that is in memory, and otherwise a lazy dask array.
 PerRow = Array | da.Array
@@ -98,7 +99,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         self, path: PathLike, X: Any, *, overwrite: bool = False, **transform_params: Any
     ) -> None:
         """Write X's scores, labels or memberships as NIfTI, Parquet or CSV, by the suffix."""
-        from mvca_dask._io.exports import export_rows
+        from mvca_dask._storage.exports import export_rows
 
         matrix = self._matrix_like_fit(X)
         rows = self._results_for(matrix, **transform_params)
@@ -192,7 +193,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
             raise InputError(
                 f"X has {matrix.shape[1]} columns of scores, but the model has {self._width}."
             )
-        return Dataset(matrix._selection)
+        return Dataset(selection_of(matrix))
 
     def _expand(self, scores: Dataset, components: Array, origin: Array | None = None) -> PerRow:
         expand, needs = partial(linear.expand, components, origin), Needs(task=components.nbytes)
@@ -212,7 +213,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         self, matrix: Matrix, fitted: Mapping[str, Any], n_passes: int, notes: list[Warning]
     ) -> Self:
         """Become the fitted model, all at once, so that a fit that fails changes nothing."""
-        self._become(matrix._recipe, fitted, n_passes, [str(note) for note in notes])
+        self._become(recipe_of(matrix), fitted, n_passes, [str(note) for note in notes])
         for note in notes:
             warnings.warn(note, stacklevel=4)
         return self
@@ -248,8 +249,8 @@ def numeric(X: Any) -> Any:
 def weighted(matrix: Matrix, sample_weight: Any, **others: Any) -> Dataset:
     """Return the dataset of a matrix and its rows' weights."""
     if sample_weight is None:
-        return Dataset(matrix._selection, **others)
+        return Dataset(selection_of(matrix), **others)
     if isinstance(sample_weight, Real):
-        sample_weight = np.broadcast_to(float(sample_weight), matrix._selection.source.shape[:1])
-    weights = open_side(sample_weight, matrix, WEIGHTS, n_columns=1)
-    return Dataset(matrix._selection, weights, **others)
+        sample_weight = np.broadcast_to(float(sample_weight), selection_of(matrix).source.shape[:1])
+    weights = open_aligned(sample_weight, matrix, WEIGHTS, n_columns=1)
+    return Dataset(selection_of(matrix), weights, **others)

@@ -8,18 +8,18 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClusterMixin
 
-from mvca_dask._block import Array, Needs
+from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.errors import InputError
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import InputError
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PerRow, numeric, weighted
 from mvca_dask._estimators.iterative import IterativeEstimator, Setup
-from mvca_dask._estimators.opening import as_matrix
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._methods.centres import CentreMethod
-from mvca_dask._methods.kmeans import listed_labels, nearest_labels
-from mvca_dask._methods.tiles import SCRATCH_BYTES
+from mvca_dask._kernels.tiles import SCRATCH_BYTES
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._methods.cluster.centres import CentreMethod
+from mvca_dask._methods.cluster.kmeans import listed_labels, nearest_labels
 
 SAMPLE_SIZE = 2**15
 

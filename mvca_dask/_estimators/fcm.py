@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mvca_dask._core.errors import FitWarning
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import FitWarning
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PathLike, PerRow
 from mvca_dask._estimators.clustering import ClusterEstimator
 from mvca_dask._estimators.iterative import Setup
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._methods.fcm import FuzzyMethod, count_coincident
-from mvca_dask._methods.iteration import Run
-from mvca_dask._methods.tiles import least_precision
+from mvca_dask._kernels.tiles import least_precision
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
+from mvca_dask._solvers.iteration import Run
 
 
 class FuzzyCMeans(ClusterEstimator):

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from mvca_dask._block import Needs, State
-from mvca_dask._config import memory_budget
+from mvca_dask._core.block import Needs, State
+from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.plan import row_bytes
 from mvca_dask._engine.session import Session
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, NotConverged
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._methods import fitting
-from mvca_dask._methods.iteration import Run
-from mvca_dask._methods.method import Method, Totals
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._solvers import fitting
+from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers.method import Method, Totals
 
 # The sample, the parts that it is joined from, and a scaled or enlarged copy.
 SAMPLE_COPIES = 3

@@ -7,21 +7,20 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Needs
+from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.plan import row_bytes
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import FitWarning, InputError
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, PerRow, numeric, weighted
 from mvca_dask._estimators.mvca import ZERO_MEAN
-from mvca_dask._estimators.opening import as_matrix
 from mvca_dask._estimators.spectral import left_over, resolution
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._methods import keca
-from mvca_dask._methods.sampling import draw
-from mvca_dask._methods.spectral import tall
+from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._methods.spectral import keca, tall
 from mvca_dask._methods.spectral.problem import Problem
+from mvca_dask._solvers.sampling import draw
 
 
 class KernelECA(Estimator):
@@ -152,7 +151,7 @@ class KernelECA(Estimator):
         kernel = keca.Kernel(self.kernel, self.gamma_, self.landmarks_)
         needs = Needs(task=_kernel_bytes(matrix, len(self.coefficients_)))
         scores = partial(kernel.scores, self.coefficients_)
-        return self._per_row(Dataset(matrix._selection), scores, self._width, needs=needs)
+        return self._per_row(Dataset(selection_of(matrix)), scores, self._width, needs=needs)
 
     def _left_over(self) -> Array:
         values = self.entropy_values_
@@ -178,7 +177,7 @@ class KernelECA(Estimator):
 
 def _kernel_bytes(matrix: Matrix, n_landmarks: int) -> int:
     tile = min(keca.TILE_ROWS, matrix.shape[0])
-    return int(4 * (n_landmarks + tile) * row_bytes(matrix._selection)) + 40 * tile * n_landmarks
+    return int(4 * (n_landmarks + tile) * row_bytes(selection_of(matrix))) + 40 * tile * n_landmarks
 
 
 def _needs(matrix: Matrix, n_landmarks: int) -> Needs:

@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mvca_dask._core.errors import FitWarning
 from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import FitWarning
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PathLike, PerRow
 from mvca_dask._estimators.clustering import ClusterEstimator
 from mvca_dask._estimators.iterative import Setup
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._methods.iteration import Run
-from mvca_dask._methods.kmeans import KMeansMethod, distances_to, scaled_to_unit
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._methods.cluster.kmeans import KMeansMethod, distances_to, scaled_to_unit
+from mvca_dask._solvers.iteration import Run
 
 
 class KMeans(ClusterEstimator):

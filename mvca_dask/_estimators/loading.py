@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mvca_dask._errors import InputError
+from mvca_dask._core.errors import InputError
 from mvca_dask._estimators.base import Estimator, PathLike
 from mvca_dask._estimators.fcm import FuzzyCMeans
 from mvca_dask._estimators.keca import KernelECA
@@ -11,7 +11,7 @@ from mvca_dask._estimators.kmeans import KMeans
 from mvca_dask._estimators.mvca import MVCA
 from mvca_dask._estimators.nmf import NMF
 from mvca_dask._estimators.pca import PCA
-from mvca_dask._io.results import read_result
+from mvca_dask._storage.results import read_result
 
 ESTIMATORS: dict[str, type[Estimator]] = {
     kind.__name__: kind for kind in (MVCA, PCA, KernelECA, KMeans, FuzzyCMeans, NMF)

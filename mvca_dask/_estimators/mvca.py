@@ -6,19 +6,19 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mvca_dask._block import Array, Needs
+from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.errors import FitWarning
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import FitWarning
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PathLike, PerRow, numeric, weighted
-from mvca_dask._estimators.opening import as_matrix
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over, resolution
-from mvca_dask._io.matrix import Matrix
+from mvca_dask._kernels.tiles import SCRATCH_BYTES
+from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral.moments import column_moments
 from mvca_dask._methods.spectral.problem import Problem
-from mvca_dask._methods.tiles import SCRATCH_BYTES
 
 ZERO_MEAN = (
     "The mean of the rows is zero, so every mean vector value is zero and the axes are in the "
@@ -143,7 +143,7 @@ class MVCA(SpectralEstimator):
 
     def _transform(self, matrix: Matrix) -> PerRow:
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
-        return self._per_row(Dataset(matrix._selection), project, self._width)
+        return self._per_row(Dataset(selection_of(matrix)), project, self._width)
 
     def _left_over(self) -> Array:
         values = self.mean_vector_values_

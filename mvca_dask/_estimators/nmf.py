@@ -9,18 +9,19 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import FitWarning, InputError
 from mvca_dask._estimators import nmf_options as options
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PathLike, PerRow, numeric
 from mvca_dask._estimators.iterative import IterativeEstimator, Setup
 from mvca_dask._estimators.nmf_iterated import Iterated
-from mvca_dask._estimators.opening import as_matrix, open_side
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._methods.iteration import Run
-from mvca_dask._methods.nmf.method import Alternating
+from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.multiplicative import LONG_TRAIL, Multiplicative, first_model
+from mvca_dask._solvers.iteration import Run
 
 SAMPLE_SIZE = 2**14
 
@@ -248,7 +249,7 @@ class NMF(IterativeEstimator):
         if self.n_components is not None:
             k = parameters.count("n_components", self.n_components)
         elif W is not None:
-            k = open_side(W, matrix, "W", n_columns=None).shape[1]
+            k = open_aligned(W, matrix, "W", n_columns=None).shape[1]
         if prior is not None and len(prior) > k:
             raise InputError(f"H has {len(prior)} rows, but n_components={k}.")
         if k - len(fixed) > min(matrix.shape):

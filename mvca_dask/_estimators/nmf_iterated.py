@@ -8,15 +8,15 @@ import numpy as np
 import scipy.sparse as sp
 from dask.base import tokenize
 
-from mvca_dask._block import Array, Block
+from mvca_dask._core.block import Array, Block
+from mvca_dask._core.source import Selection
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.mapping import compute_rows
 from mvca_dask._estimators.base import PerRow
-from mvca_dask._io.matrix import Matrix
+from mvca_dask._kernels.tiles import with_values
+from mvca_dask._matrix.matrix import Matrix, selection_of
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT
-from mvca_dask._methods.tiles import with_values
-from mvca_dask._source import Selection
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Iterated:
     @classmethod
     def of(cls, W: PerRow, matrix: Matrix, dataset: Dataset) -> "Iterated":
         weights = dataset.sides.get(ENTRY_WEIGHT)
-        return cls(W, _identity(matrix._selection), weights and _identity(weights))
+        return cls(W, _identity(selection_of(matrix)), weights and _identity(weights))
 
     def belongs_to(self, matrix: Matrix, dataset: Dataset) -> bool:
         """Whether these are the fitted rows, perhaps opened again, with no other weights."""

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mvca_dask._block import Array, Needs
+from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.errors import InputError
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
-from mvca_dask._errors import InputError
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import weighted
-from mvca_dask._estimators.opening import column_values, open_side
-from mvca_dask._io.matrix import Matrix
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision
+from mvca_dask._matrix.aligned import column_values, open_aligned
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT, GIVEN_W, Objective
-from mvca_dask._methods.tiles import SCRATCH_BYTES, least_precision
 
 if TYPE_CHECKING:
     from mvca_dask._estimators.nmf import NMF
@@ -59,7 +59,7 @@ def dataset_of(
 ) -> Dataset:
     given = {ENTRY_WEIGHT: (entry_weight, matrix.shape[1]), GIVEN_W: (W, k)}
     sides = {
-        name: open_side(values, matrix, name, n_columns=width)
+        name: open_aligned(values, matrix, name, n_columns=width)
         for name, (values, width) in given.items()
         if values is not None
     }

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mvca_dask._block import Array
-from mvca_dask._errors import InputError
-from mvca_dask._io.location import redact
-from mvca_dask._methods.tiles import dense
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._kernels.tiles import dense
+from mvca_dask._sources.location import redact
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from mvca_dask._block import Array, Block, Needs
+from mvca_dask._core.block import Array, Block, Needs
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.session import Session
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PathLike, PerRow, numeric, weighted
-from mvca_dask._estimators.opening import as_matrix
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over
-from mvca_dask._io.matrix import Matrix
+from mvca_dask._kernels.tiles import SCRATCH_BYTES
+from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import linear
-from mvca_dask._methods.sampling import no_weight
 from mvca_dask._methods.spectral.problem import Problem
-from mvca_dask._methods.tiles import SCRATCH_BYTES
+from mvca_dask._solvers.sampling import no_weight
 
 
 class PCA(SpectralEstimator):
@@ -149,7 +149,7 @@ class PCA(SpectralEstimator):
 
     def score_samples(self, X: Any) -> PerRow:
         """Return each row's log-likelihood under probabilistic PCA."""
-        dataset = Dataset(self._matrix_like_fit(X)._selection)
+        dataset = Dataset(selection_of(self._matrix_like_fit(X)))
         return self._per_row(dataset, self._log_density(), None, needs=self._scoring_needs())
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
@@ -177,7 +177,7 @@ class PCA(SpectralEstimator):
     def _transform(self, matrix: Matrix) -> PerRow:
         axes = np.ascontiguousarray((self.components_ / self.scale_).T / self._score_spreads())
         project = partial(linear.project, self.mean_, axes)
-        return self._per_row(Dataset(matrix._selection), project, self._width)
+        return self._per_row(Dataset(selection_of(matrix)), project, self._width)
 
     def _left_over(self) -> Array:
         return left_over(self.explained_variance_, self.truncation_error_)

@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from mvca_dask._block import Array
-from mvca_dask._config import memory_budget
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import BudgetError
+from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import current_executor
 from mvca_dask._engine.plan import make_plan, row_bytes
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import BudgetError
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, NotConverged, weighted
-from mvca_dask._io.matrix import Matrix
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.spectral.choice import SOLVERS, Solver, candidates
 from mvca_dask._methods.spectral.problem import Problem, Solution
 

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
+from mvca_dask._core.errors import InputError
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import InputError
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, numeric
 from mvca_dask._estimators.fcm import FuzzyCMeans
@@ -20,12 +20,13 @@ from mvca_dask._estimators.keca import KernelECA
 from mvca_dask._estimators.kmeans import KMeans
 from mvca_dask._estimators.mvca import MVCA
 from mvca_dask._estimators.nmf import NMF
-from mvca_dask._estimators.opening import as_matrix
 from mvca_dask._estimators.pca import PCA
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._methods import fitting, selection
-from mvca_dask._methods.nmf.method import Alternating
-from mvca_dask._methods.sampling import Sample, draw
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._methods import selection
+from mvca_dask._methods.nmf.alternating import Alternating
+from mvca_dask._solvers import fitting
+from mvca_dask._solvers.sampling import Sample, draw
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

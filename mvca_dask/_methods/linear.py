@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Block
-from mvca_dask._methods.tiles import tile_rows, tiles, with_values
+from mvca_dask._core.block import Array, Block
+from mvca_dask._kernels.tiles import tile_rows, tiles, with_values
 
 
 def project(origin: Array | None, axes: Array, block: Block) -> Array:

@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from mvca_dask._block import Array, Block, Passes, State
-from mvca_dask._methods.distances import squared_distances, two_nearest
-from mvca_dask._methods.method import Method
-from mvca_dask._methods.nmf.method import Alternating
-from mvca_dask._methods.sampling import uniform_by_index
-from mvca_dask._methods.tiles import dense, tiles
+from mvca_dask._core.block import Array, Block, Passes, State
+from mvca_dask._kernels.tiles import dense, tiles
+from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
+from mvca_dask._methods.nmf.alternating import Alternating
+from mvca_dask._solvers.method import Method
+from mvca_dask._solvers.sampling import uniform_by_index
 
 HELD_OUT_ROWS = 0.25
 N_FOLDS = 5

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from mvca_dask import plot
-from mvca_dask._io.axes import Axes
-from mvca_dask._io.folding import fold_lazily
-from mvca_dask._io.matrix import labelled
-from mvca_dask._io.result import Result
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.matrix import labelled
+from mvca_dask._matrix.unflattening import unflatten_lazily
+from mvca_dask._storage.result import Result
 from mvca_dask.plot._canvas import DETACHED, MOST_PANELS
 from mvca_dask.plot._components import fullest_cuts, natural_kind
 
@@ -99,7 +99,7 @@ def _maps(result: Result, samples: Axes) -> Iterator[_Wanted]:
     masked = "" if samples.keep is None else " Places that were left out are {}."
     for name, rows in result.rows.items():
         folded = labelled(
-            fold_lazily(rows, samples), samples, after=("component",) * (rows.ndim - 1)
+            unflatten_lazily(rows, samples), samples, after=("component",) * (rows.ndim - 1)
         )
         if name == "labels":
             draw = partial(_in_space, result, partial(plot.label_map, folded, at=at))

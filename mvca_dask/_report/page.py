@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from mvca_dask._errors import InputError
+from mvca_dask._core.errors import InputError
 from mvca_dask._estimators import display
 from mvca_dask._estimators.base import PathLike
 from mvca_dask._estimators.loading import load
-from mvca_dask._io.axes import Axes
-from mvca_dask._io.draft import check_apart
-from mvca_dask._io.location import Location
-from mvca_dask._io.result import Result
-from mvca_dask._io.results import read_result
-from mvca_dask._io.variable import shape_text
+from mvca_dask._matrix.axes import Axes
 from mvca_dask._report.figures import figures_of
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.variable import shape_text
+from mvca_dask._storage.draft import check_apart
+from mvca_dask._storage.result import Result
+from mvca_dask._storage.results import read_result
 from mvca_dask.plot._canvas import require
 
 MOST_ROWS = 30

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mvca_dask._block import Array
+from mvca_dask._core.block import Array
 
 # Petroff's accessible sequence of ten (arXiv:2107.02270).
 _PETROFF = "3f90da ffa90e bd1f01 94a4a2 832db6 a96b59 e76300 b9ac70 717581 92dadd"

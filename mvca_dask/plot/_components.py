@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mvca_dask._block import Array
-from mvca_dask._errors import InputError
-from mvca_dask._io.axes import Axes as Features
-from mvca_dask._io.folding import fold
-from mvca_dask._io.matrix import labelled
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._matrix.axes import Axes as Features
+from mvca_dask._matrix.matrix import labelled
+from mvca_dask._matrix.unflattening import unflatten
 from mvca_dask.plot._canvas import (
     VERBATIM,
     chosen,
@@ -155,7 +155,7 @@ def _curves(
     lines = []
     for index in indices:
         # A column that was left out is a gap.
-        curve = fold(values[index], features).ravel()
+        curve = unflatten(values[index], features).ravel()
         colour, dashes = tuple(PALETTE[index % len(PALETTE)]), _DASHES[index % len(_DASHES)]
         lines += ax.plot(x, curve, color=colour, ls=dashes, marker="." * (len(x) <= 40))
     if values[indices].min() < 0 < values[indices].max():
@@ -180,7 +180,7 @@ def _plane(
         features = Features(dims, sides, keep=features.keep)
     if len(features.shape) < 2:
         raise InputError("The columns came from one axis. Give the shape of an image as shape.")
-    images = labelled(fold(values, features, 1), features, before=(COMPONENT,))
+    images = labelled(unflatten(values, features, 1), features, before=(COMPONENT,))
     return Plane.of(images, fullest_cuts(features) if at is None else at)
 
 

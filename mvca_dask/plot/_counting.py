@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 from dask.base import is_dask_collection
 
-from mvca_dask._block import Array, Block, Needs
+from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.errors import InputError
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.session import Session
-from mvca_dask._errors import InputError
-from mvca_dask._estimators.opening import as_matrix, open_side
-from mvca_dask._io.matrix import Matrix
-from mvca_dask._methods.tiles import dense
+from mvca_dask._kernels.tiles import dense
+from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._matrix.opening import as_matrix
 from mvca_dask.plot._colours import Key
 
 LABELS = "labels"
@@ -52,7 +53,7 @@ class Cloud:
     @classmethod
     def of(cls, matrix: Matrix, columns: Sequence[int], labels: Any) -> "Cloud":
         """`columns` are in ascending order."""
-        selection = matrix._selection
+        selection = selection_of(matrix)
         kept = np.arange(matrix.shape[1]) if selection.columns is None else selection.columns
         if selection.prepare is None:
             selection = replace(selection, columns=kept[list(columns)])
@@ -62,7 +63,7 @@ class Cloud:
         sides, names = {}, None
         if labels is not None:
             numbers, names = _numbered(labels)
-            sides[LABELS] = open_side(numbers, matrix, LABELS, n_columns=1)
+            sides[LABELS] = open_aligned(numbers, matrix, LABELS, n_columns=1)
         rules = dict.fromkeys((MAIN, LABELS), Rule(missing=True))
         return cls(Dataset(selection, sides=sides, rules=rules), names)
 

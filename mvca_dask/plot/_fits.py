@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mvca_dask._block import Array
-from mvca_dask._errors import InputError
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
 from mvca_dask.plot._canvas import fitted, one_axes, whole_ticks
 from mvca_dask.plot._colours import BLUE, GREY, ORANGE, RED
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mvca_dask._block import Array
-from mvca_dask._errors import InputError
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
 from mvca_dask.plot._canvas import (
     VERBATIM,
     chosen,

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mvca_dask._block import Array
-from mvca_dask._errors import InputError
-from mvca_dask._estimators.opening import as_matrix
-from mvca_dask._io.matrix import Matrix
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.opening import as_matrix
 from mvca_dask.plot._canvas import VERBATIM, chosen, legend, one_axes, panels, shown, whole_ticks
 from mvca_dask.plot._colours import MARKERS, Key
 from mvca_dask.plot._counting import Cloud, Pairs, survey_labels

@@ -17,7 +17,7 @@ from mvca_dask._cluster.batch import empty_cluster
 from mvca_dask._cluster.security import security_from, temporary_security
 from mvca_dask._cluster.settings import read_settings
 from mvca_dask._engine.executors import worker_wait
-from mvca_dask._io.location import Location
+from mvca_dask._sources.location import Location
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
 

@@ -8,13 +8,13 @@ import pytest
 import scipy.sparse as sp
 
 from mvca_dask import BudgetError, InputError
-from mvca_dask._block import EVERY, Needs
+from mvca_dask._core.block import EVERY, Needs
+from mvca_dask._core.source import DaskSource, MemorySource, Selection, Source
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.digest import add_digests, digest_block
 from mvca_dask._engine.mapping import map_rows
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Session
-from mvca_dask._source import DaskSource, MemorySource, Selection, Source
+from mvca_dask._solvers.resuming import add_digests, digest_block
 
 X = np.random.default_rng(0).random((6000, 40))
 

@@ -17,7 +17,7 @@ import zarr
 from distributed import Client, SchedulerPlugin
 
 import mvca_dask as md
-from mvca_dask._engine import shelf
+from mvca_dask._engine import cache as shelf
 from tests.faults.harness import (
     FITS,
     START,

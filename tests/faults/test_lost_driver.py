@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mvca_dask as md
-from mvca_dask._engine import checkpoint
+from mvca_dask._storage import checkpoint
 from tests.faults.harness import (
     FITS,
     assert_same_fit,

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import mvca_dask as md
 from mvca_dask._cli import main
-from mvca_dask._engine import checkpoint
+from mvca_dask._storage import checkpoint
 from tests.faults.harness import (
     N_COLUMNS,
     N_ROWS,

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Block, Rows
-from mvca_dask._methods.compiled import kernel
+from mvca_dask._core.block import Array, Block, Rows
+from mvca_dask._kernels.compiled import kernel
+from mvca_dask._kernels.tiles import with_values
 from mvca_dask._methods.nmf.objective import Objective, Observed
-from mvca_dask._methods.tiles import with_values
 
 # The least that y counts as, relative to x: a count that no component explains costs a finite sum.
 LEAST_FIT = 1e-12

@@ -13,12 +13,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from mvca_dask._block import Array, Block, Passes, State
-from mvca_dask._methods.method import Totals
-from mvca_dask._methods.nmf.method import Alternating
+from mvca_dask._core.block import Array, Block, Passes, State
+from mvca_dask._kernels.tiles import dense
+from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.objective import GIVEN_W
-from mvca_dask._methods.sampling import uniform_by_index
-from mvca_dask._methods.tiles import dense
+from mvca_dask._solvers.method import Totals
+from mvca_dask._solvers.sampling import uniform_by_index
 
 # Past this size, a trail that is larger than W gives way to W itself, the *base* of a new trail.
 LONG_TRAIL = 2**22

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from mvca_dask._block import Array
-from mvca_dask._methods.compiled import kernel
-from mvca_dask._methods.lanes import if_less, loader, sqrt, store
-from mvca_dask._methods.tiles import aligned
+from mvca_dask._core.block import Array
+from mvca_dask._kernels.compiled import kernel
+from mvca_dask._kernels.simd import if_less, loader, sqrt, store
+from mvca_dask._kernels.tiles import aligned
 
-LANES = 32
+SIMD_WIDTH = 32
 GUESSING_STEPS = 3
 PIVOTING_ROUNDS = 10
 #: A ridge, as a share of the diagonal, that is enough to factorise the Gram matrix of dependent
 #: components; and the share of b by which the KKT conditions may fail.
 TOLERANCES = {"float64": (1e-13, 1e-11), "float32": (0.0, 1e-6)}
 
-load = loader(LANES)
+load = loader(SIMD_WIDTH)
 
 
 @cache
@@ -76,10 +76,10 @@ class Solver:
     def __init__(self, grams: Array, size: int, dtype: np.dtype[Any]) -> None:
         self._grams = np.ascontiguousarray(grams, dtype)
         self._tolerances = TOLERANCES[dtype.name]
-        space = aligned((2 * grams.shape[1] + 4 * size, LANES), dtype)
+        space = aligned((2 * grams.shape[1] + 4 * size, SIMD_WIDTH), dtype)
         space[:] = 0
-        factor, gram = space[4 * size :].reshape(2, -1, LANES)
-        vectors = space[: 4 * size].reshape(4, size, LANES)
+        factor, gram = space[4 * size :].reshape(2, -1, SIMD_WIDTH)
+        vectors = space[: 4 * size].reshape(4, size, SIMD_WIDTH)
         shared = len(grams) == 1
         self._lanes = (self._grams[0] if shared else gram, factor, *vectors)
         self._splitting = np.asarray(_splitting(unpack(grams, size)) if shared else [], dtype)
@@ -155,8 +155,8 @@ def _round(
     The last six arrays hold a problem in each lane, unless `gram` is the same for all.
     """
     size, n_problems, n_open = targets.shape[1], len(open_problems), 0
-    for first in range(0, n_problems, LANES):
-        for lane in range(LANES):
+    for first in range(0, n_problems, SIMD_WIDTH):
+        for lane in range(SIMD_WIDTH):
             problem = np.uint64(open_problems[min(first + lane, n_problems - 1)])
             if gram.ndim == 2:
                 for place in range(grams.shape[1]):
@@ -169,7 +169,7 @@ def _round(
         if len(splitting):
             _guess(splitting, target, mask, trial, pull)
         _solve_free(gram, target, mask, ridge, slack, factor, trial, pull)
-        for lane in range(min(LANES, n_problems - first)):
+        for lane in range(min(SIMD_WIDTH, n_problems - first)):
             problem = np.uint64(open_problems[first + lane])
             changed = target[0, lane] > 0
             if careful:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Block, Rows, view_rows
-from mvca_dask._methods.tiles import dense, tile_rows, tiles, with_values
+from mvca_dask._core.block import Array, Block, Rows, view_rows
+from mvca_dask._kernels.tiles import dense, tile_rows, tiles, with_values
 
 ENTRY_WEIGHT = "entry_weight"
 GIVEN_W = "W"

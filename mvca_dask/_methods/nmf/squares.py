@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Block
-from mvca_dask._methods.compiled import kernel
+from mvca_dask._core.block import Array, Block
+from mvca_dask._kernels.compiled import kernel
+from mvca_dask._kernels.products import Factors, weighted_sums
+from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums
+from mvca_dask._kernels.tiles import squared_lengths, tile_rows, tiles
 from mvca_dask._methods.nmf import nnls
 from mvca_dask._methods.nmf.objective import Objective, Observed
-from mvca_dask._methods.products import Factors, weighted_sums
-from mvca_dask._methods.sparse_products import SparseFactors, SparseSums
-from mvca_dask._methods.tiles import squared_lengths, tile_rows, tiles
 
 # W errs by the products' rounding times the condition number of HHᵀ.
 FLOAT32_CONDITION = 1e4

@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Block, Rows
+from mvca_dask._core.block import Array, Block, Rows
+from mvca_dask._kernels.tiles import dense, squared_lengths, with_values
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT, Objective
-from mvca_dask._methods.tiles import dense, squared_lengths, with_values
 
 
 def filled_and_scaled(sample: Block, objective: Objective) -> Rows:

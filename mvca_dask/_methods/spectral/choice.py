@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from mvca_dask._block import Needs, Passes
+from mvca_dask._core.block import Needs, Passes
 from mvca_dask._methods.spectral import krylov, tall, wide
 from mvca_dask._methods.spectral.problem import Problem, Solution
 

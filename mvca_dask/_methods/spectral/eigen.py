@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import scipy.linalg
 
-from mvca_dask._block import Array
+from mvca_dask._core.block import Array
 from mvca_dask._methods.spectral.problem import Eigenpairs
 
 # Up to this ratio of ‖m‖² to the total variance, adding mmᵀ costs three digits at most.

@@ -14,11 +14,11 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Block, Needs, Passes, State
+from mvca_dask._core.block import Array, Block, Needs, Passes, State
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, tile_rows, tiles
 from mvca_dask._methods.spectral import eigen
 from mvca_dask._methods.spectral.moments import column_moments
 from mvca_dask._methods.spectral.problem import Columns, Eigenpairs, Problem, Solution, signed
-from mvca_dask._methods.tiles import SCRATCH_BYTES, tile_rows, tiles
 
 LARGEST_BASIS = 1024
 # Residuals are relative to their own eigenvalue, or to this share of the variance if that is more.

@@ -6,11 +6,11 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Block
-from mvca_dask._methods.products import add_lower_gram, whole_pieces
-from mvca_dask._methods.sampling import no_weight
+from mvca_dask._core.block import Array, Block
+from mvca_dask._kernels.products import add_lower_gram, whole_pieces
+from mvca_dask._kernels.tiles import aligned, tile_rows, tiles
 from mvca_dask._methods.spectral.problem import Columns
-from mvca_dask._methods.tiles import aligned, tile_rows, tiles
+from mvca_dask._solvers.sampling import no_weight
 
 # float32 products err by a share of the largest eigenvalue, which ruins those below this share.
 FLOAT32_RANGE = 1e-4

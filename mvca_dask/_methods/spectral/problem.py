@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mvca_dask._block import Array
+from mvca_dask._core.block import Array
 
 
 @dataclass(frozen=True)

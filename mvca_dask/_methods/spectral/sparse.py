@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mvca_dask._block import Array, Rows, view_rows
-from mvca_dask._methods.compiled import kernel
-from mvca_dask._methods.sparse_products import LANES, SparseFactors, SparseSums
-from mvca_dask._methods.tiles import tiles, with_values
+from mvca_dask._core.block import Array, Rows, view_rows
+from mvca_dask._kernels.compiled import kernel
+from mvca_dask._kernels.sparse_products import SIMD_WIDTH, SparseFactors, SparseSums
+from mvca_dask._kernels.tiles import tiles, with_values
 
 # The entries of a tile, which every column of the product reads again, stay in the CPU's cache.
 TILE_ENTRIES = 2**18
@@ -32,7 +32,7 @@ def covariance_product(rows: Rows, counts: Array, vectors: Array, centres: Array
     """Return Σw·x(xᵀV − c), (d, b)."""
     images = np.empty(vectors.shape)
     # A few vectors at a time, over all the rows, are what the CPU's cache can hold.
-    for some in tiles(len(centres), LANES):
+    for some in tiles(len(centres), SIMD_WIDTH):
         scores = SparseFactors(vectors[:, some]).times(rows)
         scores -= centres[some]
         scores *= counts[:, None]

@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from mvca_dask._block import Needs, Passes
+from mvca_dask._core.block import Needs, Passes
+from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._methods.spectral import eigen
 from mvca_dask._methods.spectral.moments import Moments, full_moments, product_rows
 from mvca_dask._methods.spectral.problem import Problem, Solution, signed
-from mvca_dask._methods.tiles import SCRATCH_BYTES
 
 # Below this many multiplications, float32 products would save a few hundredths of a second.
 LARGE_PRODUCT = 2**31

@@ -12,11 +12,11 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from mvca_dask._block import Array, Block, Needs, Passes, stack_blocks
+from mvca_dask._core.block import Array, Block, Needs, Passes, stack_blocks
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, tile_rows, tiles, with_values
 from mvca_dask._methods.spectral import eigen
 from mvca_dask._methods.spectral.moments import column_moments
 from mvca_dask._methods.spectral.problem import Columns, Problem, Solution, signed
-from mvca_dask._methods.tiles import SCRATCH_BYTES, tile_rows, tiles, with_values
 
 
 def needs(shape: tuple[int, int], n_axes: int, slab_bytes: int) -> Needs:

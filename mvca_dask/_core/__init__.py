@@ -1,0 +1,1 @@
+"""Where the layers meet: blocks, sources, reductions, errors and settings."""

@@ -1,0 +1,81 @@
+"""One reader a format. Each is imported only when a source needs it."""
+
+import os
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from mvca_dask._core.errors import InputError
+from mvca_dask._formats.options import ReadOptions
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.variable import Catalog
+
+_READERS = {
+    "zarr.store": (".zip",),
+    "numpy_files": (".npy", ".npz", ".npy.gz"),
+    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom"),
+    "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
+    "matlab": (".mat",),
+    "nifti": (".nii", ".nii.gz"),
+    "market": (".mtx", ".mtx.gz", ".mm", ".mm.gz"),
+    "tables.parquet": (".parquet", ".pq"),
+    "tables.text": tuple(
+        f".{kind}{packing}"
+        for kind in ("csv", "tsv", "tab", "txt", "dat", "data")
+        for packing in ("", ".gz", ".bz2", ".xz")
+    ),
+}
+_EXTRAS = {"h5py": "hdf5", "netCDF4": "netcdf", "nibabel": "nifti", "pyarrow": "parquet"}
+
+
+def read_source(
+    source: Any, options: ReadOptions, storage_options: Mapping[str, Any] | None = None
+) -> tuple[Catalog, Location | None]:
+    """Return the variables of a path or an object, and where they are stored if they are."""
+    if not isinstance(source, str | os.PathLike | Location):
+        from mvca_dask._formats.objects.arrays import location_of, read_object
+
+        return read_object(source, options), location_of(source)
+
+    location = source if isinstance(source, Location) else Location.of(source, storage_options)
+    name = _reader_name(location)
+    with location.explaining("read"):
+        try:
+            reader = import_module(f"{__name__}.{name}")
+            if name in ("tables.text", "tables.parquet"):
+                return reader.read(location, options), location
+            options.refuse_table_options(str(location))
+            return reader.read(location), location
+        except ModuleNotFoundError as error:
+            raise missing_extra(error, f"Reading {location}") from None
+
+
+def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:
+    """Return the error that names the extra to install, or the same error if none would help."""
+    library = (error.name or "").partition(".")[0]
+    if library not in _EXTRAS:
+        return error
+    extra = _EXTRAS[library]
+    return InputError(
+        f"{action} needs {library}. Install the extra '{extra}', as in pip install '.[{extra}]'."
+    )
+
+
+def _reader_name(location: Location) -> str:
+    if not location.local:
+        return "zarr.store"
+    if not os.path.exists(location.url):
+        raise InputError(f"{location} does not exist.")
+    name = location.path.name.lower()
+    reader = next((r for r, suffixes in _READERS.items() if name.endswith(suffixes)), None)
+    if location.path.is_dir():
+        if any(location.path.glob("matrix.mtx*")):
+            return "market"
+        return "tables.parquet" if reader == "tables.parquet" else "zarr.store"
+    if reader is None:
+        raise InputError(
+            f"{location} is in no format that is read here. An input is a zarr store, or a file "
+            "whose name ends in one of .csv, .tsv, .txt, .parquet, .npy, .npz, .h5, .h5ad, .nc, "
+            ".mat, .nii, .nii.gz and .mtx. Save a spreadsheet as CSV."
+        )
+    return reader

@@ -1,0 +1,96 @@
+"""MATLAB files, with arrays in the shapes that MATLAB shows."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.io
+import scipy.sparse as sp
+
+from mvca_dask._core.errors import InputError
+from mvca_dask._core.settings import memory_budget
+from mvca_dask._sources.compressed import Compressed, CsrSource
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.variable import Catalog, unlabelled
+from mvca_dask._sources.whole import Whole
+
+_DTYPES = {
+    "double": "float64",
+    "single": "float32",
+    "logical": "uint8",
+    "sparse": "float64",
+    **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+
+
+def read(location: Location) -> Catalog:
+    major, _ = scipy.io.matlab.matfile_version(location.url)
+    if major == 2:
+        return _read_hdf5(location)
+    path, catalog = location.path, {}
+    for name, shape, kind in scipy.io.whosmat(path):
+        if kind in _DTYPES and not name.startswith("__"):
+            catalog[name] = unlabelled(_whole(path, name, tuple(map(int, shape)), kind))
+        # A struct shows its fields only once it is loaded, and it may be packed tenfold.
+        elif kind == "struct" and 10 * path.stat().st_size <= memory_budget():
+            for field, array in _arrays(path, name).items():
+                n_entries = array.nnz if sp.issparse(array) else None
+                whole = Whole(array.shape, array.dtype, partial(_load, path, field), n_entries)
+                catalog[field] = replace(unlabelled(whole), auxiliary=True)
+    return catalog
+
+
+def _whole(path: Path, name: str, shape: tuple[int, ...], kind: str) -> Whole:
+    load = partial(_load, path, name)
+    n_entries = None
+    # The header gives no count of entries, and does not say if a logical array is sparse.
+    if kind in ("sparse", "logical") and (size := path.stat().st_size) <= memory_budget():
+        array = load()
+        n_entries = array.nnz if sp.issparse(array) else None
+    elif kind == "sparse":
+        return Whole(shape, np.dtype(_DTYPES[kind]), load, size // 12, estimated=True)
+    return Whole(shape, np.dtype(_DTYPES[kind]), load, n_entries)
+
+
+def _arrays(path: Path, name: str) -> dict[str, Any]:
+    """Load a variable, and return its numeric arrays: itself, or a struct's as "name/field"."""
+    found = {}
+    pending = [(name, scipy.io.loadmat(path, variable_names=[name], spmatrix=False)[name])]
+    for key, value in pending:
+        if value.dtype.kind in "biufc":
+            found[key] = value
+        elif value.dtype.names and value.size == 1:
+            pending += [(f"{key}/{field}", value[field].item()) for field in value.dtype.names]
+    return found
+
+
+def _load(path: Path, name: str) -> Any:
+    array = _arrays(path, name.partition("/")[0])[name]
+    if array.dtype.kind == "c":
+        raise InputError(f"Complex data not supported: {name} in {path} is complex.")
+    return array
+
+
+def _read_hdf5(location: Location) -> Catalog:
+    """Read version 7.3, which is HDF5 with the axes reversed and sparse matrices as CSC."""
+    import h5py
+
+    from mvca_dask._formats.hdf5 import Hdf5Array, descendants
+
+    catalog = {}
+    with h5py.File(location.url, "r") as file:
+        for path, node in descendants(file).items():
+            kind = node.attrs.get("MATLAB_class", b"")
+            kind = kind.decode() if isinstance(kind, bytes) else kind
+            if kind not in _DTYPES or path.startswith("#") or "MATLAB_empty" in node.attrs:
+                continue
+            if isinstance(node, h5py.Dataset):
+                catalog[path] = unlabelled(Hdf5Array(node, reverse=True))
+            elif "data" in node:
+                data, indices, indptr = (Hdf5Array(node[part]) for part in ("data", "ir", "jc"))
+                shape = (indptr.shape[0] - 1, int(node.attrs["MATLAB_sparse"]))
+                columns = CsrSource(data, indices, indptr, shape, f"{location} ({path})")
+                catalog[path] = unlabelled(Compressed(columns, by_rows=False))
+    return catalog

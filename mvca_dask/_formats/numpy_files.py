@@ -1,0 +1,79 @@
+"""NumPy's .npy and .npz files, and SciPy's sparse .npz. None is ever unpickled."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+from zipfile import ZipFile
+
+import numpy as np
+import scipy.sparse as sp
+
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._formats.raw import RawArray, open_unpacked, spill
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.variable import Catalog, Variable, unlabelled
+from mvca_dask._sources.whole import Whole
+
+
+def read(location: Location) -> Catalog:
+    path = location.path
+    if path.suffix.lower() == ".npz":
+        return _read_archive(path)
+    whole = _whole(path, None)
+    if whole.dtype.hasobject:
+        raise InputError(f"{location} holds pickled objects, which could run code if read.")
+    return {"": _mapped(path) if path.suffix.lower() == ".npy" else unlabelled(whole)}
+
+
+def _read_archive(path: Path) -> Catalog:
+    with ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    arrays = {name: _whole(path, name) for name in names}
+    if {"format", "shape", "data"} <= set(arrays):
+        data = arrays["data"]
+        shape = tuple(map(int, arrays["shape"].load()))
+        n_entries = int(np.prod(data.shape))
+        return {"": unlabelled(Whole(shape, data.dtype, partial(sp.load_npz, path), n_entries))}
+    return {name: unlabelled(a) for name, a in arrays.items() if a.dtype.kind in "biufc"}
+
+
+def _whole(path: Path, member: str | None) -> Whole:
+    with _opened(path, member) as stream:
+        shape, _, dtype = _header(stream)
+    load, unpack = partial(_load, path, member), partial(_unpack, path, member)
+    return Whole(shape, dtype.newbyteorder("="), load, unpack=unpack)
+
+
+def _mapped(path: Path) -> Variable:
+    with path.open("rb") as stream:
+        shape, fortran, dtype = _header(stream)
+        return unlabelled(RawArray(path, stream.tell(), shape, dtype, fortran=fortran))
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
+
+
+def _load(path: Path, member: str | None) -> Array:
+    with _opened(path, member) as stream:
+        return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _unpack(path: Path, member: str | None, scratch: Path) -> Variable:
+    with _opened(path, member) as stream:
+        return _mapped(spill(stream, scratch / "array.npy"))
+
+
+@contextmanager
+def _opened(path: Path, member: str | None) -> Iterator[IO[bytes]]:
+    if member is None:
+        with open_unpacked(path) as stream:
+            yield stream
+    else:
+        with ZipFile(path) as archive, archive.open(f"{member}.npy") as stream:
+            yield stream

@@ -1,0 +1,1 @@
+"""Arrays and frames that the caller holds."""

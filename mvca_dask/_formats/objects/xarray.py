@@ -1,0 +1,68 @@
+"""xarray's objects, whether they are in memory, in dask or still in a file."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mvca_dask._core.block import Array
+from mvca_dask._formats.objects.arrays import as_array
+from mvca_dask._sources.coordinates import Coordinate, as_labels, plain_attributes
+from mvca_dask._sources.stored import Box, Stored
+from mvca_dask._sources.variable import Catalog, Variable
+
+
+class BackendArray(Stored):
+    """A variable that xarray has opened without dask, and has not loaded."""
+
+    def __init__(self, variable: xr.Variable) -> None:
+        self.variable = variable
+        self.shape, self.dtype = variable.shape, variable.dtype
+        if chunks := variable.encoding.get("preferred_chunks"):
+            self.chunks = tuple(int(np.max(chunks.get(dim, 1))) for dim in variable.dims)
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self.variable[box].to_numpy())
+
+
+def read_xarray(source: xr.DataArray | xr.Dataset) -> Catalog:
+    if isinstance(source, xr.DataArray):
+        return {"": _variable(source)}
+    bounds = {v.attrs.get("bounds", v.encoding.get("bounds")) for v in source.variables.values()}
+    return {
+        str(name): _variable(array, auxiliary=name in bounds)
+        for name, array in source.data_vars.items()
+        if array.dtype.kind in "biufc"
+    }
+
+
+def encoded_coordinate(variable: xr.Variable) -> Coordinate:
+    """Return a coordinate with its times as CF's numbers."""
+    for coder in (xr.coders.CFDatetimeCoder(), xr.coders.CFTimedeltaCoder()):
+        variable = coder.encode(xr.Variable(variable.dims, variable.to_numpy(), variable.attrs))
+    dims = tuple(map(str, variable.dims))
+    return Coordinate(dims, as_labels(variable.to_numpy()), plain_attributes(variable.attrs))
+
+
+def _variable(array: xr.DataArray, *, auxiliary: bool = False) -> Variable:
+    coordinates = {
+        str(name): encoded_coordinate(coordinate.variable)
+        for name, coordinate in array.coords.items()
+        # A stacked axis's tuples only repeat its levels, which are coordinates too.
+        if coordinate.ndim and not _is_stacked(array, name)
+    }
+    data: Any = BackendArray(array.variable) if _is_unread(array.variable) else as_array(array.data)
+    return Variable(data, tuple(map(str, array.dims)), coordinates, auxiliary)
+
+
+def _is_stacked(array: xr.DataArray, name: Hashable) -> bool:
+    return name in array.dims and name in array.xindexes and array.xindexes.is_multi(name)
+
+
+def _is_unread(variable: xr.Variable) -> bool:
+    """Values in memory give views of themselves, where a file gives a new array each time."""
+    if variable.chunks is not None or not variable.encoding or not variable.ndim:
+        return False
+    corner = (slice(0, 1),) * variable.ndim
+    return not np.shares_memory(variable[corner].to_numpy(), variable[corner].to_numpy())

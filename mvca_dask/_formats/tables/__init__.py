@@ -1,0 +1,1 @@
+"""Tables of named columns: delimited text and Parquet."""

@@ -1,0 +1,60 @@
+"""Which columns of a table hold its numbers, and which one names its rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mvca_dask._core.errors import InputError
+from mvca_dask._formats.options import ReadOptions
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Positions among a table's columns."""
+
+    numbers: tuple[int, ...]
+    names: int | None
+    #: The names of the columns that were left out.
+    dropped: tuple[str, ...]
+
+
+def assign_roles(
+    labels: Sequence[str], numeric: Sequence[bool], options: ReadOptions, source: str
+) -> Roles:
+    """Choose the columns. One that holds no numbers is an error unless the options name it."""
+    dropped = dropped_positions(labels, options, source)
+    before = {i for i, label in enumerate(labels) if label in options.dropped_before}
+
+    names = None
+    if options.row_names is True:
+        names = 0
+    elif options.row_names is not None and options.row_names is not False:
+        names = position_of(options.row_names, labels, source)
+    left_out = dropped | before | (set() if names is None else {names})
+    numbers = tuple(i for i in range(len(labels)) if i not in left_out)
+
+    if text := [repr(labels[i]) for i in numbers if not numeric[i]]:
+        shown = ", ".join(text[:5]) + (f" and {len(text) - 5} more" if len(text) > 5 else "")
+        raise InputError(
+            f"{source} has columns that are not numbers: {shown}. Leave them out with "
+            "`drop_columns` (--drop-columns), or name the rows by one with `row_names` "
+            "(--row-names)."
+        )
+    if not numbers:
+        raise InputError(f"{source} has no column of numbers.")
+    return Roles(numbers, names, tuple(labels[i] for i in sorted(left_out)))
+
+
+def dropped_positions(labels: Sequence[str], options: ReadOptions, source: str) -> set[int]:
+    given = () if options.drop_columns is None else options.drop_columns
+    given = [given] if isinstance(given, str | int) else given
+    return {position_of(column, labels, source) for column in given}
+
+
+def position_of(column: str | int, labels: Sequence[str], source: str) -> int:
+    """Return where a column is, given its name or its position from 0."""
+    if isinstance(column, str) and column in labels:
+        return labels.index(column)
+    if str(column).removeprefix("-").isdecimal() and -len(labels) <= int(column) < len(labels):
+        return int(column) % len(labels)
+    shown = ", ".join(labels[:12]) + (", ..." if len(labels) > 12 else "")
+    raise InputError(f"{source} has no column {column!r}. Its columns are {shown}.")

@@ -1,0 +1,242 @@
+"""Where the header, the names and the numbers of a text table are, judged from its first rows.
+
+`csv.Sniffer.has_header` takes a vote, and so can lose a row of data. Here a row is a header only
+if it cannot be data, and where it could be either, the error names the option that decides.
+"""
+
+import itertools
+import re
+import shlex
+import statistics
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._formats.options import ReadOptions
+from mvca_dask._formats.tables.cells import is_missing, is_number, is_quantity, is_word
+from mvca_dask._formats.tables.columns import Roles, assign_roles, dropped_positions
+from mvca_dask._formats.tables.delimited import Row, TextFile
+
+_HEAD_CELLS = 2**15
+_HEAD_ROWS = range(16, 200)
+_IDENTIFIER = re.compile(r"(?i:(?:.*[ _.])?id|index|date)|.*[a-z]I[Dd]")
+_SKIP = "count the lines above the table with `skip_rows` (--skip-rows)"
+
+
+@dataclass(frozen=True)
+class Layout:
+    first_line: int
+    width: int
+    #: The header's cells, or the columns' positions if there is none.
+    labels: tuple[str, ...]
+    has_header: bool
+    roles: Roles
+    #: Unnamed columns at the left that hold nothing.
+    margin: int
+
+
+def find_layout(file: TextFile, options: ReadOptions) -> Layout:
+    rows = _head(file)
+    later = rows[len(rows) // 2 :]
+    width = statistics.mode(len(row.cells) for row in later)
+    top = 0 if options.skip_rows is not None else _top(rows, later, width)
+    first, *rest = rows[top:]
+    if len(first.cells) == width - 1 and any(width - 1 in _filled([row]) for row in rest):
+        # R leaves out the header's cell above the row names.
+        first = Row(first.line, ["", *first.cells]) if _is_text(first) else first
+    filled = _filled([first, *rest])
+    margin, width = filled[0], min(filled[-1] + 1, max(width, len(first.cells)))
+
+    above = rows[top - 1] if top else None
+    _check_one_header(file, above, first)
+    has_header = options.header
+    if has_header is None:
+        has_header = _is_header(file, first, rest, range(margin, width))
+    body = rest if has_header else [first, *rest]
+    if not body:
+        raise InputError(f"{file.path} has a header but no rows.")
+    if not has_header and options.skip_rows is None:
+        _check_first_row(file, above, first)
+
+    headings = [_cell(first, p).removeprefix("# ") if has_header else "" for p in range(width)]
+    labels = [heading or str(position) for position, heading in enumerate(headings)]
+    numeric = [_is_numeric(_column(body, position)) for position in range(width)]
+    source = str(file.path)
+    if options.row_names is None and margin not in dropped_positions(labels, options, source):
+        cells = _column(body, margin)
+        if _holds_names(file, cells, unnamed=has_header and headings[margin] in ("", "Unnamed: 0")):
+            options = replace(options, row_names=margin)
+        elif _holds_identifiers(headings[margin], cells):
+            if headings[margin] not in options.dropped_before:
+                raise InputError(
+                    f"The first column of {source}, {headings[margin]!r}, may name the rows or be "
+                    "data. Say which with `row_names`, its heading or False (--row-names "
+                    f"{shlex.quote(headings[margin])} or none)."
+                )
+            options = replace(options, row_names=margin)
+    options = replace(options, dropped_before=(*options.dropped_before, *labels[:margin]))
+    if not any(numeric):
+        raise InputError(
+            f"{source} has only columns that are not numbers, such as {_cell(body[0], margin)!r}. "
+            f"If {file.delimiter!r} does not separate its cells, give `delimiter` (--delimiter)."
+        )
+    roles = assign_roles(labels, numeric, options, source)
+    if not has_header:
+        # Without names, a position would pick out some other column of another table.
+        roles = replace(roles, dropped=())
+    return Layout(body[0].line, width, tuple(labels), has_header, roles, margin)
+
+
+def _head(file: TextFile) -> list[Row]:
+    head, n_cells = [], 0
+    with closing(file.rows()) as rows:
+        for row in itertools.islice(rows, _HEAD_ROWS.stop):
+            head.append(row)
+            n_cells += len(row.cells)
+            if n_cells > _HEAD_CELLS and len(head) in _HEAD_ROWS:
+                break
+    if not _filled(head):
+        raise InputError(f"{file.path} has no rows.")
+    return head
+
+
+def _cell(row: Row, position: int) -> str:
+    return row.cells[position].strip() if position < len(row.cells) else ""
+
+
+def _column(rows: Sequence[Row], position: int) -> list[str]:
+    return [_cell(row, position) for row in rows]
+
+
+def _filled(rows: Sequence[Row]) -> list[int]:
+    """Return the positions at which some row has something."""
+    return sorted({p for row in rows for p, cell in enumerate(row.cells) if cell.strip()})
+
+
+def _is_numeric(cells: Sequence[str]) -> bool:
+    """A column with any number is numeric, so that a stray word in it is reported."""
+    return any(map(is_number, cells)) or all(map(is_missing, cells))
+
+
+def _is_text(row: Row) -> bool:
+    return any(map(is_word, row.cells)) and not any(map(is_number, row.cells))
+
+
+def _top(rows: Sequence[Row], later: Sequence[Row], width: int) -> int:
+    """Climb from the first full row of numbers, up to a header or to just below a title."""
+    columns = _filled(later) or [0]
+    numeric = [p for p in columns if _is_numeric(_column(later, p))]
+    full = (i for i, row in enumerate(rows) if len(row.cells) == width and not _is_text(row))
+    top = next(full, 0)
+    while top:
+        row = rows[top - 1]
+        words = any(is_word(_cell(row, position)) for position in numeric)
+        lone = len(columns) > 1 and _filled([row])[-1:] <= columns[:1]
+        # A name with no values beside it may be a row of data.
+        title = (lone and (words or len(row.cells) < width)) or abs(len(row.cells) - width) > 1
+        if (title and _is_text(row)) or row.cells[0] == "#":
+            break
+        top -= 1
+        if _is_text(row) and (words or len(row.cells) < width):
+            break
+    return top
+
+
+def _check_one_header(file: TextFile, above: Row | None, first: Row) -> None:
+    filled = _filled([first])
+    touching = above is not None and above.line + 1 == first.line and _is_text(first)
+    if above and touching and len(filled) > 1 and _filled([above])[-1:] == filled[-1:]:
+        raise InputError(
+            f"Either of lines {above.line} and {first.line} of {file.path} may be the header. "
+            f"Remove the other, or {_SKIP}."
+        )
+
+
+def _check_first_row(file: TextFile, title: Row | None, first: Row) -> None:
+    """Refuse a first row of data that may be a title, or a title that may be a header."""
+    if _is_text(first):
+        raise InputError(
+            f"Line {first.line} of {file.path} may be a title, or a row whose values are missing. "
+            f"To say which, {_SKIP}."
+        )
+    halves = len(first.cells) == 2 and all(cell.lstrip("-").isdigit() for cell in first.cells)
+    if halves and title and len(title.cells) == 1 and file.delimiter == ",":
+        raise InputError(
+            f"{file.path} may be one column with decimal commas, or two columns under a title. "
+            f"Give `decimal` (--decimal ,), or {_SKIP}."
+        )
+
+
+def _is_header(file: TextFile, first: Row, rest: Sequence[Row], columns: range) -> bool:
+    corner, *others = (_cell(first, position) for position in columns)
+    if not corner and others == [str(count) for count in range(len(others))] != []:
+        return True  # As pandas saves an array.
+    numeric = [p for p in columns if _is_numeric(_column(rest or [first], p))] or list(columns)
+    cells = [_cell(first, position) for position in numeric]
+    words, numbers = list(filter(is_word, cells)), list(filter(is_number, cells))
+    markers = all(map(is_quantity, words)) or len(set(words)) == 1 < len(words)
+    if words and numbers:
+        doubt = f"has both numbers and text, such as {words[0]!r}"
+    elif words and (markers or 2 * len(words) < len(cells)):
+        doubt = f"has {words[0]!r} and little else above the numbers"
+    elif numbers and not corner and rest and all(_column(rest, columns[0])):
+        doubt = "has numbers after an empty corner"
+    elif numbers and _stands_out(first, rest, numeric):
+        doubt = "counts up or down as no other row does"
+    else:
+        return bool(words)
+    raise InputError(
+        f"Line {first.line} of {file.path} {doubt}, so it may be a header or a row of data. "
+        f"Say which with `header` (--header or --no-header). If it is neither, {_SKIP}."
+    )
+
+
+def _stands_out(first: Row, rest: Sequence[Row], numeric: Sequence[int]) -> bool:
+    """Return whether the first row alone looks like years, wavenumbers or 0, 1, 2."""
+
+    def values(row: Row) -> Array:
+        cells = [_cell(row, position).replace(",", ".") for position in numeric]
+        try:
+            return np.nan_to_num(np.array(cells, np.float64), posinf=0, neginf=0)
+        except ValueError:
+            return np.zeros(len(cells))
+
+    def traits(row: Row) -> tuple[bool, ...]:
+        """Whether it runs one way; does so evenly; does so for long; holds only whole numbers."""
+        steps = np.diff(values(row))
+        rising = len(steps) > 0 and bool((steps > 0).all())
+        ordered = rising or (len(steps) > 2 and bool((steps < 0).all()))
+        even = ordered and len(steps) > 1 and np.allclose(steps, steps[0])
+        whole = all(_cell(row, position).isdigit() for position in numeric)
+        return ordered, even, ordered and len(steps) > 6, whole
+
+    if not rest:
+        return False
+    found = np.array([traits(row) for row in (first, *rest)])
+    unique = found[0] & ~found[1:].any(axis=0)
+    largest = max(abs(values(row)).max() for row in rest)
+    towering = 0 < largest < values(first).min() / 10
+    return bool(found[0, 0] and (unique[1:].any() or towering))
+
+
+def _holds_identifiers(heading: str, cells: Sequence[str]) -> bool:
+    """Return whether a column looks like serial numbers, which would swamp the measurements."""
+    distinct = all(map(str.isdigit, cells)) and len(set(cells)) == len(cells) > 2
+    return distinct and _IDENTIFIER.fullmatch(heading) is not None
+
+
+def _holds_names(file: TextFile, cells: Sequence[str], *, unnamed: bool) -> bool:
+    """Return whether a first column names the rows, and holds no categories or measurements."""
+    if not _is_numeric(cells):
+        repeats = len(cells) > 3 and 2 * len(set(cells)) <= len(cells)
+        return not (repeats or all(is_quantity(cell) or is_missing(cell) for cell in cells))
+    if unnamed and not (all(map(str.isdigit, cells)) and len(set(cells)) == len(cells)):
+        raise InputError(
+            f"The first column of {file.path} has numbers but no heading, so it may name the rows "
+            "or be data. Say which with `row_names`, 0 or False (--row-names 0 or none)."
+        )
+    return unnamed

@@ -1,0 +1,1 @@
+"""numba and BLAS: the building blocks of the methods' inner loops."""

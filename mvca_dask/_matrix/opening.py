@@ -1,0 +1,227 @@
+"""Open any source as a matrix, and prepare it in the way that a fit's was."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.errors import InputError
+from mvca_dask._engine.checks import Rule
+from mvca_dask._engine.dataset import MAIN, Dataset
+from mvca_dask._engine.session import Session
+from mvca_dask._formats.options import ReadOptions
+from mvca_dask._matrix.aligned import apply_mask, column_values
+from mvca_dask._matrix.matrix import Matrix, recipe_of, revised, samples_of, selection_of
+from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.scaling import Scaling
+from mvca_dask._matrix.splitting import (
+    as_raw_matrix,
+    feature_axes,
+    feature_axes_like,
+    open_variable,
+)
+
+
+def open_matrix(
+    source: Any,
+    *,
+    variable: str | None = None,
+    features: int | str | Sequence[int | str] | None = None,
+    mask: Any = None,
+    dropna: str | None = None,
+    feature_scale: Any = None,
+    normalize: str | None = None,
+    row_total: float | None = None,
+    log1p: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    skip_rows: int | None = None,
+    encoding: str | None = None,
+    row_names: str | int | bool | None = None,
+    drop_columns: Sequence[str | int] | None = None,
+) -> Matrix:
+    """Open a store, a file or an array as a lazy matrix whose rows are samples.
+
+    The steps run in this order: `mask`, `dropna`, `feature_scale`, `normalize`, `log1p`. A model
+    that is fitted to the matrix chooses and scales the columns of a raw source in the same way.
+
+    Parameters
+    ----------
+    source : path, URL or array
+        A zarr store, or a NumPy, HDF5, anndata, netCDF, MATLAB, NIfTI, Matrix Market, Parquet or
+        CSV file; or an object of NumPy, SciPy, dask, zarr, pandas, xarray, anndata, h5py or
+        nibabel.
+    variable : str, optional
+        The array to read, where the source holds several.
+    features : int, str or a sequence of them, optional
+        The axes that become columns, by position or name. By default the last, so 0 transposes a
+        table. The other axes become rows, in C order.
+    mask : array or path, optional
+        True, or non-zero, for what is kept. It has the shape of the rows or of the columns.
+    dropna : {"rows", "columns"}, optional
+        Leave out the rows, or the columns, that have a missing value. This reads the data once.
+    feature_scale : array or path, optional
+        A factor for each column.
+    normalize : {"l1", "l2"}, optional
+        Scale each row so that this norm equals `row_total`. A row of zeros stays as it is.
+    row_total : float, optional
+        The norm of a normalized row, which is 1 by default.
+    log1p : bool, default False
+        Take log(1 + x) of every value.
+    storage_options : dict, optional
+        What fsspec needs to open a URL, such as keys. They are never saved or shown.
+    strict : bool, default False
+        Refuse a zarr store with an absent chunk, which is otherwise read as the fill value.
+    delimiter : str, optional
+        What separates the cells of a CSV file. This and the next three are found out by default.
+    decimal : {".", ","}, optional
+        Its decimal mark. The other mark may then group thousands.
+    header : bool, optional
+        Whether its first row names the columns.
+    skip_rows : int, optional
+        The number of its lines that come before the header, or before the first row.
+    encoding : str, optional
+        Its text encoding, which is UTF-8 by default.
+    row_names : str, int or bool, optional
+        The column of a table that names the rows. By default the first, if it holds text.
+    drop_columns : sequence of str or int, optional
+        The columns of a table to leave out, by name or position.
+
+    Returns
+    -------
+    Matrix
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> scan = np.ones((4, 4, 3, 10))
+    >>> open_matrix(scan).shape
+    (48, 10)
+    >>> open_matrix(scan, features=(0, 1, 2)).shape
+    (10, 48)
+    """
+    if dropna not in (None, "rows", "columns"):
+        raise InputError(f"dropna must be 'rows' or 'columns', not {dropna!r}.")
+    if row_total is not None and normalize is None:
+        raise InputError("row_total has no effect without normalize='l1' or 'l2'.")
+    scaling = Scaling(None, normalize, 1.0 if row_total is None else float(row_total), bool(log1p))
+    options = ReadOptions(delimiter, decimal, header, skip_rows, encoding, row_names, drop_columns)
+    if isinstance(source, Matrix):
+        steps = (variable, features, mask, dropna, feature_scale, storage_options)
+        unchanged = all(step is None for step in steps) and options == ReadOptions()
+        if unchanged and not (strict or scaling.changes_values):
+            return source
+        raise InputError("This Matrix is open already. Give every option with its source.")
+
+    opened = open_variable(source, variable, options, storage_options)
+    if strict:
+        opened.require_chunks()
+    matrix = as_raw_matrix(opened, feature_axes(opened, features))
+    if mask is not None:
+        matrix = apply_mask(matrix, mask, storage_options)
+    if dropna is not None:
+        matrix = _without_missing(matrix, dropna)
+    if feature_scale is not None:
+        factors = column_values(feature_scale, matrix, "feature_scale", storage_options)
+        scaling = replace(scaling, feature_scale=factors)
+    return revised(matrix, scaling=scaling)
+
+
+def as_matrix(X: Any, recipe: Recipe | None = None, *, owner: str = "the model") -> Matrix:
+    """Return a matrix for whatever an estimator is given. `owner` is its name in messages.
+
+    With a fit's recipe, a raw source is prepared by it, and a `Matrix` must already be.
+    """
+    if recipe is None:
+        return X if isinstance(X, Matrix) else open_matrix(X)
+    if isinstance(X, Matrix):
+        recipe.check_prepared(recipe_of(X), owner)
+        return X
+    return open_like(X, recipe, owner=owner)
+
+
+def open_like(
+    source: Any,
+    recipe: Recipe,
+    *,
+    owner: str = "the model",
+    variable: str | None = None,
+    features: int | str | Sequence[int | str] | None = None,
+    mask: Any = None,
+    dropna: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    **table: Any,
+) -> Matrix:
+    """Open a raw source with a fit's columns and scaling. The options are `open_matrix`'s."""
+    if dropna not in (None, "rows"):
+        raise InputError("The columns are those of the fit, so dropna can only be 'rows'.")
+    options = ReadOptions(**table, dropped_before=recipe.dropped)
+    opened = open_variable(source, variable, options, storage_options, preferred=recipe.variable)
+    if strict:
+        opened.require_chunks()
+    axes = feature_axes_like(opened, recipe) if features is None else feature_axes(opened, features)
+    matrix = as_raw_matrix(opened, axes)
+    if opened.location and matrix.shape[0] == recipe.features.size != matrix.shape[1]:
+        raise InputError(
+            f"{opened.description} has {matrix.shape[1]} features, but {owner} is expecting "
+            f"{matrix.shape[0]}, as many as it has rows. If it lies the other way round, choose "
+            "the columns' axes with `features` (--features 0 transposes a table)."
+        )
+    recipe.check_columns(recipe_of(matrix).features, owner)
+    if mask is not None:
+        matrix = apply_mask(matrix, mask, storage_options)
+        masked = recipe_of(matrix).features.keep
+        if masked is not None and not np.array_equal(masked, np.asarray(recipe.features.keep)):
+            raise InputError("The columns are those of the fit, so a mask can only choose rows.")
+    matrix = revised(
+        matrix, features=replace(recipe_of(matrix).features, keep=recipe.features.keep)
+    )
+    if dropna is not None:
+        matrix = _without_missing(matrix, dropna)
+    return revised(matrix, scaling=recipe.scaling)
+
+
+def _without_missing(matrix: Matrix, side: str) -> Matrix:
+    if selection_of(matrix).source.dtype.kind != "f":
+        return matrix
+    n_rows, n_columns = matrix.shape
+    dataset = Dataset(selection_of(matrix), rules={MAIN: Rule(missing=True)})
+    needs = Needs(summary=n_columns, row=1 if selection_of(matrix).source.sparse else n_columns)
+    phase = "finding missing values"
+    with Session(dataset, needs, cache=False) as passes:
+        if side == "columns":
+            keep = ~passes.fold(_columns_with_nan, operator.or_, phase=phase)
+        else:
+            packed = passes.fold(_rows_with_nan, operator.add, phase=phase)
+            keep = ~np.concatenate([np.unpackbits(bits, count=n).view(bool) for bits, n in packed])
+    if not keep.any():
+        other = "columns" if side == "rows" else "rows"
+        raise InputError(
+            f"All {n_rows if side == 'rows' else n_columns} {side} have a missing value, so "
+            f"dropna={side!r} leaves none. Try dropna={other!r}, or a mask."
+        )
+    if side == "rows":
+        return revised(matrix, samples_of(matrix).narrowed(keep))
+    return revised(matrix, features=recipe_of(matrix).features.narrowed(keep))
+
+
+def _columns_with_nan(block: Block) -> Array:
+    rows = block.rows
+    if sp.issparse(rows):
+        return np.bincount(rows.indices[np.isnan(rows.data)], minlength=rows.shape[1]) > 0
+    return np.asarray(np.isnan(rows).any(axis=0))
+
+
+def _rows_with_nan(block: Block) -> list[tuple[Array, int]]:
+    """Return a bit for each row, and the count of them."""
+    rows = block.rows
+    missing = np.isnan(rows.sum(axis=1)) if sp.issparse(rows) else np.isnan(rows).any(axis=1)
+    return [(np.packbits(missing), len(block))]

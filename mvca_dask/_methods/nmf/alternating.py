@@ -1,0 +1,204 @@
+"""NMF's default solver: W is solved afresh for every row in every pass, so the model is H alone."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from mvca_dask._core.block import Array, Block, Passes, State
+from mvca_dask._kernels.tiles import dense, squared_lengths, unit_rows
+from mvca_dask._methods.nmf import starts
+from mvca_dask._methods.nmf.divergence import Divergence
+from mvca_dask._methods.nmf.objective import GIVEN_W, Objective, penalty
+from mvca_dask._methods.nmf.squares import Squares
+from mvca_dask._solvers.method import Method, Totals
+
+Loss = Squares | Divergence
+MOST_REFITS = 100
+
+
+@dataclass(frozen=True)
+class Alternating(Method):
+    objective: Objective
+    n_components: int
+    init: str | None = None
+    #: The leading rows of H as given, and those of them that are not to be learnt.
+    prior: Array | None = None
+    fixed: tuple[int, ...] = ()
+
+    default_tols: ClassVar[tuple[float, float, float]] = (1e-6, 1e-5, 1e-4)
+
+    @property
+    def free(self) -> Array:
+        return ~np.isin(np.arange(self.n_components), self.fixed)
+
+    def loss(self, H: Array, block: Block) -> Loss:
+        return (Divergence if self.objective.divergence else Squares)(self.objective, H, block)
+
+    def scores(self, H: Array, block: Block) -> Array:
+        """Return the best W for a block."""
+        loss = self.loss(H, block)
+        W = np.empty((len(block), len(H)), loss.dtype)
+        for place, tile in self.objective.observe(block, len(H)):
+            loss.load(tile)
+            W[place] = loss.solve()
+        return W
+
+    def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
+        return self.sweep_rows(model["H"], block, costs)
+
+    def sweep_rows(
+        self,
+        H: Array,
+        block: Block,
+        costs: Array | None,
+        given: Array | None = None,
+        stepped: Array | None = None,
+    ) -> Totals:
+        """Summarise a block under its best W, or a given one.
+
+        With `stepped`, fill that with W after a multiplicative step, and make H's sums from it.
+        """
+        objective, loss = self.objective, self.loss(H, block)
+        error = penalties = 0.0
+        usage = np.zeros(len(H))
+        all_counts = block.counts
+        for place, tile in objective.observe(block, len(H)):
+            loss.load(tile)
+            W = loss.solve() if given is None else given[place]
+            row_costs = loss.costs(W)
+            if costs is not None:
+                costs[place] = row_costs
+            counts = all_counts[place]
+            error += counts @ row_costs
+            if any(objective.w_penalty):
+                penalties += counts @ penalty(objective.w_penalty, W)
+            usage += counts.astype(W.dtype) @ np.square(W)
+            if stepped is not None:
+                stepped[place] = W = loss.multiply(W)
+            loss.add(W, None if block.weights is None else counts)
+        weight = all_counts.sum()
+        if any(objective.h_penalty):
+            counted = H if objective.feature_weight is None else H[:, objective.feature_weight > 0]
+            penalties += weight * penalty(objective.h_penalty, counted).sum()
+        sums = {**loss.sums, "usage": usage, "error": error}
+        return Totals(float(error + penalties), sums, floor=loss.floor * weight / len(block))
+
+    def update(self, model: State, totals: Totals, passes: Passes) -> State:
+        H = self.next_components(model["H"], totals, exact=True)
+        idle = np.flatnonzero((totals.sums["usage"] == 0) & self.free)
+        if len(idle) and not self.objective.penalised:
+            # No row uses these, so nothing is lost by trying them on the rows fitted worst.
+            H[idle] = model["H"][idle]
+            if totals.objective > totals.floor:
+                worst = self.worst_rows(passes, model, len(idle)).block
+                H[idle[: len(worst)]] = self._from_rows(worst, H)
+        return {"H": H}
+
+    def next_components(self, H: Array, totals: Totals, *, exact: bool) -> Array:
+        l1, l2 = self.objective.column_penalties(totals.weight, H.shape[1])
+        if not self.free.any():
+            return H
+        if exact and not self.objective.divergence:
+            return Squares.solve_columns(H, totals.sums, l1, l2, self.free)
+        loss = Divergence if self.objective.divergence else Squares
+        return np.where(self.free[:, None], loss.multiply_columns(H, totals.sums, l1, l2), H)
+
+    def extrapolate(self, model: State, before: State, stride: float) -> State | None:
+        H, old = model["H"], before["H"]
+        if self.objective.divergence:
+            # H moves by factors here, and an entry that reached zero could never leave it.
+            factors = np.divide(H, old, out=np.ones(H.shape), where=old > 0)
+            return {"H": H * np.clip(factors, 0.25, 4) ** stride}
+        return {"H": np.maximum(H + stride * (H - old), 0)}
+
+    def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
+        H = model["H"].copy()
+        if self.prior is not None or len(H) == 1:
+            return None
+        # Dropping a component loses its use, times its distance from the span of the others.
+        gram = H @ self.objective.weighted(H).T
+        gram += 1e-12 * np.trace(gram) * np.eye(len(H))
+        usage = self.summarise(model, sample).sums["usage"]
+        costs = np.empty(len(misfits))
+        self.summarise(model, misfits, costs)
+        worst = misfits.take(np.array([costs.argmax()]))
+        H[(usage / np.linalg.inv(gram).diagonal()).argmin()] = self._from_rows(worst, H)[0]
+        return {"H": H}
+
+    def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
+        has_w, prior = GIVEN_W in sample.sides, self.prior
+        whole_prior = prior is not None and len(prior) == self.n_components
+        found = [prior] if prior is not None and whole_prior else []
+        if has_w and self.free.any():
+            # W is not kept, so it acts through the H that it implies. With all of H given too,
+            # that is a second start, and the better one wins.
+            found.append(self._implied_by_w(sample, held=self.fixed if whole_prior else None))
+        if not found:
+            found = [self._drawn(sample, rng, attempt) for attempt in range(count)]
+        if self.objective.divergence:
+            lifted = (np.maximum(H, 1e-6 * H.mean()) for H in found)
+            found = [
+                np.where(self.free[:, None], up, H) for up, H in zip(lifted, found, strict=True)
+            ]
+        return [{"H": H} for H in found]
+
+    def with_unweighted_columns(self, passes: Passes, model: State, totals: Totals) -> Array:
+        """Return H with its columns of weight zero, which W does not depend on, fitted to W."""
+        H, weights = model["H"].copy(), self.objective.feature_weight
+        if weights is None or weights.all() or not self.free.any():
+            return H
+        idle = np.ix_(self.free, weights == 0)
+        if not self.objective.divergence:
+            H[idle] = self.next_components(H, totals, exact=True)[idle]
+            return H
+        H[idle] = np.maximum(H[idle], 1e-3 * H.mean())
+        for _ in range(MOST_REFITS):
+            totals = self.evaluate(passes, {**model, "H": H}, "columns of weight zero")
+            before, H[idle] = H[idle], self.next_components(H, totals, exact=True)[idle]
+            if np.abs(H[idle] - before).max() <= 1e-6 * before.max():
+                break
+        return H
+
+    def _drawn(self, sample: Block, rng: np.random.Generator, attempt: int) -> Array:
+        rows, counts = starts.filled_and_scaled(sample, self.objective), sample.counts
+        weights = self.objective.feature_weight
+        roots = np.ones(rows.shape[1]) if weights is None else np.sqrt(weights)
+        prior = np.empty((0, rows.shape[1])) if self.prior is None else self.prior
+        k = self.n_components - len(prior)
+        init = self.init if self.init not in (None, "custom") else self.usual_init
+        if init == "rows" or len(prior):
+            H = starts.pure_rows(rows, counts, k, prior * roots, rng, greedy=attempt == 0)
+        elif init == "random" or attempt:
+            H = starts.random(rows, k, rng)
+        else:
+            H = starts.nndsvd(rows, counts, k, rng)
+        H = np.where(H.any(axis=1, keepdims=True), H, starts.random(rows, k, rng))
+        if self.objective.sum_to_one and init != "rows" and not len(prior):
+            H = unit_rows(H) * np.sqrt(np.average(squared_lengths(rows), weights=counts))
+        if init != "nndsvd":
+            # A multiplicative step cannot lift a zero.
+            H = np.maximum(H, H.mean(axis=1, keepdims=True) * (0.1 if init == "nndsvda" else 1e-3))
+        return np.vstack([prior, H / np.where(roots > 0, roots, np.inf)])
+
+    @property
+    def usual_init(self) -> str:
+        return "rows" if self.objective.sum_to_one else "nndsvda"
+
+    def _implied_by_w(self, sample: Block, held: tuple[int, ...] | None) -> Array:
+        """Return the least-squares H for the given W. Held rows, by default the prior's, stay."""
+        H = np.zeros((self.n_components, sample.rows.shape[1]))
+        if self.prior is not None:
+            H[: len(self.prior)] = self.prior
+            held = tuple(range(len(self.prior))) if held is None else held
+        squares = replace(self.objective, divergence=False, precision=np.dtype(np.float64))
+        plain = Alternating(squares, self.n_components, fixed=held or ())
+        totals = plain.sweep_rows(H, sample, None, dense(sample.sides[GIVEN_W]))
+        return plain.next_components(H, replace(totals, weight=sample.counts.sum()), exact=True)
+
+    def _from_rows(self, block: Block, H: Array) -> Array:
+        """Return rows as components, of the others' length unless the scale has a meaning."""
+        rows = np.maximum(np.nan_to_num(dense(block.rows)), 0)
+        rows = np.maximum(rows, 1e-6 * rows.mean())
+        length = np.sqrt(squared_lengths(H).mean()) or 1
+        return rows if self.objective.sum_to_one else np.asarray(unit_rows(rows) * length)

@@ -1,0 +1,67 @@
+"""Kernel ECA: MVCA on Nyström's features, whose inner products approximate the kernel."""
+
+import operator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from mvca_dask._core.block import Array, Block, Passes, Rows
+from mvca_dask._kernels.tiles import dense, squared_lengths, tiles, unit_rows
+from mvca_dask._methods.spectral import tall
+from mvca_dask._methods.spectral.moments import Moments, full_moments
+from mvca_dask._methods.spectral.problem import Problem, Solution
+
+KERNELS = ("rbf", "linear", "cosine", "precomputed")
+TILE_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel between any rows and the landmarks."""
+
+    name: str
+    gamma: float
+    #: (l, d) float64, dense or sparse. For a precomputed kernel, (l,) columns.
+    landmarks: Rows
+
+    def __call__(self, rows: Rows) -> Array:
+        if self.name == "precomputed":
+            return dense(rows[:, self.landmarks])
+        rows, landmarks = rows.astype(np.float64), self.landmarks
+        if self.name == "cosine":
+            rows, landmarks = unit_rows(rows), unit_rows(landmarks)
+        if self.name == "rbf" and not (sp.issparse(rows) or sp.issparse(landmarks)):
+            centre = landmarks.mean(axis=0)
+            rows, landmarks = rows - centre, landmarks - centre
+        products = dense(rows @ landmarks.T)
+        if self.name != "rbf":
+            return products
+        distances = squared_lengths(rows)[:, None] - 2 * products + squared_lengths(landmarks)
+        return np.asarray(np.exp(-self.gamma * np.maximum(distances, 0)))
+
+    def scores(self, coefficients: Array, block: Block) -> Array:
+        """Return the kernel's values times (l, k) coefficients."""
+        places = tiles(len(block), TILE_ROWS)
+        return np.concatenate([self(block.rows[at]) @ coefficients for at in places])
+
+
+def whitening(among_landmarks: Array) -> tuple[Array, float]:
+    """Return K^(−½) on K's positive range, (l, r), and the share of K's spectrum below zero."""
+    values, vectors = scipy.linalg.eigh((among_landmarks + among_landmarks.T) / 2, driver="evd")
+    positive = values > len(values) * np.finfo(float).eps * np.abs(values).max()
+    negative_share = -values[values < 0].sum() / (np.abs(values).sum() or 1)
+    return vectors[:, positive] / np.sqrt(values[positive]), float(negative_share)
+
+
+def solve(passes: Passes, kernel: Kernel, whitener: Array, problem: Problem) -> Solution:
+    summarise = partial(_feature_moments, kernel, whitener)
+    return tall.from_moments(passes.fold(summarise, operator.add, phase="accumulating"), problem)
+
+
+def _feature_moments(kernel: Kernel, whitener: Array, block: Block) -> Moments:
+    parts = (block.take(place) for place in tiles(len(block), 2 * TILE_ROWS))
+    features = (replace(part, rows=kernel.scores(whitener, part)) for part in parts)
+    return reduce(operator.add, (full_moments(None, part) for part in features))

@@ -1,0 +1,1 @@
+"""How to iterate, whatever the method: samples, restarts, stopping and resuming."""

@@ -1,0 +1,92 @@
+"""What an iterative method must say: how to start, summarise a block, and update its model."""
+
+import operator
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mvca_dask._core.block import Array, Block, Passes, State
+from mvca_dask._solvers.sampling import Misfits, no_weight
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The summary of some rows under a model."""
+
+    objective: float
+    sums: dict[str, Any]
+    #: The largest change in any row since the model before, for methods that stop on it.
+    change: float = 0.0
+    #: An objective this small is rounding.
+    floor: float = 0.0
+    weight: float = 0.0
+    misfits: Misfits | None = None
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(
+            self.objective + other.objective,
+            self.sums
+            | {name: self.sums.get(name, 0) + value for name, value in other.sums.items()},
+            max(self.change, other.change),
+            self.floor + other.floor,
+            self.weight + other.weight,
+            self.misfits and other.misfits and self.misfits + other.misfits,
+        )
+
+
+class Method(ABC):
+    """A method holds its options and is sent to the workers. A model is a dict of arrays."""
+
+    #: Whether a model that has converged on a sample is a good start for all the rows.
+    learns_from_sample: ClassVar[bool] = True
+    #: The default bound on the objective's relative change, for rows that the driver holds
+    #: whole, for a sample of them, and for passes over more rows than that.
+    default_tols: ClassVar[tuple[float, float, float]] = (1e-7, 1e-5, 1e-4)
+
+    @abstractmethod
+    def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
+        """Return the models from which to choose, normally `count` of them."""
+
+    @abstractmethod
+    def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
+        """Summarise a block. If `costs` is given, also fill it with each row's own cost."""
+
+    @abstractmethod
+    def update(self, model: State, totals: Totals, passes: Passes) -> State:
+        """Return the next model."""
+
+    def extrapolate(self, model: State, before: State, stride: float) -> State | None:
+        """Return a bolder model along the last step, if the method gains from momentum."""
+        return None
+
+    def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
+        """Return a model whose least useful part is given over to rows that it fits badly."""
+        return None
+
+    def evaluate(self, passes: Passes, model: State, phase: str, n_misfits: int = 0) -> Totals:
+        """Make one pass."""
+        summarise = partial(summarise_block, self, model, n_misfits)
+        totals: Totals = passes.fold(summarise, operator.add, phase=phase)
+        if totals.weight == 0:
+            raise no_weight()
+        return totals
+
+    def worst_rows(self, passes: Passes, model: State, count: int) -> Misfits:
+        misfits = self.evaluate(passes, model, "finding the worst rows", count).misfits
+        assert misfits is not None
+        return misfits
+
+
+def summarise_block(method: Method, model: State, n_misfits: int, block: Block) -> Totals:
+    costs = np.empty(len(block)) if n_misfits else None
+    totals = method.summarise(model, block, costs)
+    if costs is not None and block.weights is not None:
+        costs[block.weights == 0] = 0
+    return replace(
+        totals,
+        weight=len(block) if block.weights is None else float(block.weights.sum()),
+        misfits=None if costs is None else Misfits.among(block, costs, n_misfits),
+    )

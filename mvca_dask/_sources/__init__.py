@@ -1,0 +1,1 @@
+"""Rows from memory, from stored chunks or from a graph, whatever their format."""

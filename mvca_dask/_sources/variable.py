@@ -1,0 +1,82 @@
+"""What a reader finds in a source: arrays with their labels, and how one is chosen."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from mvca_dask._core.errors import InputError
+from mvca_dask._sources.coordinates import Coordinate
+
+_LISTED = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """One array of a source, with whatever labels it."""
+
+    #: A NumPy, SciPy or dask array, or a `Stored`, a `Compressed` or a `Whole`.
+    data: Any
+    #: The name of each axis. Axes with no name of their own have `unnamed_dims`.
+    dims: tuple[str, ...]
+    coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
+    #: A coordinate, its bounds or the like: read only when asked for by name.
+    auxiliary: bool = False
+    #: How many of the last axes become columns unless `features` says otherwise.
+    n_feature_axes: int = 1
+    #: Where an image lies in space, as JSON values. It has at least an `affine`.
+    geometry: Mapping[str, Any] | None = None
+    #: The names of a table's columns that are not in `data`.
+    dropped: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in self.data.shape)
+
+
+#: A source's variables by name. The only array of a file that names none is under "".
+Catalog: TypeAlias = dict[str, Variable]
+
+
+def unnamed_dims(ndim: int) -> tuple[str, ...]:
+    return tuple(f"dim_{axis}" for axis in range(ndim))
+
+
+def unlabelled(data: Any) -> Variable:
+    return Variable(data, unnamed_dims(len(data.shape)))
+
+
+def candidates(catalog: Catalog) -> list[str]:
+    """Return the variables that could be meant when none is named: matrices before vectors."""
+    main = [name for name, variable in catalog.items() if not variable.auxiliary] or list(catalog)
+    matrices = [name for name in main if sum(size > 1 for size in catalog[name].shape) > 1]
+    return matrices or main
+
+
+def choose(catalog: Catalog, wanted: str | None, source: str) -> str:
+    """Return the name of the variable to read."""
+    if not catalog:
+        raise InputError(f"{source} holds no array of numbers.")
+    if wanted is None:
+        names = candidates(catalog)
+        if len(names) > 1:
+            raise InputError(
+                f"{source} holds several arrays: {_listing(catalog, names)}. "
+                "Choose one with `variable` (--variable)."
+            )
+        return names[0]
+    if wanted.strip("/") in catalog:
+        return wanted.strip("/")
+    if "" in catalog:
+        raise InputError(f"{source} is a single array, with no variable {wanted!r} to choose.")
+    raise InputError(
+        f"{source} has no numeric variable {wanted!r}. It has {_listing(catalog, list(catalog))}."
+    )
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+def _listing(catalog: Catalog, names: Sequence[str]) -> str:
+    shown = ", ".join(f"{name} ({shape_text(catalog[name].shape)})" for name in names[:_LISTED])
+    return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED} more"

@@ -1,0 +1,1 @@
+"""What we write: results, checkpoints, converted matrices and exports."""

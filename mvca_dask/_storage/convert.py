@@ -1,0 +1,153 @@
+"""Copy any source into a zarr store that is read well by rows, within the memory budget."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse as sp
+from dask.utils import format_bytes
+
+from mvca_dask._core.block import Rows
+from mvca_dask._core.errors import BudgetError, InputError
+from mvca_dask._core.settings import memory_budget
+from mvca_dask._core.source import EVERY, DaskSource
+from mvca_dask._formats.options import ReadOptions
+from mvca_dask._matrix.splitting import Features, Opened, feature_axes, open_variable, split_axes
+from mvca_dask._sources.compressed import Compressed, CsrSource, canonical
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.making import as_whole, check_real, make_source
+from mvca_dask._sources.stored import Stored, chunk_boxes, contiguous_chunks, read_box
+from mvca_dask._sources.variable import Variable
+from mvca_dask._sources.whole import Whole
+from mvca_dask._storage.draft import Draft, check_target, drafting
+from mvca_dask._storage.labels import write_array
+from mvca_dask._storage.result import FORMAT_VERSION
+from mvca_dask._storage.sorting import sorted_strips, write_csr
+
+_LARGEST_CHUNK_BYTES = 2**23
+
+
+def convert(
+    source: Any,
+    output: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    variable: str | None = None,
+    features: Features = None,
+    storage_options: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    **table: Any,
+) -> None:
+    """Write a source's values, labels and geometry as zarr, with the feature axes last.
+
+    Sparse stays sparse. The options are those of `open_matrix` that say how to read.
+    """
+    target = Location.of(output, storage_options)
+    opened = open_variable(source, variable, ReadOptions(**table, streamed=True), storage_options)
+    check_target(target, "matrix", overwrite=overwrite, inputs=filter(None, [opened.location]))
+    check_real(opened.variable.data, opened.description)
+    if strict:
+        opened.require_chunks()
+    columns = feature_axes(opened, features)
+    budget = memory_budget()
+    _check_chunks(opened, budget)
+
+    with (
+        tempfile.TemporaryDirectory(dir=dask.config.get("temporary-directory", None)) as scratch,
+        drafting(target, "matrix") as draft,
+        opened.location.explaining("convert") if opened.location else nullcontext(),
+    ):
+        readable = _readable(opened.variable, Path(scratch))
+        if 0 in readable.shape:
+            raise InputError(f"{opened.description} is empty: its shape is {readable.shape}.")
+        dims = _write_labels(draft, readable, columns)
+        order = [*(axis for axis in range(len(dims)) if axis not in columns), *columns]
+        # Small enough for a later fit under the same budget, on many threads.
+        chunk_bytes = min(_LARGEST_CHUNK_BYTES, budget // 64)
+        strips = _sparse_strips(readable.data, order, Path(scratch), budget)
+        if strips is None:
+            _write_dense(draft, readable.data, order, dims, chunk_bytes, budget // 8)
+        else:
+            shape = [readable.shape[axis] for axis in order]
+            write_csr(draft, "X", strips, shape, readable.data.dtype, dims, chunk_bytes)
+
+
+def _check_chunks(opened: Opened, budget: int) -> None:
+    data = opened.variable.data
+    chunk = getattr(data.lines if isinstance(data, Compressed) else data, "chunk_bytes", 0)
+    if 2 * chunk > budget:
+        raise BudgetError(
+            f"One chunk of {opened.description} decodes to {format_bytes(chunk)}, and reading it "
+            f"takes twice that, but mvca.memory is {format_bytes(budget)}. Raise it (--memory)."
+        )
+
+
+def _readable(variable: Variable, scratch: Path) -> Variable:
+    """Return the variable with data that can be read in parts, or streamed."""
+    data = variable.data
+    if not isinstance(data, Whole) or data.entries is not None:
+        return variable
+    if data.unpack is not None:
+        unpacked = data.unpack(scratch)
+        return replace(unpacked, coordinates={**variable.coordinates, **unpacked.coordinates})
+    return replace(variable, data=data.load().astype(data.dtype, copy=False))
+
+
+def _write_labels(draft: Draft, variable: Variable, columns: Sequence[int]) -> list[str]:
+    """Write the coordinates and the root's attributes, and return the dimensions' names."""
+    dims: list[str] = []
+    listed: list[str] = []
+    for axes in split_axes(variable, columns):
+        axes = axes.renamed(axes.avoiding({"X"}))
+        dims += axes.dims
+        for name, coordinate in axes.coordinates.items():
+            write_array(draft, name, coordinate.values, coordinate.dims, coordinate.attrs)
+            listed += [name] if name not in axes.dims and len(name.split()) == 1 else []
+    layout = {
+        "format_version": FORMAT_VERSION,
+        "n_feature_axes": len(columns),
+        "geometry": variable.geometry,
+    }
+    draft.group("", layout | ({"coordinates": " ".join(listed)} if listed else {}))
+    return dims
+
+
+def _write_dense(
+    draft: Draft, data: Any, order: list[int], dims: list[str], chunk_bytes: int, band_bytes: int
+) -> None:
+    shape = tuple(int(data.shape[axis]) for axis in order)
+    chunks = contiguous_chunks(shape, chunk_bytes // data.dtype.itemsize)
+    largest = contiguous_chunks(shape, band_bytes // data.dtype.itemsize)
+    # Whole chunks, so that none is written twice.
+    band = [n if n == s else n // c * c for n, c, s in zip(largest, chunks, shape, strict=True)]
+    target = draft.array("X", shape, data.dtype, chunks, dims)
+    for box in chunk_boxes(shape, band):
+        stored_box = tuple(box[order.index(axis)] for axis in range(len(box)))
+        target[box] = np.asarray(read_box(data, stored_box)).transpose(order)
+
+
+def _sparse_strips(
+    data: Any, order: list[int], scratch: Path, budget: int
+) -> Iterator[Rows] | None:
+    """Return a sparse matrix's rows in consecutive pieces, or None if it is dense."""
+    transpose = order == [1, 0]
+    if isinstance(data, Compressed) and data.by_rows == transpose:
+        data = as_whole(data)
+    if isinstance(data, Whole):
+        return sorted_strips(data, scratch, budget, transpose=transpose)
+    if isinstance(data, Stored | np.ndarray):
+        return None
+    source = make_source(data, order[:-1], order[-1:], "The source")
+    if isinstance(source, CsrSource):
+        return source.strips(0, source.shape[0])
+    if isinstance(source, DaskSource):
+        bands = source.array.to_delayed()
+        return (canonical(sp.hstack(da.compute(*b))) for b in bands) if source.sparse else None
+    return iter([source.read(EVERY)])

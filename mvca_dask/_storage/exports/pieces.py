@@ -1,0 +1,103 @@
+"""Compute results a few pieces at a time, in order, for files that only one process can write."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+
+from mvca_dask._core.block import Array
+from mvca_dask._core.settings import memory_budget
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.matrix import labelled
+from mvca_dask._matrix.unflattening import unflatten
+from mvca_dask._sources.coordinates import Coordinate
+from mvca_dask._sources.stored import Box, box_shape, chunk_boxes, contiguous_chunks, read_box
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A piece is copied a few times on its way to a file, while Dask's tasks need most of the budget.
+_SHARE = 1 / 32
+_LABEL_BYTES = 64
+
+
+def pieces(results: Mapping[str, Any], axes: Axes) -> Iterator[tuple[Box, dict[str, Array]]]:
+    """Yield consecutive boxes of the source's places, and each result's flat values there."""
+    row_bytes = _LABEL_BYTES + sum(8 * math.prod(values.shape[1:]) for values in results.values())
+    length = max(1, int(_SHARE * memory_budget() / row_bytes))
+    windows = {name: _Window(values) for name, values in results.items()}
+    place = kept = 0
+    for box in chunk_boxes(axes.shape, contiguous_chunks(axes.shape, length)):
+        size = math.prod(box_shape(box))
+        keep = None if axes.keep is None else axes.keep[place : place + size]
+        part = Axes(("place",), (size,), keep=keep)
+        stop = kept + part.n_kept
+        # Together, so that results of the same tasks share them.
+        computed = da.compute(*(window.lacking(stop) for window in windows.values()))
+        yield (
+            box,
+            {
+                name: unflatten(window.take(more, part.n_kept), part)
+                for (name, window), more in zip(windows.items(), computed, strict=True)
+            },
+        )
+        place, kept = place + size, stop
+
+
+class _Window:
+    """Rows that are computed in whole chunks, each once, and handed out in any amounts."""
+
+    def __init__(self, rows: Any) -> None:
+        self.rows = rows
+        self.edges = np.cumsum((0, *rows.chunks[0])) if isinstance(rows, da.Array) else None
+        self.ready = np.empty((0, *rows.shape[1:]), rows.dtype)
+        self.asked = 0
+
+    def lacking(self, stop: int) -> Any:
+        """Return the rows that must yet be computed to reach a row."""
+        if stop <= self.asked:
+            return self.ready[:0]
+        end = stop if self.edges is None else int(self.edges[np.searchsorted(self.edges, stop)])
+        start, self.asked = self.asked, end
+        return self.rows[start:end]
+
+    def take(self, computed: Array, count: int) -> Array:
+        rows = np.concatenate([self.ready, computed]) if len(computed) else self.ready
+        self.ready = rows[count:]
+        return rows[:count]
+
+
+def tables(results: Mapping[str, Any], axes: Axes) -> Iterator["pd.DataFrame"]:
+    """Yield a table in pieces: a row for each place, with its labels and then its results."""
+    import pandas as pd
+
+    headings = {
+        name: [name] if values.ndim == 1 else [f"{name}_{i}" for i in range(values.shape[1])]
+        for name, values in results.items()
+    }
+    axes = axes.renamed(axes.avoiding({heading for own in headings.values() for heading in own}))
+    for box, values in pieces(results, axes):
+        columns = _labels(axes, box)
+        for name, own in headings.items():
+            columns |= dict(zip(own, values[name].reshape(-1, len(own)).T, strict=True))
+        yield pd.DataFrame(columns)
+
+
+def _labels(axes: Axes, box: Box) -> dict[str, Array]:
+    """Return every coordinate at each place of a box. An axis with none gives its positions."""
+    sides = dict(zip(axes.dims, box, strict=True))
+    coordinates = {d: Coordinate((d,), np.arange(s.start, s.stop)) for d, s in sides.items()}
+    for name, c in axes.coordinates.items():
+        values = read_box(c.values, tuple(sides[dim] for dim in c.dims))
+        coordinates[name] = Coordinate(c.dims, values, c.attrs)
+    shape = box_shape(box)
+    places = labelled(np.broadcast_to(False, shape), Axes(axes.dims, shape, coordinates))
+    columns = {}
+    for name in coordinates:
+        spread = places[name].broadcast_like(places).transpose(*axes.dims)
+        flat = spread.to_numpy().ravel()
+        # Dates of other calendars are objects that only cftime knows.
+        columns[name] = np.array(list(map(str, flat)), object) if flat.dtype == object else flat
+    return columns

@@ -1,0 +1,168 @@
+"""Read a stored result back into plain data."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._formats.zarr.array import ZarrArray
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.matrix import Origin
+from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.scaling import Scaling
+from mvca_dask._matrix.unflattening import flatten
+from mvca_dask._sources.coordinates import Coordinate
+from mvca_dask._sources.flat import FlatSource
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.stored import Box, read_all
+from mvca_dask._storage.draft import KIND, read_root
+from mvca_dask._storage.labels import read_axes
+from mvca_dask._storage.result import Result, check_version
+from mvca_dask._storage.writers import UNFINISHED
+
+
+class _Member(ZarrArray):
+    """An array of one result, which is not to be confused with a later one at the same path."""
+
+    def __init__(self, array: "zarr.Array[Any]", location: Location, identifier: str) -> None:
+        super().__init__(array, location)
+        self.result, self.identifier = location, identifier
+
+    def read(self, box: Box) -> Array:
+        values = super().read(box)
+        self.check_present()
+        return values
+
+    def check_present(self) -> None:
+        root = read_root(self.result)
+        if root is None or root["attributes"]["id"] != self.identifier:
+            raise InputError(
+                f"{self.result} has been replaced or removed since it was loaded, or this "
+                "process cannot see it. Load it again."
+            )
+
+
+class ResultReader:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.record = _finished_attributes(location)
+        self.group = zarr.open_group(
+            location.store(read_only=True), mode="r", zarr_format=3, use_consolidated=True
+        )
+
+    def result(self) -> Result:
+        record = self.record
+        recipe = self._recipe(record["recipe"])
+        arrays = {}
+        for name, dims in record["arrays"].items():
+            values = self._load(name)
+            if "feature" in dims:
+                values = flatten(values, recipe.features, dims.index("feature"))
+            arrays[name] = (tuple(dims), values)
+        samples = record["samples"] and read_axes(record["samples"], self._coordinate)
+        source = record["source"]
+        return Result(
+            method=record["method"],
+            parameters=self._from_json(record["parameters"]),
+            arrays=arrays,
+            values=self._from_json(record["values"]),
+            recipe=recipe,
+            rows={name: _flat_rows(self._member(name), samples) for name in record["rows"]},
+            samples=samples,
+            origin=source and Origin(source["description"], geometry=source["geometry"]),
+            package_version=record["package_version"],
+        )
+
+    def _recipe(self, record: Mapping[str, Any]) -> Recipe:
+        features = read_axes(record["features"], self._coordinate).loaded()
+        scale = record["feature_scale"] and flatten(self._load(record["feature_scale"]), features)
+        scaling = Scaling(scale, record["normalize"], record["row_total"], record["log1p"])
+        positions, dropped = tuple(record["positions"]), tuple(record["dropped"])
+        return Recipe(features, positions, scaling, record["variable"], dropped)
+
+    def _member(self, name: str) -> _Member:
+        array = self.group[name]
+        if not isinstance(array, zarr.Array):
+            raise InputError(f"{self.location} is damaged: {name} is not an array.")
+        member = _Member(array, self.location, self.record["id"])
+        member.require_chunks()
+        return member
+
+    def _load(self, name: str) -> Array:
+        return read_all(self._member(name))
+
+    def _coordinate(self, name: str) -> Coordinate:
+        member = self._member(name)
+        return Coordinate(member.dims or (), member, member.attributes)
+
+    def _from_json(self, value: Any) -> Any:
+        match value:
+            case {"array": str(name)} if len(value) == 1:
+                return self._load(name)
+            case {"float": str(text)} if len(value) == 1:
+                return float(text)
+            case dict():
+                return {key: self._from_json(item) for key, item in value.items()}
+            case list():
+                return [self._from_json(item) for item in value]
+        return value
+
+
+def _finished_attributes(location: Location) -> dict[str, Any]:
+    root = read_root(location)
+    if root is None or root["attributes"][KIND] != "result":
+        filesystem, path = location.filesystem()
+        if not filesystem.exists(path):
+            raise InputError(f"{location} does not exist.")
+        if root is None and filesystem.exists(f"{path}/{UNFINISHED}"):
+            raise InputError(f"{location} is unfinished: its writing has not come to an end.")
+        advice = " If it holds one, unpack it first." if path.endswith(".zip") else ""
+        raise InputError(f"{location} is not a result of mvca-dask.{advice}")
+    attributes = dict(root["attributes"])
+    check_version(attributes, location)
+    return attributes
+
+
+def _flat_rows(member: _Member, samples: Axes) -> da.Array:
+    """Return a folded array's kept rows, lazily and in regular chunks."""
+    n_axes = len(samples.shape)
+    source = FlatSource(member, range(n_axes), range(n_axes, len(member.shape)))
+    trailing = member.shape[n_axes:]
+    length = math.prod((member.chunks or member.shape)[:n_axes])
+    places = None if samples.keep is None else np.flatnonzero(samples.keep)
+    rows: da.Array = da.from_array(
+        _KeptRows(source, places, (samples.n_kept, *trailing)),
+        chunks=(length, *trailing),
+        name=f"saved-{member.array.basename}-{member.identifier}",
+        meta=np.empty((0,) * (1 + len(trailing)), member.dtype),
+        fancy=False,
+    )
+    return rows
+
+
+class _KeptRows:
+    """The array-like that dask slices."""
+
+    def __init__(self, source: FlatSource, places: Array | None, shape: tuple[int, ...]) -> None:
+        self.source, self.places = source, places
+        self.shape, self.ndim, self.dtype = shape, len(shape), source.dtype
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Array:
+        wanted = range(self.shape[0])[index[0]]
+        places = np.atleast_1d(np.asarray(wanted, np.intp))
+        if self.places is not None:
+            places = self.places[places]
+        rows = np.empty((len(places), self.source.shape[1]), self.dtype)
+        # One stored chunk at a time, since a sparse mask spreads a few rows over many.
+        step = self.source.grid[0]
+        for chunk in np.unique(places // step):
+            inside = places // step == chunk
+            stored = self.source.read(slice(chunk * step, (chunk + 1) * step))
+            rows[inside] = stored[places[inside] - chunk * step]
+        first = 0 if isinstance(wanted, int) else slice(None)
+        return np.asarray(rows.reshape(len(places), *self.shape[1:])[(first, *index[1:])])

@@ -1,0 +1,198 @@
+"""Write a fitted model and its per-row results as a zarr group. docs/format.md has the layout."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import dask.array as da
+import dask.threaded
+import numpy as np
+
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.matrix import Matrix, Origin, origin_of, samples_of
+from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
+from mvca_dask._sources.location import Location
+from mvca_dask._storage.draft import Draft, check_target, drafting
+from mvca_dask._storage.labels import write_array, write_axes
+from mvca_dask._storage.result import FORMAT_VERSION, Result
+from mvca_dask._storage.writers import TaskTarget, chunk_writes
+
+__all__ = ["Result", "check_output", "read_result", "write_result"]
+
+_MASKS = ("sample_mask", "feature_mask")
+_SCALE = "feature_scale"
+
+PathLike = str | os.PathLike[str]
+
+
+def check_output(
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    inputs: Iterable[Any] = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Refuse an output that exists or that overlaps one of the inputs: paths or matrices."""
+    locations: list[Location] = []
+    for source in inputs:
+        if isinstance(source, Matrix):
+            locations += origin_of(source).locations
+        elif isinstance(source, str | os.PathLike):
+            locations.append(Location.of(source))
+    target = Location.of(path, storage_options)
+    check_target(target, "result", overwrite=overwrite, inputs=locations)
+
+
+def write_result(
+    result: Result,
+    path: PathLike,
+    *,
+    matrix: Matrix | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    scheduler: Any = dask.threaded.get,
+) -> None:
+    """Write a result, whole or not at all. `scheduler(graph, keys)` computes its lazy rows."""
+    check_output(path, overwrite=overwrite, inputs=[matrix], storage_options=storage_options)
+    samples, origin = (
+        (result.samples, result.origin)
+        if matrix is None
+        else (samples_of(matrix), origin_of(matrix))
+    )
+    if samples is None and result.rows:
+        samples = Axes(("sample",), (len(next(iter(result.rows.values()))),))
+
+    with drafting(Location.of(path, storage_options), "result") as draft:
+        taken = {"component", _SCALE, *_MASKS, *result.arrays, *result.rows}
+        taken.update(dim for dims, _ in result.arrays.values() for dim in dims if dim != "feature")
+        recipe = _write_recipe(draft, result.recipe, taken)
+        features = recipe["features"]
+        taken.update(features["dims"], features["coordinates"])
+        for name, (dims, values) in result.arrays.items():
+            _write_fitted(draft, name, dims, np.asarray(values), result.recipe, features["dims"])
+        attributes = {
+            "format_version": FORMAT_VERSION,
+            "method": result.method,
+            "parameters": _write_parameters(draft, result.parameters),
+            "values": _to_json(result.values),
+            "arrays": {name: list(dims) for name, (dims, _) in result.arrays.items()},
+            "rows": list(result.rows),
+            "recipe": recipe,
+            "source": _source_record(origin, samples, result.recipe),
+            "samples": None,
+        }
+        coordinates = [*features["coordinates"], features["mask"]]
+        if samples is not None and result.rows:
+            record = write_axes(draft, samples, samples.avoiding(taken), "sample_mask")
+            _write_rows(draft, result, samples, record["dims"], scheduler)
+            attributes["samples"] = record
+            coordinates += [*record["coordinates"], record["mask"]]
+        # CF's list of coordinates is separated by spaces, so a name with one stays a variable.
+        if listed := [name for name in coordinates if name and len(name.split()) == 1]:
+            attributes["coordinates"] = " ".join(listed)
+        draft.group("", attributes)
+
+
+def read_result(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Result:
+    """Read a result. Its rows are lazy and flat, and are those that were kept."""
+    from mvca_dask._storage.result_reader import ResultReader
+
+    location = Location.of(path, storage_options)
+    with location.explaining("read the result"):
+        return ResultReader(location).result()
+
+
+def _write_recipe(draft: Draft, recipe: Recipe, taken: set[str]) -> dict[str, Any]:
+    features, scaling = recipe.features, recipe.scaling
+    record = write_axes(draft, features, features.avoiding(taken), "feature_mask")
+    if scaling.feature_scale is not None:
+        write_array(draft, _SCALE, unflatten(scaling.feature_scale, features), record["dims"])
+    return {
+        "features": record,
+        "positions": list(recipe.positions),
+        "variable": recipe.variable,
+        "dropped": list(recipe.dropped),
+        "feature_scale": None if scaling.feature_scale is None else _SCALE,
+        "normalize": scaling.normalize,
+        "row_total": scaling.row_total,
+        "log1p": scaling.log1p,
+    }
+
+
+def _write_fitted(
+    draft: Draft, name: str, dims: tuple[str, ...], values: Array, recipe: Recipe, own: list[str]
+) -> None:
+    if "feature" in dims:
+        axis = dims.index("feature")
+        values = unflatten(values, recipe.features, axis)
+        dims = (*dims[:axis], *own, *dims[axis + 1 :])
+    write_array(draft, name, values, dims)
+
+
+def _write_parameters(draft: Draft, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters as JSON, with arrays in a subgroup that xarray passes over."""
+    record = {}
+    for name, value in parameters.items():
+        if isinstance(value, np.ndarray):
+            dims = [f"{name}_{axis}" for axis in range(value.ndim)]
+            write_array(draft, f"parameters/{name}", value, dims)
+            record[name] = {"array": f"parameters/{name}"}
+        else:
+            record[name] = _to_json(value)
+    return record
+
+
+def _write_rows(
+    draft: Draft, result: Result, samples: Axes, dims: list[str], scheduler: Any
+) -> None:
+    sizes = {
+        dim: size
+        for fitted_dims, values in result.arrays.values()
+        for dim, size in zip(fitted_dims, np.shape(values), strict=True)
+    }
+    lazy = []
+    for name, rows in result.rows.items():
+        if rows.shape[0] != samples.n_kept:
+            raise InputError(f"{name} has {rows.shape[0]} rows, not {samples.n_kept}.")
+        last = [
+            "component" if sizes.setdefault("component", k) == k else f"{name}_column"
+            for k in rows.shape[1:]
+        ]
+        if isinstance(rows, da.Array):
+            folded: Any = unflatten_lazily(rows, samples)
+            # The stored chunks are the folded array's own, so each has exactly one writer.
+            target = draft.array(name, folded.shape, folded.dtype, folded.chunksize, dims + last)
+            lazy.append((folded, TaskTarget(target, draft.location, draft.identifier)))
+        else:
+            write_array(draft, name, unflatten(np.asarray(rows), samples), dims + last)
+    if lazy:
+        scheduler(*chunk_writes(lazy))
+
+
+def _source_record(origin: Origin | None, samples: Axes | None, recipe: Recipe) -> Any:
+    if origin is None:
+        return None
+    return {
+        "description": origin.description,
+        "shape": None if samples is None else [samples.n_kept, recipe.features.n_kept],
+        "geometry": origin.geometry,
+    }
+
+
+def _to_json(value: Any) -> Any:
+    """Return strict JSON, which has no NaN or infinity."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_to_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise InputError(f"A {type(value).__name__} cannot be saved: a result holds only plain data.")

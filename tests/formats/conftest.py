@@ -1,0 +1,1 @@
+from tests.reading import X, counts, rng, values_of  # noqa: F401

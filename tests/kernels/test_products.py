@@ -1,0 +1,43 @@
+"""Products taken in pieces, against the same products taken whole."""
+
+import numpy as np
+import scipy.sparse as sp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from mvca_dask._kernels import products, sparse_products
+from mvca_dask._kernels.tiles import squared_lengths
+
+
+@settings(max_examples=40)
+@given(
+    n_rows=st.integers(1, 1500),
+    n_columns=st.sampled_from([1, 8, 40, 128, 157, 900]),
+    k=st.sampled_from([1, 3, 16, 17, 200]),
+    order=st.sampled_from("CF"),
+)
+def test_pieces_add_up_to_the_whole(n_rows, n_columns, k, order):
+    rng = np.random.default_rng(0)
+    tile, vectors = rng.random((n_rows, n_columns)), rng.random((k, n_columns))
+    out = np.full((k, n_rows), np.nan, order=order)
+    assert_allclose(products.Factors(vectors, tile.dtype).times(tile, out), vectors @ tile.T)
+    assert_allclose(products.weighted_sums(out, tile), out @ tile)
+    total = np.ones((n_columns, n_columns))
+    products.add_lower_gram(tile, total)
+    assert_allclose(np.tril(total), np.tril(1 + tile.T @ tile))
+
+
+@given(n_rows=st.integers(1, 60), k=st.integers(1, 20), dtype=st.sampled_from("fd"))
+def test_sparse_products_are_scipys(n_rows, k, dtype):
+    rng = np.random.default_rng(n_rows)
+    rows = sp.random_array((n_rows, 30), density=0.05, format="csr", dtype=dtype, rng=rng)
+    columns, labels = rng.random((30, k)), rng.integers(k, size=n_rows, dtype="int32")
+    scores = sparse_products.SparseFactors(columns).times(rows)
+    assert_allclose(scores, rows @ columns)
+    sums = sparse_products.SparseSums(30, k)
+    sums.add(rows, scores)
+    assert_allclose(sums.total, rows.T @ scores)
+    by_label = sparse_products.sums_by_label(rows, labels, np.full(n_rows, 2.0), k)
+    assert_allclose(by_label, 2 * np.eye(k)[labels].T @ rows)
+    assert_allclose(squared_lengths(rows), np.square(rows.toarray(), dtype=float).sum(axis=1))
