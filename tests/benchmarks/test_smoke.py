@@ -21,6 +21,7 @@ def table(module, arguments, folder, name=None):
     return [dict(zip(rows[0], row, strict=True)) for row in rows[2:]]
 
 
+@pytest.mark.slow
 def test_the_races_give_a_table_and_a_chart(tmp_path):
     all_but_the_slowest = "^(?!.*(NMF|FCM),.10×.the.rows)"
     rows = table("speed", f"--scale 0.001 --rounds 1 --only {all_but_the_slowest}", tmp_path)

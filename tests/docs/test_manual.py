@@ -3,12 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import mvca_dask as md
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_manual_builds_with_no_warning_and_lists_every_public_name(tmp_path):
+    pytest.importorskip("sphinx")
     command = [sys.executable, "-m", "sphinx", "-W", "-q", ROOT / "docs", tmp_path]
     build = subprocess.run(command, capture_output=True, text=True)
     assert build.returncode == 0, build.stderr
@@ -20,7 +24,8 @@ def test_the_manual_builds_with_no_warning_and_lists_every_public_name(tmp_path)
     assert public - anchors == set()
 
 
-def test_the_readme_links_to_files_that_exist():
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / "README.md").read_text("utf-8"))
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md"])
+def test_a_front_page_links_to_files_that_exist(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text("utf-8"))
     assert targets
     assert [target for target in targets if not (ROOT / target).exists()] == []

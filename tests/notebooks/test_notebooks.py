@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 #: What each notebook's prose claims, as a last cell.
@@ -26,14 +24,16 @@ assert blood_error < 0.25
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_is_stored_clean_runs_quietly_and_shows_what_it_claims(path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.stem]))
 
-    NotebookClient(notebook, resources={"metadata": {"path": EXAMPLES}}).execute()
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": EXAMPLES}}).execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []

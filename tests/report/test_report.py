@@ -160,10 +160,11 @@ def test_nothing_is_replaced_unasked_or_by_a_report_that_fails(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"out.zarr", "report.html", "folder.html"}
 
 
+@pytest.mark.slow
 def test_a_browser_shows_the_figures_and_names_with_no_error_and_no_request(tmp_path):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
+    sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 
     with pytest.warns(md.FitWarning):
         report = report_on(
