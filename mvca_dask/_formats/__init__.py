@@ -33,7 +33,7 @@ def read_source(
 ) -> tuple[Catalog, Location | None]:
     """Return the variables of a path or an object, and where they are stored if they are."""
     if not isinstance(source, str | os.PathLike | Location):
-        from mvca_dask._formats.objects.arrays import location_of, read_object
+        from mvca_dask._formats.objects.reading import location_of, read_object
 
         return read_object(source, options), location_of(source)
 

@@ -9,13 +9,12 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.anndata_groups import LAYOUT_ATTRIBUTES, tree_catalog
-from mvca_dask._formats.labelled import Member
 from mvca_dask._formats.raw import check_visible
 from mvca_dask._sources.coordinates import as_labels, is_text
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.packing import PACKING_ATTRIBUTES
 from mvca_dask._sources.stored import Box, Stored, box_shape, boxes_in_chunks
-from mvca_dask._sources.variable import Catalog
+from mvca_dask._sources.variable import Catalog, unlabelled
 
 
 class Hdf5Array(Stored):
@@ -68,7 +67,7 @@ def read_node(node: Any) -> Catalog:
         raise InputError("This HDF5 file is not on a disk. Pass its values, as dataset[()].")
     nodes = {"": node, **descendants(node)}
     members = {
-        path: Member(Hdf5Array(item), None, _attributes(item, PACKING_ATTRIBUTES))
+        path: unlabelled(Hdf5Array(item), attributes=_attributes(item, PACKING_ATTRIBUTES))
         for path, item in nodes.items()
         if isinstance(item, h5py.Dataset) and item.shape is not None
     }

@@ -11,12 +11,12 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import Member, labelled_catalog
+from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._formats.raw import check_visible
 from mvca_dask._sources.coordinates import as_labels, is_text
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stored import Box, Stored, box_shape
-from mvca_dask._sources.variable import Catalog
+from mvca_dask._sources.variable import Catalog, Variable, unlabelled
 
 with warnings.catch_warnings():
     # NumPy hides this harmless warning too, but a program's own filters can bring it back.
@@ -74,14 +74,13 @@ def _variables(group: Any) -> Iterator[tuple[str, Any]]:
         yield from _variables(child)
 
 
-def _member(path: str, name: str, variable: Any) -> Member:
+def _member(path: str, name: str, variable: Any) -> Variable:
     array = NetcdfArray(path, name, variable)
     attributes = {key: variable.getncattr(key) for key in variable.ncattrs()}
     if array.dtype.kind == "f":
         # What the library gives for values that were never written.
         attributes.setdefault("_FillValue", netCDF4.default_fillvals[array.dtype.str[1:]])
-    dims = variable.dimensions
-    return Member(array, dims if len(set(dims)) == len(dims) else None, attributes)
+    return unlabelled(array, variable.dimensions, attributes=attributes)
 
 
 def _check_length(location: Location, file: Any) -> None:

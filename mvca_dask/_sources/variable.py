@@ -21,16 +21,22 @@ class Variable:
     coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
     #: A coordinate, its bounds or the like: read only when asked for by name.
     auxiliary: bool = False
-    #: How many of the last axes become columns unless `features` says otherwise.
-    n_feature_axes: int = 1
+    #: The axes that become columns unless `features` says otherwise.
+    feature_axes: tuple[int, ...] = (-1,)
     #: Where an image lies in space, as JSON values. It has at least an `affine`.
     geometry: Mapping[str, Any] | None = None
     #: The names of a table's columns that are not in `data`.
     dropped: tuple[str, ...] = ()
+    #: What its file says about it, until its packing is undone.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(int(size) for size in self.data.shape)
+
+    @property
+    def n_feature_axes(self) -> int:
+        return len(self.feature_axes)
 
 
 #: A source's variables by name. The only array of a file that names none is under "".
@@ -41,8 +47,11 @@ def unnamed_dims(ndim: int) -> tuple[str, ...]:
     return tuple(f"dim_{axis}" for axis in range(ndim))
 
 
-def unlabelled(data: Any) -> Variable:
-    return Variable(data, unnamed_dims(len(data.shape)))
+def unlabelled(data: Any, dims: Sequence[str] = (), **fields: Any) -> Variable:
+    """Return a variable whose axes have the given names only if each has one of its own."""
+    ndim = len(data.shape)
+    named = len(set(filter(None, dims))) == len(dims) == ndim
+    return Variable(data, tuple(dims) if named else unnamed_dims(ndim), **fields)
 
 
 def candidates(catalog: Catalog) -> list[str]:

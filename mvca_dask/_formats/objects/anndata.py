@@ -1,17 +1,16 @@
 """AnnData objects, in memory, backed by a file, or lazy."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.anndata_groups import frames_of
-from mvca_dask._formats.objects.arrays import read_object
-from mvca_dask._formats.options import ReadOptions
 from mvca_dask._sources.coordinates import Coordinate, as_labels
-from mvca_dask._sources.variable import Catalog
+from mvca_dask._sources.variable import Catalog, Variable
 
 
-def read_anndata(annotated: Any) -> Catalog:
+def read_anndata(annotated: Any, read_element: Callable[[Any], Variable]) -> Catalog:
     if annotated.isbacked and annotated.is_view:
         raise InputError(
             "A view of a backed AnnData would be loaded whole. Pass the AnnData itself, and "
@@ -31,7 +30,7 @@ def read_anndata(annotated: Any) -> Catalog:
         if not hasattr(element, "dtype"):
             continue
         # A sparse matrix on disk is a view of its group.
-        variable = read_object(getattr(element, "group", element), ReadOptions())[""]
+        variable = read_element(getattr(element, "group", element))
         coordinates = {
             dim: Coordinate((dim,), names[frame])
             for dim, frame in zip(variable.dims, frames_of(path), strict=False)

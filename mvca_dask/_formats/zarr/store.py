@@ -13,11 +13,10 @@ from zarr.storage import ZipStore
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.anndata_groups import tree_catalog
-from mvca_dask._formats.labelled import Member
 from mvca_dask._formats.zarr.array import ZarrArray
+from mvca_dask._formats.zarr.version import check_version
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import Catalog
-from mvca_dask._storage.result import check_version
+from mvca_dask._sources.variable import Catalog, Variable, unlabelled
 
 _METADATA = ("zarr.json", ".zarray", ".zgroup")
 
@@ -64,8 +63,8 @@ def read_node(node: "zarr.Array[Any] | zarr.Group", location: Location | None = 
     catalog = tree_catalog(members, groups, str(location or "the zarr group"))
     if attributes.get("mvca_dask") == "matrix":
         check_version(attributes, location or "The zarr group")
-        layout = {key: attributes[key] for key in ("n_feature_axes", "geometry")}
-        catalog["X"] = replace(catalog["X"], **layout)
+        axes = tuple(range(-attributes["n_feature_axes"], 0))
+        catalog["X"] = replace(catalog["X"], feature_axes=axes, geometry=attributes["geometry"])
     elif attributes.get("mvca_dask") == "result":
         check_version(attributes, location or "The zarr group")
         # So that an image's scores can be clustered, and the labels exported as an image.
@@ -74,7 +73,7 @@ def read_node(node: "zarr.Array[Any] | zarr.Group", location: Location | None = 
     return catalog
 
 
-def _member(array: "zarr.Array[Any]", location: Location | None) -> Member:
+def _member(array: "zarr.Array[Any]", location: Location | None) -> Variable:
     stored = ZarrArray(array, location)
     attributes = dict(stored.attributes)
     if array.metadata.zarr_format == 2:
@@ -87,7 +86,7 @@ def _member(array: "zarr.Array[Any]", location: Location | None) -> Member:
         (attributes["_FillValue"],) = struct.unpack(
             "<d", base64.b64decode(attributes["_FillValue"])
         )
-    return Member(stored, stored.dims, attributes)
+    return unlabelled(stored, stored.dims or (), attributes=attributes)
 
 
 def _root_in_zip(location: Location) -> str:

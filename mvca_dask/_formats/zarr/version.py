@@ -1,0 +1,17 @@
+"""The version of the stores that this package writes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mvca_dask._core.errors import InputError
+
+#: Of results and of converted matrices alike. docs/format.md describes it.
+FORMAT_VERSION = 1
+
+
+def check_version(attributes: Mapping[str, Any], store: object) -> None:
+    if attributes["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{store} has format version {attributes['format_version']}, and this mvca-dask "
+            f"reads up to version {FORMAT_VERSION}. Upgrade mvca-dask to open it."
+        )
