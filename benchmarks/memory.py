@@ -13,6 +13,7 @@ from pathlib import Path
 
 import mvca_dask as md
 from benchmarks import simulated, tables
+from benchmarks.data import csr_store
 from benchmarks.resident import peak_of
 
 MB = 10**6
@@ -69,8 +70,8 @@ def dense_rows(folder: Path, budget: int, times: list[float], only: str) -> Iter
 
 
 def sparse_rows(folder: Path, n_rows: int, only: str) -> Iterator[list[object]]:
-    large = simulated.csr_store(folder / "topics.zarr", simulated.topics(n_rows, n_rows // 10))
-    tiny = simulated.csr_store(folder / "few.zarr", simulated.topics(500, 200))
+    large = csr_store(folder / "topics.zarr", simulated.topics(n_rows, n_rows // 10))
+    tiny = csr_store(folder / "few.zarr", simulated.topics(500, 200))
     for name, command in SPARSE.items():
         if only in name:
             shape = f"sparse {n_rows:,}×{n_rows // 10:,}"

@@ -1,10 +1,12 @@
 """A race: our fit and the peers', timed in turn, each with its quality recomputed."""
 
+import multiprocessing
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from typing import Any
 
 OURS = "mvca-dask"
@@ -12,74 +14,165 @@ OURS = "mvca-dask"
 SAME_QUALITY = 1e-5
 # OpenMP's and OpenBLAS's threads spin for a while after their work.
 PAUSE_SECONDS = 0.2
-# A peer that takes this long varies too little to be worth running again.
-SLOW_SECONDS = 10
+# An entrant that has used this much time varies too little to be worth running again.
+SLOW_SECONDS = 5
+
+#: Takes a seed, and returns what the race's quality measures, or that in a `Timed`.
+Fit = Callable[[int], Any]
+
+
+class Unavailable(Exception):
+    """What a benchmark needs, and this machine lacks."""
+
+
+@dataclass(frozen=True)
+class Timed:
+    """The result of an entrant that timed itself."""
+
+    seconds: float
+    result: Any
+
+
+@dataclass(frozen=True)
+class Quality:
+    #: Lower is better.
+    of: Callable[[Any], float]
+    #: The share by which an objective may exceed the other side's.
+    slack: float = SAME_QUALITY
+    #: If given, the figure is an error, which must be at most this whatever the other side's is.
+    bound: float | None = None
+
+    def holds(self, figure: float, other: float) -> bool:
+        return figure <= (other * (1 + self.slack) if self.bound is None else self.bound)
 
 
 @dataclass(frozen=True)
 class Race:
-    name: str
-    #: Each takes the round's number as its seed, and returns what `quality` takes.
-    ours: Callable[[int], Any]
-    peers: Mapping[str, Callable[[int], Any]]
-    #: Lower is better. None where the peer computes nothing to compare.
-    quality: Callable[[Any], float] | None
+    ours: Fit
+    peers: Mapping[str, Fit]
+    #: None where the peer computes nothing to compare.
+    quality: Quality | None
     #: The least ratio of the fastest peer's time to ours that we aim for.
     target: float = 1.0
     rounds: int = 3
-    #: Whether a peer whose answer is worse than ours is out of the race.
+    #: Whether a peer whose answer is worse than ours is out of the race. The best always stays.
     equal_peers_only: bool = False
-    #: Whether the seed decides the quality, so that a slow peer too must run every round.
+    #: Whether the peers are ever stricter settings of one, to try until one equals our quality.
+    ladder: bool = False
+    #: Whether the seed decides the quality, so that every entrant runs every round with a new one.
     seed_matters: bool = False
+    #: What else to say of our result.
+    note: Callable[[Any], str] = lambda _: ""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    name: str
     target: float
+    rule: Quality | None
     #: The medians of every entrant.
     seconds: dict[str, float]
     quality: dict[str, float]
     peer: str
+    note: str
 
     @property
     def ratio(self) -> float:
         return self.seconds[self.peer] / self.seconds[OURS]
 
     @property
-    def excess(self) -> float:
-        """Our objective over the peer's, less 1."""
-        return self.quality[OURS] / self.quality[self.peer] - 1 if self.quality else 0.0
+    def good_enough(self) -> bool:
+        return self.rule is None or self.rule.holds(self.quality[OURS], self.quality[self.peer])
 
     @property
     def met(self) -> bool:
-        return self.ratio >= self.target and self.excess <= SAME_QUALITY
+        return self.ratio >= self.target and self.good_enough
+
+
+@dataclass
+class _Record:
+    seconds: list[float] = field(default_factory=list)
+    quality: list[float] = field(default_factory=list)
+    spent: float = 0
+
+
+def timed(fit: Fit, seed: int) -> Timed:
+    with warnings.catch_warnings():
+        # A fixed count of steps does not converge, and is not meant to.
+        warnings.simplefilter("ignore")
+        start = time.perf_counter()
+        result = fit(seed)
+        return result if isinstance(result, Timed) else Timed(time.perf_counter() - start, result)
 
 
 def run(race: Race, pause: float = PAUSE_SECONDS) -> Outcome:
     entrants = {OURS: race.ours, **race.peers}
-    times: dict[str, list[float]] = {name: [] for name in entrants}
-    qualities: dict[str, list[float]] = {name: [] for name in entrants}
-    with warnings.catch_warnings():
-        # A fixed count of steps does not converge, and is not meant to.
-        warnings.simplefilter("ignore")
-        race.ours(0)  # The cold start is measured apart.
-        for seed in range(race.rounds):
-            for name, fit in entrants.items():
-                slow = name != OURS and min(times[name], default=0) > SLOW_SECONDS
-                if slow and not race.seed_matters:
-                    continue
+    records = {name: _Record() for name in entrants}
+
+    def enter(name: str, done: Timed, spent: float) -> None:
+        record = records[name]
+        record.seconds.append(done.seconds)
+        record.spent += spent
+        if race.quality is not None and (race.seed_matters or not record.quality):
+            record.quality.append(race.quality.of(done.result))
+
+    def equals_ours(name: str) -> bool:
+        figures = (statistics.median(records[side].quality) for side in (name, OURS))
+        return race.quality.holds(*figures)
+
+    # The first fit loads our kernels. A slow one counts none the less, and is not made again.
+    first = timed(race.ours, 0)
+    if first.seconds > 2 * SLOW_SECONDS and not race.seed_matters:
+        enter(OURS, first, first.seconds)
+    note = race.note(first.result)
+    del first
+    for turn in range(race.rounds):
+        for name, fit in entrants.items():
+            if race.seed_matters or records[name].spent <= SLOW_SECONDS:
                 time.sleep(pause)
                 start = time.perf_counter()
-                result = fit(seed)
-                times[name].append(time.perf_counter() - start)
-                if race.quality is not None:
-                    qualities[name].append(race.quality(result))
-                del result
-    seconds = {name: statistics.median(values) for name, values in times.items()}
-    quality = {name: statistics.median(values) for name, values in qualities.items() if values}
-    peers = list(race.peers)
-    if race.equal_peers_only:
-        best = min(quality[name] for name in peers)
-        peers = [name for name in peers if quality[name] <= best * (1 + SAME_QUALITY / 10)]
-    return Outcome(race.name, race.target, seconds, quality, min(peers, key=seconds.__getitem__))
+                done = timed(fit, turn if race.seed_matters else 0)
+                enter(name, done, time.perf_counter() - start)
+            if race.ladder and name != OURS and equals_ours(name):
+                break
+
+    ran = {name: record for name, record in records.items() if record.seconds}
+    seconds = {name: statistics.median(record.seconds) for name, record in ran.items()}
+    quality = {name: statistics.median(r.quality) for name, r in ran.items() if r.quality}
+    peers = [name for name in ran if name != OURS]
+    if race.equal_peers_only or race.ladder:
+        peers = list(filter(equals_ours, peers)) or [min(peers, key=quality.__getitem__)]
+    fastest = min(peers, key=seconds.__getitem__)
+    return Outcome(race.target, race.quality, seconds, quality, fastest, note)
+
+
+def within(limit: float, prepare: Callable[[], Fit]) -> float | None:
+    """Time a fit in a child process, or return None if it is still running after `limit` seconds.
+
+    The child calls `prepare`, which must pickle, before the clock starts.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["sklearn.base", "dask.array", "numba", "xarray"])
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_prepare_and_time, args=(prepare, sender))
+    with receiver:
+        with sender:
+            child.start()
+        try:
+            answer = receiver.recv()
+            if answer is None and receiver.poll(limit):
+                answer = receiver.recv()
+        finally:
+            child.kill()
+            child.join()
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def _prepare_and_time(prepare: Callable[[], Fit], sender: Connection) -> None:
+    try:
+        fit = prepare()
+        sender.send(None)
+        sender.send(timed(fit, 0).seconds)
+    except Exception as error:  # noqa: BLE001 - the parent raises it.
+        sender.send(error)

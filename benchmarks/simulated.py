@@ -84,12 +84,3 @@ def cells(n_rows: int, n_columns: int, density: float = 0.05) -> sp.csr_array:
         part.data[:] = np.log1p(rng.geometric(0.5, part.nnz))
         parts.append(part)
     return sp.vstack(parts, format="csr")
-
-
-def csr_store(path: Path, matrix: sp.csr_array) -> Path:
-    """Write a CSR array in anndata's layout."""
-    layout = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": matrix.shape}
-    group = zarr.create_group(path, attributes=layout)
-    for name in ("data", "indices", "indptr"):
-        group.create_array(name, data=getattr(matrix, name), chunks=(2**19,))
-    return path

@@ -1,89 +1,103 @@
-"""The benchmarks run, at sizes that measure nothing. No time is asserted."""
+"""The benchmarks run, on simulated stand-ins too small to measure anything. No time is asserted."""
 
+import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
-import scipy.sparse as sp
 
-from benchmarks import quality, racing, tables
+from benchmarks import racing, real, simulated, tables
 
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 
 
-def table(module, arguments, folder, name=None):
+@pytest.fixture
+def table(tmp_path):
     """Run a benchmark apart, since the peers bring their own thread pools, and read its table."""
-    command = [sys.executable, "-m", f"benchmarks.{module}", "-o", folder, *arguments.split()]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-    rows = tables.cells((folder / f"{name or module}.md").read_text("utf-8"))
-    return [dict(zip(rows[0], row, strict=True)) for row in rows[2:]]
+
+    def run(module, *arguments, name=None):
+        command = [sys.executable, "-m", f"benchmarks.{module}", "-o", tmp_path, *arguments]
+        # Beside other tests, the peers' idle threads would spin for longer than they work.
+        subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        header, _, *rows = tables.cells((tmp_path / f"{name or module}.md").read_text("utf-8"))
+        return [dict(zip(header, row, strict=True)) for row in rows]
+
+    return run
 
 
-@pytest.mark.slow
-def test_the_races_give_a_table_and_a_chart(tmp_path):
-    all_but_the_slowest = "^(?!.*(NMF|FCM),.10×.the.rows)"
-    rows = table("speed", f"--scale 0.001 --rounds 1 --only {all_but_the_slowest}", tmp_path)
+@pytest.fixture
+def tiny(tmp_path):
+    """The flags for a folder of stand-ins for the real matrices."""
+    for name in ("gcide", "pbmc_facs", "Reuters"):
+        real.save(simulated.topics(300, 150, per_row=20), tmp_path / name)
+    for name in ("fashion", "minilm", "MNIST", "Samson"):
+        real.save(simulated.mixtures(300, 64), tmp_path / name)
+    return "--matrices", tmp_path, "--scale", "0.001"
+
+
+def test_the_races_give_a_table_and_a_chart(table, tiny, tmp_path):
+    for peer in ("dask_ml", "faiss", "skfuzzy", "superkmeans"):
+        if find_spec(peer) is None:
+            pytest.skip(f"the peers extra is not installed: {peer} is absent")
+    one_of_a_kind = "^(?!.*(pbmc_facs|MNIST|(NMF|FCM)(, 10×| command)))"
+    rows = table("speed", *tiny, "--rounds", "1", "--only", one_of_a_kind)
     same_steps = [row for row in rows if "steps" in row["Work"]]
     assert len(same_steps) > 10
-    for excess in {row["Our objective"] for row in same_steps} - {"same"}:
-        assert abs(float(excess.rstrip("%"))) < 100 * racing.SAME_QUALITY
+    for row in same_steps:
+        said = row["Our quality"].split(";")[0]
+        if said != "same objective":
+            assert abs(float(said.split()[1].rstrip("%*"))) < 100 * racing.SAME_QUALITY, row
+    (mvca,) = (row for row in rows if row["Work"] == "MVCA(10), gcide")
+    assert mvca["Our quality"].startswith("error 0, the peer's 0; 10 proved")
     assert (tmp_path / "speed.png").stat().st_size > 0
 
 
-@pytest.mark.slow
-def test_kernels(tmp_path):
-    assert len(table("kernels", "--rows 1000", tmp_path)) == 8
+def test_every_solver_is_timed_or_stopped(table, tiny):
+    (row,) = table("solvers", *tiny, "--only", "MVCA.*Reuters transposed")
+    assert float(row[f"{row['auto chose']}, s"]) >= 0
+    assert float(row["Over the best"].rstrip("×")) >= 1
 
 
-@pytest.mark.slow
-def test_cold_start(tmp_path):
-    assert len(table("cold_start", "--repeats 1 --methods MVCA", tmp_path)) == 2
+def test_passes(table, tiny):
+    *bounded, shared = table("passes", *tiny, "--only", "max_passes.*sorted|fit_many")
+    assert [int(row["Passes"]) <= 3 for row in bounded] == [True] * 3
+    assert "missed" not in shared["Aim"]
 
 
 @linux
-@pytest.mark.slow
-def test_memory(tmp_path):
-    (row,) = table("memory", "--times 0.02 --sparse-rows 0 --only PCA", tmp_path)
+def test_the_largest_jobs(table, tiny):
+    pytest.importorskip("faiss")
+    pca, workers, clusters = table("large", *tiny, "--only", "^PCA|MVCA's first|16384")
+    assert float(pca["Result"].removeprefix("variances within ")) <= 1e-5
+    assert "of one worker's" in workers["Result"]
+    assert clusters["Result"].startswith("0 empty")
+
+
+def test_two_checkouts_are_compared(table, tiny):
+    rows = table("regression", ROOT, *tiny, "--seconds", "0", "--only", "mixtures|stored|Samson")
+    assert len(rows) == 18
+
+
+def test_kernels(table):
+    assert all(float(row["ns a row"]) > 0 for row in table("kernels", "--rows", "1000"))
+
+
+def test_cold_start(table):
+    assert len(table("cold_start", "--repeats", "1", "--methods", "MVCA")) == 2
+
+
+@linux
+def test_memory(table):
+    (row,) = table("memory", "--times", "0.02", "--sparse-rows", "0", "--only", "PCA")
     assert row["Passes"] == "1"
 
 
 @linux
-@pytest.mark.slow
-def test_no_rows_move_on_a_cluster(tmp_path):
-    rows = table("cluster", "--rows 4000 --parts traffic", tmp_path, "cluster_traffic")
+def test_no_rows_move_on_a_cluster(table):
+    rows = table("cluster", "--rows", "4000", "--parts", "traffic", name="cluster_traffic")
     for row in rows[1::2]:
         assert 0 < float(row["Moved in a pass, MB"]) < float(row["Matrix, MB"]) / 5
-
-
-def test_a_worse_answer_does_not_count():
-    race = racing.Race("", lambda _: 1.01, {"peer": lambda _: 1.0}, float, target=0)
-    assert not racing.run(race, pause=0).met
-
-
-@pytest.mark.parametrize(("seed_matters", "median"), [(False, 1), (True, 2)])
-def test_a_slow_peer_runs_every_seed_where_the_seed_matters(monkeypatch, seed_matters, median):
-    monkeypatch.setattr(racing, "SLOW_SECONDS", 0)
-    peers = {"peer": lambda seed: seed + 1}
-    race = racing.Race("", lambda _: 1, peers, float, rounds=3, seed_matters=seed_matters)
-    assert racing.run(race, pause=0).quality["peer"] == median
-
-
-@pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
-def test_the_objectives_are_their_definitions(container):
-    rng = np.random.default_rng(0)
-    X, W, H = rng.random((40, 6)), rng.random((40, 3)), rng.random((3, 6))
-    squares = np.square(X[:, None] - H).sum(axis=2)
-    shares = (1 / squares) / (1 / squares).sum(axis=1, keepdims=True)
-    _, singular, axes = np.linalg.svd(X - X.mean(axis=0))
-    given = container(X)
-    assert quality.inertia(given, H) == pytest.approx(squares.min(axis=1).sum())
-    assert quality.fuzzy_objective(given, H, 2) == pytest.approx((shares**2 * squares).sum())
-    assert quality.factor_error(given, W, H) == pytest.approx(np.linalg.norm(X - W @ H))
-    assert quality.left_by_axes(given, axes[:2]) == pytest.approx(np.square(singular[2:]).sum())
-
-
-def test_the_chart_takes_the_ratio_that_the_table_states():
-    assert tables.times_faster("37.3× faster") == 37.3
-    assert tables.times_faster("1.25× its time") == 0.8

@@ -1,0 +1,1 @@
+"""The races: each method, beside the peers that offer it."""
