@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mvca_dask._estimators.keca import KernelECA
     from mvca_dask._estimators.kmeans import KMeans
     from mvca_dask._estimators.loading import load
+    from mvca_dask._estimators.many import fit_many
     from mvca_dask._estimators.mvca import MVCA
     from mvca_dask._estimators.nmf import NMF
     from mvca_dask._estimators.pca import PCA
@@ -35,6 +36,7 @@ __all__ = [
     "SweepResult",
     "__version__",
     "extend",
+    "fit_many",
     "load",
     "metrics",
     "open_matrix",
@@ -54,6 +56,7 @@ _HOMES = {
     "NMF": "_estimators.nmf",
     "PCA": "_estimators.pca",
     "SweepResult": "_estimators.sweep",
+    "fit_many": "_estimators.many",
     "load": "_estimators.loading",
     "open_matrix": "_matrix.opening",
     "start_cluster": "_cluster",

@@ -3,35 +3,38 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike
 
-from mvca_dask._core.block import Array, Block, Needs, Summary
-from mvca_dask._engine.mapping import compute_rows
-from mvca_dask._engine.mapping import map_rows as map_lazily
+from mvca_dask._core.block import Array, Block
+from mvca_dask._core.combining import once
+from mvca_dask._core.reduction import Needs, Reduction
+from mvca_dask._engine.mapping import per_row
 from mvca_dask._engine.session import Session
 from mvca_dask._estimators.base import PerRow, numeric, weighted
 from mvca_dask._matrix.opening import as_matrix
 
 __all__ = ["Block", "Needs", "Passes", "map_rows", "open_passes"]
 
+Summary = TypeVar("Summary")
+
 
 class Passes:
     """Passes over one matrix. :func:`open_passes` makes this."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, shape: tuple[int, int]) -> None:
+        self._session, self._shape, self._n_passes = session, shape, 0
 
     @property
     def shape(self) -> tuple[int, int]:
         """The rows and columns of the matrix."""
-        return self._session.shape
+        return self._shape
 
     @property
     def n_passes(self) -> int:
         """How many passes have been made."""
-        return self._session.n_passes
+        return self._n_passes
 
     def fold(
         self,
@@ -45,7 +48,8 @@ class Passes:
         Both functions must pickle and leave their arguments alone, since a task may run twice.
         `phase` names the pass in the progress display and on Dask's dashboard.
         """
-        summary: Summary = self._session.fold(summarise, merge, phase=phase)
+        self._n_passes += 1
+        summary: Summary = self._session.solve(once(Reduction(summarise, merge, phase=phase)))
         return summary
 
 
@@ -68,7 +72,7 @@ def open_passes(
     """
     dataset = weighted(as_matrix(numeric(X)), sample_weight)
     with Session(dataset, needs or Needs(), name=name) as session:
-        yield Passes(session)
+        yield Passes(session, dataset.selection.shape)
 
 
 def map_rows(
@@ -84,5 +88,4 @@ def map_rows(
     `function` takes a block of n rows, and returns (n, `n_columns`), or (n,) if that is None.
     """
     dataset = weighted(as_matrix(numeric(X)), None)
-    apply = compute_rows if dataset.selection.in_memory else map_lazily
-    return apply(dataset, function, n_columns, dtype, needs=needs)
+    return per_row(dataset, function, n_columns, dtype, needs=needs)

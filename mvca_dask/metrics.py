@@ -8,11 +8,12 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.reduction import Needs, Reduction
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
-from mvca_dask._engine.session import Session
+from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.matrix import selection_of
@@ -60,9 +61,9 @@ def clustering_error(labels_true: Any, labels_pred: Any) -> float:
         for name, codes in (("labels_true", true), ("labels_pred", predicted))
     }
     rules = {MAIN: Rule(missing=True)} | dict.fromkeys(sides, _LABELLED)
-    dataset = Dataset(selection_of(guide), sides=sides, rules=rules)
-    with Session(dataset, Needs(summary=MiB, row=96), name="metrics", cache=False) as passes:
-        counts = passes.fold(_count_pairs, _add_counts, phase="counting labels")
+    dataset = Dataset(selection_of(guide), aligned=sides, rules=rules)
+    reduction = Reduction(_count_pairs, _add_counts, phase="counting labels")
+    counts = reduce_rows(dataset, reduction, Needs(summary=MiB, row=96), "metrics")
     return float((true.size - _most_agreeing(counts)) / true.size)
 
 
@@ -93,10 +94,10 @@ def fisher_ratio(X: Any, labels: Any) -> float:
     if selection_of(matrix).keep is not None and codes.shape == (n_rows,):
         codes = matrix.unflatten(codes).data
     side = open_aligned(codes, matrix, "labels", n_columns=1)
-    dataset = Dataset(selection_of(matrix), sides={"labels": side}, rules={"labels": _LABELLED})
+    dataset = Dataset(selection_of(matrix), aligned={"labels": side}, rules={"labels": _LABELLED})
     needs = Needs(task=SCRATCH_BYTES, summary=32 * n_columns, row=48)
-    with Session(dataset, needs, name="metrics", cache=False) as passes:
-        classes = passes.fold(_class_moments, _add_moments, phase="measuring classes")
+    reduction = Reduction(_class_moments, _add_moments, phase="measuring classes")
+    classes = reduce_rows(dataset, reduction, needs, "metrics")
     if len(classes) < 2:
         raise InputError("The Fisher ratio compares two classes, but every row has the same label.")
     first, second = classes.values()

@@ -9,8 +9,8 @@ from dask.utils import format_bytes
 import mvca_dask as md
 from mvca_dask._cli import flags
 from mvca_dask._cli.summary import say, show_facts, show_model, show_table
-from mvca_dask._core.block import Needs
 from mvca_dask._core.errors import BudgetError
+from mvca_dask._core.reduction import Needs
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._formats.describe import VariableInfo, describe

@@ -1,9 +1,8 @@
-"""What the methods and the engine share: blocks of rows, and passes over them."""
+"""Blocks of rows, which the engine gives to the methods."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,7 +11,8 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 #: A 2-D NumPy array or a SciPy CSR array. SciPy ships no types to make a union with.
 Rows: TypeAlias = Any
-Summary = TypeVar("Summary")
+#: A model, or whatever else a checkpoint holds.
+State: TypeAlias = dict[str, Array]
 
 EVERY = slice(None)
 
@@ -35,6 +35,9 @@ class Memo(Protocol):
     def put_step(self, step: int, state: Array) -> None:
         """Save an array that is costly to lose, on disk if need be. Two iterations are kept."""
 
+    def scoped(self, name: str) -> "Memo":
+        """Return a memo apart from this one, for one of the solvers that share a read."""
+
 
 @dataclass(frozen=True)
 class Block:
@@ -46,7 +49,7 @@ class Block:
     start: int = 0
     #: (n,) float64 sample weights, or None if every row counts once.
     weights: Array | None = None
-    #: Other matrices with the same rows, by name.
+    #: Side information: other matrices with the same rows, such as entry weights, by name.
     sides: Mapping[str, Rows] = field(default_factory=dict)
     memo: Memo | None = None
 
@@ -106,68 +109,3 @@ def size_of(rows: Rows) -> int:
     if sp.issparse(rows):
         return int(rows.data.nbytes + rows.indices.nbytes + rows.indptr.nbytes)
     return int(rows.nbytes)
-
-
-@dataclass(frozen=True)
-class Needs:
-    """The memory that a method takes besides its blocks, in bytes."""
-
-    #: Held while one block is summarised: its summary, copies of the model, and scratch.
-    task: int = 0
-    #: One summary.
-    summary: int = 0
-    #: For each row of a block at work: its results and temporaries.
-    row: int = 0
-    #: Held by the driver: the model, a sample, a basis.
-    driver: int = 0
-    #: What takes this memory, and how to take less, for the message that refuses a job.
-    advice: str = ""
-    #: Whether rows leave state behind that is costly to lose, so that tasks should not move.
-    sticky: bool = False
-
-
-State: TypeAlias = dict[str, Array]
-
-
-class Passes(Protocol):
-    """A matrix as a method sees it. The engine provides this."""
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Rows and columns."""
-
-    @property
-    def weighted(self) -> bool:
-        """Whether the rows have sample weights."""
-
-    @property
-    def checkpointed(self) -> bool:
-        """Whether `save` keeps anything."""
-
-    def fold(
-        self,
-        summarise: Callable[[Block], Summary],
-        merge: Callable[[Summary, Summary], Summary],
-        *,
-        phase: str,
-        finish: Callable[[Summary], Any] | None = None,
-        columns: slice = EVERY,
-    ) -> Any:
-        """Make one pass: summarise every block, and merge the summaries in row order.
-
-        Both functions must pickle and leave their arguments alone. `finish`, if given, is applied
-        to the last summary where it lies, and its result is returned instead. `columns` narrows
-        the blocks to a range of columns.
-        """
-
-    def over(self, sample: Block) -> AbstractContextManager["Passes"]:
-        """Return passes over rows that the driver holds."""
-
-    def report(self, objective: float) -> None:
-        """Show the objective beside the progress."""
-
-    def resume(self) -> State | None:
-        """Return the state of an interrupted run of this fit, if there is one."""
-
-    def save(self, state: Callable[[], State], *, force: bool = False) -> None:
-        """Checkpoint the state, unless that was done a moment ago or no folder was given."""

@@ -27,3 +27,9 @@ def memory_budget(process_limit: int = MEMORY_LIMIT) -> int:
 def progress_wanted() -> bool:
     """Return ``mvca.progress``, which is on by default."""
     return bool(dask.config.get("mvca.progress", True))
+
+
+def temporary_directory() -> str | None:
+    """Return Dask's folder for scratch files, if one is set."""
+    folder = dask.config.get("temporary-directory", None)
+    return None if folder is None else str(folder)

@@ -1,31 +1,52 @@
 """What the readers give and the engine takes: a 2-D array that can be read by rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from mvca_dask._core.block import EVERY, Array, Rows
 
-if TYPE_CHECKING:
-    import dask.array as da
+__all__ = ["EVERY", "Cuts", "Selection", "Source"]
 
-__all__ = ["EVERY", "AnySource", "DaskSource", "MemorySource", "Selection", "Source"]
+INDEX_BYTES = 4
+OFFSETS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Where a source's rows are cut into *spans*: rows that are read together."""
+
+    starts: Sequence[int]
+    longest: int
+
+    @classmethod
+    def every(cls, step: int, n_rows: int) -> "Cuts":
+        return cls(range(0, n_rows, step), min(step, n_rows))
+
+    @classmethod
+    def at(cls, starts: Sequence[int], n_rows: int) -> "Cuts":
+        return cls(starts, int(np.diff([*starts, n_rows]).max()))
 
 
 class Source(ABC):
-    """A stored matrix. It pickles as a small reference, and threads may read it at once."""
+    """A matrix that says where its rows may be cut, and gives any range of them.
+
+    Threads may read it at once. A stored one pickles as a small reference.
+    """
 
     shape: tuple[int, int]
     dtype: np.dtype[Any]
     #: Whether `read` returns CSR arrays.
     sparse: bool = False
+    #: Whether the caller holds the rows, and whether Dask has to compute them.
+    in_memory: bool = False
+    computed: bool = False
     #: Reads that start and stop on multiples of (rows, columns) decode no chunk twice.
     grid: tuple[int, int] = (1, 1)
-    #: The decoded size of one stored chunk: what even the smallest read must hold.
+    #: The decoded size of one chunk: what even the smallest read must hold.
     chunk_bytes: int = 0
 
     @abstractmethod
@@ -40,51 +61,53 @@ class Source(ABC):
         """Return ``indptr[start : stop + 1]`` of a sparse source."""
         raise NotImplementedError
 
-
-class MemorySource(Source):
-    """A NumPy array or a CSR array that the caller holds."""
-
-    def __init__(self, array: Rows) -> None:
-        self.array = array
-        self.shape = (array.shape[0], array.shape[1])
-        self.dtype = array.dtype
-        self.sparse = sp.issparse(array)
-
-    def read(self, rows: slice, columns: slice = EVERY) -> Rows:
-        return self.array[rows] if columns == EVERY else self.array[rows, columns]
-
-    def entry_offsets(self, start: int, stop: int) -> Array:
-        return np.asarray(self.array.indptr[start : stop + 1])
-
-
-@dataclass(frozen=True)
-class DaskSource:
-    """A 2-D dask array of known chunks. Its graph becomes part of each pass."""
-
-    array: "da.Array"
-    #: Whether its blocks are sparse, whatever its `meta` says.
-    sparse: bool = False
-    #: The mean number of stored entries in a row, estimated where the blocks are sparse.
-    entries_per_row: float = 0.0
-
     @property
-    def shape(self) -> tuple[int, int]:
-        return int(self.array.shape[0]), int(self.array.shape[1])
+    def entries_per_row(self) -> float:
+        n_rows, n_columns = self.shape
+        if not self.sparse:
+            return n_columns
+        return int(self.entry_offsets(n_rows, n_rows)[0]) / max(n_rows, 1)
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = self.array.dtype
-        return dtype
+    def cuts(self, n_rows: int) -> Cuts:
+        """Cut into spans no larger than so many average rows, unless one chunk is larger."""
+        if not self.sparse:
+            return Cuts.every(max(n_rows // self.grid[0], 1) * self.grid[0], self.shape[0])
+        most_entries = int(n_rows * (self.entries_per_row + 0.25))
+        starts, start = [], 0
+        loaded, offsets = 0, np.zeros(1, np.int64)
+        while start < self.shape[0]:
+            starts.append(start)
+            stop = min(start + n_rows, self.shape[0])
+            if stop >= loaded + len(offsets):
+                end = min(max(stop, start + OFFSETS_AT_ONCE), self.shape[0])
+                loaded, offsets = start, self.entry_offsets(start, end).astype(np.int64)
+            fitting = offsets.searchsorted(offsets[start - loaded] + most_entries, "right") - 1
+            start = max(start + 1, min(stop, loaded + int(fitting)))
+        return Cuts.at(starts, self.shape[0])
 
+    # A task cannot read rows that lie in the caller's memory or in a graph. It is sent the
+    # source `detached` from them, and `attached` to its `inputs` there.
 
-AnySource = Source | DaskSource
+    def graph(self) -> dict[Any, Any]:
+        """Return the tasks that `inputs` refers to."""
+        return {}
+
+    def inputs(self, start: int, stop: int) -> tuple[Any, ...]:
+        """Return what a task must be given to read these rows: arrays, or references to tasks."""
+        return ()
+
+    def detached(self) -> "Source":
+        return self
+
+    def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> "Source":
+        return self
 
 
 @dataclass(frozen=True)
 class Selection:
     """A source, and how its rows become the matrix that a method sees."""
 
-    source: AnySource
+    source: Source
     #: (source rows,) bool: the rows that are kept. None keeps all.
     keep: Array | None = None
     #: The source's columns that are kept, in order. None keeps all.
@@ -110,4 +133,12 @@ class Selection:
 
     @property
     def in_memory(self) -> bool:
-        return isinstance(self.source, MemorySource)
+        return self.source.in_memory
+
+    @property
+    def row_bytes(self) -> float:
+        """The mean size of a decoded row, as stored or as computed, whichever is more."""
+        source = self.source
+        index = INDEX_BYTES * source.sparse
+        value = max(self.dtype.itemsize, source.dtype.itemsize)
+        return source.entries_per_row * (value + index) + index

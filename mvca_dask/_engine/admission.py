@@ -1,39 +1,126 @@
-"""Admits a process's tasks to work: within the budget, and with one BLAS thread each."""
+"""One budget for the process, however many fits run in it, and one BLAS thread for each task."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the controller looks)
 from threadpoolctl import ThreadpoolController
 
-from mvca_dask._engine.allocator import reusing_memory
+from mvca_dask._engine.allocator import release_memory, reusing_memory
 
-_changed = threading.Condition()
-_held: list[int] = []
-_settings = ExitStack()
+# What the allocator keeps of freed blocks counts against the budget too.
+CACHE_SHARE = 0.85
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+class _Account:
+    """Bytes that are in use, and that others may wait for."""
+
+    def __init__(self, name: str) -> None:
+        self.held: list[int] = []
+        self.n_waiting = 0
+        self.changed = threading.Condition()
+        #: Work within work that holds bytes never waits, since it would wait for itself.
+        self.inside = ContextVar(name, default=False)
+
+    @contextmanager
+    def holding(self, nbytes: int, limit: int, other_bytes: "CachedBytes") -> Iterator[None]:
+        with self.changed:
+            self.n_waiting += 1
+            try:
+                self.changed.wait_for(
+                    lambda: (
+                        not self.held
+                        or self.inside.get()
+                        or _tasks.inside.get()
+                        or sum(self.held) + other_bytes.total + nbytes <= limit
+                    )
+                )
+            finally:
+                self.n_waiting -= 1
+            self.held.append(nbytes)
+        token = self.inside.set(True)
+        try:
+            yield
+        finally:
+            self.inside.reset(token)
+            with self.changed:
+                self.held.remove(nbytes)
+                self.changed.notify_all()
+
+
+class CachedBytes:
+    total = 0
+
+
+_fits, _tasks = _Account("fit"), _Account("task")
+#: What all the caches of this process hold.
+cached = CachedBytes()
+
+
+@contextmanager
+def reserved(nbytes: int, budget: int) -> Iterator[None]:
+    """Wait until a fit's own memory fits beside that of the other fits in this process."""
+    with _fits.holding(nbytes, budget, cached):
+        try:
+            yield
+        finally:
+            if _fits.n_waiting:
+                release_memory()
+
+
+def cache_room(budget: int) -> float:
+    """Return what the fits under way leave of a budget for caches."""
+    return CACHE_SHARE * (budget - sum(_fits.held))
+
+
+def inside_task() -> bool:
+    return _tasks.inside.get()
 
 
 @contextmanager
 def admitted(nbytes: int, limit: int) -> Iterator[None]:
     """Wait until this task's bytes fit beside those of the tasks at work."""
-    with _changed:
-        _changed.wait_for(lambda: not _held or sum(_held) + nbytes <= limit)
-        if not _held:
-            _settings.enter_context(_blas().limit(limits=1))
+    with _tasks.holding(nbytes, limit, CachedBytes()), one_blas_thread(), ExitStack() as own:
+        if len(per_thread := _blas()[0]):
+            own.enter_context(per_thread.limit(limits=1))
+        yield
+
+
+_settings, _settings_lock, _n_users = ExitStack(), threading.Lock(), 0
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The first to enter changes the process's settings, and the last to leave restores them."""
+    global _n_users
+    with _settings_lock:
+        if not _n_users:
+            _settings.callback(_give_up_control)
+            _settings.callback(_blas()[1].limit(limits=1).restore_original_limits)
+            _give_up_control()
             _settings.enter_context(reusing_memory())
-        _held.append(nbytes)
+        _n_users += 1
     try:
         yield
     finally:
-        with _changed:
-            _held.remove(nbytes)
-            if not _held:
+        with _settings_lock:
+            _n_users -= 1
+            if not _n_users:
                 _settings.close()
-            _changed.notify_all()
+
+
+def _give_up_control() -> None:
+    # threadpoolctl obeys only the thread that set a limit, until that leaves a `with` block.
+    with _blas()[1].limit():
+        pass
+
+
+@cache
+def _blas() -> tuple[ThreadpoolController, ThreadpoolController]:
+    """Return the libraries whose limit is each thread's own, and those with one for all."""
+    found = ThreadpoolController().select(user_api="blas")
+    shared = [lib["filepath"] for lib in found.info() if lib.get("threading_layer") != "openmp"]
+    return found.select(threading_layer="openmp"), found.select(filepath=shared)

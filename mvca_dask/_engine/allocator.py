@@ -37,3 +37,9 @@ def reusing_memory() -> Iterator[None]:
         libc.mallopt(M_MMAP_THRESHOLD, int(mapped))
         libc.mallopt(M_TRIM_THRESHOLD, int(trim))
         libc.malloc_trim(0)
+
+
+def release_memory() -> None:
+    """Return freed memory to the system, where another thread's arena could not reuse it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

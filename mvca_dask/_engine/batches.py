@@ -1,99 +1,69 @@
 """A planned dataset as the arguments of tasks."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import dask
 import numpy as np
-from dask.base import optimize
-from dask.task_spec import TaskRef
 
-from mvca_dask._core.block import view_rows
-from mvca_dask._core.source import DaskSource, MemorySource
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.plan import Plan
-from mvca_dask._engine.reading import KEEP, Carried, Part, Reader, Span
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The spans of one task, with the inputs that carry rows to it: arrays or graph references."""
+    """The neighbouring spans that one task reads."""
 
-    spans: tuple[Span, ...]
-    inputs: tuple[Any, ...]
+    #: The source rows at which they start and stop.
+    bounds: Sequence[int]
+    #: The index in the matrix of their first kept row, and how many are kept.
+    first_kept: int
+    n_kept: int
+    #: How many of the task's inputs each part has. They follow the mask of the rows.
+    n_inputs: tuple[int, ...]
 
-    @property
-    def n_rows(self) -> int:
-        return sum(span.n_kept for span in self.spans)
+
+#: A batch, and the inputs that carry rows to its task: arrays, or references to tasks.
+Loaded = tuple[Batch, tuple[Any, ...]]
 
 
-class Layout:
-    """The reader and the spans of a dataset, and the graph of its dask arrays."""
+def graph_of(dataset: Dataset) -> dict[Any, Any]:
+    return {key: task for p in dataset.parts.values() for key, task in p.source.graph().items()}
 
-    def __init__(self, dataset: Dataset, plan: Plan) -> None:
-        self._dataset = dataset
-        self._keys: dict[str, list[list[Any]]] = {}
-        self._edges: dict[str, Any] = {}
-        self.graph: dict[Any, Any] = {}
-        parts = {}
-        for name, selection in dataset.parts.items():
-            source = selection.source
-            parts[name] = Part(
-                None if isinstance(source, MemorySource | DaskSource) else source,
-                source.sparse,
-                selection.dtype,
-                selection.columns,
-                selection.prepare,
-                dataset.rule(name),
-            )
-            if isinstance(source, DaskSource):
-                (array,) = optimize(source.array)
-                self.graph.update(array.__dask_graph__())
-                self._keys[name] = array.__dask_keys__()
-                self._edges[name] = np.cumsum([0, *array.chunks[0]])
-        scratch = dask.config.get("temporary-directory", None)
-        self.reader = Reader(
-            parts, plan.block_rows, plan.stage_columns, None if scratch is None else str(scratch)
-        )
-        keep = dataset.selection.keep
-        self.spans: list[Span] = []
-        first_kept = 0
-        for start, stop in pairwise(plan.bounds.tolist()):
-            n_kept = stop - start if keep is None else int(np.count_nonzero(keep[start:stop]))
-            if n_kept:
-                self.spans.append(Span(start, stop, first_kept, n_kept, {}))
-            first_kept += n_kept
 
-    def batches(self, count: int) -> list[Batch]:
-        """Deal the spans into runs of neighbours."""
-        # A task holds all its inputs at once, so chunks that Dask computes go a span at a time.
-        count = len(self.spans) if self.graph else min(count, len(self.spans))
-        cuts = [len(self.spans) * index // count for index in range(count + 1)]
-        return [self._batch(self.spans[start:stop]) for start, stop in pairwise(cuts)]
+def span_bounds(dataset: Dataset, plan: Plan, rows: range | None, least: int = 1) -> list[int]:
+    """Return the source rows that bound the spans of some of the matrix's rows, or of all."""
+    starts, keep = plan.cuts.starts, dataset.selection.keep
+    if rows is None:
+        return [*starts, dataset.selection.source.shape[0]]
+    start, stop = rows.start, rows.stop
+    if keep is not None:
+        start, stop = (np.flatnonzero(keep)[[start, stop - 1]] + [0, 1]).tolist()
+    bounds = [start, *starts[bisect_right(starts, start) : bisect_left(starts, stop)], stop]
+    if len(bounds) <= least and dataset.selection.in_memory:
+        # So few spans would leave threads idle, and rows in memory can be cut anywhere.
+        even = [start + (stop - start) * index // least for index in range(least)]
+        return sorted({*bounds, *even})
+    return bounds
 
-    def _batch(self, spans: Sequence[Span]) -> Batch:
-        inputs: list[Any] = []
-        keep = self._dataset.selection.keep
-        filled = []
-        for span in spans:
-            carried = {}
-            whole = (span.start, span.stop)
-            if keep is not None:
-                carried[KEEP] = Carried(len(inputs), whole)
-                inputs.append(keep[span.start : span.stop, None])
-            for name, selection in self._dataset.parts.items():
-                if isinstance(selection.source, MemorySource):
-                    carried[name] = Carried(len(inputs), whole)
-                    inputs.append(view_rows(selection.source.array, slice(*whole)))
-                elif name in self._keys:
-                    edges = self._edges[name]
-                    top = edges.searchsorted(span.start, "right") - 1
-                    bottom = edges.searchsorted(span.stop, "left")
-                    bands = self._keys[name][top:bottom]
-                    edges = tuple(edges[top : bottom + 1].tolist())
-                    carried[name] = Carried(len(inputs), edges, len(bands[0]))
-                    inputs += [TaskRef(key) for band in bands for key in band]
-            filled.append(replace(span, carried=carried))
-        return Batch(tuple(filled), tuple(inputs))
+
+def deal(dataset: Dataset, bounds: Sequence[int], count: int) -> list[Loaded]:
+    """Deal spans into at most `count` batches, of about as many rows each and none empty."""
+    keep, n_spans = dataset.selection.keep, len(bounds) - 1
+    places = list(range(n_spans + 1))
+    if count < n_spans:
+        even = np.linspace(bounds[0], bounds[-1], count + 1)
+        places = np.unique(np.rint(np.interp(even, bounds, places)).astype(int)).tolist()
+    first_kept = bounds[0] if keep is None else int(np.count_nonzero(keep[: bounds[0]]))
+    batches = []
+    for first, last in pairwise(places):
+        start, stop = bounds[first], bounds[last]
+        mask = None if keep is None else keep[start:stop]
+        if n_kept := stop - start if mask is None else int(np.count_nonzero(mask)):
+            inputs = [part.source.inputs(start, stop) for part in dataset.parts.values()]
+            batch = Batch(bounds[first : last + 1], first_kept, n_kept, tuple(map(len, inputs)))
+            batches.append((batch, (mask, *(item for part in inputs for item in part))))
+        first_kept += n_kept
+    return batches

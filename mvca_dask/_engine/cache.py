@@ -1,8 +1,12 @@
 """What a process keeps between the passes of a fit: decoded blocks and methods' per-row state."""
 
+import os
 import shutil
+import socket
 import tempfile
 import threading
+import uuid
+import zlib
 from collections import deque
 from collections.abc import Collection, Hashable
 from contextlib import suppress
@@ -12,28 +16,41 @@ from typing import Any
 
 import dask
 import numpy as np
+import psutil
 from distributed import Worker, get_worker
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._engine.admission import cache_room, cached
+from mvca_dask._engine.changes import Readings
 
 _lock = threading.RLock()
-_shelves: dict[str, "Shelf"] = {}
-# A task that outlives its fit must not set up the shelf again.
+_caches: dict[str, "BlockCache"] = {}
+# A task that outlives its fit must not set up the cache again.
 _cleared: deque[str] = deque(maxlen=1024)
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
 @dataclass(frozen=True)
-class ShelfKey:
-    """Names one fit's shelf in every process."""
+class CacheKey:
+    """Names one fit's cache in every process."""
 
     token: str
-    #: The bytes that all the shelves of a process may hold together.
+    #: The bytes that all the caches of a process may hold together, and its whole budget.
     capacity: int
+    budget: int
+    #: Whether rows may be read more than once, and whether their blocks are kept meanwhile.
+    rereads: bool
+    keeps_blocks: bool
     #: The client whose fit this is. None on threads, where no process can be lost.
     client: str | None
     #: The driver's `temporary-directory`, if it has set one.
     temporary_directory: str | None
+
+
+def new_token() -> str:
+    """Return a name for a fit that says which process drives it."""
+    return f"{_HOST}-{os.getpid()}-{uuid.uuid4().hex}"
 
 
 def scratch_root(configured: str | None) -> Path:
@@ -52,14 +69,14 @@ def _root(configured: str | None, worker: Worker | None = None) -> Path:
     return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
 
 
-class Shelf:
+class BlockCache:
     """Keeps what comes first until it is full. A cyclic scan would get no hits from eviction."""
 
-    def __init__(self, key: ShelfKey, worker: Worker | None = None) -> None:
+    def __init__(self, key: CacheKey, worker: Worker | None = None) -> None:
         self.key = key
         self.folder = _root(key.temporary_directory, worker) / f"mvca-{key.token}"
         self.cleared = False
-        self.nbytes = 0
+        self.readings = Readings()
         self._items: dict[Hashable, tuple[Any, int]] = {}
 
     def get(self, name: Hashable) -> Any:
@@ -69,17 +86,17 @@ class Shelf:
         """Keep the item if that fills no more than a share of the capacity."""
         with _lock:
             self.drop(name)
-            used = sum(shelf.nbytes for shelf in _shelves.values())
-            if self.cleared or (nbytes and used + nbytes > share * self.key.capacity):
+            room = min(self.key.capacity, cache_room(self.key.budget))
+            if self.cleared or (nbytes and cached.total + nbytes > share * room):
                 return False
             self._items[name] = item, nbytes
-            self.nbytes += nbytes
+            cached.total += nbytes
             return True
 
     def drop(self, name: Hashable) -> Any:
         with _lock:
             item, nbytes = self._items.pop(name, (None, 0))
-            self.nbytes -= nbytes
+            cached.total -= nbytes
             return item
 
     def write(self, name: str, array: Array) -> None:
@@ -103,63 +120,76 @@ class Shelf:
                 self.clear()
 
     def clear(self) -> None:
-        self.cleared = True
-        self._items.clear()
+        with _lock:
+            self.cleared = True
+            for name in list(self._items):
+                self.drop(name)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class BlockMemo:
-    """One block's part of a shelf."""
+    """One block's part of a cache."""
 
-    def __init__(self, shelf: Shelf, start: int) -> None:
-        self._shelf = shelf
-        self._start = start
+    def __init__(self, cache: BlockCache, name: str) -> None:
+        self._cache = cache
+        self._name = name
+
+    def scoped(self, name: str) -> "BlockMemo":
+        return BlockMemo(self._cache, f"{self._name}.{name}")
 
     def take(self, key: str) -> Any:
-        return self._shelf.drop((self._start, key))
+        return self._cache.drop((self._name, key))
 
     def put(self, key: str, state: Any, nbytes: int) -> None:
-        self._shelf.put((self._start, key), state, nbytes)
+        self._cache.put((self._name, key), state, nbytes)
 
     def get_step(self, step: int) -> Array | None:
-        state: Array | None = self._shelf.get((self._start, step))
+        state: Array | None = self._cache.get((self._name, step))
         if state is not None:
             return state
         try:
-            return np.asarray(np.load(self._shelf.folder / f"{self._start}-{step}.npy"))
+            return np.asarray(np.load(self._cache.folder / f"{self._name}-{step}.npy"))
         except FileNotFoundError:
             return None
 
     def put_step(self, step: int, state: Array) -> None:
-        shelf, start = self._shelf, self._start
-        in_memory = shelf.drop((start, step - 2)) is not None
+        cache, name = self._cache, self._name
+        in_memory = cache.drop((name, step - 2)) is not None
         # A worker's memory dies with it; its files may not.
-        if shelf.key.client is not None or not shelf.put((start, step), state, state.nbytes):
-            shelf.write(f"{start}-{step}.npy", state)
+        if cache.key.client is not None or not cache.put((name, step), state, state.nbytes):
+            cache.write(f"{name}-{step}.npy", state)
         if not in_memory:
-            (shelf.folder / f"{start}-{step - 2}.npy").unlink(missing_ok=True)
+            (cache.folder / f"{name}-{step - 2}.npy").unlink(missing_ok=True)
 
 
-def open_shelf(key: ShelfKey) -> Shelf:
+def open_cache(key: CacheKey) -> BlockCache:
     with _lock:
-        shelf = _shelves.get(key.token) or Shelf(key)
+        cache = _caches.get(key.token) or BlockCache(key)
         if key.token in _cleared:
-            shelf.cleared = True
+            cache.cleared = True
         else:
-            _shelves[key.token] = shelf
-        return shelf
+            _caches[key.token] = cache
+        return cache
 
 
-def clear_shelf(key: ShelfKey, dask_worker: Worker | None = None) -> None:
-    """Clear a shelf, or the files that this process's predecessor left of it."""
+def clear_cache(key: CacheKey, dask_worker: Worker | None = None) -> None:
+    """Clear a cache, or the files that this process's predecessor left of it."""
     with _lock:
         _cleared.append(key.token)
-        (_shelves.pop(key.token, None) or Shelf(key, dask_worker)).clear()
+        (_caches.pop(key.token, None) or BlockCache(key, dask_worker)).clear()
 
 
 def clear_abandoned(clients: Collection[str]) -> None:
-    """Clear the shelves of drivers that died, given the clients that are connected."""
+    """Clear the caches of drivers that died, given the clients that are connected."""
     with _lock:
-        for shelf in list(_shelves.values()):
-            if shelf.key.client is not None and shelf.key.client not in clients:
-                clear_shelf(shelf.key)
+        for cache in list(_caches.values()):
+            if cache.key.client is not None and cache.key.client not in clients:
+                clear_cache(cache.key)
+
+
+def clear_dead_scratch(configured: str | None, worker: Worker | None = None) -> None:
+    """Remove the scratch folders of fits whose driver was killed on this machine."""
+    for folder in _root(configured, worker).glob(f"mvca-{_HOST}-*-*"):
+        driver = folder.name.split("-")[2]
+        if driver.isdigit() and not psutil.pid_exists(int(driver)):
+            shutil.rmtree(folder, ignore_errors=True)

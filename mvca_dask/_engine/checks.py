@@ -22,8 +22,11 @@ class Rule:
     missing: bool = False
     negative_advice: str = ""
     missing_advice: str = ""
-    #: Whether a row of zeros counts. If not, it gets a weight of zero.
-    empty_rows: bool = True
+
+    def __add__(self, other: "Rule") -> "Rule":
+        """Return the rule that allows only what both do."""
+        signs, gaps = (other if self.negative else self), (other if self.missing else self)
+        return Rule(signs.negative, gaps.missing, signs.negative_advice, gaps.missing_advice)
 
 
 def checked(

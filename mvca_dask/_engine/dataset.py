@@ -1,11 +1,12 @@
 """What a pass runs over: a matrix, and whatever goes with its rows."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from mvca_dask._core.block import Block
-from mvca_dask._core.source import MemorySource, Selection
+from mvca_dask._core.source import Selection
 from mvca_dask._engine.checks import Rule
+from mvca_dask._sources.arrays import MemorySource
 
 MAIN = "X"
 WEIGHTS = "sample_weight"
@@ -14,29 +15,44 @@ LEAVE_OUT = "open_matrix leaves such places out with `mask` or `dropna` (--dropn
 
 @dataclass(frozen=True)
 class Dataset:
-    """A matrix with its weights and sides, which index the rows of the matrix's source."""
+    """A matrix, with weights and other matrices that index the rows of its source."""
 
     selection: Selection
     weights: Selection | None = None
-    sides: Mapping[str, Selection] = field(default_factory=dict)
+    aligned: Mapping[str, Selection] = field(default_factory=dict)
     #: What values each part may hold, by name. By default, any finite number.
     rules: Mapping[str, Rule] = field(default_factory=dict)
+    #: A method's own view of each checked block, such as rows of unit length.
+    adapt: Callable[[Block], Block] | None = None
+
+    @classmethod
+    def of(cls, sample: Block) -> "Dataset":
+        weights = sample.weights
+        return cls(
+            Selection(MemorySource(sample.rows)),
+            None if weights is None else Selection(MemorySource(weights[:, None])),
+            {name: Selection(MemorySource(rows)) for name, rows in sample.sides.items()},
+        )
 
     @property
     def parts(self) -> dict[str, Selection]:
         weights = {} if self.weights is None else {WEIGHTS: self.weights}
-        return {MAIN: self.selection, **weights, **self.sides}
+        return {MAIN: self.selection, **weights, **self.aligned}
+
+    @property
+    def row_bytes(self) -> float:
+        return sum(part.row_bytes for part in self.parts.values())
 
     def rule(self, name: str) -> Rule:
         usual = Rule(negative=name != WEIGHTS, missing_advice=LEAVE_OUT if name == MAIN else "")
         return self.rules.get(name, usual)
 
-    def holding(self, sample: Block) -> "Dataset":
-        """Return a dataset of rows drawn from this one."""
-        weights = sample.weights
-        return Dataset(
-            Selection(MemorySource(sample.rows)),
-            None if weights is None else Selection(MemorySource(weights[:, None])),
-            {name: Selection(MemorySource(side)) for name, side in sample.sides.items()},
-            self.rules,
+    def detached(self) -> "Dataset":
+        """Return this with nothing of any row in it, for all the tasks to share."""
+        parts = {
+            name: replace(part, source=part.source.detached(), keep=None)
+            for name, part in self.parts.items()
+        }
+        return replace(
+            self, selection=parts.pop(MAIN), weights=parts.pop(WEIGHTS, None), aligned=parts
         )

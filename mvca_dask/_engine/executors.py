@@ -1,10 +1,15 @@
 """Where a graph runs: on the current client's workers, or on this process's threads."""
 
+import os
+import threading
+import uuid
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import CancelledError
-from contextlib import suppress
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -16,14 +21,15 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.local import get_sync
 from dask.system import CPU_COUNT
 from dask.utils import format_time, parse_timedelta
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, Worker, get_worker, worker_client
 from distributed.comm.core import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
-from mvca_dask._core.errors import ClusterError
+from mvca_dask._core.errors import ClusterError, FitWarning
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._core.source import Source
-from mvca_dask._engine.cache import ShelfKey, clear_abandoned, clear_shelf
+from mvca_dask._engine.admission import inside_task, one_blas_thread
+from mvca_dask._engine.cache import CacheKey, clear_abandoned, clear_cache, clear_dead_scratch
 from mvca_dask._version import __version__
 
 Graph = dict[Any, Any]
@@ -32,6 +38,8 @@ LARGEST_IN_GRAPH = 2**20
 #: The setting for how long a fit waits when it has no worker at all.
 WORKER_WAIT = "mvca.worker-wait"
 WATCH_SECONDS = 1.0
+THREAD_NAME = "mvca-task"
+SERIAL = ("sync", "synchronous", "single-threaded", get_sync)
 
 
 class InputsLost(Exception):
@@ -59,47 +67,71 @@ class Threads:
     """Dask's threaded scheduler."""
 
     client_id: str | None = None
+    shares_process = True
 
     def __init__(self) -> None:
-        serial = dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded")
-        self._threads = 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
+        # Inside a task there is the one thread that the task was given.
+        serial = inside_task() or _worker() is not None or _setting() in SERIAL
+        serial = serial or threading.current_thread().name.startswith(THREAD_NAME)
+        self.count: int = 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
+        self._pool = dask.config.get("pool", None) or _pool(self.count, os.getpid())
+
+    def driving(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def capacity(self) -> Capacity:
-        return Capacity(memory_budget(), self._threads)
+        return Capacity(memory_budget(), self.count)
 
-    def check(self, sources: Sequence[Source]) -> None:
+    def check(self, sources: Sequence[Source], scratch: str | None) -> None:
         """Threads see whatever the driver sees."""
+        clear_dead_scratch(scratch)
 
     def send(self, item: Any, slot: int | None = None) -> Any:
         return item
 
+    def call(self, functions: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Call functions that do not depend on each other."""
+        with one_blas_thread():
+            if self.count == 1:
+                return [function() for function in functions]
+            # Waking a thread takes longer than some calls do, so this one takes a share.
+            own = functions[: len(functions) <= self.count]
+            pool = _pool(self.count, os.getpid())
+            others = [pool.submit(function) for function in functions[len(own) :]]
+            try:
+                return [*(function() for function in own), *(other.result() for other in others)]
+            finally:
+                for other in others:
+                    other.cancel()
+
     def hold(self, graph: Graph, keys: list[Any]) -> list[Any]:
-        return list(dask.threaded.get(graph, keys, num_workers=self._threads))
+        return list(self._get(graph, keys, lambda _: None))
 
     def run(
         self, graph: Graph, result: Any, batches: Mapping[Any, int], advance: Callable[[int], None]
     ) -> Any:
-        def done(key: Any, *_: Any) -> None:
-            advance(batches.get(key, 0))
-
-        callbacks = [(None, None, None, done, None)]
-        if self._threads == 1 or len(graph) <= 2:
-            return get_sync(graph, result, callbacks=callbacks)
-        return dask.threaded.get(graph, result, num_workers=self._threads, callbacks=callbacks)
+        with one_blas_thread():
+            return self._get(graph, result, lambda key: advance(batches.get(key, 0)))
 
     def get(self, graph: Graph, keys: list[Any], finished: Callable[[], None]) -> Any:
         """Compute the keys, and say when each is done."""
         wanted = set(keys)
+        return self._get(graph, keys, lambda key: finished() if key in wanted else None)
 
-        def done(key: Any, *_: Any) -> None:
-            if key in wanted:
-                finished()
+    def clear(self, key: CacheKey) -> None:
+        clear_cache(key)
 
-        callbacks = [(None, None, None, done, None)]
-        return dask.threaded.get(graph, keys, num_workers=self._threads, callbacks=callbacks)
+    def _get(self, graph: Graph, keys: Any, done: Callable[[Any], None]) -> Any:
+        callbacks = [(None, None, None, lambda key, *_: done(key), None)]
+        if self.count == 1:
+            return get_sync(graph, keys, callbacks=callbacks)
+        return dask.threaded.get(graph, keys, pool=self._pool, callbacks=callbacks)
 
-    def clear(self, shelf: ShelfKey) -> None:
-        clear_shelf(shelf)
+
+@cache
+def _pool(n_threads: int, process: int) -> ThreadPoolExecutor:
+    """Return threads for all the fits of a process, since every thread keeps freed memory."""
+    return ThreadPoolExecutor(n_threads, thread_name_prefix=f"{THREAD_NAME}-{process}")
 
 
 class Cluster:
@@ -108,10 +140,15 @@ class Cluster:
     def __init__(self, client: Client) -> None:
         self._client = client
         self.client_id: str | None = client.id
+        self.shares_process = _worker() is not None
         self._homes: dict[int, str] = {}
         self._held: list[Future[Any]] = []
         # A traceback keeps the futures of a failed pass alive, and so their data.
         self._sent: WeakSet[Future[Any]] = WeakSet()
+
+    def driving(self) -> AbstractContextManager[Any]:
+        """A task that waits for other tasks must give up its thread meanwhile."""
+        return worker_client() if self.shares_process else nullcontext()
 
     def capacity(self) -> Capacity:
         self._workers()
@@ -121,7 +158,7 @@ class Cluster:
         budget = memory_budget(limit or MEMORY_LIMIT)
         return Capacity(budget, threads, max(len(workers), 1), local=False)
 
-    def check(self, sources: Sequence[Source]) -> None:
+    def check(self, sources: Sequence[Source], scratch: str | None) -> None:
         """Say which worker lacks this version of the package or cannot open the input."""
 
         # Nested, these are sent by value, so they run where the package is missing.
@@ -142,7 +179,8 @@ class Cluster:
                     f"The worker at {address} {has}. Install version {__version__} on every worker."
                 )
         clients = self._client.run_on_scheduler(connected)
-        for address, problem in self._run(_look, cloudpickle.dumps(sources), clients).items():
+        problems = self._run(_look, cloudpickle.dumps(sources), clients, scratch)
+        for address, problem in problems.items():
             if problem is not None:
                 raise ClusterError(
                     f"The worker at {address} cannot read the input: {problem} Put the input "
@@ -213,18 +251,19 @@ class Cluster:
         try:
             for future in futures:
                 future.add_done_callback(lambda _: finished())
-            return self._client.gather(futures)
+            with self.driving():
+                return self._client.gather(futures)
         finally:
             for future in futures:
                 future.release()
 
-    def clear(self, shelf: ShelfKey) -> None:
+    def clear(self, key: CacheKey) -> None:
         for future in [*self._held, *self._sent]:
             future.release()
         if self._client.status == "running":
             with suppress(OSError):  # The scheduler has gone, and its workers go with it.
-                self._client.run(clear_shelf, shelf, on_error="ignore")
-        clear_shelf(shelf)
+                self._client.run(clear_cache, key, on_error="ignore")
+        clear_cache(key)
 
     def _wait(self, result: Future[Any], homes: Mapping[Any, str]) -> None:
         """Wait for a pass, unless it can never end.
@@ -248,6 +287,8 @@ class Cluster:
 
     def _workers(self) -> dict[str, int]:
         while not (workers := self._threads()):
+            # An adaptive cluster starts workers only for the tasks that it knows of.
+            demand = self._client.submit(int, key=f"mvca-waiting-{uuid.uuid4().hex}")
             try:
                 self._client.wait_for_workers(1, timeout=worker_wait())
             except TimeoutError:
@@ -255,6 +296,8 @@ class Cluster:
                     f"The cluster has had no worker for {format_time(worker_wait())}. "
                     f"To wait longer, set {WORKER_WAIT}."
                 ) from None
+            finally:
+                demand.release()
         return dict(sorted(workers.items()))
 
     def _threads(self) -> dict[str, int]:
@@ -286,7 +329,10 @@ def _any_unplaced(keys: list[Any], dask_scheduler: Any) -> bool:
     return any(tasks[key].state == "no-worker" for key in keys if key in tasks)
 
 
-def _look(pickled_sources: bytes, clients: list[str]) -> str | None:
+def _look(
+    pickled_sources: bytes, clients: list[str], scratch: str | None, dask_worker: Worker
+) -> str | None:
+    clear_dead_scratch(scratch, dask_worker)
     clear_abandoned(clients)
     try:
         for source in cloudpickle.loads(pickled_sources):
@@ -299,6 +345,27 @@ def _look(pickled_sources: bytes, clients: list[str]) -> str | None:
 Executor = Threads | Cluster
 
 
-def current_executor() -> Executor:
-    client = getattr(get_scheduler(), "__self__", None)
-    return Cluster(client) if isinstance(client, Client) else Threads()
+def current_executor(in_memory: bool = False) -> Executor:
+    """Return where to work. A task keeps to its own thread for rows that it already holds."""
+    scheduler = get_scheduler()
+    if isinstance(client := getattr(scheduler, "__self__", None), Client):
+        return Threads() if in_memory and _worker() is not None else Cluster(client)
+    if scheduler not in (None, get_sync, dask.threaded.get):
+        warnings.warn(
+            f"Dask's setting scheduler={_setting()!r} is not honoured: passes run on this "
+            "process's threads, which share a cache. For processes, start a distributed Client.",
+            FitWarning,
+            stacklevel=2,
+        )
+    return Threads()
+
+
+def _setting() -> Any:
+    return dask.config.get("scheduler", None)
+
+
+def _worker() -> Worker | None:
+    """Return the worker whose task this thread is running, if any."""
+    with suppress(ValueError):
+        return get_worker()
+    return None

@@ -1,15 +1,14 @@
 """How a dataset is cut into blocks within the memory budget, or why it cannot be."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
-import numpy as np
 from dask.utils import format_bytes
 
-from mvca_dask._core.block import Array, Needs
 from mvca_dask._core.errors import BudgetError, InputError
+from mvca_dask._core.reduction import Needs
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._core.source import DaskSource, MemorySource, Selection, Source
+from mvca_dask._core.source import Cuts
+from mvca_dask._engine.admission import CACHE_SHARE
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Capacity, current_executor
 
@@ -18,17 +17,14 @@ LARGEST_BLOCK = 32 * MiB
 SMALLEST_BLOCK = MiB // 2
 # A read holds the encoded bytes, the decoded chunk and the block.
 READ_COPIES = 3
-INDEX_BYTES = 4
-OFFSETS_AT_ONCE = 2**18
 LARGE_SUMMARY = 2 * MiB
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A *span* is the source rows that are read together. It gives one block or several."""
+    """A span of the source gives one block or several."""
 
-    #: (spans + 1,) the source rows at which spans start and stop.
-    bounds: Array
+    cuts: Cuts
     block_rows: int
     block_bytes: int
     matrix_bytes: int
@@ -44,26 +40,7 @@ class Plan:
 
     @property
     def n_blocks(self) -> int:
-        return int(np.sum(-(-np.diff(self.bounds) // self.block_rows)))
-
-
-def entry_bytes(selection: Selection) -> int:
-    """Return the bytes of one value, as stored or as computed, whichever is more."""
-    value = max(selection.dtype.itemsize, selection.source.dtype.itemsize)
-    return value + INDEX_BYTES * selection.source.sparse
-
-
-def row_bytes(selection: Selection) -> float:
-    """Return the mean bytes of one decoded row."""
-    source = selection.source
-    n_rows, n_columns = source.shape
-    if not source.sparse:
-        return n_columns * entry_bytes(selection)
-    if isinstance(source, DaskSource):
-        entries = source.entries_per_row
-    else:
-        entries = int(source.entry_offsets(n_rows, n_rows)[0]) / max(n_rows, 1)
-    return entries * entry_bytes(selection) + INDEX_BYTES
+        return len(self.cuts.starts) * -(-self.cuts.longest // self.block_rows)
 
 
 def make_plan(
@@ -73,11 +50,11 @@ def make_plan(
     if 0 in dataset.selection.shape:
         rows, columns = dataset.selection.shape
         raise InputError(f"X has {rows} rows and {columns} columns; at least 1 of each is needed.")
-    capacity = capacity or current_executor().capacity()
+    capacity = capacity or current_executor(dataset.selection.in_memory).capacity()
     source = dataset.selection.source
     n_rows, n_columns = source.shape
     threads = capacity.threads_per_process
-    row = sum(row_bytes(part) for part in dataset.parts.values())
+    row = dataset.row_bytes
     row_cost = READ_COPIES * row + needs.row + output_row
 
     driver_budget = capacity.budget if capacity.local else memory_budget()
@@ -92,29 +69,26 @@ def make_plan(
     slots = max(1, min(threads, int(room // (2 * (fixed + row_cost)))))
     allowance = max(room / (2 * slots) - fixed, (room / slots - fixed) / 4)
     even_share = max(n_rows * row / (4 * capacity.threads), SMALLEST_BLOCK, needs.summary)
-    if isinstance(source, MemorySource) and capacity.local:
+    if source.in_memory and capacity.local:
         even_share = max(n_rows * row / capacity.threads, SMALLEST_BLOCK)
     wanted_bytes = min(even_share, max(LARGEST_BLOCK, 4 * needs.summary))
     block_rows = max(1, min(int(allowance / row_cost), int(-(-wanted_bytes // row)), n_rows))
 
     stage_columns = None
-    chunk = max(_chunk_bytes(part) for part in dataset.parts.values())
-    if isinstance(source, DaskSource):
-        bounds = _grouped(np.cumsum([0, *source.array.chunks[0]]), block_rows)
-        band = int(np.diff(bounds).max())
-        held = 2 * band * row
+    chunk = max(part.source.chunk_bytes for part in dataset.parts.values())
+    cuts = source.cuts(block_rows)
+    band = cuts.longest
+    if source.computed:
+        # A task is given its chunks whole.
+        held = 2 * band * row * (band > block_rows)
         if band * output_row > allowance:
-            bounds = np.union1d(bounds, _regular(n_rows, block_rows))
-        else:
+            cuts = Cuts.at(sorted({*cuts.starts, *range(0, n_rows, block_rows)}), n_rows)
+        elif held:
             held += band * output_row
-        if band <= block_rows:
-            held = 0
     elif source.sparse:
-        bounds = _by_entries(dataset.selection, source, block_rows)
-        held = 2 * chunk
-    elif (band := min(source.grid[0], n_rows)) <= block_rows or fixed + band * row_cost <= room:
-        block_rows = max(band, block_rows // band * band)
-        bounds = _regular(n_rows, block_rows)
+        held = READ_COPIES * chunk
+    elif band <= block_rows or fixed + band * row_cost <= room:
+        block_rows = band
         held = 2 * chunk if chunk > block_rows * row else 0
     else:
         # Decode a few chunks at a time into scratch, and cut the blocks from that.
@@ -122,7 +96,7 @@ def make_plan(
         held = READ_COPIES * chunk * -(-stage_columns // source.grid[1])
         block_rows = max(1, min(block_rows, int((room - fixed - held) / (2 * row_cost))))
         whole_band = fixed + held + block_rows * row_cost + 2 * band * output_row <= room
-        bounds = _regular(n_rows, band if whole_band else block_rows)
+        cuts = cuts if whole_band else Cuts.every(block_rows, n_rows)
         held += 2 * band * output_row * whole_band
 
     task_bytes = int(fixed + held + block_rows * row_cost)
@@ -133,11 +107,10 @@ def make_plan(
         )
         raise _refusal(capacity.budget - room + task_bytes, capacity.budget, advice)
     work_bytes = task_bytes * min(threads, room // task_bytes)
-    # What the allocator keeps of freed blocks counts against the budget too.
-    cache_bytes = int(0.85 * (room - work_bytes))
+    cache_bytes = int(CACHE_SHARE * (room - work_bytes))
     matrix_bytes = int(row * dataset.selection.shape[0])
     return Plan(
-        bounds=bounds,
+        cuts=cuts,
         block_rows=block_rows,
         block_bytes=int(block_rows * row),
         matrix_bytes=matrix_bytes,
@@ -156,39 +129,3 @@ def _refusal(needed: float, budget: int, advice: str) -> BudgetError:
         f"{format_bytes(budget)}. {advice + ' Or raise' if advice else 'Raise'} mvca.memory "
         "(--memory on the command line)."
     )
-
-
-def _chunk_bytes(selection: Selection) -> int:
-    source = selection.source
-    if isinstance(source, DaskSource):
-        return int(max(source.array.chunks[0]) * row_bytes(selection))
-    return source.chunk_bytes
-
-
-def _regular(n_rows: int, step: int) -> Array:
-    return np.append(np.arange(0, n_rows, step), n_rows)
-
-
-def _grouped(edges: Array, most_rows: int) -> Array:
-    """Join neighbouring chunks into spans of at most so many rows, splitting none."""
-    bounds = [0]
-    for start, stop in pairwise(np.unique(edges)):
-        if stop - bounds[-1] > most_rows and start > bounds[-1]:
-            bounds.append(int(start))
-    return np.array([*bounds, edges[-1]])
-
-
-def _by_entries(selection: Selection, source: Source, mean_rows: int) -> Array:
-    """Cut sparse rows into spans that hold no more entries than `mean_rows` average rows do."""
-    n_rows = source.shape[0]
-    most_entries = int(mean_rows * row_bytes(selection) / entry_bytes(selection))
-    bounds = [0]
-    loaded, offsets = 0, np.zeros(1, np.int64)
-    while (start := bounds[-1]) < n_rows:
-        stop = min(start + mean_rows, n_rows)
-        if stop >= loaded + len(offsets):
-            end = min(max(stop, start + OFFSETS_AT_ONCE), n_rows)
-            loaded, offsets = start, source.entry_offsets(start, end).astype(np.int64)
-        last = loaded + offsets.searchsorted(offsets[start - loaded] + most_entries, "right") - 1
-        bounds.append(max(start + 1, min(stop, int(last))))
-    return np.array(bounds)

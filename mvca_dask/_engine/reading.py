@@ -1,201 +1,157 @@
-"""From a span of source rows to checked blocks. This runs inside tasks."""
+"""From a batch of source rows to checked blocks. This runs inside tasks."""
 
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import partial
+from itertools import islice, pairwise
 from typing import IO, Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import EVERY, Array, Block, Rows, size_of, stack_rows
-from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import Source
-from mvca_dask._engine.cache import BlockMemo, Shelf, scratch_root
-from mvca_dask._engine.checks import Rule, checked
-from mvca_dask._engine.dataset import MAIN, WEIGHTS
+from mvca_dask._core.block import EVERY, Array, Block, Rows, size_of
+from mvca_dask._core.source import Selection, Source
+from mvca_dask._engine.batches import Batch
+from mvca_dask._engine.cache import BlockCache, BlockMemo, scratch_root
+from mvca_dask._engine.changes import checksum
+from mvca_dask._engine.checks import checked
+from mvca_dask._engine.dataset import MAIN, WEIGHTS, Dataset
+from mvca_dask._sources.retrying import retrying
 
-KEEP = "keep"
-RETRY_DELAYS = (0.1, 0.4, 1.6)
-# The rest of a shelf is left for what methods keep about the blocks.
+# The rest of a cache is left for what methods keep about the blocks.
 BLOCK_SHARE = 0.9
-
-
-@dataclass(frozen=True)
-class Carried:
-    """Where a part's rows are among the inputs of a task: a grid of chunks, row by row."""
-
-    first_input: int
-    #: The source rows at which the chunks start and stop.
-    edges: tuple[int, ...]
-    chunks_across: int = 1
-
-
-@dataclass(frozen=True)
-class Span:
-    """Source rows that are read together."""
-
-    start: int
-    stop: int
-    #: The index in the matrix of the first kept row, and how many are kept.
-    first_kept: int
-    n_kept: int
-    carried: Mapping[str, Carried]
-
-
-@dataclass(frozen=True)
-class Part:
-    """How to get one matrix of a dataset."""
-
-    #: None if the rows come as inputs of the task.
-    source: Source | None
-    sparse: bool
-    dtype: np.dtype[Any]
-    columns: Array | None
-    prepare: Callable[[Rows], Rows] | None
-    rule: Rule
 
 
 @dataclass(frozen=True)
 class Reader:
     """Everything about a dataset that its tasks share. It holds no rows."""
 
-    parts: Mapping[str, Part]
+    dataset: Dataset
     block_rows: int
     stage_columns: int | None
     temporary_directory: str | None
+    #: Whether the values are known to be good, as those of a sample are.
+    trusted: bool = False
 
     def blocks(
         self,
-        span: Span,
-        inputs: Sequence[Rows],
-        *,
-        shelf: Shelf | None = None,
-        pin: bool = False,
-        columns: slice = EVERY,
+        batch: Batch,
+        inputs: Sequence[Any],
+        cache: BlockCache | None = None,
+        columns: slice | None = None,
     ) -> Iterator[Block]:
-        """Yield the blocks of a span that have rows, from the shelf where they are on it."""
-        main = self.parts[MAIN]
+        """Yield the blocks of a batch that have rows, from the cache where they are in it."""
+        main = self.dataset.selection
         # A row that is scaled as a whole must be read as a whole.
-        narrow = columns != EVERY and main.source is not None and not main.sparse
-        narrow = narrow and main.prepare is None and main.columns is None
-        first_kept = span.first_kept
-        with ExitStack() as files:
-            reading = _SpanReading(self, span, inputs, columns if narrow else EVERY, files)
-            for start in range(span.start, span.stop, self.block_rows):
-                block = None if shelf is None else shelf.get(start)
-                cut = columns != EVERY and (block is not None or not narrow)
-                if block is None:
-                    block, nbytes = reading.block(start, min(start + self.block_rows, span.stop))
-                    if block is None:
+        narrow = columns is not None and not (main.source.sparse or main.in_memory)
+        narrow = narrow and main.prepare is main.columns is self.dataset.adapt is None
+        reading = _Reading(self, batch, inputs, cache, (narrow and columns) or EVERY)
+        first_kept = batch.first_kept
+        for span in pairwise(batch.bounds):
+            with reading.of_span(*span):
+                for start in range(*span, self.block_rows):
+                    place = start, min(start + self.block_rows, span[1])
+                    block = None if cache is None else cache.get(place)
+                    cut = columns is not None and (block is not None or not narrow)
+                    if block is None and (block := reading.block(*place, first_kept)) is None:
                         continue
-                    memo = None if shelf is None else BlockMemo(shelf, start)
-                    block = replace(block, start=first_kept, memo=memo)
-                    if shelf is not None and pin and not narrow:
-                        shelf.put(start, block, nbytes, share=BLOCK_SHARE)
-                first_kept += len(block)
-                yield replace(block, rows=block.rows[:, columns]) if cut else block
-                del block
+                    first_kept += len(block)
+                    yield replace(block, rows=block.rows[:, columns]) if cut else block
+                    del block
 
 
-class _SpanReading:
+class _Reading:
+    """One task's reading of its batch."""
+
     def __init__(
-        self, reader: Reader, span: Span, inputs: Sequence[Rows], columns: slice, files: ExitStack
+        self,
+        reader: Reader,
+        batch: Batch,
+        inputs: Sequence[Any],
+        cache: BlockCache | None,
+        columns: slice,
     ) -> None:
-        self._reader = reader
-        self._span = span
-        self._inputs = inputs
-        self._columns = columns
-        self._files = files
-        self._stage: _Stage | None = None
-
-    def block(self, start: int, stop: int) -> tuple[Block | None, int]:
-        """Return a block, and the bytes that keeping it would take."""
-        kept = None
-        if KEEP in self._span.carried:
-            mask = self._carried(KEEP, start, stop, sparse=False)[:, 0]
-            if not mask.any():
-                return None, 0
-            kept = None if mask.all() else np.flatnonzero(mask)
-        parts, nbytes = {}, 0
-        for name, part in self._reader.parts.items():
-            stored = self._stored(name, part, start, stop)
-            parts[name] = rows = self._prepared(stored, name, part, start, kept)
-            if part.source is not None or not self._is_view(rows, name):
-                nbytes += size_of(rows)
-        weights = parts.pop(WEIGHTS)[:, 0].astype(np.float64) if WEIGHTS in parts else None
-        if not self._reader.parts[MAIN].rule.empty_rows:
-            rows = parts[MAIN]
-            filled = rows.count_nonzero(axis=1) > 0 if sp.issparse(rows) else rows.any(axis=1)
-            if not filled.all():
-                weights = filled * (1.0 if weights is None else weights)
-        nbytes += 0 if weights is None else weights.nbytes
-        return Block(parts.pop(MAIN), weights=weights, sides=parts), nbytes
-
-    def _is_view(self, rows: Rows, name: str) -> bool:
-        given = self._inputs[self._span.carried[name].first_input]
-        if sp.issparse(rows):
-            return getattr(given, "format", "") == "csr" and np.may_share_memory(
-                rows.data, given.data
+        self._reader, self._cache, self._columns = reader, cache, columns
+        self._first, self._mask, rest = batch.bounds[0], inputs[0], iter(inputs[1:])
+        self._sources = {
+            name: part.source.attached(self._first, batch.bounds[-1], list(islice(rest, count)))
+            for (name, part), count in zip(
+                reader.dataset.parts.items(), batch.n_inputs, strict=True
             )
-        return isinstance(given, np.ndarray) and np.may_share_memory(rows, given)
+        }
 
-    def _stored(self, name: str, part: Part, start: int, stop: int) -> Rows:
-        if part.source is None:
-            return self._carried(name, start, stop, sparse=part.sparse)
-        if name != MAIN:
-            return _read(part.source, slice(start, stop), EVERY)
-        if self._reader.stage_columns is None:
-            return _read(part.source, slice(start, stop), self._columns)
+    def of_span(self, start: int, stop: int) -> ExitStack:
+        self._span, self._files = slice(start, stop), ExitStack()
+        self._stage: _Stage | None = None
+        return self._files
+
+    def block(self, start: int, stop: int, first_kept: int) -> Block | None:
+        """Read a block, and offer it to the cache."""
+        dataset, cache, kept = self._reader.dataset, self._cache, None
+        if self._mask is not None:
+            mask = self._mask[start - self._first : stop - self._first]
+            if not mask.any():
+                return None
+            kept = None if mask.all() else np.flatnonzero(mask)
+        parts, views = {}, []
+        for name, part in dataset.parts.items():
+            stored = self._stored(name, slice(start, stop))
+            if part.in_memory:
+                views.append(_values(stored))
+            stored = _chosen(stored, part, kept)
+            parts[name] = self._prepared(stored, name, part, (start, stop), kept)
+        weights = parts.pop(WEIGHTS)[:, 0].astype(np.float64) if WEIGHTS in parts else None
+        memo = None if cache is None else BlockMemo(cache, f"{start}-{stop}")
+        block = Block(parts.pop(MAIN), first_kept, weights, parts, memo)
+        block = block if dataset.adapt is None else dataset.adapt(block)
+        if cache is not None and cache.key.keeps_blocks and self._columns == EVERY:
+            nbytes = sum(
+                size_of(rows)
+                for rows in (block.rows, block.weights, *block.sides.values())
+                if rows is not None
+                and not any(np.may_share_memory(_values(rows), view) for view in views)
+            )
+            cache.put((start, stop), block, nbytes, share=BLOCK_SHARE)
+        return block
+
+    def _stored(self, name: str, rows: slice) -> Rows:
+        source, reader = self._sources[name], self._reader
+        if name != MAIN or reader.stage_columns is None:
+            return _read(source, rows, self._columns if name == MAIN else EVERY)
         if self._stage is None:
-            root = scratch_root(self._reader.temporary_directory)
+            root = scratch_root(reader.temporary_directory)
             file = self._files.enter_context(tempfile.TemporaryFile(dir=root))  # noqa: SIM115
-            rows = slice(self._span.start, self._span.stop)
-            self._stage = _Stage(file, part.source, rows, self._columns, self._reader.stage_columns)
-        return self._stage.read(start - self._span.start, stop - self._span.start)
+            self._stage = _Stage(file, source, self._span, self._columns, reader.stage_columns)
+        return self._stage.read(rows.start - self._span.start, rows.stop - self._span.start)
 
-    def _carried(self, name: str, start: int, stop: int, *, sparse: bool) -> Rows:
-        carried = self._span.carried[name]
-        bands = []
-        for index, (top, bottom) in enumerate(pairwise(carried.edges)):
-            if max(top, start) >= min(bottom, stop):
-                continue
-            first = carried.first_input + index * carried.chunks_across
-            chunks = self._inputs[first : first + carried.chunks_across]
-            chunks = [_as_csr(chunk) if sparse else _as_dense(chunk) for chunk in chunks]
-            if start > top or stop < bottom:
-                chunks = [chunk[max(start - top, 0) : stop - top] for chunk in chunks]
-            if len(chunks) > 1:
-                chunks = [sp.hstack(chunks, format="csr") if sparse else np.hstack(chunks)]
-            bands += chunks
-        return stack_rows(bands)
-
-    def _prepared(self, rows: Rows, name: str, part: Part, start: int, kept: Array | None) -> Rows:
-        if kept is not None:
-            rows = rows[kept]
-        if part.columns is not None:
-            rows = rows[:, part.columns]
-        if part.sparse:
-            rows = _canonical(rows, part.dtype)
-        else:
-            rows = np.ascontiguousarray(rows, dtype=part.dtype)
+    def _prepared(
+        self, rows: Rows, name: str, part: Selection, place: tuple[int, int], kept: Array | None
+    ) -> Rows:
+        if self._reader.trusted:
+            return rows
+        offset = (self._columns.start or 0) if name == MAIN else 0
 
         def locate(row: int, column: int) -> tuple[int, int]:
-            if part.columns is not None:
-                column = int(part.columns[column])
-            offset = (self._columns.start or 0) if name == MAIN else 0
-            return start + (row if kept is None else int(kept[row])), column + offset
+            column = column if part.columns is None else int(part.columns[column])
+            return place[0] + (row if kept is None else int(kept[row])), column + offset
 
-        if part.prepare is None:
-            return checked(rows, name, part.rule, locate)
+        rule = self._reader.dataset.rule(name)
         # Scaling a row would smear its one bad value over all its columns.
-        rows = checked(rows, name, replace(part.rule, negative=True), locate)
+        first_rule = rule if part.prepare is None else replace(rule, negative=True)
+        check = partial(checked, rows, name, first_rule, locate)
+        if self._cache is None or not self._cache.key.rereads or part.in_memory:
+            rows = check()
+        else:
+            # Values that are as they were need no second check, which pays for their checksum.
+            seen = (name, *place, offset, rows.shape[1])
+            dtype = self._cache.readings.compare(seen, checksum(rows), lambda: check().dtype)
+            rows = rows.astype(dtype, copy=False)
+        if part.prepare is None:
+            return rows
         rows = part.prepare(rows)
-        rows = _canonical(rows, rows.dtype) if part.sparse else np.ascontiguousarray(rows)
-        return checked(rows, f"{name}, once scaled,", part.rule, locate)
+        return checked(_canonical(rows, rows.dtype), f"{name}, once scaled,", rule, locate)
 
 
 class _Stage:
@@ -225,37 +181,31 @@ class _Stage:
         return rows
 
 
-def _as_csr(chunk: Rows) -> Rows:
-    return chunk if isinstance(chunk, sp.csr_array) else sp.csr_array(chunk)
+def _read(source: Source, rows: slice, columns: slice) -> Rows:
+    return retrying(partial(source.read, rows, columns), f"Rows {rows.start} to {rows.stop}")
 
 
-def _as_dense(chunk: Rows) -> Array:
-    if isinstance(chunk, np.ma.MaskedArray):
-        return np.ma.filled(chunk.astype(np.result_type(chunk, np.float32)), np.nan)
-    return np.asarray(chunk)
+def _values(rows: Rows) -> Array:
+    return np.asarray(rows.data if sp.issparse(rows) else rows)
+
+
+def _chosen(rows: Rows, part: Selection, kept: Array | None) -> Rows:
+    if kept is not None:
+        rows = rows[kept]
+    if part.columns is not None:
+        rows = rows[:, part.columns]
+    return _canonical(rows, part.dtype)
 
 
 def _canonical(rows: Rows, dtype: np.dtype[Any]) -> Rows:
-    """Return CSR as the kernels take it, leaving the caller's arrays alone."""
+    """Return rows as the kernels take them, leaving the caller's arrays alone."""
+    if not sp.issparse(rows):
+        return np.ascontiguousarray(rows, dtype=dtype)
     if not rows.has_canonical_format:
         rows = rows.astype(dtype, copy=True)
         rows.sum_duplicates()
-    if rows.dtype == dtype and rows.indices.dtype == rows.indptr.dtype == np.int32:
-        return _as_csr(rows)
+    narrow = rows.indices.dtype == rows.indptr.dtype == np.int32
+    if narrow and rows.dtype == dtype and isinstance(rows, sp.csr_array):
+        return rows
     indices, indptr = sp.safely_cast_index_arrays(rows, np.int32)
     return sp.csr_array((rows.data.astype(dtype, copy=False), indices, indptr), shape=rows.shape)
-
-
-def _read(source: Source, rows: slice, columns: slice) -> Rows:
-    delays = iter(RETRY_DELAYS)
-    while True:
-        try:
-            return source.read(rows, columns)
-        except OSError as error:
-            delay = next(delays, None)
-            if delay is None:
-                raise InputError(
-                    f"Rows {rows.start} to {rows.stop} could not be read in "
-                    f"{len(RETRY_DELAYS) + 1} tries: {error}"
-                ) from error
-            time.sleep(delay)

@@ -1,31 +1,33 @@
-"""Passes over a dataset, for the length of one fit."""
+"""Runs solvers over a dataset: each reduction that they yield becomes a pass."""
 
-import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Self
 
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
-from mvca_dask._core.block import EVERY, Block, Needs, Rows, State, Summary
+from mvca_dask._core.block import Block
+from mvca_dask._core.combining import drive, once
 from mvca_dask._core.errors import ClusterError
-from mvca_dask._engine.admission import admitted
-from mvca_dask._engine.batches import Batch, Layout
-from mvca_dask._engine.cache import ShelfKey, open_shelf
+from mvca_dask._core.reduction import Needs, Reduction, Solver, T
+from mvca_dask._core.settings import memory_budget, temporary_directory
+from mvca_dask._engine.admission import admitted, reserved
+from mvca_dask._engine.batches import Batch, Loaded, deal, graph_of, span_bounds
+from mvca_dask._engine.cache import CacheKey, new_token, open_cache
+from mvca_dask._engine.changes import Place, refuse_changes
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Executor, Graph, InputsLost, Threads, current_executor
 from mvca_dask._engine.plan import LARGE_SUMMARY, make_plan
 from mvca_dask._engine.progress import Progress
-from mvca_dask._engine.reading import Reader, Span
-from mvca_dask._solvers.resuming import add_digests, digest_block
-from mvca_dask._storage.checkpoint import Checkpoint
+from mvca_dask._engine.reading import Reader
 
 TRIES = 5
-BRIEF_SECONDS = 0.003
+#: A summary, and the checksums of the blocks that were new to the processes that made it.
+Outcome = tuple[Any, list[tuple[Place, int]]]
 
 
 @dataclass(frozen=True)
@@ -33,41 +35,45 @@ class _Job:
     """What the tasks of one pass share."""
 
     reader: Reader
-    shelf: ShelfKey
-    pin: bool
-    columns: slice
+    cache: CacheKey
     summarise: Callable[[Block], Any]
     merge: Callable[[Any, Any], Any]
+    columns: slice | None
     task_bytes: int
     work_bytes: int
 
 
-def summarise_batch(job: _Job, spans: Sequence[Span], *inputs: Rows) -> Any:
-    shelf = open_shelf(job.shelf)
+def summarise_batch(job: _Job, batch: Batch, *inputs: Any) -> Outcome:
+    cache = open_cache(job.cache)
     summaries: list[Any] = []
     with admitted(job.task_bytes, job.work_bytes):
-        for span in spans:
-            if shelf.cleared:
+        # `map` lets go of a block before the next is read, which a loop variable would not.
+        for summary in map(job.summarise, job.reader.blocks(batch, inputs, cache, job.columns)):
+            if cache.cleared:
                 raise ClusterError("The fit has ended.")
-            blocks = job.reader.blocks(span, inputs, shelf=shelf, pin=job.pin, columns=job.columns)
-            # `map` lets go of a block before the next is read, which a loop variable would not.
-            for summary in map(job.summarise, blocks):
-                summaries = [reduce(job.merge, [*summaries, summary])]
-                del summary
-    return summaries[0]
+            summaries = [reduce(job.merge, [*summaries, summary])]
+            del summary
+    return summaries[0], cache.readings.news()
 
 
 def merge_summaries(
-    merge: Callable[[Any, Any], Any], finish: Callable[[Any], Any] | None, *summaries: Any
-) -> Any:
-    merged = reduce(merge, summaries)
-    return merged if finish is None else finish(merged)
+    merge: Callable[[Any, Any], Any], finish: Callable[[Any], Any] | None, *outcomes: Outcome
+) -> Outcome:
+    merged = reduce(merge, (summary for summary, _ in outcomes))
+    news = [reading for _, readings in outcomes for reading in readings]
+    return merged if finish is None else finish(merged), news
 
 
-class Session:
-    """The engine's side of `Passes`. Leaving it frees whatever the passes kept.
+def reduce_rows(dataset: Dataset, reduction: Reduction, needs: Needs, name: str = "mvca") -> Any:
+    """Make a single pass."""
+    with Session(dataset, needs, name=name, rereads=False) as session:
+        return session.solve(once(reduction))
 
-    With `cache` false no block is kept, which suits a single pass.
+
+class Session(ExitStack):
+    """Passes over one dataset. Leaving it frees whatever they kept.
+
+    Without `rereads` no block is kept, which suits a single pass.
     """
 
     def __init__(
@@ -76,191 +82,194 @@ class Session:
         needs: Needs,
         *,
         name: str = "mvca",
-        cache: bool = True,
-        checkpoint: Checkpoint | None = None,
+        rereads: bool = True,
         executor: Executor | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._dataset = dataset
-        self._needs = needs
-        self._name = name
-        self._cache = cache
-        self._checkpoint = checkpoint
-        self._executor = executor or current_executor()
-        self._owns_progress = progress is None
+        """`progress` is given for a sample, which belongs to the session that shows it."""
+        super().__init__()
+        self._dataset, self._needs, self._name = dataset, needs, name
+        self._is_sample = progress is not None
         self._progress = progress or Progress(name)
-        self._capacity = self._executor.capacity()
-        self._plan = make_plan(dataset, needs, self._capacity)
-        self._layout = Layout(dataset, self._plan)
-        self._shelf = ShelfKey(
-            uuid.uuid4().hex,
-            self._plan.cache_bytes,
-            self._executor.client_id,
-            self._layout.reader.temporary_directory,
-        )
-        self._batches = self._layout.batches(self._n_batches())
-        self._graph = self._layout.graph
-        self._sent: list[Batch] | None = None
-        self._fan_in = 2 if needs.summary > LARGE_SUMMARY else 16
-        self._brief = False
-        self.shape = dataset.selection.shape
-        self.weighted = dataset.weights is not None
-        self.checkpointed = checkpoint is not None
-        self.n_passes = 0
+        self._executor = executor or current_executor(dataset.selection.in_memory)
+        self._rereads = rereads
+        self._dealt: dict[range | None, list[Loaded]] = {}
+        self._checksums: dict[Place, int] = {}
+        self._sample: tuple[Block, Session] | None = None
 
     def __enter__(self) -> Self:
-        parts = self._layout.reader.parts.values()
-        self._executor.check([part.source for part in parts if part.source is not None])
+        with ExitStack() as undo:
+            undo.push(self)
+            self.enter_context(self._executor.driving())
+            self._capacity = self._executor.capacity()
+            plan = self._plan = make_plan(self._dataset, self._needs, self._capacity)
+            self._graph, scratch = graph_of(self._dataset), temporary_directory()
+            self._held: dict[Any, Any] | None = None if self._graph and self._rereads else {}
+            self._reader = Reader(
+                self._dataset.detached(),
+                plan.block_rows,
+                plan.stage_columns,
+                scratch,
+                trusted=self._is_sample,
+            )
+            self._cache = CacheKey(
+                new_token(),
+                # Chunks that Dask computes are kept by Dask.
+                plan.cache_bytes // 10 if self._graph else plan.cache_bytes,
+                plan.budget,
+                self._rereads,
+                self._rereads and not self._graph,
+                self._executor.client_id,
+                scratch,
+            )
+            self.callback(self._executor.clear, self._cache)
+            self.callback(self._forget)
+            if not self._is_sample:
+                self.callback(self._progress.close)
+                parts = self._reader.dataset.parts.values()
+                self._executor.check([part.source for part in parts], scratch)
+            undo.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._owns_progress:
-            self._progress.close()
-        self._sent, self._batches = None, []
-        self._executor.clear(self._shelf)
+    def solve(self, solver: Solver[T]) -> T:
+        """Run a solver, once the other fits of this process have left it room."""
+        here = self._executor.shares_process
+        nbytes = self._needs.driver + self._plan.work_bytes * here
+        with reserved(nbytes, self._plan.budget if here else memory_budget()):
+            return drive(solver, self.run)
 
-    def fold(
-        self,
-        summarise: Callable[[Block], Summary],
-        merge: Callable[[Summary, Summary], Summary],
-        *,
-        phase: str,
-        finish: Callable[[Summary], Any] | None = None,
-        columns: slice = EVERY,
-    ) -> Any:
-        if self.n_passes == 0 and self._cache and self._graph:
-            self._hold_chunks()
-        elif self.n_passes and not self._capacity.local:
-            self._use_new_workers()
+    def run(self, reduction: Reduction) -> Any:
+        """Make one pass."""
+        if reduction.objective is not None:
+            self.report(reduction.objective)
+        if reduction.items is not None:
+            calls = [partial(reduction.summarise, item) for item in reduction.items]
+            return reduce(reduction.merge, Threads().call(calls))
+        if self._sample is not None and self._sample[0] is not reduction.sample:
+            self._close_sample()
+        if reduction.sample is not None:
+            session = self._session_of(reduction.sample, reduction.needs)
+            return session.run(replace(reduction, sample=None, objective=None))
         plan = self._plan
-        # Chunks that Dask computes are kept by Dask.
-        pin = self._cache and not self._layout.graph
         job = _Job(
-            self._layout.reader,
-            self._shelf,
-            pin,
-            columns,
-            summarise,
-            merge,
-            plan.task_bytes,
-            plan.work_bytes,
-        )
-        self.n_passes += 1
+            self._reader, self._cache, reduction.summarise, reduction.merge, reduction.columns,
+            plan.task_bytes, plan.work_bytes,
+        )  # fmt: skip
         for _ in range(TRIES):
-            advance = self._progress.start(phase, self.shape[0])
             try:
-                start = time.perf_counter()
-                summary = self._run(job, finish, phase, advance)
+                summary, news = self._attempt(job, reduction)
             except InputsLost:
-                self._sent = None
+                self._dealt.clear()
             else:
-                # Up to one merge's worth of batches, both ways add up in the same order.
-                few = len(self._batches) <= self._fan_in
-                self._brief = few and time.perf_counter() - start < BRIEF_SECONDS
+                refuse_changes(self._dataset, self._checksums, news)
                 return summary
         raise ClusterError(f"A pass lost its workers {TRIES} times in a row.")
-
-    @contextmanager
-    def over(self, sample: Block) -> Iterator["Session"]:
-        with Session(
-            self._dataset.holding(sample),
-            replace(self._needs, driver=0),
-            name=self._name,
-            executor=Threads(),
-            progress=self._progress,
-        ) as session:
-            yield session
 
     def report(self, objective: float) -> None:
         self._progress.objective = objective
 
-    def resume(self) -> State | None:
-        if self._checkpoint is None:
-            return None
-        digest = self.fold(digest_block, add_digests, phase="identifying the data")
-        return self._checkpoint.open(f"{self.shape[0]}x{self.shape[1]}-{digest:016x}")
+    def _session_of(self, sample: Block, needs: Needs | None) -> "Session":
+        if self._sample is None:
+            session = Session(
+                Dataset.of(sample),
+                replace(needs or self._needs, driver=0),
+                name=self._name,
+                executor=Threads(),
+                progress=self._progress,
+            )
+            self._sample = sample, session.__enter__()
+        return self._sample[1]
 
-    def save(self, state: Callable[[], State], *, force: bool = False) -> None:
-        if self._checkpoint is not None and (force or self._checkpoint.due()):
-            self._checkpoint.save(state())
+    def _close_sample(self) -> None:
+        if self._sample is not None:
+            self._sample[1].close()
+        self._sample = None
 
-    def _n_batches(self) -> int:
+    def _forget(self) -> None:
+        # A traceback keeps the session alive, and so it would keep the rows.
+        self._close_sample()
+        self._dealt, self._held = {}, {}
+
+    def _attempt(self, job: _Job, reduction: Reduction) -> Outcome:
+        batches = self._batches(reduction.rows)
+        advance = self._progress.start(reduction.phase, self._dataset.selection.shape[0])
+        advance(reduction.rows.start if reduction.rows else 0)
+        executor, merge = self._executor, partial(merge_summaries, job.merge)
+        if isinstance(executor, Threads) and not self._graph and len(batches) <= executor.count:
+            # With a thread for each batch there is nothing to schedule, and a small fit makes
+            # many passes that are shorter than a scheduler's start.
+            calls = [partial(summarise_batch, job, batch, *inputs) for batch, inputs in batches]
+            return merge(reduction.finish, *executor.call(calls))
+        # Dask's dashboard groups tasks by the words before the token.
+        words = (word for word in reduction.phase.split() if word.isalpha())
+        label, token = "-".join([self._name, *words]).lower(), uuid.uuid4().hex
+        shared, rows = executor.send(job), {}
+        graph: Graph = dict(self._graph)
+        for index, (batch, inputs) in enumerate(batches):
+            key = (f"{label}-{token}", index)
+            graph[key] = Task(key, summarise_batch, shared, batch, *inputs)
+            rows[key] = batch.n_kept
+        if reduction.rows is not None and self._graph:
+            graph = cull(graph, list(rows))[0]
+        level: list[Any] = list(rows)
+        fan_in = 2 if self._needs.summary > LARGE_SUMMARY else 16
+        while True:
+            groups = [level[start : start + fan_in] for start in range(0, len(level), fan_in)]
+            level = [(f"{label}-merge-{token}", len(graph) + i) for i in range(len(groups))]
+            last = reduction.finish if len(groups) == 1 else None
+            for key, group in zip(level, groups, strict=True):
+                graph[key] = Task(key, merge_summaries, job.merge, last, *map(TaskRef, group))
+            if len(level) == 1:
+                outcome: Outcome = executor.run(graph, level[0], rows, advance)
+                return outcome
+
+    def _batches(self, rows: range | None) -> list[Loaded]:
+        """Return a pass's batches. They are dealt again only when there are more threads."""
+        if self._dealt and not self._capacity.local:
+            before, self._capacity = self._capacity.threads, self._executor.capacity()
+            if self._capacity.threads > before:
+                self._dealt.clear()
+        if rows not in self._dealt:
+            if self._held is None:
+                self._hold_chunks()
+            bounds = span_bounds(self._dataset, self._plan, rows, self._capacity.threads)
+            batches = deal(self._dataset, bounds, self._n_batches(len(bounds) - 1))
+            self._dealt[rows] = [
+                (batch, tuple(self._sent(item, slot) for item in inputs))
+                for slot, (batch, inputs) in enumerate(batches)
+            ]
+        return self._dealt[rows]
+
+    def _sent(self, item: Any, slot: int) -> Any:
+        if isinstance(item, TaskRef):
+            return (self._held or {}).get(item.key, item)
+        return self._executor.send(item, slot)
+
+    def _n_batches(self, n_spans: int) -> int:
         threads = self._capacity.threads
+        if any(part.source.computed for part in self._dataset.parts.values()):
+            # A task holds all its inputs at once.
+            return n_spans
         # Dask moves tasks that wait, never one that runs.
         if self._needs.summary > LARGE_SUMMARY or (self._needs.sticky and not self._capacity.local):
             return threads
         if self._dataset.selection.in_memory:
-            return threads * min(max(len(self._layout.spans) // (8 * threads), 1), 8)
+            return threads * min(max(n_spans // (8 * threads), 1), 8)
         # Enough to balance the load and move the progress bar, whatever the number of rows.
-        return threads * min(max(len(self._layout.spans) // (2 * threads), 2), 8)
-
-    def _use_new_workers(self) -> None:
-        """Deal the spans again, into more batches, when there are more threads."""
-        if len(self._batches) < len(self._layout.spans):
-            threads, self._capacity = self._capacity.threads, self._executor.capacity()
-            if self._capacity.threads > threads and self._n_batches() > len(self._batches):
-                self._batches, self._sent = self._layout.batches(self._n_batches()), None
+        return threads * min(max(n_spans // (2 * threads), 2), 8)
 
     def _hold_chunks(self) -> None:
         """Have Dask keep as many computed chunks as fit the cache."""
+        bounds = span_bounds(self._dataset, self._plan, None)
+        batches = deal(self._dataset, bounds, len(bounds))
         room = self._plan.cache_bytes * self._capacity.processes * 0.9
-        count = int(len(self._batches) * room / max(self._plan.matrix_bytes, 1))
-        keys = _referenced(self._batches[:count])
-        held = dict(zip(keys, self._executor.hold(self._graph, keys), strict=True)) if keys else {}
-        wanted = [key for key in _referenced(self._batches) if key not in held]
+        keys = _referenced(batches[: int(len(batches) * room / max(self._plan.matrix_bytes, 1))])
+        held = self._executor.hold(self._graph, keys) if keys else []
+        self._held = dict(zip(keys, held, strict=True))
+        wanted = [key for key in _referenced(batches) if key not in self._held]
         self._graph = cull(self._graph, wanted)[0]
-        self._shelf = replace(self._shelf, capacity=self._plan.cache_bytes // 10)
-        self._batches = [
-            Batch(
-                batch.spans,
-                tuple(held.get(i.key, i) if isinstance(i, TaskRef) else i for i in batch.inputs),
-            )
-            for batch in self._batches
-        ]
-
-    def _run(
-        self,
-        job: _Job,
-        finish: Callable[[Any], Any] | None,
-        phase: str,
-        advance: Callable[[int], None],
-    ) -> Any:
-        send = self._executor.send
-        if self._sent is None:
-            self._sent = [
-                Batch(
-                    b.spans, tuple(i if isinstance(i, TaskRef) else send(i, slot) for i in b.inputs)
-                )
-                for slot, b in enumerate(self._batches)
-            ]
-        if self._capacity.local and not self._graph and (self._brief or len(self._sent) == 1):
-            # Small fits make many passes, each shorter than a scheduler's start.
-            summaries = [summarise_batch(job, batch.spans, *batch.inputs) for batch in self._sent]
-            advance(self.shape[0])
-            return merge_summaries(job.merge, finish, *summaries)
-
-        # Dask's dashboard groups tasks by the words before the token.
-        label = "-".join([self._name, *(word for word in phase.split() if word.isalpha())]).lower()
-        token = uuid.uuid4().hex
-        shared = send(job)
-        graph: Graph = dict(self._graph)
-        rows = {}
-        for index, batch in enumerate(self._sent):
-            key = (f"{label}-{token}", index)
-            graph[key] = Task(key, summarise_batch, shared, batch.spans, *batch.inputs)
-            rows[key] = batch.n_rows
-        level: list[Any] = list(rows)
-        fan_in = self._fan_in
-        while True:
-            groups = [level[start : start + fan_in] for start in range(0, len(level), fan_in)]
-            level = [(f"{label}-merge-{token}", len(graph) + i) for i in range(len(groups))]
-            last = finish if len(groups) == 1 else None
-            for key, group in zip(level, groups, strict=True):
-                graph[key] = Task(key, merge_summaries, job.merge, last, *map(TaskRef, group))
-            if len(level) == 1:
-                return self._executor.run(graph, level[0], rows, advance)
 
 
-def _referenced(batches: Sequence[Batch]) -> list[Any]:
-    keys = (item.key for batch in batches for item in batch.inputs if isinstance(item, TaskRef))
+def _referenced(batches: Sequence[Loaded]) -> list[Any]:
+    keys = (item.key for _, inputs in batches for item in inputs if isinstance(item, TaskRef))
     return list(dict.fromkeys(keys))

@@ -1,8 +1,8 @@
 """What every estimator shares: taking input, applying a model to rows, and saving."""
 
-import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -15,28 +15,38 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._core.reduction import Needs
 from mvca_dask._engine.dataset import WEIGHTS, Dataset
-from mvca_dask._engine.mapping import compute_rows, map_rows
-from mvca_dask._engine.progress import showing
-from mvca_dask._estimators import parameters
+from mvca_dask._engine.mapping import PerRow, per_row
+from mvca_dask._engine.sharing import Job, run_job
+from mvca_dask._estimators import parameters, saving
 from mvca_dask._estimators.display import Displayed
+from mvca_dask._estimators.saving import PathLike
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.matrix import Matrix, recipe_of, selection_of
 from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._methods import linear
-from mvca_dask._storage.checkpoint import Checkpoint
-from mvca_dask._storage.results import Result, check_output, write_result
+from mvca_dask._storage.results import Result
 
-#: NumPy for input that is in memory, and otherwise a lazy dask array.
-PerRow = Array | da.Array
-PathLike = str | os.PathLike[str]
+__all__ = ["Estimator", "PathLike", "PerRow"]
 
 
 class NotConverged(FitWarning, ConvergenceWarning):  # type: ignore[misc]
     """Caught by a filter for either kind."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What a fit found."""
+
+    #: The fitted attributes, by their names without the last underscore.
+    values: Mapping[str, Any]
+    n_passes: int
+    notes: Sequence[Warning] = ()
 
 
 class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -74,37 +84,27 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         if X is None and transform_params:
             raise InputError(f"{', '.join(transform_params)} has no meaning without X.")
         matrix = None if X is None else self._matrix_like_fit(X)
-        check_output(path, overwrite=overwrite, inputs=[matrix], storage_options=storage_options)
-        result = Result(
-            type(self).__name__,
-            {name: parameters.plain(value) for name, value in self.get_params().items()},
-            self._saved_arrays(),
-            {name: getattr(self, f"{name}_") for name in self._VALUES}
-            | {"n_passes": self.n_passes_, "warnings": self.warnings_},
-            self._recipe,
-            {} if matrix is None else self._results_for(matrix, **transform_params),
-        )
-        n_rows = None if matrix is None else matrix.shape[0]
-        with showing(type(self).__name__, "writing the results", n_rows) as scheduler:
-            write_result(
-                result,
-                path,
-                matrix=matrix,
-                overwrite=overwrite,
-                storage_options=storage_options,
-                scheduler=scheduler,
+
+        def result() -> Result:
+            return Result(
+                type(self).__name__,
+                {name: parameters.plain(value) for name, value in self.get_params().items()},
+                self._saved_arrays(),
+                {name: getattr(self, f"{name}_") for name in self._VALUES}
+                | {"n_passes": self.n_passes_, "warnings": self.warnings_},
+                self._recipe,
+                {} if matrix is None else self._results_for(matrix, **transform_params),
             )
+
+        saving.save(result, path, matrix, overwrite, storage_options)
 
     def export(
         self, path: PathLike, X: Any, *, overwrite: bool = False, **transform_params: Any
     ) -> None:
         """Write X's scores, labels or memberships as NIfTI, Parquet or CSV, by the suffix."""
-        from mvca_dask._storage.exports import export_rows
-
         matrix = self._matrix_like_fit(X)
         rows = self._results_for(matrix, **transform_params)
-        with showing(type(self).__name__, "writing the results"):
-            export_rows(rows, matrix, path, overwrite=overwrite)
+        saving.export(type(self).__name__, rows, matrix, path, overwrite)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of `transform`'s columns, such as ``pca0``."""
@@ -131,11 +131,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     def __getstate__(self) -> dict[str, Any]:
         # A lazy result is a graph that reads the input, and a pickled model must need neither.
         state = super().__getstate__()
-        return {
-            name: value
-            for name, value in state.items()
-            if not isinstance(value, da.Array) and name != "_iterated"
-        }
+        return {name: value for name, value in state.items() if not isinstance(value, da.Array)}
 
     @property
     def _width(self) -> int:
@@ -148,6 +144,10 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         """Return the fitted values, given what was saved of them."""
         return fitted
+
+    def _left_over(self) -> Array:
+        """Return what the first 0, 1, …, k components leave, where they are nested."""
+        raise NotImplementedError
 
     def _truncate(self, k: int) -> None:
         """Keep only the leading components, where they do not depend on how many there are."""
@@ -176,8 +176,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         needs: Needs | None = None,
     ) -> PerRow:
         selection = dataset.selection
-        apply = compute_rows if selection.in_memory else map_rows
-        return apply(
+        return per_row(
             dataset,
             function,
             n_columns,
@@ -199,29 +198,19 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         expand, needs = partial(linear.expand, components, origin), Needs(task=components.nbytes)
         return self._per_row(scores, expand, components.shape[1], needs=needs)
 
-    def _checkpoint(self, matrix: Matrix, **fit_arrays: Any) -> Checkpoint | None:
-        given = self.get_params()
-        folder = given.pop("checkpoint")
-        if folder is None:
-            return None
-        if not isinstance(folder, str | os.PathLike):
-            raise InputError(f"checkpoint must be a folder or a URL, not {folder!r}.")
-        texts = {name: parameters.fingerprint(v) for name, v in (given | fit_arrays).items()}
-        return Checkpoint(folder, {"method": type(self).__name__, **texts})
+    def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+        """Check the parameters and plan a fit, given the arguments of `fit`. Nothing is read."""
+        raise NotImplementedError
 
-    def _conclude(
-        self, matrix: Matrix, fitted: Mapping[str, Any], n_passes: int, notes: list[Warning]
-    ) -> Self:
-        """Become the fitted model, all at once, so that a fit that fails changes nothing."""
-        self._become(recipe_of(matrix), fitted, n_passes, [str(note) for note in notes])
-        for note in notes:
-            warnings.warn(note, stacklevel=4)
+    def _fit(self, X: Any, **fit_params: Any) -> Self:
+        matrix = as_matrix(numeric(X))
+        conclude(self, matrix, run_job(self._job(matrix, **fit_params)))
         return self
 
     def _become(
         self, recipe: Any, fitted: Mapping[str, Any], n_passes: int, notes: list[str]
     ) -> None:
-        for stale in ("feature_names_in_", "labels_", "_iterated"):
+        for stale in ("feature_names_in_", "labels_"):
             self.__dict__.pop(stale, None)
         for name, value in fitted.items():
             setattr(self, f"{name}_", value)
@@ -231,6 +220,49 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         self.warnings_: tuple[str, ...] = tuple(notes)
         if (names := recipe.features.names) is not None:
             self.feature_names_in_ = np.asarray(names).astype(object)
+
+
+# Estimators are public, so what only the package needs of one is reached through these.
+
+
+def job_of(model: Estimator, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
+    return model._job(matrix, **fit_params)
+
+
+def conclude(model: Estimator, matrix: Matrix, fitted: Fitted) -> None:
+    """Make it the fitted model, all at once, so that a fit that fails changes nothing."""
+    notes = [str(note) for note in fitted.notes]
+    model._become(recipe_of(matrix), fitted.values, fitted.n_passes, notes)
+    for note in fitted.notes:
+        warnings.warn(note, stacklevel=4)
+
+
+def restore(model: Estimator, result: Result) -> None:
+    """Make it the fitted model that was saved."""
+    fitted: dict[str, Any] = {name: values for name, (_, values) in result.arrays.items()}
+    fitted |= result.values
+    if "labels" in result.rows:
+        fitted["labels"] = result.rows["labels"]
+    n_passes, notes = fitted.pop("n_passes"), fitted.pop("warnings")
+    fitted = model._restore(fitted, result.recipe.features.n_kept)
+    model._become(result.recipe, fitted, n_passes, notes)
+
+
+def recipe_fitted_by(model: Estimator) -> Recipe:
+    recipe: Recipe = model._recipe
+    return recipe
+
+
+def results_of(model: Estimator, matrix: Matrix, **transform_params: Any) -> dict[str, PerRow]:
+    return model._results_for(matrix, **transform_params)
+
+
+def left_over_by(model: Estimator) -> Array:
+    return model._left_over()
+
+
+def truncate(model: Estimator, k: int) -> None:
+    model._truncate(k)
 
 
 def numeric(X: Any) -> Any:

@@ -1,6 +1,5 @@
 """What KMeans and FuzzyCMeans share."""
 
-import operator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -8,16 +7,15 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClusterMixin
 
-from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.reduction import Needs, Reduction, Solver
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.session import Session
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import PerRow, numeric, weighted
+from mvca_dask._estimators.base import PerRow, weighted
 from mvca_dask._estimators.iterative import IterativeEstimator, Setup
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.cluster.centres import CentreMethod
 from mvca_dask._methods.cluster.kmeans import listed_labels, nearest_labels
 
@@ -25,11 +23,9 @@ SAMPLE_SIZE = 2**15
 
 
 class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
-    _K = "n_clusters"
-
     def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
         """Cluster X, which is whatever :func:`open_matrix` takes, or its result."""
-        return self._fit(self._setup(as_matrix(numeric(X)), sample_weight=sample_weight))
+        return self._fit(X, sample_weight=sample_weight)
 
     def predict(self, X: Any) -> PerRow:
         """Return the index of each row's nearest centre."""
@@ -76,14 +72,13 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
         schedule = self._schedule(dataset, k, SAMPLE_SIZE)
         return Setup(matrix, dataset, method, schedule, _needs(k, n_columns), start)
 
-    def _fitted_labels(self, passes: Session, setup: Setup, centres: Array) -> dict[str, Any]:
-        """Return the labels, and the count of passes, of which labelling is never one."""
-        n_passes, dataset = passes.n_passes, replace(setup.dataset, weights=None)
+    def _fitted_labels(self, setup: Setup, centres: Array) -> Solver[PerRow]:
+        """Label the rows, which never counts as a pass."""
+        dataset = replace(setup.dataset, weights=None)
         if not dataset.selection.in_memory:
-            return {"labels": self._labels(dataset, centres), "n_passes": n_passes}
-        label = partial(listed_labels, centres)
-        labels = np.concatenate(passes.fold(label, operator.add, phase="labelling"))
-        return {"labels": labels, "n_passes": n_passes}
+            return self._labels(dataset, centres)
+        parts = yield Reduction(partial(listed_labels, centres), phase="labelling")
+        return np.concatenate(parts)
 
     def _labels(self, dataset: Dataset, centres: Array) -> PerRow:
         label = partial(nearest_labels, centres)

@@ -86,8 +86,9 @@ def per_component(model: Any, most_rows: int) -> tuple[dict[str, list[str]], int
         ]
     if not columns:
         return {}, 0
-    numbers = [str(index) for index in range(min(model._width, most_rows))]
-    return {"cluster" if clusters else "component": numbers, **columns}, model._width - len(numbers)
+    width = len(model.get_feature_names_out())
+    numbers = [str(index) for index in range(min(width, most_rows))]
+    return {"cluster" if clusters else "component": numbers, **columns}, width - len(numbers)
 
 
 def _percent(share: float) -> str:

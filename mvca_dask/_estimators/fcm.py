@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mvca_dask._core.errors import FitWarning
-from mvca_dask._engine.session import Session
+from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import PathLike, PerRow
+from mvca_dask._estimators.base import Fitted, PathLike, PerRow
 from mvca_dask._estimators.clustering import ClusterEstimator
 from mvca_dask._estimators.iterative import Setup
 from mvca_dask._kernels.tiles import least_precision
@@ -102,9 +102,7 @@ class FuzzyCMeans(ClusterEstimator):
         bound = parameters.number("membership_tol", self.membership_tol)
         return replace(setup, schedule=replace(setup.schedule, change_tol=bound))
 
-    def _fitted(
-        self, passes: Session, setup: Setup, run: Run
-    ) -> tuple[dict[str, Any], list[Warning]]:
+    def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
         centres, totals = run.model["centres"], run.totals
         notes: list[Warning] = []
         if n_coincident := count_coincident(centres, totals):
@@ -119,7 +117,8 @@ class FuzzyCMeans(ClusterEstimator):
             "objective": totals.objective,
             "partition_coefficient": float(totals.sums["sharpness"] / totals.weight),
         }
-        return fitted | self._fitted_labels(passes, setup, centres), notes
+        labels = yield from self._fitted_labels(setup, centres)
+        return Fitted({**fitted, "labels": labels}, 0, notes)
 
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         # From the memberships, so that writing both reads X once.

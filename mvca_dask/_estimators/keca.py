@@ -7,17 +7,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._core.reduction import Context, Needs, Solver
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.plan import row_bytes
-from mvca_dask._engine.session import Session
+from mvca_dask._engine.sharing import Job
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Estimator, PerRow, numeric, weighted
+from mvca_dask._estimators.base import Estimator, Fitted, PerRow, weighted
 from mvca_dask._estimators.mvca import ZERO_MEAN
 from mvca_dask._estimators.spectral import left_over, resolution
 from mvca_dask._matrix.matrix import Matrix, selection_of
-from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral import keca, tall
 from mvca_dask._methods.spectral.problem import Problem
 from mvca_dask._solvers.sampling import draw
@@ -87,7 +86,9 @@ class KernelECA(Estimator):
 
     def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
-        matrix = as_matrix(numeric(X))
+        return self._fit(X, sample_weight=sample_weight)
+
+    def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
         n_rows, n_columns = matrix.shape
         name = parameters.choice("kernel", self.kernel, keca.KERNELS)
         if name == "precomputed" and n_rows != n_columns:
@@ -99,44 +100,10 @@ class KernelECA(Estimator):
         size = min(parameters.count("n_landmarks", self.n_landmarks), n_rows)
         wanted = parameters.count_or_share(self.n_components, (n_rows, n_rows))
         rng = np.random.default_rng(parameters.seed_from(self.random_state))
-        notes: list[Warning] = []
-
         dataset = weighted(matrix, sample_weight)
-        with Session(dataset, _needs(matrix, size), name="KernelECA") as passes:
-            sample = draw(passes, size, rng)
-            counted = sample.block.counts > 0
-            rows = sample.block.rows[counted]
-            landmarks = sample.index[counted] if name == "precomputed" else rows.astype(np.float64)
-            kernel = keca.Kernel(name, gamma, landmarks)
-            whitener, negative_share = keca.whitening(kernel(rows))
-            rank = whitener.shape[1]
-            if rank < max(wanted, 1):
-                raise InputError(
-                    f"n_components={wanted} is too large: among {len(whitener)} landmarks, the "
-                    f"kernel of X (n_samples={n_rows}, n_features={n_columns}) has rank {rank}."
-                )
-            problem = Problem(wanted, rank, False, by_mean=True, resolution=resolution(matrix))
-            solution = keca.solve(passes, kernel, whitener, problem)
-        if negative_share > 1e-4:
-            notes.append(
-                FitWarning(
-                    f"The kernel is not positive semidefinite: {negative_share:.2%} of its "
-                    "spectrum is negative, and that part was left out."
-                )
-            )
-        if not problem.has_mean(solution.columns):
-            notes.append(FitWarning(ZERO_MEAN))
-        fitted = {
-            "entropy_values": solution.mean_values[solution.chosen],
-            "eigenvalues": solution.values[solution.chosen],
-            "eigenvalue_ranks": solution.chosen + 1,
-            "spectrum": np.column_stack([solution.values, solution.mean_values]),
-            "landmarks": landmarks,
-            "coefficients": whitener @ solution.axes.T,
-            "gamma": gamma,
-            "n_components": len(solution.chosen),
-        }
-        return self._conclude(matrix, fitted, passes.n_passes, notes)
+        context = Context(matrix.shape, dataset.weights is not None)
+        solver = _solve(matrix, context, name, gamma, size, wanted, rng)
+        return Job("KernelECA", dataset, _needs(matrix, size), solver)
 
     def transform(self, X: Any) -> PerRow:
         """Return the uncentred scores, (n, k)."""
@@ -175,9 +142,56 @@ class KernelECA(Estimator):
         return fitted
 
 
+def _solve(
+    matrix: Matrix,
+    context: Context,
+    name: str,
+    gamma: float,
+    size: int,
+    wanted: int | float,
+    rng: np.random.Generator,
+) -> Solver[Fitted]:
+    n_rows, n_columns = matrix.shape
+    notes: list[Warning] = []
+    sample = yield from draw(context, size, rng)
+    counted = sample.block.counts > 0
+    rows = sample.block.rows[counted]
+    landmarks = sample.index[counted] if name == "precomputed" else rows.astype(np.float64)
+    kernel = keca.Kernel(name, gamma, landmarks)
+    whitener, negative_share = keca.whitening(kernel(rows))
+    rank = whitener.shape[1]
+    if rank < max(wanted, 1):
+        raise InputError(
+            f"n_components={wanted} is too large: among {len(whitener)} landmarks, the "
+            f"kernel of X (n_samples={n_rows}, n_features={n_columns}) has rank {rank}."
+        )
+    problem = Problem(wanted, rank, False, by_mean=True, resolution=resolution(matrix))
+    solution = yield from keca.solve(kernel, whitener, problem)
+    if negative_share > 1e-4:
+        notes.append(
+            FitWarning(
+                f"The kernel is not positive semidefinite: {negative_share:.2%} of its "
+                "spectrum is negative, and that part was left out."
+            )
+        )
+    if not problem.has_mean(solution.columns):
+        notes.append(FitWarning(ZERO_MEAN))
+    fitted = {
+        "entropy_values": solution.mean_values[solution.chosen],
+        "eigenvalues": solution.values[solution.chosen],
+        "eigenvalue_ranks": solution.chosen + 1,
+        "spectrum": np.column_stack([solution.values, solution.mean_values]),
+        "landmarks": landmarks,
+        "coefficients": whitener @ solution.axes.T,
+        "gamma": gamma,
+        "n_components": len(solution.chosen),
+    }
+    return Fitted(fitted, 2 + (context.weighted and size < n_rows), notes)
+
+
 def _kernel_bytes(matrix: Matrix, n_landmarks: int) -> int:
     tile = min(keca.TILE_ROWS, matrix.shape[0])
-    return int(4 * (n_landmarks + tile) * row_bytes(selection_of(matrix))) + 40 * tile * n_landmarks
+    return int(4 * (n_landmarks + tile) * selection_of(matrix).row_bytes) + 40 * tile * n_landmarks
 
 
 def _needs(matrix: Matrix, n_landmarks: int) -> Needs:

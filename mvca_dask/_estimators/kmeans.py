@@ -7,14 +7,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mvca_dask._core.errors import FitWarning
-from mvca_dask._engine.dataset import MAIN, Dataset
-from mvca_dask._engine.session import Session
+from mvca_dask._core.reduction import Solver
+from mvca_dask._engine.dataset import Dataset
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import PathLike, PerRow
+from mvca_dask._estimators.base import Fitted, PathLike, PerRow
 from mvca_dask._estimators.clustering import ClusterEstimator
 from mvca_dask._estimators.iterative import Setup
+from mvca_dask._kernels.tiles import unit_rows
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._methods.cluster.kmeans import KMeansMethod, distances_to, scaled_to_unit
+from mvca_dask._methods.cluster.kmeans import KMeansMethod, distances_to, on_unit_sphere
 from mvca_dask._solvers.iteration import Run
 
 
@@ -101,22 +102,15 @@ class KMeans(ClusterEstimator):
 
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
         dataset = super()._dataset(matrix, sample_weight)
-        if not self._cosine:
-            return dataset
-        prepare = partial(scaled_to_unit, dataset.selection.prepare)
-        selection = replace(dataset.selection, prepare=prepare)
-        rules = {MAIN: replace(dataset.rule(MAIN), empty_rows=False)}
-        return replace(dataset, selection=selection, rules=rules)
+        return replace(dataset, adapt=on_unit_sphere) if self._cosine else dataset
 
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         setup = super()._setup(matrix, sample_weight=sample_weight)
         if setup.start is None or not self._cosine:
             return setup
-        return replace(setup, start={"centres": scaled_to_unit(None, setup.start["centres"])})
+        return replace(setup, start={"centres": unit_rows(setup.start["centres"])})
 
-    def _fitted(
-        self, passes: Session, setup: Setup, run: Run
-    ) -> tuple[dict[str, Any], list[Warning]]:
+    def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
         centres = run.model["centres"]
         notes: list[Warning] = []
         if (n_found := np.count_nonzero(run.totals.sums["weights"])) < len(centres):
@@ -127,7 +121,8 @@ class KMeans(ClusterEstimator):
                 )
             )
         fitted = {"cluster_centers": centres, "inertia": run.totals.objective}
-        return fitted | self._fitted_labels(passes, setup, centres), notes
+        labels = yield from self._fitted_labels(setup, centres)
+        return Fitted({**fitted, "labels": labels}, 0, notes)
 
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         return {"labels": self._labels(self._dataset(matrix), self.cluster_centers_)}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._estimators.base import Estimator, PathLike
+from mvca_dask._estimators.base import Estimator, PathLike, restore
 from mvca_dask._estimators.fcm import FuzzyCMeans
 from mvca_dask._estimators.keca import KernelECA
 from mvca_dask._estimators.kmeans import KMeans
@@ -36,11 +36,5 @@ def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) ->
     if result.method not in ESTIMATORS:
         raise InputError(f"The result is of the method {result.method!r}, which is unknown here.")
     model = ESTIMATORS[result.method](**result.parameters)
-    fitted: dict[str, Any] = {name: values for name, (_, values) in result.arrays.items()}
-    fitted |= result.values
-    if "labels" in result.rows:
-        fitted["labels"] = result.rows["labels"]
-    n_passes, notes = fitted.pop("n_passes"), fitted.pop("warnings")
-    fitted = model._restore(fitted, result.recipe.features.n_kept)
-    model._become(result.recipe, fitted, n_passes, notes)
+    restore(model, result)
     return model

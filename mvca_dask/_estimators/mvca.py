@@ -1,24 +1,23 @@
 """Mean vector component analysis."""
 
-import operator
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning
+from mvca_dask._core.reduction import Needs, Reduction
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.session import Session
+from mvca_dask._engine.session import reduce_rows
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import PathLike, PerRow, numeric, weighted
+from mvca_dask._estimators.base import PathLike, PerRow, weighted
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over, resolution
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.matrix import Matrix, selection_of
-from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral.moments import column_moments
-from mvca_dask._methods.spectral.problem import Problem
+from mvca_dask._methods.spectral.problem import Problem, Solution
 
 ZERO_MEAN = (
     "The mean of the rows is zero, so every mean vector value is zero and the axes are in the "
@@ -105,16 +104,22 @@ class MVCA(SpectralEstimator):
 
     def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
-        matrix = as_matrix(numeric(X))
+        return self._fit(X, sample_weight=sample_weight)
+
+    def _problem(self, matrix: Matrix) -> Problem:
         wanted = parameters.count_or_share(self.n_components, matrix.shape)
-        problem = Problem(
+        return Problem(
             wanted, min(matrix.shape), centred=False, by_mean=True, resolution=resolution(matrix)
         )
-        solution, fitted, n_passes, notes = self._solve(matrix, sample_weight, problem)
+
+    def _fitted(
+        self, matrix: Matrix, problem: Problem, solution: Solution
+    ) -> tuple[dict[str, Any], list[Warning]]:
+        notes: list[Warning] = []
         mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
         if not problem.has_mean(solution.columns):
             notes.append(FitWarning(ZERO_MEAN))
-        fitted |= {
+        fitted = {
             "mean": mean,
             "mean_vector_values": values,
             "mean_vector_ratio": values / (mean @ mean or 1),
@@ -123,7 +128,7 @@ class MVCA(SpectralEstimator):
             "spectrum": np.column_stack([solution.values, solution.mean_values]),
             "n_proved": solution.n_proved,
         }
-        return self._conclude(matrix, fitted, n_passes, notes)
+        return fitted, notes
 
     def transform(self, X: Any) -> PerRow:
         """Return the uncentred scores X·uᵢ, (n, k)."""
@@ -137,8 +142,8 @@ class MVCA(SpectralEstimator):
         """Return the share of the squared length of X's mean that the axes keep."""
         matrix = self._matrix_like_fit(X)
         needs = Needs(task=SCRATCH_BYTES, summary=16 * matrix.shape[1])
-        with Session(weighted(matrix, sample_weight), needs, name="MVCA", cache=False) as passes:
-            mean = passes.fold(column_moments, operator.add, phase="scoring").columns().mean
+        scoring = Reduction(column_moments, phase="scoring")
+        mean = reduce_rows(weighted(matrix, sample_weight), scoring, needs, "MVCA").columns().mean
         return float(np.square(self.components_ @ mean).sum() / (mean @ mean or 1))
 
     def _transform(self, matrix: Matrix) -> PerRow:

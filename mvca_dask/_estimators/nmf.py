@@ -1,7 +1,7 @@
 """Non-negative matrix factorisation."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from mvca_dask._core.combining import counted
 from mvca_dask._core.errors import FitWarning, InputError
-from mvca_dask._engine.session import Session
+from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import nmf_options as options
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import PathLike, PerRow, numeric
+from mvca_dask._estimators.base import Fitted, PathLike, PerRow, numeric
 from mvca_dask._estimators.iterative import IterativeEstimator, Setup
 from mvca_dask._estimators.nmf_iterated import Iterated
 from mvca_dask._matrix.aligned import open_aligned
@@ -83,7 +84,6 @@ class NMF(IterativeEstimator):
     array([[0.6, 0.8]])
     """
 
-    _K = "n_components"
     _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
         "components": ("component", "feature"),
         "feature_weight": ("feature",),
@@ -154,7 +154,7 @@ class NMF(IterativeEstimator):
             A start for the leading components.
         """
         given = {"W": W, "H": H, "feature_weight": feature_weight, "entry_weight": entry_weight}
-        return self._fit(self._setup(as_matrix(numeric(X)), sample_weight=sample_weight, **given))
+        return self._fit(X, sample_weight=sample_weight, **given)
 
     def fit_transform(self, X: Any, y: None = None, **fit_params: Any) -> PerRow:
         """Fit, and return W: the iterated one for "mu", and otherwise that of `transform`."""
@@ -266,13 +266,12 @@ class NMF(IterativeEstimator):
         method = kind(objective, k, self.init, prior, fixed)
         return Setup(matrix, dataset, method, schedule, needs, start, {"H": prior, "f": weights})
 
-    def _fitted(
-        self, passes: Session, setup: Setup, run: Run
-    ) -> tuple[dict[str, Any], list[Warning]]:
+    def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
         method, usage = setup.method, run.totals.sums["usage"]
         assert isinstance(method, Alternating)
         objective = method.objective
-        H = method.with_unweighted_columns(passes, run.model, run.totals)
+        refit = method.with_unweighted_columns(run.model, run.totals)
+        H, n_passes = yield from counted(refit, setup.matrix.shape[0])
         lengths = np.linalg.norm(H, axis=1)
         order, factors = np.arange(len(H)), np.ones(len(H))
         if self.init != "custom" and not objective.penalised:
@@ -284,11 +283,10 @@ class NMF(IterativeEstimator):
             "n_components": len(H),
             "feature_weight": np.ones(H.shape[1]) if weights is None else weights,
             "reconstruction_err": float(np.sqrt(2 * run.totals.sums["error"])),
-            "n_passes": passes.n_passes,
         }
         if isinstance(method, Multiplicative):
             if setup.dataset.selection.in_memory:
-                W: PerRow = method.gather(passes, run.model)
+                W: PerRow = yield from method.gather(run.model)
             else:
                 replay: Any = partial(method.iterated, run.model)
                 W = self._per_row(
@@ -303,7 +301,17 @@ class NMF(IterativeEstimator):
             notes.append(
                 FitWarning(f"{n_idle} of the {len(H)} components are zero, or are used by no row.")
             )
-        return fitted, notes
+        return Fitted(fitted, n_passes, notes)
+
+    def _become(
+        self, recipe: Any, fitted: Mapping[str, Any], n_passes: int, notes: list[str]
+    ) -> None:
+        values = dict(fitted)
+        self._iterated: Any = values.pop("iterated", None)
+        super()._become(recipe, values, n_passes, notes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_iterated": None}
 
     def _exact_method(self, matrix: Matrix) -> Alternating:
         return Alternating(

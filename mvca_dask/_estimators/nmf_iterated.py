@@ -12,7 +12,7 @@ from mvca_dask._core.block import Array, Block
 from mvca_dask._core.source import Selection
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
-from mvca_dask._engine.mapping import compute_rows
+from mvca_dask._engine.mapping import per_row
 from mvca_dask._estimators.base import PerRow
 from mvca_dask._kernels.tiles import with_values
 from mvca_dask._matrix.matrix import Matrix, selection_of
@@ -28,7 +28,7 @@ class Iterated:
 
     @classmethod
     def of(cls, W: PerRow, matrix: Matrix, dataset: Dataset) -> "Iterated":
-        weights = dataset.sides.get(ENTRY_WEIGHT)
+        weights = dataset.aligned.get(ENTRY_WEIGHT)
         return cls(W, _identity(selection_of(matrix)), weights and _identity(weights))
 
     def belongs_to(self, matrix: Matrix, dataset: Dataset) -> bool:
@@ -46,7 +46,7 @@ def _identity(selection: Selection) -> Any:
         return tokenize(selection.address or data, source.shape, selection.keep)
     direction = 1 + np.random.default_rng(0).random(selection.shape[1], selection.dtype)
     dataset = Dataset(selection, rules={MAIN: Rule(missing=True)})
-    return compute_rows(dataset, partial(_sketch, direction), None, selection.dtype)
+    return per_row(dataset, partial(_sketch, direction), None, selection.dtype)
 
 
 def _sketch(direction: Array, block: Block) -> Array:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mvca_dask._core.block import Array, Needs
+from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.reduction import Needs
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._estimators import parameters
@@ -70,7 +71,7 @@ def dataset_of(
         missing_advice="missing='ignore' leaves such entries out of the cost.",
     )
     rules = {MAIN: rule} | dict.fromkeys(sides, Rule(negative=False))
-    return weighted(matrix, sample_weight, sides=sides, rules=rules)
+    return weighted(matrix, sample_weight, aligned=sides, rules=rules)
 
 
 def feature_weights(values: Any, matrix: Matrix) -> Array:
@@ -115,7 +116,7 @@ def needs_of(k: int, objective: Objective, dataset: Dataset) -> Needs:
     n_columns = dataset.selection.shape[1]
     components = summary = 8 * k * n_columns
     advice = f"The {k}×{n_columns} components are held several times over; try fewer."
-    if objective.gaps or ENTRY_WEIGHT in dataset.sides:
+    if objective.gaps or ENTRY_WEIGHT in dataset.aligned:
         summary *= 2 if objective.divergence else (k + 3) // 2
         advice = f"Gaps and entry weights take a {k}×{k} matrix a column; try fewer components."
     return Needs(

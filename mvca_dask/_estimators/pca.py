@@ -1,6 +1,5 @@
 """Principal component analysis."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -8,17 +7,17 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.block import Array, Block
+from mvca_dask._core.reduction import Needs, Reduction
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.session import Session
+from mvca_dask._engine.session import reduce_rows
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import PathLike, PerRow, numeric, weighted
+from mvca_dask._estimators.base import PathLike, PerRow, weighted
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.matrix import Matrix, selection_of
-from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import linear
-from mvca_dask._methods.spectral.problem import Problem
+from mvca_dask._methods.spectral.problem import Problem, Solution
 from mvca_dask._solvers.sampling import no_weight
 
 
@@ -108,34 +107,39 @@ class PCA(SpectralEstimator):
 
     def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
-        matrix = as_matrix(numeric(X))
+        return self._fit(X, sample_weight=sample_weight)
+
+    def _problem(self, matrix: Matrix) -> Problem:
         most = min(matrix.shape)
         wanted: int | float = most
         if self.n_components is not None:
             wanted = parameters.count_or_share(self.n_components, matrix.shape)
         parameters.flag("whiten", self.whiten)
         centred = parameters.flag("center", self.center)
-        problem = Problem(wanted, most, centred, parameters.flag("scale", self.scale))
-        solution, fitted, n_passes, notes = self._solve(matrix, sample_weight, problem)
+        return Problem(wanted, most, centred, parameters.flag("scale", self.scale))
 
-        columns, k = solution.columns, len(solution.chosen)
+    def _fitted(
+        self, matrix: Matrix, problem: Problem, solution: Solution
+    ) -> tuple[dict[str, Any], list[Warning]]:
+
+        columns, k, most = solution.columns, len(solution.chosen), problem.most
         # Weights that sum to one are shares, not repeats, and leave no N − 1 to divide by.
         correction = columns.weight / (columns.weight - 1) if columns.weight > 1 + 1e-6 else 1.0
-        factor = correction if centred else 1.0
+        factor = correction if problem.centred else 1.0
         kept, total = solution.values[:k], problem.trace(columns)
         left_out = solution.values[k:].sum() if len(solution.values) == most else total - kept.sum()
         truncation_error = factor * max(float(left_out), 0.0)
-        fitted |= {
+        fitted = {
             "explained_variance": factor * kept,
             "explained_variance_ratio": kept / (total or 1),
             "singular_values": np.sqrt(columns.weight * kept),
-            "mean": columns.mean if centred else np.zeros(len(columns.mean)),
+            "mean": columns.mean if problem.centred else np.zeros(len(columns.mean)),
             "scale": problem.spreads(columns),
             "truncation_error": truncation_error,
             "noise_variance": truncation_error / max(most - k, 1),
             "n_samples": matrix.shape[0],
         }
-        return self._conclude(matrix, fitted, n_passes, notes)
+        return fitted, []
 
     def transform(self, X: Any) -> PerRow:
         """Return the scores, (n, k)."""
@@ -156,8 +160,8 @@ class PCA(SpectralEstimator):
         """Return the mean log-likelihood of the rows."""
         dataset = weighted(self._matrix_like_fit(X), sample_weight)
         summarise = partial(linear.weighted_sum, self._log_density())
-        with Session(dataset, self._scoring_needs(), name="PCA", cache=False) as passes:
-            weight, total = passes.fold(summarise, operator.add, phase="scoring")
+        scoring = Reduction(summarise, phase="scoring")
+        weight, total = reduce_rows(dataset, scoring, self._scoring_needs(), "PCA")
         if not weight:
             raise no_weight()
         return float(total / weight)

@@ -1,20 +1,24 @@
 """What MVCA and PCA share: choosing a solver and running it."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from mvca_dask._core.block import Array
+from mvca_dask._core.combining import counted
 from mvca_dask._core.errors import BudgetError
+from mvca_dask._core.reduction import Context, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import current_executor
-from mvca_dask._engine.plan import make_plan, row_bytes
-from mvca_dask._engine.session import Session
+from mvca_dask._engine.plan import make_plan
+from mvca_dask._engine.sharing import Job
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Estimator, NotConverged, weighted
+from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, weighted
+from mvca_dask._estimators.saving import checkpoint_of
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._methods.spectral.choice import SOLVERS, Solver, candidates
+from mvca_dask._methods.spectral.choice import SOLVERS, Candidate, candidates
 from mvca_dask._methods.spectral.problem import Problem, Solution
 
 REMEDIES = {
@@ -24,21 +28,29 @@ REMEDIES = {
 
 
 class SpectralEstimator(Estimator):
-    def _solve(
-        self, matrix: Matrix, sample_weight: Any, problem: Problem
-    ) -> tuple[Solution, dict[str, Any], int, list[Warning]]:
-        """Return the solution, the fitted values that both estimators have, passes and warnings."""
-        dataset = weighted(matrix, sample_weight)
+    def _problem(self, matrix: Matrix) -> Problem:
+        raise NotImplementedError
+
+    def _fitted(
+        self, matrix: Matrix, problem: Problem, solution: Solution
+    ) -> tuple[dict[str, Any], list[Warning]]:
+        """Return the estimator's own fitted values, and its warnings."""
+        raise NotImplementedError
+
+    def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+        problem, dataset = self._problem(matrix), weighted(matrix, sample_weight)
         solver = self._solver(dataset, problem)
-        with Session(
-            dataset,
-            solver.needs,
-            name=type(self).__name__,
-            cache=solver.name != "tall",
-            checkpoint=self._checkpoint(matrix) if solver.name == "krylov" else None,
-        ) as passes:
-            solution = solver.solve(passes)
-        notes: list[Warning] = []
+        checkpoint = checkpoint_of(self) if solver.name == "krylov" else None
+        context = Context(matrix.shape, dataset.weights is not None, checkpoint)
+        solving = self._solve(matrix, context, problem, solver)
+        return Job(type(self).__name__, dataset, solver.needs, solving, solver.name != "tall")
+
+    def _solve(
+        self, matrix: Matrix, context: Context, problem: Problem, solver: Candidate
+    ) -> Solver[Fitted]:
+        with context.checkpoint or nullcontext():
+            solution, n_passes = yield from counted(solver.solve(context), matrix.shape[0])
+        fitted, notes = self._fitted(matrix, problem, solution)
         if solution.shortfall:
             notes.append(
                 NotConverged(
@@ -47,22 +59,25 @@ class SpectralEstimator(Estimator):
                     f"{REMEDIES[solution.shortfall]}, or use solver='tall' or 'wide' if one fits."
                 )
             )
-        fitted = {
+        fitted |= {
             "components": solution.axes,
             "n_components": len(solution.axes),
             "solver": solver.name,
             "residuals": solution.residuals,
             "n_iter": solution.n_steps,
         }
-        return solution, fitted, passes.n_passes, notes
+        return Fitted(fitted, n_passes, notes)
 
-    def _solver(self, dataset: Dataset, problem: Problem) -> Solver:
-        selection, capacity = dataset.selection, current_executor().capacity()
+    def _solver(self, dataset: Dataset, problem: Problem) -> Candidate:
+        selection, capacity = (
+            dataset.selection,
+            current_executor(dataset.selection.in_memory).capacity(),
+        )
         solvers = candidates(
             parameters.choice("solver", self.solver, SOLVERS),
             problem,
             selection.shape,
-            matrix_bytes=selection.shape[0] * row_bytes(selection),
+            matrix_bytes=selection.shape[0] * selection.row_bytes,
             budget=min(capacity.budget, memory_budget()),
             tol=parameters.number("tol", self.tol),
             max_iter=parameters.count("max_iter", self.max_iter),

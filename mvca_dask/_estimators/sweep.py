@@ -1,6 +1,6 @@
 """Compare numbers of components or clusters, for little more than the cost of one fit."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
@@ -10,12 +10,15 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
+from mvca_dask._core.block import Array, Block
+from mvca_dask._core.combining import counted, on, once, together
 from mvca_dask._core.errors import InputError
-from mvca_dask._engine.session import Session
+from mvca_dask._core.reduction import Reduction, Solver
+from mvca_dask._engine.sharing import Job, run_job
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Estimator, numeric
+from mvca_dask._estimators.base import Estimator, Fitted, conclude, left_over_by, numeric, truncate
 from mvca_dask._estimators.fcm import FuzzyCMeans
-from mvca_dask._estimators.iterative import IterativeEstimator, Setup
+from mvca_dask._estimators.iterative import IterativeEstimator, Setup, finished, setup_of
 from mvca_dask._estimators.keca import KernelECA
 from mvca_dask._estimators.kmeans import KMeans
 from mvca_dask._estimators.mvca import MVCA
@@ -26,6 +29,7 @@ from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import selection
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._solvers import fitting
+from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.sampling import Sample, draw
 
 if TYPE_CHECKING:
@@ -108,7 +112,7 @@ def _sweep_spectral(
 ) -> SweepResult:
     tried = _with_neighbours(ks, min(matrix.shape))
     model = clone(estimator).set_params(n_components=tried[-1]).fit(matrix, **fit_params)
-    left_over = model._left_over()
+    left_over = left_over_by(model)
     if isinstance(estimator, PCA):
         tried = [0, *tried] if ks[0] == 1 else tried
     best_k = selection.elbow(tried, left_over[tried], ks)
@@ -117,7 +121,7 @@ def _sweep_spectral(
     )
     if isinstance(estimator, PCA):
         table["truncation_error"] = left_over[ks]
-    model._truncate(best_k)
+    truncate(model, best_k)
     return SweepResult(table, "retained", best_k, model)
 
 
@@ -131,53 +135,71 @@ def _sweep_iterative(
     if isinstance(estimator, FuzzyCMeans) and ks == [1]:
         raise InputError("The Xie–Beni index needs at least two clusters.")
     tried = _with_neighbours(ks, matrix.shape[0]) if isinstance(estimator, KMeans) else ks
-    models = {k: clone(estimator).set_params(**{estimator._K: k}) for k in tried}
-    setups = {k: model._setup(matrix, **fit_params) for k, model in models.items()}
+    size = "n_clusters" if hasattr(estimator, "n_clusters") else "n_components"
+    models = {k: clone(estimator).set_params(**{size: k}) for k in tried}
+    setups = {k: setup_of(model, matrix, **fit_params) for k, model in models.items()}
     largest = replace(setups[tried[-1]], start=None)
     held = len(tried) * largest.needs.summary
     needs = largest.total_needs
     needs = replace(needs, task=needs.task + held, driver=needs.driver + 4 * held)
     seed = parameters.seed_from(estimator.random_state)
-    rng = np.random.default_rng(seed)
 
-    with Session(largest.dataset, needs, name="sweep") as passes:
-        sample = draw(passes, largest.schedule.sample_size, rng)
-        seen = sample
-        if isinstance(estimator, NMF):
-            kept = np.flatnonzero(~selection.is_held_out(sample.index, seed))
-            if not tried[-1] <= len(kept) < len(sample.index):
-                raise InputError(f"X has too few rows ({matrix.shape[0]}) to hold some out.")
-            seen = Sample(sample.block.take(kept), sample.index[kept], whole=False)
-        rehearsals = {k: _rehearse(passes, setup, seen, rng) for k, setup in setups.items()}
-        found = [rehearsals[k].run.model for k in tried]
-        if isinstance(estimator, NMF):
-            table, criterion, best_k = _compare_factors(passes, setups, found, seed)
-        else:
-            table, criterion, best_k = _compare_clusters(passes, setups, found, sample, ks, seed)
-        setup, best = setups[best_k], rehearsals[best_k]
-        if seen is not sample and setup.method.learns_from_sample:
-            best = fitting.rehearse(passes, setup.method, setup.schedule, sample, [best.run.model])
-        run = fitting.finish(passes, setup.method, setup.schedule, sample, best)
-        return SweepResult(table, criterion, best_k, models[best_k]._finish(passes, setup, run))
+    def solver() -> Solver[tuple[SweepResult, Fitted]]:
+        comparing = _compare(setups, ks, seed, hold_out=isinstance(estimator, NMF))
+        (table, criterion, k, run), n_passes = yield from counted(comparing, matrix.shape[0])
+        fitted = yield from finished(models[k], setups[k], run, n_passes)
+        return SweepResult(table, criterion, k, models[k]), fitted
+
+    result, fitted = run_job(Job("sweep", largest.dataset, needs, solver()))
+    conclude(result.best_estimator, matrix, fitted)
+    return result
 
 
-def _rehearse(
-    passes: Session, setup: Setup, sample: Sample, rng: np.random.Generator
-) -> fitting.Rehearsal:
-    starts = setup.method.starts(sample.block, rng, setup.schedule.n_init)
-    return fitting.rehearse(passes, setup.method, setup.schedule, sample, starts)
+def _compare(
+    setups: dict[int, Setup], ks: list[int], seed: int, *, hold_out: bool
+) -> Solver[tuple[pd.DataFrame, str, int, Run]]:
+    """Return the table, its criterion, the best k, and that k's finished run."""
+    rng, largest = np.random.default_rng(seed), setups[max(setups)]
+    context = largest.context
+    seen = sample = yield from draw(context, largest.schedule.sample_size, rng)
+    if hold_out:
+        kept = np.flatnonzero(~selection.is_held_out(sample.index, seed))
+        if not max(setups) <= len(kept) < len(sample.index):
+            raise InputError(f"X has too few rows ({context.shape[0]}) to hold some out.")
+        seen = Sample(sample.block.take(kept), sample.index[kept], whole=False)
+    rehearsals = {}
+    for k, setup in setups.items():
+        starts = yield from on(seen.block, setup.method.find_starts(seen, rng, setup.schedule))
+        rehearsals[k] = yield from fitting.rehearse(setup.method, setup.schedule, seen, starts)
+    found = [rehearsal.run.model for rehearsal in rehearsals.values()]
+    table, criterion, best_k = yield from (
+        _compare_factors(setups, found, seed, context.shape)
+        if hold_out
+        else _compare_clusters(setups, found, sample, ks, seed)
+    )
+    setup, best = setups[best_k], rehearsals[best_k]
+    if hold_out and setup.method.learns_from_sample:
+        best = yield from fitting.rehearse(setup.method, setup.schedule, sample, [best.run.model])
+    run = yield from fitting.finish(context, setup.method, setup.schedule, sample, best)
+    return table, criterion, best_k, run
+
+
+def _sums(scorers: Iterable[Callable[[Block], Array]], n_rows: int) -> Solver[Array]:
+    """Return a column of sums for each candidate, from one read."""
+    solvers = (once(Reduction(scorer, phase="comparing")) for scorer in scorers)
+    return np.column_stack((yield from together(solvers, n_rows)))
 
 
 def _compare_factors(
-    passes: Session, setups: dict[int, Setup], models: list[Any], seed: int
-) -> tuple[pd.DataFrame, str, int]:
+    setups: dict[int, Setup], models: list[Any], seed: int, shape: tuple[int, int]
+) -> Solver[tuple[pd.DataFrame, str, int]]:
     scorers = []
     for setup, model in zip(setups.values(), models, strict=True):
         assert isinstance(setup.method, Alternating)
-        score = partial(selection.held_out_sums, setup.method, model["H"], seed, passes.shape[0])
+        score = partial(selection.held_out_sums, setup.method, model["H"], seed, shape[0])
         scorers.append(score)
-    weights, losses = selection.score_together(passes, scorers).T
-    errors = np.sqrt(2 * losses / np.maximum(weights * passes.shape[1], np.finfo(float).tiny))
+    weights, losses = yield from _sums(scorers, shape[0])
+    errors = np.sqrt(2 * losses / np.maximum(weights * shape[1], np.finfo(float).tiny))
     table = pd.DataFrame({"held_out_error": errors}, pd.Index(setups, name="k"))
     # On data with no noise, every k that is large enough errs by what the solver leaves.
     close = errors <= CLOSE_ENOUGH * errors.min() + 1e-3 * errors.max()
@@ -185,18 +207,17 @@ def _compare_factors(
 
 
 def _compare_clusters(
-    passes: Session,
     setups: dict[int, Setup],
     models: list[Any],
     sample: Sample,
     ks: list[int],
     seed: int,
-) -> tuple[pd.DataFrame, str, int]:
+) -> Solver[tuple[pd.DataFrame, str, int]]:
     methods = [setup.method for setup in setups.values()]
     centres = [model["centres"] for model in models]
     pairs = zip(methods, centres, strict=True)
     scorers = [partial(selection.cluster_sums, method, {"centres": c}) for method, c in pairs]
-    weights, objectives, sharpness = selection.score_together(passes, scorers).T
+    weights, objectives, sharpness = yield from _sums(scorers, setups[ks[0]].matrix.shape[0])
     table = pd.DataFrame(index=pd.Index(setups, name="k"))
     if not sharpness.any():
         table["inertia"], table["within_variance"] = objectives, objectives / weights

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import EVERY, DaskSource, Selection
+from mvca_dask._core.source import EVERY, Selection
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
 from mvca_dask._matrix.splitting import Opened, open_variable
@@ -165,7 +164,7 @@ def _load(opened: Opened, order: list[int]) -> Array:
     check_loadable(math.prod(data.shape) * data.dtype.itemsize, opened.description, "")
     rows, columns = (order[:1], order[1:]) if len(order) == 2 else (order, [])
     source = make_source(data, rows, columns, opened.description)
-    values = da.compute(source.array)[0] if isinstance(source, DaskSource) else source.read(EVERY)
+    values = source.read(EVERY)
     return np.ravel(values.toarray() if sp.issparse(values) else values)
 
 

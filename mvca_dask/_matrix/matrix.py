@@ -10,7 +10,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import AnySource, Selection
+from mvca_dask._core.source import Selection, Source
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
@@ -42,7 +42,7 @@ class Matrix:
     :func:`open_matrix` makes one, and every estimator takes one.
     """
 
-    def __init__(self, source: AnySource, samples: Axes, recipe: Recipe, origin: Origin) -> None:
+    def __init__(self, source: Source, samples: Axes, recipe: Recipe, origin: Origin) -> None:
         self._samples = samples
         self._recipe = recipe
         self._origin = origin

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.reduction import Needs, Reduction
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
-from mvca_dask._engine.session import Session
+from mvca_dask._engine.session import reduce_rows
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.aligned import apply_mask, column_values
 from mvca_dask._matrix.matrix import Matrix, recipe_of, revised, samples_of, selection_of
@@ -196,12 +197,11 @@ def _without_missing(matrix: Matrix, side: str) -> Matrix:
     dataset = Dataset(selection_of(matrix), rules={MAIN: Rule(missing=True)})
     needs = Needs(summary=n_columns, row=1 if selection_of(matrix).source.sparse else n_columns)
     phase = "finding missing values"
-    with Session(dataset, needs, cache=False) as passes:
-        if side == "columns":
-            keep = ~passes.fold(_columns_with_nan, operator.or_, phase=phase)
-        else:
-            packed = passes.fold(_rows_with_nan, operator.add, phase=phase)
-            keep = ~np.concatenate([np.unpackbits(bits, count=n).view(bool) for bits, n in packed])
+    if side == "columns":
+        keep = ~reduce_rows(dataset, Reduction(_columns_with_nan, operator.or_, phase=phase), needs)
+    else:
+        packed = reduce_rows(dataset, Reduction(_rows_with_nan, phase=phase), needs)
+        keep = ~np.concatenate([np.unpackbits(bits, count=n).view(bool) for bits, n in packed])
     if not keep.any():
         other = "columns" if side == "rows" else "rows"
         raise InputError(

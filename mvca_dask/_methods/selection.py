@@ -1,13 +1,12 @@
 """Choosing k: criteria for models that have converged on a sample, gathered in one pass."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
+import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Passes, State
+from mvca_dask._core.block import Array, Block, State
 from mvca_dask._kernels.tiles import dense, tiles
 from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
 from mvca_dask._methods.nmf.alternating import Alternating
@@ -19,13 +18,6 @@ N_FOLDS = 5
 # With more held-out rows than this, each hides one fold of its columns, not each fold in turn.
 MANY_ROWS = 20_000
 SILHOUETTE_ROWS = 2000
-
-Scorer = Callable[[Block], Array]
-
-
-def score_together(passes: Passes, scorers: Sequence[Scorer]) -> Array:
-    """Return a row of sums for each candidate."""
-    return np.asarray(passes.fold(partial(_score_all, scorers), operator.add, phase="comparing"))
 
 
 def cluster_sums(method: Method, model: State, block: Block) -> Array:
@@ -68,7 +60,9 @@ def silhouette(sample: Block, centres: Array, rng: np.random.Generator) -> float
     """Return the mean silhouette of some rows of the sample, or NaN for a single cluster."""
     some = sample.take(np.sort(rng.permutation(len(sample))[:SILHOUETTE_ROWS]))
     labels, counts = two_nearest(some.rows, centres)[0], some.counts
-    members = np.eye(len(centres))[labels] * counts[:, None]
+    # Clusters with none of these rows take no part, however many they are.
+    labels = np.unique(labels, return_inverse=True)[1]
+    members = sp.csr_array((counts, (np.arange(len(some)), labels)))
     sizes = members.sum(axis=0)
     if np.count_nonzero(sizes) < 2:
         return float("nan")
@@ -99,7 +93,3 @@ def elbow(ks: Sequence[int], left_over: Array, eligible: Sequence[int]) -> int:
     slopes = np.diff(np.log(np.maximum(left_over, floor))) / np.diff(ks)
     bends = dict(zip(ks[1:-1], np.diff(slopes), strict=True))
     return max(eligible, key=lambda k: bends.get(k, -np.inf))
-
-
-def _score_all(scorers: Sequence[Scorer], block: Block) -> Array:
-    return np.stack([scorer(block) for scorer in scorers])

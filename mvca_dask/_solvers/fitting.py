@@ -4,10 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mvca_dask._core.block import Passes, State, stack_blocks
-from mvca_dask._solvers.iteration import Run, Stopping, converge, iterate
+from mvca_dask._core.block import Block, State, stack_blocks
+from mvca_dask._core.combining import on, together
+from mvca_dask._core.reduction import Context, Solver
+from mvca_dask._solvers.iteration import Run, converge, iterate
 from mvca_dask._solvers.method import Method
+from mvca_dask._solvers.resuming import resume
 from mvca_dask._solvers.sampling import Sample, draw
+from mvca_dask._solvers.schedule import Schedule, Stopping
 
 N_MISFITS = 256
 # The worst rows get a second look if they hold this share of the objective, and the very worst
@@ -15,27 +19,6 @@ N_MISFITS = 256
 MISFIT_SHARE = 0.002
 MISFIT_RATIO = 10
 MOST_REPAIRS = 8
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """How long to work, and on how many rows at first."""
-
-    n_init: int
-    tol: float | None
-    max_iter: int
-    sample_size: int
-    change_tol: float | None = None
-
-    def on_sample(self, method: Method, whole: bool) -> Stopping:
-        for_whole, for_sample, _ = method.default_tols
-        if whole:
-            return Stopping(self.tol or for_whole, self.max_iter, self.change_tol)
-        return Stopping(min(self.tol or for_sample, for_sample), self.max_iter)
-
-    def on_all(self, method: Method, n_rows: int) -> Stopping:
-        default = method.default_tols[0 if n_rows <= self.sample_size else 2]
-        return Stopping(default if self.tol is None else self.tol, self.max_iter, self.change_tol)
 
 
 @dataclass(frozen=True)
@@ -47,70 +30,86 @@ class Rehearsal:
 
 
 def fit(
-    passes: Passes,
+    context: Context,
     method: Method,
     schedule: Schedule,
     rng: np.random.Generator,
     start: State | None = None,
-) -> Run:
+) -> Solver[Run]:
     """Fit from a given start by the textbook's steps, or else by way of a sample."""
-    stopping = schedule.on_all(method, passes.shape[0])
-    if (state := passes.resume()) is not None:
-        return iterate(passes, method, Run.from_state(state, passes, method), stopping, "iteration")
+    stopping = schedule.on_all(method.default_tols, context.shape[0])
+    if (state := (yield from resume(context))) is not None:
+        run = yield from Run.from_state(state, method)
+        return (yield from iterate(context, method, run, stopping, "iteration"))
     if start is not None:
-        return converge(passes, method, start, stopping, "iteration")
-    sample = draw(passes, schedule.sample_size, rng)
-    starts = method.starts(sample.block, rng, schedule.n_init)
-    if len(starts) == 1 and _starts_over(passes, method, schedule, sample):
-        return converge(passes, method, starts[0], stopping, "iteration")
-    best = rehearse(passes, method, schedule, sample, starts)
-    return finish(passes, method, schedule, sample, best)
+        return (yield from converge(context, method, start, stopping, "iteration"))
+    sample = yield from draw(context, schedule.sample_size, rng)
+    starts = yield from on(sample.block, method.find_starts(sample, rng, schedule))
+    if len(starts) == 1 and _starts_over(method, schedule, sample):
+        return (yield from converge(context, method, starts[0], stopping, "iteration"))
+    best = yield from rehearse(method, schedule, sample, starts)
+    return (yield from finish(context, method, schedule, sample, best))
 
 
 def rehearse(
-    passes: Passes, method: Method, schedule: Schedule, sample: Sample, starts: list[State]
-) -> Rehearsal:
-    """Converge every start on the sample, and return the best."""
-    stopping = schedule.on_sample(method, sample.whole)
+    method: Method, schedule: Schedule, sample: Sample, starts: list[State]
+) -> Solver[Rehearsal]:
+    """Converge every start on the sample, side by side where they fit, and return the best."""
+    stopping = schedule.on_sample(method.default_tols, sample.whole)
     best = None
-    for number, start in enumerate(starts, 1):
-        with passes.over(sample.block) as few:
-            run = converge(few, method, start, stopping, f"start {number} on a sample, iteration")
-        # Starts that reach one optimum differ by rounding, which must not choose among them.
-        if best is None or run.totals.objective < (1 - 1e-6) * best.run.totals.objective:
-            best = Rehearsal(start, run)
+    for first in range(0, len(starts), schedule.starts_at_once):
+        some = starts[first : first + schedule.starts_at_once]
+        # To the engine a new block is a new sample, so it frees what the starts before kept.
+        block = replace(sample.block)
+        solvers = (
+            _settle(method, start, block, sample.whole, stopping, "starts on a sample, iteration")
+            for start in some
+        )
+        runs = yield from on(block, together(solvers, len(block)))
+        for start, run in zip(some, runs, strict=True):
+            # Starts that reach one optimum differ by rounding, which must not choose among them.
+            if best is None or run.totals.objective < (1 - 1e-6) * best.run.totals.objective:
+                best = Rehearsal(start, run)
     assert best is not None
     return best
 
 
 def finish(
-    passes: Passes, method: Method, schedule: Schedule, sample: Sample, best: Rehearsal
-) -> Run:
+    context: Context, method: Method, schedule: Schedule, sample: Sample, best: Rehearsal
+) -> Solver[Run]:
     """Carry a rehearsed model to convergence on all the rows."""
-    stopping = schedule.on_all(method, passes.shape[0])
-    if _starts_over(passes, method, schedule, sample):
-        return converge(passes, method, best.start, stopping, "iteration")
+    stopping = schedule.on_all(method.default_tols, context.shape[0])
+    if _starts_over(method, schedule, sample):
+        return (yield from converge(context, method, best.start, stopping, "iteration"))
     if sample.whole:
+        context.save(best.run.to_state, force=True)
         return best.run
     n_misfits = max(1, min(N_MISFITS, schedule.sample_size // 8))
     model = best.run.model
-    run = Run(model, method.evaluate(passes, model, "checking the sample's model", n_misfits))
-    if (repaired := _repaired(passes, method, schedule, sample, run)) is not None:
-        totals = method.evaluate(passes, repaired, "checking the repaired model")
+    run = Run(model, (yield from method.evaluate(model, "checking the sample's model", n_misfits)))
+    if (repaired := (yield from _repaired(method, schedule, sample, run))) is not None:
+        totals = yield from method.evaluate(repaired, "checking the repaired model")
         if totals.objective < run.totals.objective:
             run = Run(repaired, totals)
-    return iterate(passes, method, run, stopping, "iteration")
+    return (yield from iterate(context, method, run, stopping, "iteration"))
 
 
-def _starts_over(passes: Passes, method: Method, schedule: Schedule, sample: Sample) -> bool:
+def _settle(
+    method: Method, model: State, sample: Block, whole: bool, stopping: Stopping, phase: str
+) -> Solver[Run]:
+    """Converge a model on the sample that the caller runs this over."""
+    model, history, converged = yield from method.approach(model, sample, whole, stopping)
+    run = Run(model, (yield from method.evaluate(model, f"{phase} 0")), history, converged)
+    history[-1:] = [run.totals.objective] * bool(history)
+    return (yield from iterate(Context.of(sample), method, run, stopping, phase))
+
+
+def _starts_over(method: Method, schedule: Schedule, sample: Sample) -> bool:
     """Whether the iterations that count must be real passes from the start itself."""
-    exact = schedule.tol == 0 or passes.checkpointed
-    return not method.learns_from_sample or (sample.whole and exact)
+    return not method.learns_from_sample or (sample.whole and schedule.tol == 0)
 
 
-def _repaired(
-    passes: Passes, method: Method, schedule: Schedule, sample: Sample, run: Run
-) -> State | None:
+def _repaired(method: Method, schedule: Schedule, sample: Sample, run: Run) -> Solver[State | None]:
     """Return a better model if the rows fitted worst show something that the sample missed."""
     totals, misfits = run.totals, run.totals.misfits
     assert misfits is not None
@@ -122,15 +121,18 @@ def _repaired(
     counts = sample.block.counts
     drawn = replace(sample.block, weights=counts * (totals.weight / counts.sum()))
     enlarged = stack_blocks([drawn, misfits.block])
-    stopping = schedule.on_sample(method, whole=False)
-    with passes.over(enlarged) as few:
-        best = converge(few, method, run.model, stopping, "with the worst rows, iteration")
-        for _ in range(MOST_REPAIRS):
-            start = method.repair(best.model, enlarged, misfits.block)
-            if start is None:
-                break
-            trial = converge(few, method, start, stopping, "repairing, iteration")
-            if trial.totals.objective > (1 - MISFIT_SHARE / 4) * best.totals.objective:
-                break
-            best = trial
+    stopping = schedule.on_sample(method.default_tols, whole=False)
+
+    def settled(model: State, phase: str) -> Solver[Run]:
+        return on(enlarged, _settle(method, model, enlarged, False, stopping, phase))
+
+    best = yield from settled(run.model, "with the worst rows, iteration")
+    for _ in range(MOST_REPAIRS):
+        start = method.repair(best.model, enlarged, misfits.block)
+        if start is None:
+            break
+        trial = yield from settled(start, "repairing, iteration")
+        if trial.totals.objective > (1 - MISFIT_SHARE / 4) * best.totals.objective:
+            break
+        best = trial
     return best.model

@@ -1,6 +1,5 @@
 """What an iterative method must say: how to start, summarise a block, and update its model."""
 
-import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,8 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mvca_dask._core.block import Array, Block, Passes, State
-from mvca_dask._solvers.sampling import Misfits, no_weight
+from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.combining import immediately
+from mvca_dask._core.reduction import Context, Reduction, Solver
+from mvca_dask._solvers.sampling import Misfits, Sample, no_weight
+from mvca_dask._solvers.schedule import Schedule, Stopping, Tolerances
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,7 @@ class Method(ABC):
 
     #: Whether a model that has converged on a sample is a good start for all the rows.
     learns_from_sample: ClassVar[bool] = True
-    #: The default bound on the objective's relative change, for rows that the driver holds
-    #: whole, for a sample of them, and for passes over more rows than that.
-    default_tols: ClassVar[tuple[float, float, float]] = (1e-7, 1e-5, 1e-4)
+    default_tols: ClassVar[Tolerances] = Tolerances(1e-7, 1e-5, 1e-4)
 
     @abstractmethod
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
@@ -55,8 +55,29 @@ class Method(ABC):
         """Summarise a block. If `costs` is given, also fill it with each row's own cost."""
 
     @abstractmethod
-    def update(self, model: State, totals: Totals, passes: Passes) -> State:
+    def update(self, model: State, totals: Totals) -> State:
         """Return the next model."""
+
+    # The rest is optional. A solver among them may make passes of its own.
+
+    def find_starts(
+        self, sample: Sample, rng: np.random.Generator, schedule: Schedule
+    ) -> Solver[list[State]]:
+        """Like `starts`. Its passes go over the sample."""
+        return immediately(self.starts(sample.block, rng, schedule.n_init))
+
+    def approach(
+        self, model: State, sample: Block, whole: bool, stopping: Stopping
+    ) -> Solver[tuple[State, list[float], bool]]:
+        """Improve a model by a way that only rows at hand allow. Its passes go over the sample.
+
+        Return it, the objective after each iteration, and whether that has converged.
+        """
+        return immediately((model, [], False))
+
+    def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
+        """Like `update`, where the totals are those of all the rows."""
+        return immediately(self.update(model, totals))
 
     def extrapolate(self, model: State, before: State, stride: float) -> State | None:
         """Return a bolder model along the last step, if the method gains from momentum."""
@@ -66,16 +87,16 @@ class Method(ABC):
         """Return a model whose least useful part is given over to rows that it fits badly."""
         return None
 
-    def evaluate(self, passes: Passes, model: State, phase: str, n_misfits: int = 0) -> Totals:
+    def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
         """Make one pass."""
         summarise = partial(summarise_block, self, model, n_misfits)
-        totals: Totals = passes.fold(summarise, operator.add, phase=phase)
+        totals: Totals = yield Reduction(summarise, phase=phase)
         if totals.weight == 0:
             raise no_weight()
         return totals
 
-    def worst_rows(self, passes: Passes, model: State, count: int) -> Misfits:
-        misfits = self.evaluate(passes, model, "finding the worst rows", count).misfits
+    def worst_rows(self, model: State, count: int) -> Solver[Misfits]:
+        misfits = (yield from self.evaluate(model, "finding the worst rows", count)).misfits
         assert misfits is not None
         return misfits
 

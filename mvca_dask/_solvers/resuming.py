@@ -1,12 +1,21 @@
-"""A 64-bit fingerprint of a dataset's values that does not depend on how it is cut or stored."""
+"""Resuming from a checkpoint, which knows its data by values alone, however they are stored."""
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Rows
+from mvca_dask._core.block import Array, Block, Rows, State
+from mvca_dask._core.reduction import Context, Reduction, Solver
 
 VALUES_AT_ONCE = 2**16
 ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def resume(context: Context) -> Solver[State | None]:
+    """Return the state of an interrupted run of this fit, if there is one."""
+    if context.checkpoint is None:
+        return None
+    digest = yield Reduction(digest_block, add_digests, phase="identifying the data")
+    return context.checkpoint.open(f"{context.shape[0]}x{context.shape[1]}-{digest:016x}")
 
 
 def digest_block(block: Block) -> int:

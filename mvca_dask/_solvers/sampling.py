@@ -1,13 +1,13 @@
 """Random rows, drawn by their index in the matrix so that chunking does not change the draw."""
 
-import operator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from mvca_dask._core.block import Array, Block, Passes, stack_blocks
+from mvca_dask._core.block import Array, Block, stack_blocks
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.reduction import Context, Reduction, Solver
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ def uniform_by_index(index: Array, seed: int) -> Array:
     return np.asarray(((bits >> np.uint64(11)) + np.uint64(1)) * 2.0**-53)
 
 
-def draw(passes: Passes, size: int, rng: np.random.Generator) -> Sample:
+def draw(context: Context, size: int, rng: np.random.Generator) -> Solver[Sample]:
     """Draw rows without replacement, in one pass, or two if they have weights."""
-    n_rows = passes.shape[0]
+    n_rows = context.shape[0]
     threshold = 0.0
     if size >= n_rows:
         index = np.arange(n_rows)
-    elif not passes.weighted:
+    elif not context.weighted:
         index = np.sort(rng.choice(n_rows, size, replace=False, shuffle=False))
     else:
         # Priority sampling: keep the largest of weight/uniform, and count each row as at least
         # the first priority left out. Sums over the sample are then unbiased.
-        index, priorities = passes.fold(
+        index, priorities = yield Reduction(
             partial(_priorities, size + 1, int(rng.integers(2**63))),
             partial(_merge_priorities, size + 1),
             phase="weighing rows",
@@ -57,7 +57,7 @@ def draw(passes: Passes, size: int, rng: np.random.Generator) -> Sample:
         index = np.sort(index[priorities > threshold])
         if not len(index):
             raise no_weight()
-    block = stack_blocks(passes.fold(partial(_pick, index), operator.add, phase="sampling"))
+    block = stack_blocks((yield Reduction(partial(_pick, index), phase="sampling")))
     if block.weights is not None:
         if not block.weights.any():
             raise no_weight()

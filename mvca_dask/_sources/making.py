@@ -14,7 +14,8 @@ from dask.utils import format_bytes
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._core.source import EVERY, AnySource, DaskSource, MemorySource
+from mvca_dask._core.source import EVERY, Source
+from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.compressed import Compressed, canonical
 from mvca_dask._sources.flat import FlatSource
 from mvca_dask._sources.stored import Stored
@@ -23,7 +24,7 @@ from mvca_dask._sources.whole import LoadedArray, LoadedCsr, Whole
 
 def make_source(
     data: Any, rows: Sequence[int], columns: Sequence[int], name: str, remedy: str = ""
-) -> AnySource:
+) -> Source:
     """Return data with the given axes as its rows and columns.
 
     `remedy` is the command that converts it, in case it is too large to load.
@@ -102,7 +103,7 @@ def _dask_source(array: da.Array, order: tuple[int, ...], shape: tuple[int, ...]
     transpose = order == (1, 0)
     to_rows = partial(_sparse_block, transpose=transpose)
     blocks = da.blockwise(to_rows, "ji" if transpose else "ij", array, "ij", meta=meta)
-    return DaskSource(blocks, sparse=True, entries_per_row=density * shape[1])
+    return DaskSource(blocks, entries_per_row=density * shape[1])
 
 
 def _density(array: da.Array) -> float | None:

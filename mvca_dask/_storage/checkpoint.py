@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import fsspec
 import numpy as np
@@ -43,6 +43,12 @@ class Checkpoint:
         with self._explaining("write"):
             self._files, self._folder = fsspec.url_to_fs(path)
             self._files.makedirs(self._folder, exist_ok=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
 
     def open(self, data: str) -> State | None:
         """Return the newest whole state, provided that it is of this fit to the same data."""

@@ -5,19 +5,17 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
-import scipy.sparse as sp
 from dask.utils import format_bytes
 
 from mvca_dask._core.block import Rows
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._core.source import EVERY, DaskSource
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.splitting import Features, Opened, feature_axes, open_variable, split_axes
 from mvca_dask._sources.compressed import Compressed, CsrSource, canonical
@@ -147,7 +145,7 @@ def _sparse_strips(
     source = make_source(data, order[:-1], order[-1:], "The source")
     if isinstance(source, CsrSource):
         return source.strips(0, source.shape[0])
-    if isinstance(source, DaskSource):
-        bands = source.array.to_delayed()
-        return (canonical(sp.hstack(da.compute(*b))) for b in bands) if source.sparse else None
-    return iter([source.read(EVERY)])
+    if not source.sparse:
+        return None
+    bounds = [*source.cuts(1 if source.computed else source.shape[0]).starts, source.shape[0]]
+    return (canonical(source.read(slice(*span))) for span in pairwise(bounds))

@@ -1,6 +1,5 @@
 """What a picture needs of many rows, found in passes: their extent, labels and density."""
 
-import operator
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -11,11 +10,12 @@ from typing import Any
 import numpy as np
 from dask.base import is_dask_collection
 
-from mvca_dask._core.block import Array, Block, Needs
+from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.reduction import Needs, Reduction
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
-from mvca_dask._engine.session import Session
+from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.matrix import Matrix, selection_of
@@ -65,7 +65,7 @@ class Cloud:
             numbers, names = _numbered(labels)
             sides[LABELS] = open_aligned(numbers, matrix, LABELS, n_columns=1)
         rules = dict.fromkeys((MAIN, LABELS), Rule(missing=True))
-        return cls(Dataset(selection, sides=sides, rules=rules), names)
+        return cls(Dataset(selection, aligned=sides, rules=rules), names)
 
     def points(self) -> tuple[Array, Array, Key]:
         """Return every row, its entry in the key, and the key."""
@@ -92,8 +92,7 @@ class Cloud:
 
     def _pass(self, summarise: Any, needs: Needs, phase: str) -> Any:
         needs = replace(needs, row=64 + 32 * self.dataset.selection.shape[1])
-        with Session(self.dataset, needs, name="plot", cache=False) as passes:
-            return passes.fold(summarise, operator.add, phase=phase)
+        return reduce_rows(self.dataset, Reduction(summarise, phase=phase), needs, "plot")
 
 
 def survey_labels(labels: Any) -> tuple[Survey, Key]:

@@ -1,4 +1,3 @@
-import operator
 import os
 
 import dask
@@ -8,13 +7,15 @@ import pytest
 import scipy.sparse as sp
 
 from mvca_dask import BudgetError, InputError
-from mvca_dask._core.block import EVERY, Needs
-from mvca_dask._core.source import DaskSource, MemorySource, Selection, Source
+from mvca_dask._core.block import EVERY
+from mvca_dask._core.reduction import Needs, Reduction
+from mvca_dask._core.source import Selection, Source
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.mapping import map_rows
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Session
 from mvca_dask._solvers.resuming import add_digests, digest_block
+from mvca_dask._sources.arrays import DaskSource, MemorySource
 
 X = np.random.default_rng(0).random((6000, 40))
 
@@ -44,14 +45,14 @@ def total(passes, **options):
     def weighted_sum(block):
         return block.rows.T @ (block.counts * np.arange(block.start, block.stop))
 
-    return passes.fold(weighted_sum, operator.add, phase="summing", **options)
+    return passes.run(Reduction(weighted_sum, phase="summing", **options))
 
 
 SOURCES = {
     "memory": lambda: MemorySource(X),
     "csr": lambda: MemorySource(sp.csr_array(X)),
     "dask": lambda: DaskSource(da.from_array(X, chunks=((0, 700, 0, 2299, 3000, 1), (33, 7)))),
-    "dask csr": lambda: DaskSource(da.from_array(X, (500, 25)).map_blocks(sp.csr_array), True, 40),
+    "dask csr": lambda: DaskSource(da.from_array(X, (500, 25)).map_blocks(sp.csr_array), 40),
 }
 
 
@@ -80,7 +81,10 @@ def test_blocks_carry_their_rows_weights_and_place(kind, scheduler):
 def test_a_chunk_is_decoded_once_a_pass(grid, tmp_path):
     source = CountingSource(X, grid)
     settings = {"mvca.memory": "1MB", "temporary-directory": str(tmp_path)}
-    with dask.config.set(settings), Session(Dataset(Selection(source)), Needs(), cache=False) as p:
+    with (
+        dask.config.set(settings),
+        Session(Dataset(Selection(source)), Needs(), rereads=False) as p,
+    ):
         np.testing.assert_allclose(total(p), X.T @ np.arange(len(X)))
         assert (source.decoded == 1).all()
         np.testing.assert_allclose(total(p, columns=slice(4, 9)), X.T[4:9] @ np.arange(len(X)))
@@ -97,7 +101,7 @@ def test_blocks_that_fit_are_not_read_again(memory, rereads):
 
 
 def test_passing_read_errors_are_retried_a_bounded_number_of_times(monkeypatch):
-    monkeypatch.setattr("mvca_dask._engine.reading.RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr("mvca_dask._sources.retrying.PAUSES", (0, 0))
     with Session(Dataset(Selection(CountingSource(X[:9], (9, 40), 2))), Needs()) as passes:
         np.testing.assert_allclose(total(passes), X[:9].T @ np.arange(9))
     with Session(Dataset(Selection(CountingSource(X[:9], (9, 40), 3))), Needs()) as passes:
@@ -117,7 +121,7 @@ def test_sparse_blocks_are_sized_by_their_entries():
     crowded = sp.vstack([sp.csr_array((50_000, 40)), sp.csr_array(X)], format="csr")
     with dask.config.set({"mvca.memory": "2MB"}):
         plan = make_plan(Dataset(Selection(MemorySource(crowded))), Needs())
-    assert np.diff(crowded.indptr[plan.bounds]).max() * 12 <= plan.block_bytes
+    assert np.diff(crowded.indptr[[*plan.cuts.starts, -1]]).max() * 12 <= plan.block_bytes
 
 
 @pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
@@ -135,7 +139,7 @@ def test_a_bad_value_is_named_by_its_place_in_the_source(container, value, name)
 def test_the_digest_follows_the_values_alone():
     def digest(source):
         with Session(Dataset(Selection(source)), Needs()) as passes:
-            return passes.fold(digest_block, add_digests, phase="identifying")
+            return passes.run(Reduction(digest_block, add_digests))
 
     assert len({digest(make()) for make in SOURCES.values()}) == 1
     assert digest(MemorySource(X[::-1])) != digest(MemorySource(X))

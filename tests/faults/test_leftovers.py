@@ -17,7 +17,7 @@ import zarr
 from distributed import Client, SchedulerPlugin
 
 import mvca_dask as md
-from mvca_dask._engine import cache as shelf
+from mvca_dask._engine import cache
 from tests.faults.harness import (
     FITS,
     START,
@@ -31,7 +31,7 @@ from tests.faults.harness import (
 
 
 def held_on_worker(dask_worker):
-    return len(dask_worker.data) + len(shelf._shelves)
+    return len(dask_worker.data) + len(cache._caches)
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def assert_nothing_left(expendable, scratch):
         wait_until(lambda: not expendable.cluster.scheduler.tasks)
         wait_until(lambda: not any(expendable.run(held_on_worker).values()))
         assert not expendable.futures
-        assert not shelf._shelves
+        assert not cache._caches
         assert not list(scratch.rglob("mvca-*"))
 
     return check

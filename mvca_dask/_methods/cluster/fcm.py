@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Passes, State, view_rows
+from mvca_dask._core.block import Array, Block, State, view_rows
 from mvca_dask._kernels.sparse_products import SparseSums
 from mvca_dask._methods.cluster.centres import CentreMethod
 from mvca_dask._methods.cluster.distances import distance_tiles, two_nearest
@@ -36,7 +36,7 @@ class FuzzyMethod(CentreMethod):
         change = self._change(model, block) if "before" in model else np.inf
         return Totals(float(block.counts @ costs), sums, change)
 
-    def update(self, model: State, totals: Totals, passes: Passes) -> State:
+    def update(self, model: State, totals: Totals) -> State:
         weights = totals.sums["weights"][:, None]
         centres = model["centres"] + totals.sums["offsets"] / np.where(weights > 0, weights, np.inf)
         return {"centres": centres, **({"before": model["centres"]} if self.tracks_change else {})}

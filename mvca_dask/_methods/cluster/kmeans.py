@@ -1,12 +1,12 @@
 """k-means. The cosine form takes rows of unit length, and keeps its centres so."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Passes, Rows, State
+from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.reduction import Context, Solver
 from mvca_dask._kernels.sparse_products import sums_by_label
 from mvca_dask._kernels.tiles import dense, squared_lengths, unit_rows
 from mvca_dask._methods.cluster.centres import CentreMethod
@@ -38,13 +38,16 @@ class KMeansMethod(CentreMethod):
             block.memo.put(key, state, state.nbytes)
         return totals
 
-    def update(self, model: State, totals: Totals, passes: Passes) -> State:
+    def update(self, model: State, totals: Totals) -> State:
+        return self._means(model["centres"].copy(), totals.sums["weights"], totals.sums["offsets"])
+
+    def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
         centres = model["centres"].copy()
         weights, offsets = totals.sums["weights"].copy(), totals.sums["offsets"].copy()
         empty = np.flatnonzero(weights == 0)
         if len(empty) and totals.objective > 0:
             # An empty cluster takes over the row that is farthest from its centre.
-            far = self.worst_rows(passes, model, len(empty)).block
+            far = (yield from self.worst_rows(model, len(empty))).block
             owners, distances, _ = two_nearest(far.rows, centres)
             for cluster, row, count, owner, distance in zip(
                 empty, dense(far.rows), far.counts, owners, distances, strict=False
@@ -53,6 +56,9 @@ class KMeansMethod(CentreMethod):
                     weights[owner] -= count
                     offsets[owner] -= count * (row - centres[owner])
                     centres[cluster] = row
+        return self._means(centres, weights, offsets)
+
+    def _means(self, centres: Array, weights: Array, offsets: Array) -> State:
         filled = weights > 0
         centres[filled] += offsets[filled] / weights[filled, None]
         return {"centres": unit_rows(centres) if self.cosine else centres}
@@ -76,8 +82,12 @@ def distances_to(centres: Array, block: Block) -> Array:
     return np.sqrt(squared_distances(block.rows, centres))
 
 
-def scaled_to_unit(prepare: Callable[[Rows], Rows] | None, rows: Rows) -> Rows:
-    return unit_rows(rows if prepare is None else prepare(rows))
+def on_unit_sphere(block: Block) -> Block:
+    """Scale rows to unit length. A row of zeros has no angle, and gets a weight of zero."""
+    rows = block.rows
+    filled = rows.count_nonzero(axis=1) > 0 if sp.issparse(rows) else rows.any(axis=1)
+    weights = block.weights if filled.all() else filled * block.counts
+    return replace(block, rows=unit_rows(rows), weights=weights)
 
 
 def _summarise_sparse(centres: Array, block: Block, costs: Array | None) -> Totals:

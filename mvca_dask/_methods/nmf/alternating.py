@@ -5,13 +5,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from mvca_dask._core.block import Array, Block, Passes, State
+from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.reduction import Context, Solver
 from mvca_dask._kernels.tiles import dense, squared_lengths, unit_rows
 from mvca_dask._methods.nmf import starts
 from mvca_dask._methods.nmf.divergence import Divergence
 from mvca_dask._methods.nmf.objective import GIVEN_W, Objective, penalty
 from mvca_dask._methods.nmf.squares import Squares
 from mvca_dask._solvers.method import Method, Totals
+from mvca_dask._solvers.schedule import Tolerances
 
 Loss = Squares | Divergence
 MOST_REFITS = 100
@@ -26,7 +28,7 @@ class Alternating(Method):
     prior: Array | None = None
     fixed: tuple[int, ...] = ()
 
-    default_tols: ClassVar[tuple[float, float, float]] = (1e-6, 1e-5, 1e-4)
+    default_tols: ClassVar[Tolerances] = Tolerances(1e-6, 1e-5, 1e-4)
 
     @property
     def free(self) -> Array:
@@ -84,14 +86,17 @@ class Alternating(Method):
         sums = {**loss.sums, "usage": usage, "error": error}
         return Totals(float(error + penalties), sums, floor=loss.floor * weight / len(block))
 
-    def update(self, model: State, totals: Totals, passes: Passes) -> State:
-        H = self.next_components(model["H"], totals, exact=True)
+    def update(self, model: State, totals: Totals) -> State:
+        return {"H": self.next_components(model["H"], totals, exact=True)}
+
+    def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
+        H = self.update(model, totals)["H"]
         idle = np.flatnonzero((totals.sums["usage"] == 0) & self.free)
         if len(idle) and not self.objective.penalised:
             # No row uses these, so nothing is lost by trying them on the rows fitted worst.
             H[idle] = model["H"][idle]
             if totals.objective > totals.floor:
-                worst = self.worst_rows(passes, model, len(idle)).block
+                worst = (yield from self.worst_rows(model, len(idle))).block
                 H[idle[: len(worst)]] = self._from_rows(worst, H)
         return {"H": H}
 
@@ -143,7 +148,7 @@ class Alternating(Method):
             ]
         return [{"H": H} for H in found]
 
-    def with_unweighted_columns(self, passes: Passes, model: State, totals: Totals) -> Array:
+    def with_unweighted_columns(self, model: State, totals: Totals) -> Solver[Array]:
         """Return H with its columns of weight zero, which W does not depend on, fitted to W."""
         H, weights = model["H"].copy(), self.objective.feature_weight
         if weights is None or weights.all() or not self.free.any():
@@ -154,7 +159,7 @@ class Alternating(Method):
             return H
         H[idle] = np.maximum(H[idle], 1e-3 * H.mean())
         for _ in range(MOST_REFITS):
-            totals = self.evaluate(passes, {**model, "H": H}, "columns of weight zero")
+            totals = yield from self.evaluate({**model, "H": H}, "columns of weight zero")
             before, H[idle] = H[idle], self.next_components(H, totals, exact=True)[idle]
             if np.abs(H[idle] - before).max() <= 1e-6 * before.max():
                 break

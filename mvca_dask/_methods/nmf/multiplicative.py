@@ -6,19 +6,20 @@ the trail is also all that a checkpoint or a lazy W needs.
 """
 
 import math
-import operator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from mvca_dask._core.block import Array, Block, Passes, State
+from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.reduction import Context, Reduction, Solver
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.objective import GIVEN_W
 from mvca_dask._solvers.method import Totals
 from mvca_dask._solvers.sampling import uniform_by_index
+from mvca_dask._solvers.schedule import Tolerances
 
 # Past this size, a trail that is larger than W gives way to W itself, the *base* of a new trail.
 LONG_TRAIL = 2**22
@@ -32,7 +33,7 @@ def first_model(H: Array, seed: int) -> State:
 @dataclass(frozen=True)
 class Multiplicative(Alternating):
     learns_from_sample: ClassVar[bool] = False
-    default_tols: ClassVar[tuple[float, float, float]] = (1e-5, 1e-4, 1e-4)
+    default_tols: ClassVar[Tolerances] = Tolerances(1e-5, 1e-4, 1e-4)
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
         if GIVEN_W in sample.sides:
@@ -43,11 +44,11 @@ class Multiplicative(Alternating):
             found = [self._drawn(sample, rng, attempt) for attempt in range(count)]
         return [first_model(H, int(rng.integers(2**63))) for H in found]
 
-    def evaluate(self, passes: Passes, model: State, phase: str, n_misfits: int = 0) -> Totals:
+    def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
         present = {name: array for name, array in model.items() if name not in PAST}
-        totals = super().evaluate(passes, present, phase, n_misfits)
+        totals = yield from super().evaluate(present, phase, n_misfits)
         if math.isnan(totals.objective):
-            totals = super().evaluate(passes, model, "recovering W", n_misfits)
+            totals = yield from super().evaluate(model, "recovering W", n_misfits)
         return totals
 
     def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
@@ -60,10 +61,10 @@ class Multiplicative(Alternating):
             block.memo.put_step(int(model["step"]) + 1, stepped)
         return totals
 
-    def update(self, model: State, totals: Totals, passes: Passes) -> State:
+    def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
         H, trail = model["H"], model["trail"]
-        if trail.nbytes > max(LONG_TRAIL, 8 * passes.shape[0] * len(H)):
-            model, trail = {**model, "base": self.gather(passes, model)}, trail[:0]
+        if trail.nbytes > max(LONG_TRAIL, 8 * context.shape[0] * len(H)):
+            model, trail = {**model, "base": (yield from self.gather(model))}, trail[:0]
         return {
             **model,
             "H": self.next_components(H, totals, exact=False),
@@ -74,17 +75,17 @@ class Multiplicative(Alternating):
     def extrapolate(self, model: State, before: State, stride: float) -> State | None:
         return None
 
-    def with_unweighted_columns(self, passes: Passes, model: State, totals: Totals) -> Array:
+    def with_unweighted_columns(self, model: State, totals: Totals) -> Solver[Array]:
         weights = self.objective.feature_weight
         if weights is not None and not weights.all():
             # The sums at hand are those of the next W.
             model = {**model, "final": np.array(True)}
-            totals = self.evaluate(passes, model, "columns of weight zero")
-        return super().with_unweighted_columns(passes, model, totals)
+            totals = yield from self.evaluate(model, "columns of weight zero")
+        return (yield from super().with_unweighted_columns(model, totals))
 
-    def gather(self, passes: Passes, model: State) -> Array:
+    def gather(self, model: State) -> Solver[Array]:
         """Return all of W."""
-        parts = passes.fold(partial(_listed, self, model), operator.add, phase="gathering W")
+        parts = yield Reduction(partial(_listed, self, model), phase="gathering W")
         return np.concatenate(parts)
 
     def iterated(self, model: State, block: Block) -> Array | None:

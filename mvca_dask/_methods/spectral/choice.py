@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from mvca_dask._core.block import Needs, Passes
+from mvca_dask._core.reduction import Context, Needs, Solver
 from mvca_dask._methods.spectral import krylov, tall, wide
 from mvca_dask._methods.spectral.problem import Problem, Solution
 
@@ -15,10 +15,10 @@ MOST_SLABS = 32
 
 
 @dataclass(frozen=True)
-class Solver:
+class Candidate:
     name: str
     needs: Needs
-    solve: Callable[[Passes], Solution]
+    solve: Callable[[Context], Solver[Solution]]
 
 
 def candidates(
@@ -31,19 +31,19 @@ def candidates(
     tol: float,
     max_iter: int,
     seed: int,
-) -> list[Solver]:
+) -> list[Candidate]:
     """Return the solvers to try, best first. The first that fits the budget is the one to use."""
     n_rows, n_columns = shape
     n_slabs = min(int(matrix_bytes // (budget / 8)) + 1, n_columns)
     limits = krylov.limits(n_columns, problem, budget, tol, max_iter)
     solvers = {
-        "tall": Solver("tall", tall.needs(n_columns), partial(tall.solve, problem=problem)),
-        "wide": Solver(
+        "tall": Candidate("tall", tall.needs(n_columns), partial(tall.solve, problem=problem)),
+        "wide": Candidate(
             "wide",
             wide.needs(shape, problem.count or problem.most // 2, int(matrix_bytes / n_slabs)),
             partial(wide.solve, problem=problem, n_slabs=n_slabs),
         ),
-        "krylov": Solver(
+        "krylov": Candidate(
             "krylov",
             krylov.needs(n_columns, limits),
             partial(krylov.solve, problem=problem, limits=limits, seed=seed),

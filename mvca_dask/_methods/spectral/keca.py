@@ -8,7 +8,8 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Passes, Rows
+from mvca_dask._core.block import Array, Block, Rows
+from mvca_dask._core.reduction import Reduction, Solver
 from mvca_dask._kernels.tiles import dense, squared_lengths, tiles, unit_rows
 from mvca_dask._methods.spectral import tall
 from mvca_dask._methods.spectral.moments import Moments, full_moments
@@ -56,9 +57,9 @@ def whitening(among_landmarks: Array) -> tuple[Array, float]:
     return vectors[:, positive] / np.sqrt(values[positive]), float(negative_share)
 
 
-def solve(passes: Passes, kernel: Kernel, whitener: Array, problem: Problem) -> Solution:
+def solve(kernel: Kernel, whitener: Array, problem: Problem) -> Solver[Solution]:
     summarise = partial(_feature_moments, kernel, whitener)
-    return tall.from_moments(passes.fold(summarise, operator.add, phase="accumulating"), problem)
+    return tall.from_moments((yield Reduction(summarise, phase="accumulating")), problem)
 
 
 def _feature_moments(kernel: Kernel, whitener: Array, block: Block) -> Moments:

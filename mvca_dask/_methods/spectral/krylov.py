@@ -7,18 +7,19 @@ the Ritz vectors' mean vector values sum to ‖m‖² exactly. What the pairs th
 hold of that sum bounds the value of every axis not yet seen, which is MVCA's proof.
 """
 
-import operator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Needs, Passes, State
+from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.reduction import Context, Needs, Reduction, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, tile_rows, tiles
 from mvca_dask._methods.spectral import eigen
 from mvca_dask._methods.spectral.moments import column_moments
 from mvca_dask._methods.spectral.problem import Columns, Eigenpairs, Problem, Solution, signed
+from mvca_dask._solvers.resuming import resume
 
 LARGEST_BASIS = 1024
 # Residuals are relative to their own eigenvalue, or to this share of the variance if that is more.
@@ -116,22 +117,22 @@ class _Basis:
         return block
 
 
-def solve(passes: Passes, problem: Problem, limits: Limits, seed: int) -> Solution:
-    n_columns = passes.shape[1]
+def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solver[Solution]:
+    n_columns = context.shape[1]
     basis = _Basis(limits.basis, n_columns)
-    if (state := passes.resume()) is not None:
+    if (state := (yield from resume(context))) is not None:
         columns = Columns(float(state["weight"]), state["mean"], state["variance"])
         step, seed = int(state["step"]), int(state["seed"])
         basis.extend(state.pop("vectors"), state.pop("images"))
     else:
-        columns = passes.fold(column_moments, operator.add, phase="column means").columns()
+        columns = (yield Reduction(column_moments, phase="column means")).columns()
         step = 0
     spreads, mean = problem.spreads(columns), problem.origin_to_mean(columns)
 
-    def grow(block: Array) -> None:
+    def grow(block: Array) -> Solver[None]:
         vectors = np.ascontiguousarray((block / spreads).T)
         summarise = partial(_multiply, columns.mean, vectors)
-        images = passes.fold(summarise, operator.add, phase=f"Krylov step {step + 1}")
+        images = yield Reduction(summarise, phase=f"Krylov step {step + 1}")
         basis.extend(block, images.T / (columns.weight * spreads))
 
     def snapshot() -> State:
@@ -144,10 +145,10 @@ def solve(passes: Passes, problem: Problem, limits: Limits, seed: int) -> Soluti
         start = np.random.default_rng(seed).standard_normal((n_columns, limits.block))
         if mean.any():
             start[:, 0] = mean
-        grow(np.linalg.qr(start)[0].T)
+        yield from grow(np.linalg.qr(start)[0].T)
         step = 1
     while True:
-        passes.save(snapshot)
+        context.save(snapshot)
         in_basis = np.zeros(len(basis))
         in_basis[0] = basis.vectors[0] @ mean
         pairs = eigen.of_covariance(basis.projected, in_basis)
@@ -161,9 +162,9 @@ def solve(passes: Passes, problem: Problem, limits: Limits, seed: int) -> Soluti
             n_kept = max(n_converged + limits.block, (limits.basis + n_converged) // 2)
             basis.shrink(pairs.vectors[: min(n_kept, limits.basis - limits.block - 1)])
         rng = np.random.default_rng([seed, step])
-        grow(basis.orthonormal(block[: n_columns - len(basis)], rng))
+        yield from grow(basis.orthonormal(block[: n_columns - len(basis)], rng))
         step += 1
-    passes.save(snapshot, force=True)
+    context.save(snapshot, force=True)
 
     n_known = min(max(n_converged, problem.count or 1), problem.most)
     chosen, _ = problem.choose(_leading(pairs, n_known), columns)

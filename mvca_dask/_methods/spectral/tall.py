@@ -1,11 +1,10 @@
 """The d×d matrix, accumulated in one pass."""
 
-import operator
 from functools import partial
 
 import numpy as np
 
-from mvca_dask._core.block import Needs, Passes
+from mvca_dask._core.reduction import Context, Needs, Reduction, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._methods.spectral import eigen
 from mvca_dask._methods.spectral.moments import Moments, full_moments, product_rows
@@ -26,14 +25,14 @@ def needs(n_columns: int) -> Needs:
     )
 
 
-def solve(passes: Passes, problem: Problem) -> Solution:
-    n_rows, n_columns = passes.shape
+def solve(context: Context, problem: Problem) -> Solver[Solution]:
+    n_rows, n_columns = context.shape
     n_accurate = None
     if n_rows * n_columns**2 > LARGE_PRODUCT and not problem.scaled:
         # MVCA may keep any axis, and a share may reach any.
         n_accurate = n_columns if problem.by_mean else problem.count or n_columns
     summarise = partial(full_moments, n_accurate)
-    return from_moments(passes.fold(summarise, operator.add, phase="accumulating"), problem)
+    return from_moments((yield Reduction(summarise, phase="accumulating")), problem)
 
 
 def from_moments(moments: Moments, problem: Problem) -> Solution:

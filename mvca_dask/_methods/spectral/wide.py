@@ -4,7 +4,6 @@ Let A be the mean row above the centred rows, each of those times √(w/Σw). Th
 correlation matrix, AAᵀ has its eigenvalues, and Aᵀ takes the one's eigenvectors to the other's.
 """
 
-import operator
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +11,8 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Needs, Passes, stack_blocks
+from mvca_dask._core.block import Array, Block, stack_blocks
+from mvca_dask._core.reduction import Context, Needs, Reduction, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, tile_rows, tiles, with_values
 from mvca_dask._methods.spectral import eigen
 from mvca_dask._methods.spectral.moments import column_moments
@@ -31,17 +31,16 @@ def needs(shape: tuple[int, int], n_axes: int, slab_bytes: int) -> Needs:
     )
 
 
-def solve(passes: Passes, problem: Problem, n_slabs: int) -> Solution:
-    n_rows, n_columns = passes.shape
+def solve(context: Context, problem: Problem, n_slabs: int) -> Solver[Solution]:
+    n_rows, n_columns = context.shape
     gram = np.zeros((n_rows + 1, n_rows + 1))
     parts = []
     for number, slab in enumerate(tiles(n_columns, -(-n_columns // n_slabs)), 1):
-        part, product = passes.fold(
+        part, product = yield Reduction(
             _keep,
-            operator.add,
             phase=f"columns {number} of {n_slabs}",
             finish=partial(_slab_gram, problem),
-            **({} if n_slabs == 1 else {"columns": slab}),
+            columns=None if n_slabs == 1 else slab,
         )
         parts.append(part)
         gram += product
@@ -57,7 +56,7 @@ def solve(passes: Passes, problem: Problem, n_slabs: int) -> Solution:
     residuals = eigen.residuals(gram, vectors, values) / (pairs.values[0] or 1)
 
     summarise = partial(_combine_rows, vectors[:, 1:] / np.sqrt(columns.weight), columns.mean)
-    axes = passes.fold(summarise, operator.add, phase="forming the axes") / problem.spreads(columns)
+    axes = (yield Reduction(summarise, phase="forming the axes")) / problem.spreads(columns)
     axes += np.outer(vectors[:, 0], problem.origin_to_mean(columns))
     # An eigenvalue of zero leaves its axis open: QR completes the others to an orthonormal set.
     axes[values <= 1e-14 * np.trace(gram[1:, 1:])] = 0

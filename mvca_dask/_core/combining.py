@@ -1,0 +1,157 @@
+"""Solvers made of other solvers: side by side, over a sample, or with their passes counted."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any, Generic
+
+from mvca_dask._core.block import Block
+from mvca_dask._core.reduction import Needs, Reduction, Solver, T
+
+_numbers = itertools.count()
+
+
+def once(reduction: Reduction) -> Solver[Any]:
+    return (yield reduction)
+
+
+def immediately(result: T) -> Solver[T]:
+    """Return a solver that needs no pass."""
+    yield from ()
+    return result
+
+
+def each(function: Callable[[Any], T], items: Sequence[Any]) -> Solver[list[T]]:
+    """Call a function with each item on the driver's threads. It need not pickle, nor be pure."""
+    return once(Reduction(lambda item: [function(item)], items=items)) if items else immediately([])
+
+
+def drive(solver: Solver[T], run: Callable[[Reduction], Any]) -> T:
+    """Run a solver to its end, given a function that makes one pass."""
+    with closing(solver):
+        running = _Running(solver)
+        while running.wanted is not None:
+            running.send(run(running.wanted))
+    return running.result
+
+
+def amended(solver: Solver[T], amend: Callable[[Reduction], Reduction]) -> Solver[T]:
+    """Change each of a solver's passes."""
+    with closing(solver):
+        running = _Running(solver)
+        while running.wanted is not None:
+            running.send((yield amend(running.wanted)))
+    return running.result
+
+
+def on(sample: Block, solver: Solver[T], needs: Needs | None = None) -> Solver[T]:
+    """Run a solver over rows that the driver holds. Its passes then read nothing."""
+
+    def moved(reduction: Reduction) -> Reduction:
+        if not reduction.reads:
+            return reduction
+        return replace(reduction, sample=sample, needs=needs)
+
+    return amended(solver, moved)
+
+
+def counted(solver: Solver[T], n_rows: int) -> Solver[tuple[T, int]]:
+    """Return a solver's result, and how many times it read the matrix."""
+    n_read = 0
+
+    def count(reduction: Reduction) -> Reduction:
+        nonlocal n_read
+        if reduction.reads:
+            n_read += n_rows if reduction.rows is None else len(reduction.rows)
+        return reduction
+
+    result = yield from amended(solver, count)
+    return result, math.ceil(n_read / n_rows)
+
+
+def together(solvers: Iterable[Solver[T]], n_rows: int) -> Solver[list[T]]:
+    """Run solvers side by side, so that one read of the matrix serves them all."""
+    with ExitStack() as stack:
+        everyone = [_Running(stack.enter_context(closing(solver))) for solver in solvers]
+        while wanted := {one: one.wanted for one in everyone if one.wanted is not None}:
+            # Work that reads nothing goes first, so that whoever is ready to read waits for it.
+            lead = min(wanted, key=lambda one: (wanted[one].reads, one.rows_left(n_rows).start))
+            if wanted[lead].items is not None:
+                lead.send((yield wanted[lead]))
+                continue
+            sharing, rows = _sharing_with(lead, wanted, n_rows)
+            summaries = yield replace(
+                wanted[lead],
+                summarise=partial(_summarise_all, {s.name: wanted[s].summarise for s in sharing}),
+                merge=partial(_merge_all, [wanted[one].merge for one in sharing]),
+                finish=None,
+                rows=None if len(rows) == n_rows else rows,
+            )
+            for one in sharing:
+                one.add(summaries.pop(0), rows.stop, n_rows)
+    return [one.result for one in everyone]
+
+
+class _Running(Generic[T]):
+    """A solver, the pass that it waits for, and as much of that pass as has been made."""
+
+    result: T
+
+    def __init__(self, solver: Solver[T]) -> None:
+        self._solver = solver
+        self.name = str(next(_numbers))
+        self.send(None)
+
+    def send(self, result: Any) -> None:
+        self.wanted: Reduction | None = None
+        self._summary: Any = None
+        self._reached: int | None = None
+        try:
+            self.wanted = self._solver.send(result)
+        except StopIteration as end:
+            self.result = end.value
+
+    def rows_left(self, n_rows: int) -> range:
+        assert self.wanted is not None
+        rows = self.wanted.rows or range(n_rows)
+        return range(self._reached or rows.start, rows.stop)
+
+    def add(self, summary: Any, stop: int, n_rows: int) -> None:
+        """Take the summary of the rows before `stop`, and go on if that ends the pass."""
+        assert self.wanted is not None
+        if self._reached is not None:
+            summary = self.wanted.merge(self._summary, summary)
+        if stop < self.rows_left(n_rows).stop:
+            self._summary, self._reached = summary, stop
+        else:
+            self.send(summary if self.wanted.finish is None else self.wanted.finish(summary))
+
+
+def _sharing_with(
+    lead: _Running[T], wanted: dict[_Running[T], Reduction], n_rows: int
+) -> tuple[list[_Running[T]], range]:
+    """Return the solvers that want the same rows next, and how far all of them do."""
+    first, start = wanted[lead], lead.rows_left(n_rows).start
+    left = {
+        one: one.rows_left(n_rows)
+        for one, its in wanted.items()
+        if its.sample is first.sample and its.items is None and its.columns == first.columns
+    }
+    stop = min(rows.stop if rows.start == start else rows.start for rows in left.values())
+    return [one for one, rows in left.items() if rows.start == start], range(start, stop)
+
+
+def _summarise_all(functions: dict[str, Callable[[Block], Any]], block: Block) -> list[Any]:
+    return [
+        summarise(replace(block, memo=block.memo and block.memo.scoped(name)))
+        for name, summarise in functions.items()
+    ]
+
+
+def _merge_all(
+    functions: Sequence[Callable[[Any, Any], Any]], first: list[Any], second: list[Any]
+) -> list[Any]:
+    return [merge(*pair) for merge, *pair in zip(functions, first, second, strict=True)]

@@ -1,0 +1,106 @@
+"""A pass as a value, and solvers: generators that yield passes and are sent their results."""
+
+import operator
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
+
+from mvca_dask._core.block import Block, State
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The memory that a method takes besides its blocks, in bytes."""
+
+    #: Held while one block is summarised: its summary, copies of the model, and scratch.
+    task: int = 0
+    #: One summary.
+    summary: int = 0
+    #: For each row of a block at work: its results and temporaries.
+    row: int = 0
+    #: Held by the driver: the model, a sample, a basis.
+    driver: int = 0
+    #: What takes this memory, and how to take less, for the message that refuses a job.
+    advice: str = ""
+    #: Whether rows leave state behind that is costly to lose, so that tasks should not move.
+    sticky: bool = False
+
+    def __add__(self, other: "Needs") -> "Needs":
+        """Return the needs of two solvers that share their reads, and take turns at a block."""
+        return Needs(
+            max(self.task + other.summary, other.task + self.summary),
+            self.summary + other.summary,
+            max(self.row, other.row),
+            self.driver + other.driver,
+            self.advice,
+            self.sticky or other.sticky,
+        )
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """One pass: summarise every block, merge the summaries in row order, and finish.
+
+    The functions must pickle and leave their arguments alone, since a task may run twice.
+    """
+
+    summarise: Callable[[Block], Any]
+    merge: Callable[[Any, Any], Any] = operator.add
+    #: Applied to the last summary where it lies.
+    finish: Callable[[Any], Any] | None = None
+    #: What the progress display says meanwhile.
+    phase: str = "pass"
+    objective: float | None = None
+    #: The part of the matrix to read, if not all.
+    rows: range | None = None
+    columns: slice | None = None
+    #: Rows that the driver holds, to go over instead of the matrix, and what that takes if it
+    #: is not what the fit was planned for.
+    sample: Block | None = None
+    needs: Needs | None = None
+    #: Anything else that the driver holds, for `summarise` to take in place of blocks.
+    items: Sequence[Any] | None = None
+
+    @property
+    def reads(self) -> bool:
+        return self.sample is None and self.items is None
+
+
+Solver: TypeAlias = Generator[Reduction, Any, T]
+
+
+class Checkpoint(Protocol):
+    """Where a fit keeps its state. It is the fit's alone while it is entered."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def open(self, data: str) -> State | None:
+        """Return the newest state, provided that it is of this fit to the data so identified."""
+
+    def due(self) -> bool:
+        """Whether enough work has been done since the last save to be worth another."""
+
+    def save(self, state: State) -> None: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a solver knows before it reads."""
+
+    shape: tuple[int, int]
+    #: Whether the rows have sample weights.
+    weighted: bool = False
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def of(cls, sample: Block) -> "Context":
+        return cls(sample.rows.shape, sample.weights is not None)
+
+    def save(self, state: Callable[[], State], *, force: bool = False) -> None:
+        """Checkpoint the state, unless that was done a moment ago or no folder was given."""
+        if self.checkpoint is not None and (force or self.checkpoint.due()):
+            self.checkpoint.save(state())

@@ -1,0 +1,42 @@
+"""How long an iterative fit works, and on how many rows at first."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Tolerances(NamedTuple):
+    """A method's default bounds on the objective's relative change."""
+
+    #: Where the sample holds every row, where it does not, and for the passes that follow.
+    whole: float
+    sample: float
+    passes: float
+
+
+@dataclass(frozen=True)
+class Stopping:
+    #: Bounds the objective's relative change. At 0, every iteration is made.
+    tol: float
+    max_iter: int
+    #: If given, bounds `Totals.change` instead.
+    change_tol: float | None = None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    n_init: int
+    tol: float | None
+    max_iter: int
+    sample_size: int
+    change_tol: float | None = None
+    #: How many starts the budget holds side by side.
+    starts_at_once: int = 1
+
+    def on_sample(self, defaults: Tolerances, whole: bool) -> Stopping:
+        if whole:
+            return Stopping(self.tol or defaults.whole, self.max_iter, self.change_tol)
+        return Stopping(min(self.tol or defaults.sample, defaults.sample), self.max_iter)
+
+    def on_all(self, defaults: Tolerances, n_rows: int) -> Stopping:
+        default = defaults.whole if n_rows <= self.sample_size else defaults.passes
+        return Stopping(default if self.tol is None else self.tol, self.max_iter, self.change_tol)
