@@ -46,7 +46,7 @@ class Reader:
         main = self.dataset.selection
         # A row that is scaled as a whole must be read as a whole.
         narrow = columns is not None and not (main.source.sparse or main.in_memory)
-        narrow = narrow and main.prepare is main.columns is self.dataset.adapt is None
+        narrow = narrow and main.columns is None and not (main.prepare or self.dataset.adapt)
         reading = _Reading(self, batch, inputs, cache, (narrow and columns) or EVERY)
         first_kept = batch.first_kept
         for span in pairwise(batch.bounds):

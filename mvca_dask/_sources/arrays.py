@@ -75,7 +75,7 @@ class DaskSource(Source):
         return dict(optimize(self.array)[0].__dask_graph__())
 
     def inputs(self, start: int, stop: int) -> tuple[Any, ...]:
-        bands = self.array.__dask_keys__()[_bands(self._edges, start, stop)]
+        bands: Any = self.array.__dask_keys__()[_bands(self._edges, start, stop)]
         return tuple(TaskRef(key) for band in bands for key in band)
 
     def detached(self) -> Source:
