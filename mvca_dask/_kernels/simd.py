@@ -1,35 +1,41 @@
-"""Lanes: a few floats that a kernel treats as one value, held in the CPU's vector registers.
+"""SIMD vectors: a few floats that a kernel treats as one value, held in the CPU's registers.
 
-LLVM vectorises long loops by itself, but not the short ones over a row's components. It splits
-lanes into whatever registers the CPU has. Lanes take + − × ÷ with each other and with numbers.
+LLVM vectorises long loops by itself, but not the short ones over a row's components. It splits a
+vector into whatever registers the CPU has. Vectors take + − × ÷ with each other and with numbers.
 Nothing here checks bounds, and nothing works outside a kernel.
 """
 
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+#: The width of an array for `load_row` is a multiple of this.
+ROW_MULTIPLE = 8
 _FLAGS = ("contract", "nsz")
 
 
 class _Vector(types.Type):
     def __init__(self, dtype: Any, count: int) -> None:
         self.dtype, self.count = dtype, count
-        super().__init__(f"Lanes({dtype}, {count})")
+        # Across a branch, LLVM breaks a vector into single numbers unless its length is a power of
+        # two. So a value is an array of parts that have such a length.
+        self.part = count & -count
+        super().__init__(f"Vector({dtype}, {count})")
 
 
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: _Vector) -> None:
-        element = manager.lookup(lanes.dtype).get_value_type()
-        vector = ir.VectorType(element, lanes.count)
-        super().__init__(manager, lanes, vector)  # type: ignore[no-untyped-call]
+    def __init__(self, manager: Any, kind: _Vector) -> None:
+        part = ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.part)
+        parts = ir.ArrayType(part, kind.count // kind.part)
+        super().__init__(manager, kind, parts)  # type: ignore[no-untyped-call]
 
 
 def loader(count: int) -> Callable[..., Any]:
@@ -39,28 +45,62 @@ def loader(count: int) -> Callable[..., Any]:
     """
 
     def load(_: Any, array: Any, row: Any, column: Any) -> Any:
-        lanes = _Vector(array.dtype, count)
+        kind = _Vector(array.dtype, count)
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             address = _address(context, builder, signature, arguments)
-            if array.ndim == 1:
-                return _as_lanes(context, builder, builder.load(address), array.dtype, lanes)
-            vector = context.get_value_type(lanes)
-            return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
+            if array.ndim == 2:
+                return _read(context, builder, address, kind)
+            value = builder.load(address)
+            return cgutils.pack_array(builder, _parts(context, builder, value, array.dtype, kind))
 
-        return (lanes(array, types.intp, types.intp), emit) if array.layout == "C" else None
+        return (kind(array, types.intp, types.intp), emit) if array.layout == "C" else None
 
     return intrinsic(load)
 
 
-def _store(_: Any, array: Any, row: Any, column: Any, lanes: Any) -> Any:
+def width_of(array: Any) -> tuple[int, ...]:
+    """Return an array's width for `load_row`, as a value whose type tells it to the compiler."""
+    return (0,) * (array.shape[1] // ROW_MULTIPLE)
+
+
+def _load_row(_: Any, array: Any, row: Any, width: Any) -> Any:
+    kind = _Vector(array.dtype, ROW_MULTIPLE * len(width))
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = context.make_array(array)(context, builder, arguments[0]).data
+        offset = builder.mul(arguments[1], arguments[1].type(kind.count))
+        return _read(context, builder, builder.gep(values, [offset]), kind)
+
+    return (kind(array, types.intp, width), emit) if array.layout == "C" else None
+
+
+def _read(context: Any, builder: Any, address: Any, kind: _Vector) -> Any:
+    pointer = builder.bitcast(address, context.get_value_type(kind).as_pointer())
+    return builder.load(pointer, align=1)
+
+
+def _store(_: Any, array: Any, row: Any, column: Any, kind: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, vector = _address(context, builder, signature, arguments), arguments[3]
         builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=1)
         return context.get_dummy_value()
 
-    fits = (array.layout, array.ndim, array.dtype) == ("C", 2, lanes.dtype)
-    return (types.none(array, types.intp, types.intp, lanes), emit) if fits else None
+    fits = (array.layout, array.ndim, array.dtype) == ("C", 2, kind.dtype)
+    return (types.none(array, types.intp, types.intp, kind), emit) if fits else None
+
+
+def _total(_: Any, kind: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        add = partial(builder.fadd, flags=_FLAGS)
+        vector = reduce(add, cgutils.unpack_tuple(builder, arguments[0]))
+        while half := vector.type.count // 2:
+            places = ir.VectorType(ir.IntType(32), half)
+            halves = (places(list(range(first, first + half))) for first in (0, half))
+            vector = add(*(builder.shuffle_vector(vector, vector, some) for some in halves))
+        return builder.extract_element(vector, ir.IntType(32)(0))
+
+    return kind.dtype(kind), emit
 
 
 def _prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
@@ -85,31 +125,36 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(array.data, [offset])
 
 
-def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, lanes: _Vector) -> Any:
-    if kind == lanes:
-        return value
-    blank, index = context.get_value_type(lanes)(ir.Undefined), ir.IntType(32)
-    first = builder.insert_element(blank, context.cast(builder, value, kind, lanes.dtype), index(0))
-    return builder.shuffle_vector(first, blank, ir.VectorType(index, lanes.count)(None))
+def _parts(context: Any, builder: Any, value: Any, given: Any, kind: _Vector) -> list[Any]:
+    """Return the parts of a vector, or of one that repeats a number."""
+    if given == kind:
+        return list(cgutils.unpack_tuple(builder, value))
+    parts, index = context.get_value_type(kind), ir.IntType(32)
+    blank = parts.element(ir.Undefined)
+    first = builder.insert_element(blank, context.cast(builder, value, given, kind.dtype), index(0))
+    return parts.count * [
+        builder.shuffle_vector(first, blank, ir.VectorType(index, kind.part)(None))
+    ]
 
 
 def _common(*kinds: Any) -> Any:
-    """Return the one type of lanes among numbers, or None."""
+    """Return the one type of vector among numbers, or None."""
     others = {kind for kind in kinds if not isinstance(kind, types.Number)}
     return others.pop() if len(others) == 1 and isinstance(next(iter(others)), _Vector) else None
 
 
-def _lane_by_lane(operation: Callable[..., Any]) -> Callable[..., Any]:
+def _elementwise(operation: Callable[..., Any]) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pairs = zip(arguments, signature.args, strict=True)
-        lanes = signature.return_type
-        return operation(builder, *(_as_lanes(context, builder, *pair, lanes) for pair in pairs))
+        operands = [_parts(context, builder, *pair, signature.return_type) for pair in pairs]
+        results = [operation(builder, *parts) for parts in zip(*operands, strict=True)]
+        return cgutils.pack_array(builder, results)
 
     return emit
 
 
 def _arithmetic(instruction: str, *functions: Any) -> None:
-    emit = _lane_by_lane(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=_FLAGS))
+    emit = _elementwise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=_FLAGS))
     for function in functions:
         type_callable(function)(lambda _: lambda first, second: _common(first, second))
         for kinds in ((_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)):
@@ -120,32 +165,32 @@ def _if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     def choose(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", a, b), c, d)
 
-    lanes = _common(left, right, then, otherwise)
-    return lanes and (lanes(left, right, then, otherwise), _lane_by_lane(choose))
+    kind = _common(left, right, then, otherwise)
+    return kind and (kind(left, right, then, otherwise), _elementwise(choose))
 
 
-def _call(name: str, lanes: _Vector, builder: Any, vector: Any) -> Any:
-    name = f"llvm.{name}.v{lanes.count}f{lanes.dtype.bitwidth}"
+def _call(name: str, kind: _Vector, builder: Any, vector: Any) -> Any:
+    name = f"llvm.{name}.v{kind.part}f{kind.dtype.bitwidth}"
     shape = ir.FunctionType(vector.type, [vector.type])
     return builder.call(builder.module.declare_intrinsic(name, (), shape), [vector])
 
 
-def _sqrt(_: Any, lanes: Any) -> Any:
-    return lanes(lanes), _lane_by_lane(partial(_call, "sqrt", lanes))
+def _sqrt(_: Any, kind: Any) -> Any:
+    return kind(kind), _elementwise(partial(_call, "sqrt", kind))
 
 
-def _power(_: Any, lanes: Any, exponent: Any) -> Any:
+def _power(_: Any, kind: Any, exponent: Any) -> Any:
     """x^p = 2^(p·log₂x). Both steps take the power of two from the bits, and the rest by series."""
-    narrow = lanes.dtype.bitwidth == 32
+    narrow = kind.dtype.bitwidth == 32
     fraction_bits, bias, log_terms, exp_terms = (23, 127, 5, 8) if narrow else (52, 1023, 11, 14)
-    integers = ir.VectorType(ir.IntType(lanes.dtype.bitwidth), lanes.count)
+    integers = ir.VectorType(ir.IntType(kind.dtype.bitwidth), kind.part)
 
     def raised(builder: Any, x: Any, p: Any) -> Any:
         def real(value: float) -> Any:
-            return x.type([float(value)] * lanes.count)
+            return x.type([float(value)] * kind.part)
 
         def whole(value: int) -> Any:
-            return integers([value] * lanes.count)
+            return integers([value] * kind.part)
 
         def series(z: Any, terms: list[float]) -> Any:
             total = real(terms[-1])
@@ -160,7 +205,7 @@ def _power(_: Any, lanes: Any, exponent: Any) -> Any:
         z = builder.fdiv(builder.fsub(f, real(1)), builder.fadd(f, real(1)))
         odd = series(builder.fmul(z, z), [2 / (2 * n + 1) / math.log(2) for n in range(log_terms)])
         y = builder.fmul(p, builder.fadd(builder.sitofp(e, x.type), builder.fmul(z, odd)))
-        n = _call("rint", lanes, builder, y)
+        n = _call("rint", kind, builder, y)
         terms = [math.log(2) ** n / math.factorial(n) for n in range(exp_terms)]
         scale = builder.shl(builder.add(builder.fptosi(n, integers), whole(bias)), place)
         result = builder.fmul(series(builder.fsub(y, n), terms), builder.bitcast(scale, x.type))
@@ -170,19 +215,23 @@ def _power(_: Any, lanes: Any, exponent: Any) -> Any:
         )
         return builder.select(normal, result, real(0))
 
-    return lanes(lanes, exponent), _lane_by_lane(raised)
+    return kind(kind, exponent), _elementwise(raised)
 
 
 _arithmetic("fadd", operator.add, operator.iadd)
 _arithmetic("fsub", operator.sub, operator.isub)
 _arithmetic("fmul", operator.mul, operator.imul)
 _arithmetic("fdiv", operator.truediv)
-#: ``store(array, row, column, lanes)``
+#: ``load_row(array, row, width_of(array))`` gives a whole row. Each width is compiled anew.
+load_row: Callable[..., Any] = intrinsic(_load_row)
+#: ``total(vector)`` is the sum of its elements.
+total: Callable[..., Any] = intrinsic(_total)
+#: ``store(array, row, column, vector)``
 store: Callable[..., None] = intrinsic(_store)
 #: ``prefetch(array, row, column)`` asks for a cache line ahead of its use.
 prefetch: Callable[..., None] = intrinsic(_prefetch)
-#: ``if_less(left, right, then, otherwise)``, lane by lane.
+#: ``if_less(left, right, then, otherwise)``, element by element.
 if_less: Callable[..., Any] = intrinsic(_if_less)
 sqrt: Callable[..., Any] = intrinsic(_sqrt)
-#: ``power(lanes, number)``, for results of at most 1. It is 0 where either is subnormal.
+#: ``power(vector, number)``, for results of at most 1. It is 0 where either is subnormal.
 power: Callable[..., Any] = intrinsic(_power)
