@@ -2,14 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
-
-import numpy as np
-
-from mvca_dask._core.block import Array
 
 MISSING = frozenset(("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "?"))
-_TRUTH = {"false": 0.0, "true": 1.0}
+TRUTH = {"false": 0.0, "true": 1.0}
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -31,7 +26,9 @@ def is_missing(cell: str) -> bool:
 def is_number(cell: str) -> bool:
     """Return whether a cell is a number with either decimal mark, or a truth value."""
     cell = cell.strip()
-    return cell.lower() in _TRUTH or any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
+    return (
+        bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell)) or cell.lower() in TRUTH
+    )
 
 
 def is_word(cell: str) -> bool:
@@ -47,29 +44,13 @@ def to_number(cell: str, decimal: str) -> float | None:
     if is_missing(cell):
         return math.nan
     if (match := _NUMBER[decimal].fullmatch(cell.strip())) is None:
-        return _TRUTH.get(cell.strip().lower())
+        return TRUTH.get(cell.strip().lower())
     plain = match[0].replace(match["mark"], "") if match["mark"] else match[0]
     return float(plain.replace(decimal, ".").replace("−", "-"))
 
 
-def plain_numbers(cells: Sequence[str], decimal: str) -> Array | None:
-    """Convert cells at once, or return None if any needs `to_number`."""
-    text = "\n".join(cells)
-    # Python would read the name 1_2 as twelve.
-    if "_" in text or (decimal == "," and "." in text):
-        return None
-    plain = cells if decimal == "." else text.replace(",", ".").split("\n")
-    try:
-        return np.array(plain, np.float64) if len(plain) == len(cells) else None
-    except ValueError:
-        return None
-
-
-def proven_decimal(cells: Iterable[str]) -> str | None:
-    """Return the decimal mark of the first cell that is a number with only one of the two."""
-    for cell in cells:
-        if "." in cell or "," in cell:
-            marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell.strip())]
-            if len(marks) == 1:
-                return marks[0]
-    return None
+def decimal_marks(cell: str) -> str:
+    """Return the decimal marks with which a cell is a number, if it has a point or a comma."""
+    if "." not in cell and "," not in cell:
+        return ""
+    return "".join(mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell.strip()))

@@ -9,7 +9,7 @@ import re
 import shlex
 import statistics
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,8 +28,8 @@ _SKIP = "count the lines above the table with `skip_rows` (--skip-rows)"
 
 
 @dataclass(frozen=True)
-class Layout:
-    first_line: int
+class Structure:
+    first_row: Row
     width: int
     #: The header's cells, or the columns' positions if there is none.
     labels: tuple[str, ...]
@@ -39,7 +39,7 @@ class Layout:
     margin: int
 
 
-def find_layout(file: TextFile, options: ReadOptions) -> Layout:
+def find_structure(file: TextFile, options: ReadOptions) -> Structure:
     rows = _head(file)
     later = rows[len(rows) // 2 :]
     width = statistics.mode(len(row.cells) for row in later)
@@ -64,11 +64,12 @@ def find_layout(file: TextFile, options: ReadOptions) -> Layout:
 
     headings = [_cell(first, p).removeprefix("# ") if has_header else "" for p in range(width)]
     labels = [heading or str(position) for position, heading in enumerate(headings)]
-    numeric = [_is_numeric(_column(body, position)) for position in range(width)]
+    numeric = _numeric(body, width)
     source = str(file.path)
     if options.row_names is None and margin not in dropped_positions(labels, options, source):
         cells = _column(body, margin)
-        if _holds_names(file, cells, unnamed=has_header and headings[margin] in ("", "Unnamed: 0")):
+        unnamed = has_header and headings[margin] in ("", "Unnamed: 0")
+        if _holds_names(file, cells, numeric=numeric[margin], unnamed=unnamed):
             options = replace(options, row_names=margin)
         elif _holds_identifiers(headings[margin], cells):
             if headings[margin] not in options.dropped_before:
@@ -79,7 +80,7 @@ def find_layout(file: TextFile, options: ReadOptions) -> Layout:
                 )
             options = replace(options, row_names=margin)
     options = replace(options, dropped_before=(*options.dropped_before, *labels[:margin]))
-    if not any(numeric):
+    if not any(numeric[:width]):
         raise InputError(
             f"{source} has only columns that are not numbers, such as {_cell(body[0], margin)!r}. "
             f"If {file.delimiter!r} does not separate its cells, give `delimiter` (--delimiter)."
@@ -88,18 +89,17 @@ def find_layout(file: TextFile, options: ReadOptions) -> Layout:
     if not has_header:
         # Without names, a position would pick out some other column of another table.
         roles = replace(roles, dropped=())
-    return Layout(body[0].line, width, tuple(labels), has_header, roles, margin)
+    return Structure(body[0], width, tuple(labels), has_header, roles, margin)
 
 
 def _head(file: TextFile) -> list[Row]:
     head, n_cells = [], 0
-    with closing(file.rows()) as rows:
-        for row in itertools.islice(rows, _HEAD_ROWS.stop):
-            head.append(row)
-            n_cells += len(row.cells)
-            if n_cells > _HEAD_CELLS and len(head) in _HEAD_ROWS:
-                break
-    if not _filled(head):
+    for row in itertools.islice(file.rows(), _HEAD_ROWS.stop):
+        head.append(row)
+        n_cells += len(row.cells)
+        if n_cells > _HEAD_CELLS and len(head) in _HEAD_ROWS:
+            break
+    if not any(any(row.cells) for row in head):
         raise InputError(f"{file.path} has no rows.")
     return head
 
@@ -114,12 +114,14 @@ def _column(rows: Sequence[Row], position: int) -> list[str]:
 
 def _filled(rows: Sequence[Row]) -> list[int]:
     """Return the positions at which some row has something."""
-    return sorted({p for row in rows for p, cell in enumerate(row.cells) if cell.strip()})
+    columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
+    return [position for position, cells in enumerate(columns) if any(map(str.strip, cells))]
 
 
-def _is_numeric(cells: Sequence[str]) -> bool:
+def _numeric(rows: Sequence[Row], width: int) -> list[bool]:
     """A column with any number is numeric, so that a stray word in it is reported."""
-    return any(map(is_number, cells)) or all(map(is_missing, cells))
+    columns = itertools.zip_longest(*(row.cells for row in rows), [""] * width, fillvalue="")
+    return [any(map(is_number, cells)) or all(map(is_missing, cells)) for cells in columns]
 
 
 def _is_text(row: Row) -> bool:
@@ -129,12 +131,12 @@ def _is_text(row: Row) -> bool:
 def _top(rows: Sequence[Row], later: Sequence[Row], width: int) -> int:
     """Climb from the first full row of numbers, up to a header or to just below a title."""
     columns = _filled(later) or [0]
-    numeric = [p for p in columns if _is_numeric(_column(later, p))]
+    numeric = _numeric(later, width)
     full = (i for i, row in enumerate(rows) if len(row.cells) == width and not _is_text(row))
     top = next(full, 0)
     while top:
         row = rows[top - 1]
-        words = any(is_word(_cell(row, position)) for position in numeric)
+        words = any(is_word(_cell(row, position)) for position in columns if numeric[position])
         lone = len(columns) > 1 and _filled([row])[-1:] <= columns[:1]
         # A name with no values beside it may be a row of data.
         title = (lone and (words or len(row.cells) < width)) or abs(len(row.cells) - width) > 1
@@ -175,7 +177,8 @@ def _is_header(file: TextFile, first: Row, rest: Sequence[Row], columns: range) 
     corner, *others = (_cell(first, position) for position in columns)
     if not corner and others == [str(count) for count in range(len(others))] != []:
         return True  # As pandas saves an array.
-    numeric = [p for p in columns if _is_numeric(_column(rest or [first], p))] or list(columns)
+    flags = _numeric(rest or [first], columns.stop)
+    numeric = [position for position in columns if flags[position]] or list(columns)
     cells = [_cell(first, position) for position in numeric]
     words, numbers = list(filter(is_word, cells)), list(filter(is_number, cells))
     markers = all(map(is_quantity, words)) or len(set(words)) == 1 < len(words)
@@ -197,30 +200,40 @@ def _is_header(file: TextFile, first: Row, rest: Sequence[Row], columns: range) 
 
 def _stands_out(first: Row, rest: Sequence[Row], numeric: Sequence[int]) -> bool:
     """Return whether the first row alone looks like years, wavenumbers or 0, 1, 2."""
-
-    def values(row: Row) -> Array:
-        cells = [_cell(row, position).replace(",", ".") for position in numeric]
-        try:
-            return np.nan_to_num(np.array(cells, np.float64), posinf=0, neginf=0)
-        except ValueError:
-            return np.zeros(len(cells))
-
-    def traits(row: Row) -> tuple[bool, ...]:
-        """Whether it runs one way; does so evenly; does so for long; holds only whole numbers."""
-        steps = np.diff(values(row))
-        rising = len(steps) > 0 and bool((steps > 0).all())
-        ordered = rising or (len(steps) > 2 and bool((steps < 0).all()))
-        even = ordered and len(steps) > 1 and np.allclose(steps, steps[0])
-        whole = all(_cell(row, position).isdigit() for position in numeric)
-        return ordered, even, ordered and len(steps) > 6, whole
-
-    if not rest:
+    values = _values([first], numeric)[0]
+    if not rest or not _ordered(values):
         return False
-    found = np.array([traits(row) for row in (first, *rest)])
-    unique = found[0] & ~found[1:].any(axis=0)
-    largest = max(abs(values(row)).max() for row in rest)
-    towering = 0 < largest < values(first).min() / 10
-    return bool(found[0, 0] and (unique[1:].any() or towering))
+    others = _values(rest, numeric)
+    whole = [all(_cell(row, p).isdigit() for p in numeric) for row in (first, *rest)]
+    return any(_signs_of_labels(values, others, 1e-5)) or (whole[0] and not any(whole[1:]))
+
+
+def _signs_of_labels(values: Array, others: Array, unevenness: float) -> tuple[bool, ...]:
+    """Whether only this ordered row steps evenly; is in order for so long; is so large."""
+
+    def even(row: Array) -> bool:
+        return len(row) > 2 and np.allclose(np.diff(row), row[1] - row[0], rtol=unevenness)
+
+    ordered = list(filter(_ordered, others))
+    return (
+        even(values) and not any(map(even, ordered)),
+        len(values) > 7 and not ordered,
+        0 < abs(others).max() < values.min() / 10,
+    )
+
+
+def _ordered(values: Array) -> bool:
+    steps = np.diff(values)
+    return bool((len(steps) > 0 and steps.min() > 0) or (len(steps) > 2 and steps.max() < 0))
+
+
+def _values(rows: Sequence[Row], positions: Sequence[int]) -> Array:
+    """Return the rows' numbers, or zeros for a row that holds anything else."""
+    values = np.zeros((len(rows), len(positions)))
+    for target, row in zip(values, rows, strict=True):
+        with suppress(ValueError, IndexError):
+            target[:] = [float(row.cells[position].replace(",", ".")) for position in positions]
+    return np.nan_to_num(values, posinf=0, neginf=0)
 
 
 def _holds_identifiers(heading: str, cells: Sequence[str]) -> bool:
@@ -229,9 +242,9 @@ def _holds_identifiers(heading: str, cells: Sequence[str]) -> bool:
     return distinct and _IDENTIFIER.fullmatch(heading) is not None
 
 
-def _holds_names(file: TextFile, cells: Sequence[str], *, unnamed: bool) -> bool:
+def _holds_names(file: TextFile, cells: Sequence[str], *, numeric: bool, unnamed: bool) -> bool:
     """Return whether a first column names the rows, and holds no categories or measurements."""
-    if not _is_numeric(cells):
+    if not numeric:
         repeats = len(cells) > 3 and 2 * len(set(cells)) <= len(cells)
         return not (repeats or all(is_quantity(cell) or is_missing(cell) for cell in cells))
     if unnamed and not (all(map(str.isdigit, cells)) and len(set(cells)) == len(cells)):

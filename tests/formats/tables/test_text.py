@@ -217,11 +217,11 @@ def test_a_name_may_run_over_lines(read):
     assert read(CLEAN.replace("Bo Li", '"Li,\nBo"'))[:2] == (VALUES, ["Zoë", "Li,\nBo", "Cy"])
 
 
-def test_a_mark_that_first_appears_far_down_is_not_guessed(read, monkeypatch):
-    monkeypatch.setattr("mvca_dask._formats.tables.text._BATCH_CELLS", 2)
-    text = "a\tb\n" + "2\t1\n" * 100
+def test_a_mark_that_first_appears_far_down_is_not_guessed(read):
+
+    text = "a\tb\n" + "2\t1\n" * 300_000
     assert read(text + "1.5\t1\n")[0][-1] == [1.5, 1]
-    with pytest.raises(InputError, match=r"Line 102 .*'1,500'.*--decimal"):
+    with pytest.raises(InputError, match=r"Line 300002 .*'1,500'.*--decimal"):
         read(text + "1,500\t1\n")
 
 
@@ -284,7 +284,6 @@ def test_the_convert_command_that_is_offered_works_as_it_stands(tmp_path, monkey
 def test_a_table_far_too_large_is_refused_unread_and_then_converted(
     tmp_path, rng, values_of, monkeypatch
 ):
-    monkeypatch.setattr("mvca_dask._formats.tables.text._NAMES_A_MARK", 3000)
     monkeypatch.setattr("mvca_dask._storage.labels._CHUNK_BYTES", 2**17)
     frame = pd.DataFrame(rng.integers(9, size=(9000, 8))).add_prefix("c").rename(index="r{}".format)
     frame.to_csv(path := tmp_path / "t.csv")
