@@ -21,6 +21,8 @@ class ReadOptions:
     drop_columns: Sequence[str | int] | None = None
     #: The columns that a fit left out, which are left out again where the table has them.
     dropped_before: Sequence[str] = ()
+    #: The columns that a fit used, which are data whatever they look like.
+    kept_before: Sequence[str] = ()
     #: Whether the table will only be streamed, so that its rows need not be counted first.
     streamed: bool = False
 
@@ -50,7 +52,7 @@ class ReadOptions:
     def refuse_table_options(self, source: str, *, has_columns: bool = False) -> None:
         """Refuse options that would have no effect on the source."""
         for option in fields(self):
-            applies = option.name in ("dropped_before", "streamed") or (
+            applies = option.name in ("dropped_before", "kept_before", "streamed") or (
                 has_columns and option.name in _COLUMN_OPTIONS
             )
             if not applies and getattr(self, option.name) is not None:

@@ -1,6 +1,7 @@
 """Arrays that go with a matrix: its mask, and values for its rows, columns or entries."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,32 +12,32 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.source import EVERY, Selection
+from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.matching import check_aligned, kinship
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
 from mvca_dask._matrix.splitting import Opened, open_variable
-from mvca_dask._sources.coordinates import Coordinate
+from mvca_dask._sources.location import Location
 from mvca_dask._sources.making import check_loadable, make_source
 from mvca_dask._sources.variable import shape_text
 
-# In millimetres: far below a voxel, and above the rounding of a header's single precision.
-_AFFINE_TOLERANCE = 1e-3
-
 
 def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | None) -> Matrix:
-    """Leave out rows or columns, whichever the mask has the shape of. Rows win a tie."""
+    """Leave out rows or columns, whichever the mask has the shape and labels of. Rows win a tie."""
     opened = open_variable(mask, storage_options=storage_options)
-    _check_overlay(opened, matrix, "The mask")
     samples, features = samples_of(matrix), recipe_of(matrix).features
-    by_name = set(opened.variable.dims) == set(features.dims)
-    for axes in (features, samples) if by_name else (samples, features):
-        if (order := _order_over(opened, axes)) is not None:
-            break
-    else:
+    fitting = [
+        (axes, order, Axes.of(opened.variable, order))
+        for axes in (samples, features)
+        if (order := _order_over(opened, axes)) is not None
+    ]
+    if not fitting:
         raise InputError(
             f"The mask has the shape {shape_text(opened.variable.shape)}, which is neither the "
             f"rows' ({shape_text(samples.shape)}) nor the columns' ({shape_text(features.shape)})."
         )
-    _check_order(opened, order, axes, "The mask")
+    axes, order, given = max(fitting, key=lambda fit: len(fitting) > 1 and kinship(fit[0], fit[2]))
+    check_aligned(axes, given, "The mask")
     values = _load(opened, order)
     keep = (values != 0) & ~np.isnan(values)
     if not keep.any():
@@ -65,19 +66,31 @@ def column_values(
         return matrix.frame_durations.astype(np.float64)
     opened = open_variable(values, storage_options=storage_options)
     features = recipe_of(matrix).features
-    if (order := _order_over(opened, features)) is not None:
-        _check_order(opened, order, features, name)
-        flat = _load(opened, order).astype(np.float64)
-        return flat if features.keep is None else flat[features.keep]
-    if (order := _order_over(opened, Axes(("feature",), (features.n_kept,)))) is not None:
-        if (names := features.names) is not None:
-            kept = Axes(("feature",), names.shape, {"feature": Coordinate(("feature",), names)})
-            _check_order(opened, order, kept, name)
-        return _load(opened, order).astype(np.float64)
-    raise InputError(
-        f"{name} needs one value for each of the {features.n_kept} columns, "
-        f"but its shape is {opened.variable.shape}."
-    )
+    found = _over_columns(opened, features, name, samples_of(matrix))
+    if found is None or found.size != features.n_kept:
+        raise InputError(
+            f"{name} needs one value for each of the {features.n_kept} columns, "
+            f"but its shape is {opened.variable.shape}."
+        )
+    return found.ravel()
+
+
+def match_columns(
+    values: Any, features: Axes, name: str, storage_options: Mapping[str, Any] | None = None
+) -> Any:
+    """Check the labels of a curve or of given components against the columns'.
+
+    What has labels comes back as floats of shape (d,) or (k, d), for the kept columns. Anything
+    else comes back as it is, and the caller checks the shape of both.
+    """
+    if isinstance(values, list | tuple) and any(map(_may_have_labels, values)):
+        return [match_columns(row, features, name, storage_options) for row in values]
+    if not (_may_have_labels(values) or isinstance(values, str | os.PathLike | Location)):
+        return values
+    opened = open_variable(values, None, _like(features), storage_options)
+    if (found := _over_columns(opened, features, name)) is None:
+        return load_array(values, storage_options)
+    return found
 
 
 def load_array(source: Any, storage_options: Mapping[str, Any] | None = None) -> Array:
@@ -95,19 +108,20 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
     """
     samples, features = samples_of(matrix), recipe_of(matrix).features
     if isinstance(values, Matrix):
+        given = samples_of(values), recipe_of(values).features
         source, address = selection_of(values).source, selection_of(values).address
         if source.shape[0] != samples.size or selection_of(values).prepare is not None:
             raise InputError(f"{name} must have the source's {samples.size} rows, and be unscaled.")
     else:
-        opened = open_variable(values)
-        _check_overlay(opened, matrix, name)
+        opened = open_variable(values, None, _like(features))
         rows, columns = _side_axes(opened, matrix, name, n_columns)
-        _check_order(opened, rows, samples, name)
-        if n_columns in (features.n_kept, features.size):
-            _check_order(opened, columns, features, name)
+        given = Axes.of(opened.variable, rows), Axes.of(opened.variable, columns)
         source, address = make_source(opened.variable.data, rows, columns, name), opened.address
 
     width = source.shape[1]
+    check_aligned(samples, given[0], name, across=features)
+    if n_columns in (features.n_kept, features.size):
+        check_aligned(features if width == features.size else features.kept(), given[1], name)
     if (
         features.keep is not None
         and width == features.size
@@ -117,6 +131,36 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
     if n_columns is not None and width != n_columns:
         raise InputError(f"{name} must have {n_columns} column(s) for each row, but has {width}.")
     return Selection(source, samples.keep, address=address)
+
+
+def _may_have_labels(values: Any) -> bool:
+    """pandas's objects have `axes`, xarray's `dims`, and nibabel's an `affine`."""
+    return any(hasattr(values, attribute) for attribute in ("axes", "dims", "affine"))
+
+
+def _like(features: Axes) -> ReadOptions:
+    return ReadOptions(kept_before=features.headings)
+
+
+def _over_columns(
+    opened: Opened, features: Axes, name: str, across: Axes | None = None
+) -> Array | None:
+    """Return (d,) or (k, d) floats from values for all the columns or for the kept, if they are."""
+    variable = opened.variable
+    every = list(range(len(variable.shape)))
+    for axes in (features, features.kept()):
+        # The last axes are the columns, unless their names say otherwise.
+        splits = [every[start:] for start in (1, 0) if every[start:]]
+        if set(axes.dims) <= set(variable.dims):
+            splits = [[variable.dims.index(dim) for dim in axes.dims]]
+        for columns in splits:
+            if _fits([variable.shape[axis] for axis in columns], axes):
+                check_aligned(axes, Axes.of(variable, columns), name, across)
+                rows = [axis for axis in every if axis not in columns]
+                values = _load(opened, rows + columns).astype(np.float64)
+                values = values.reshape(-1, axes.size) if rows else values
+                return values if axes.keep is None else values[..., axes.keep]
+    return None
 
 
 def _side_axes(
@@ -154,9 +198,12 @@ def _order_over(opened: Opened, axes: Axes) -> list[int] | None:
     shape, dims = opened.variable.shape, opened.variable.dims
     named = set(dims) == set(axes.dims)
     order = [dims.index(dim) for dim in axes.dims] if named else list(range(len(shape)))
-    sizes = [shape[axis] for axis in order if shape[axis] != 1]
-    fits = sizes == [size for size in axes.shape if size != 1] or sizes == [axes.size]
-    return order if fits and shape and math.prod(shape) == axes.size else None
+    return order if shape and _fits([shape[axis] for axis in order], axes) else None
+
+
+def _fits(shape: list[int], axes: Axes) -> bool:
+    sizes = [size for size in shape if size != 1]
+    return sizes in ([size for size in axes.shape if size != 1], [axes.size])
 
 
 def _load(opened: Opened, order: list[int]) -> Array:
@@ -166,36 +213,3 @@ def _load(opened: Opened, order: list[int]) -> Array:
     source = make_source(data, rows, columns, opened.description)
     values = source.read(EVERY)
     return np.ravel(values.toarray() if sp.issparse(values) else values)
-
-
-def _check_order(opened: Opened, order: list[int], axes: Axes, name: str) -> None:
-    """Refuse labels which show that the values, taken by position, would land in wrong places."""
-    variable = opened.variable
-    given = [(variable.dims[axis], variable.shape[axis]) for axis in order]
-    own = list(zip(axes.dims, axes.shape, strict=True))
-    given, own = ([pair for pair in side if pair[1] > 1] for side in (given, own))
-    if [size for _, size in given] != [size for _, size in own]:
-        return
-    for (theirs, _), (ours, _) in zip(given, own, strict=True):
-        if theirs not in variable.coordinates or ours not in axes.coordinates:
-            continue
-        expected = axes.coordinates[ours]
-        if (found := expected.first_difference(variable.coordinates[theirs])) is not None:
-            place, wanted, label = found
-            # On an axis of another name, labels that the matrix lacks are only other names.
-            if theirs == ours or expected.holds(label):
-                raise InputError(
-                    f"{name} is not in the matrix's order: at place {place} of {ours!r} it has "
-                    f"{label!r}, where the matrix has {wanted!r}. Reorder it, or pass bare values."
-                )
-
-
-def _check_overlay(opened: Opened, matrix: Matrix, name: str) -> None:
-    geometry = opened.variable.geometry
-    if geometry is None or matrix.affine is None:
-        return
-    if not np.allclose(geometry["affine"], matrix.affine, rtol=0, atol=_AFFINE_TOLERANCE):
-        raise InputError(
-            f"{name}, {opened.description}, does not overlay the image: their affines differ. "
-            "Resample it to the image's grid."
-        )

@@ -1,14 +1,17 @@
 """The shape and labels of the axes that became a matrix's rows, or its columns."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mvca_dask._core.block import Array
-from mvca_dask._sources.coordinates import Coordinate, is_text
+from mvca_dask._sources.coordinates import Coordinate, Counting, is_text
 from mvca_dask._sources.stored import read_all
+from mvca_dask._sources.variable import Variable
+
+SPACE = ("x", "y", "z")
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +23,25 @@ class Axes:
     coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
     #: (size,) bool: the places that the matrix has. None is all of them.
     keep: Array | None = None
+    #: (4, 4): the map from voxels to space, if any of the axes is one of an image's `SPACE`.
+    affine: Array | None = None
+    #: Whether the one axis has a data frame's default labels, which `coordinates` leaves out.
+    counted: bool = False
+
+    @classmethod
+    def of(cls, variable: Variable, positions: Sequence[int]) -> "Axes":
+        """Return some of a variable's axes, with the labels that lie along them."""
+        dims = tuple(variable.dims[axis] for axis in positions)
+        own = {n: c for n, c in variable.coordinates.items() if set(c.dims) <= set(dims)}
+        coordinates = {n: c for n, c in own.items() if not isinstance(c.values, Counting)}
+        geometry = variable.geometry if set(dims) & set(SPACE) else None
+        return cls(
+            dims,
+            tuple(variable.shape[axis] for axis in positions),
+            coordinates,
+            affine=np.array(geometry["affine"]) if geometry else None,
+            counted=len(dims) == 1 and len(coordinates) < len(own),
+        )
 
     @property
     def size(self) -> int:
@@ -35,16 +57,26 @@ class Axes:
         labels = self.labels(self.dims[0]) if len(self.dims) == 1 else None
         return labels.astype(object) if labels is not None and is_text(labels) else None
 
+    @property
+    def headings(self) -> list[str]:
+        """The labels of every place of a single axis, as a table would spell them."""
+        labels = self.coordinates.get(self.dims[0]) if len(self.dims) == 1 else None
+        return [] if labels is None else list(map(str, read_all(labels.values)))
+
     def labels(self, name: str) -> Array | None:
         """Return a coordinate's value at each kept place, or None if there is no such one."""
         if name not in self.coordinates:
             return None
+        flat = read_all(self.spread(name).values)
+        return flat if self.keep is None else flat[self.keep]
+
+    def spread(self, name: str) -> Coordinate:
+        """Return a coordinate with a value for each place, whether it is kept or not."""
         coordinate = self.coordinates[name]
         order = [coordinate.dims.index(dim) for dim in self.dims if dim in coordinate.dims]
         spread = tuple(slice(None) if dim in coordinate.dims else None for dim in self.dims)
-        values = read_all(coordinate.values).transpose(order)[spread]
-        flat = np.broadcast_to(values, self.shape).reshape(-1)
-        return flat if self.keep is None else flat[self.keep]
+        values = np.broadcast_to(read_all(coordinate.values).transpose(order)[spread], self.shape)
+        return Coordinate(("_".join(self.dims),), values.reshape(-1), coordinate.attrs)
 
     def narrowed(self, keep: Array) -> "Axes":
         """Keep only some of the places that are kept now: `keep` has a flag for each."""
@@ -55,6 +87,16 @@ class Axes:
         combined = self.keep.copy()
         combined[self.keep] = keep
         return replace(self, keep=combined)
+
+    def kept(self) -> "Axes":
+        """Return the kept places alone, as one axis."""
+        if self.keep is None:
+            return self
+        dim = "_".join(self.dims)
+        labels = {name: (self.labels(name), c.attrs) for name, c in self.coordinates.items()}
+        labels |= {dim: (np.flatnonzero(self.keep), {})} if self.counted else {}
+        coordinates = {n: Coordinate((dim,), np.asarray(v), a) for n, (v, a) in labels.items()}
+        return Axes((dim,), (self.n_kept,), coordinates)
 
     def loaded(self) -> "Axes":
         if not self.coordinates:
@@ -69,7 +111,7 @@ class Axes:
             names.get(name, name): replace(coordinate, dims=rename(coordinate.dims))
             for name, coordinate in self.coordinates.items()
         }
-        return Axes(rename(self.dims), self.shape, coordinates, self.keep)
+        return replace(self, dims=rename(self.dims), coordinates=coordinates)
 
     def avoiding(self, taken: Collection[str]) -> dict[str, str]:
         """Return new names for the dimensions and coordinates that are taken or unfit for zarr."""

@@ -16,6 +16,7 @@ from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.aligned import apply_mask, column_values
+from mvca_dask._matrix.matching import check_columns
 from mvca_dask._matrix.matrix import Matrix, recipe_of, revised, samples_of, selection_of
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.scaling import Scaling
@@ -164,7 +165,9 @@ def open_like(
     """Open a raw source with a fit's columns and scaling. The options are `open_matrix`'s."""
     if dropna not in (None, "rows"):
         raise InputError("The columns are those of the fit, so dropna can only be 'rows'.")
-    options = ReadOptions(**table, dropped_before=recipe.dropped)
+    options = ReadOptions(
+        **table, dropped_before=recipe.dropped, kept_before=recipe.features.headings
+    )
     opened = open_variable(source, variable, options, storage_options, preferred=recipe.variable)
     if strict:
         opened.require_chunks()
@@ -176,7 +179,7 @@ def open_like(
             f"{matrix.shape[0]}, as many as it has rows. If it lies the other way round, choose "
             "the columns' axes with `features` (--features 0 transposes a table)."
         )
-    recipe.check_columns(recipe_of(matrix).features, owner)
+    check_columns(recipe.features, recipe_of(matrix).features, owner)
     if mask is not None:
         matrix = apply_mask(matrix, mask, storage_options)
         masked = recipe_of(matrix).features.keep

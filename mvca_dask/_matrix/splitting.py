@@ -134,9 +134,8 @@ def _position(axis: Any, opened: Opened) -> int:
 
 
 def _axes(variable: Variable, positions: Sequence[int], role: str) -> Axes:
-    dims = tuple(variable.dims[axis] for axis in positions)
-    coordinates = {n: c for n, c in variable.coordinates.items() if set(c.dims) <= set(dims)}
-    axes = Axes(dims, tuple(variable.shape[axis] for axis in positions), coordinates)
+    axes = Axes.of(variable, positions)
+    dims = axes.dims
     if variable.dims != unnamed_dims(len(variable.dims)):
         return axes
     names = [role] if len(dims) == 1 else [f"{role}_{i}" for i in range(len(dims))]

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mvca_dask._core.block import Array
-from mvca_dask._sources.stored import Stored, chunk_boxes, read_all, read_box
+from mvca_dask._sources.stored import Box, Stored, read_all
 
-_LABELS_AT_ONCE = 2**16
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,29 +25,15 @@ class Coordinate:
     def loaded(self) -> "Coordinate":
         return replace(self, values=read_all(self.values))
 
-    def first_difference(self, other: "Coordinate") -> tuple[int, Any, Any] | None:
-        """Return the first place where two vectors of like labels differ, and the two labels."""
-        text = is_text(self.values)
-        units = {str(c.attrs.get("units")) for c in (self, other)}
-        # Times that count from different dates cannot be compared as numbers.
-        shifted = len(units) > 1 and any(" since " in unit for unit in units)
-        if text != is_text(other.values) or shifted:
-            return None
-        for box in chunk_boxes(self.values.shape, (_LABELS_AT_ONCE,)):
-            ours, theirs = read_box(self.values, box), read_box(other.values, box)
-            same = ours == theirs
-            if "f" in (ours.dtype.kind, theirs.dtype.kind):
-                # Wide enough for a grid that was saved again in single precision.
-                slack = 1e-6 * abs(np.nan_to_num(ours, posinf=0, neginf=0)).max()
-                same = np.isclose(ours, theirs, rtol=0, atol=slack, equal_nan=True)
-            if not same.all():
-                place = int(same.argmin())
-                return box[0].start + place, ours.item(place), theirs.item(place)
-        return None
 
-    def holds(self, label: Any) -> bool:
-        boxes = chunk_boxes(self.values.shape, (_LABELS_AT_ONCE,))
-        return any((read_box(self.values, box) == label).any() for box in boxes)
+class Counting(Stored):
+    """A data frame's default labels, 0, 1, 2 and so on, which may be no more than positions."""
+
+    def __init__(self, length: int) -> None:
+        self.shape, self.dtype = (length,), np.dtype(np.int64)
+
+    def read(self, box: Box) -> Array:
+        return np.arange(box[0].start, box[0].stop, dtype=self.dtype)
 
 
 def is_text(values: Array | Stored) -> bool:
@@ -60,6 +47,16 @@ def as_labels(values: Any) -> Array:
         return array
     texts = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in array.flat]
     return np.array(texts, dtype=object).reshape(array.shape)
+
+
+def encoded_coordinate(variable: "xr.Variable") -> Coordinate:
+    """Return one of xarray's coordinates, with its times as CF's numbers."""
+    import xarray as xr
+
+    for coder in (xr.coders.CFDatetimeCoder(), xr.coders.CFTimedeltaCoder()):
+        variable = coder.encode(xr.Variable(variable.dims, variable.to_numpy(), variable.attrs))
+    dims = tuple(map(str, variable.dims))
+    return Coordinate(dims, as_labels(variable.to_numpy()), plain_attributes(variable.attrs))
 
 
 def plain_attributes(attributes: Mapping[Any, Any]) -> dict[str, str]:

@@ -43,6 +43,8 @@ def write_axes(draft: Draft, axes: Axes, names: Mapping[str, str], mask: str) ->
         "shape": list(axes.shape),
         "coordinates": list(stored.coordinates),
         "mask": None if axes.keep is None else mask,
+        "affine": None if axes.affine is None else axes.affine.tolist(),
+        "counted": axes.counted,
         "renamed": {new: old for old, new in names.items()},
     }
 
@@ -55,5 +57,7 @@ def read_axes(record: Mapping[str, Any], member: Callable[[str], Coordinate]) ->
         tuple(record["shape"]),
         {name: member(name) for name in record["coordinates"]},
         None if mask is None else np.ravel(read_all(member(mask).values)),
+        np.array(record["affine"]) if record.get("affine") else None,
+        record.get("counted", False),
     )
     return axes.renamed(record["renamed"])

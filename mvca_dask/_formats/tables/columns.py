@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.options import ReadOptions
+from mvca_dask._formats.tables.identifiers import Head, check_identifiers, is_identifier
 
 
 @dataclass(frozen=True)
@@ -18,17 +19,27 @@ class Roles:
 
 
 def assign_roles(
-    labels: Sequence[str], numeric: Sequence[bool], options: ReadOptions, source: str
+    labels: Sequence[str],
+    numeric: Sequence[bool],
+    head: Head,
+    options: ReadOptions,
+    source: str,
+    names: int | None = None,
 ) -> Roles:
-    """Choose the columns. One that holds no numbers is an error unless the options name it."""
-    dropped = dropped_positions(labels, options, source)
-    before = {i for i, label in enumerate(labels) if label in options.dropped_before}
+    """Choose the columns. Text and identifiers are errors, unless the options name them.
 
-    names = None
+    `names` is the column that names the rows if the options choose none.
+    """
+    dropped = dropped_positions(labels, options, source)
+    dropped_before = set(options.dropped_before)
+    before = {i for i, label in enumerate(labels) if label in dropped_before}
+
     if options.row_names is True:
         names = 0
     elif options.row_names is not None and options.row_names is not False:
         names = position_of(options.row_names, labels, source)
+    elif options.row_names is None and names is None and 0 in before - dropped:
+        names = 0 if is_identifier(labels[0], head(0), first=True) else None
     left_out = dropped | before | (set() if names is None else {names})
     numbers = tuple(i for i in range(len(labels)) if i not in left_out)
 
@@ -41,6 +52,12 @@ def assign_roles(
         )
     if not numbers:
         raise InputError(f"{source} has no column of numbers.")
+    if options.row_names is not False and len(numbers) > 1:
+        vouched = set(options.kept_before)
+        doubtful = {
+            position: labels[position] for position in numbers if labels[position] not in vouched
+        }
+        check_identifiers(doubtful, head, source, refuse=options.row_names is None)
     return Roles(numbers, names, tuple(labels[i] for i in sorted(left_out)))
 
 
@@ -56,5 +73,7 @@ def position_of(column: str | int, labels: Sequence[str], source: str) -> int:
         return labels.index(column)
     if str(column).removeprefix("-").isdecimal() and -len(labels) <= int(column) < len(labels):
         return int(column) % len(labels)
+    if str(column) in labels:
+        return labels.index(str(column))
     shown = ", ".join(labels[:12]) + (", ..." if len(labels) > 12 else "")
     raise InputError(f"{source} has no column {column!r}. Its columns are {shown}.")

@@ -6,11 +6,11 @@ if it cannot be data, and where it could be either, the error names the option t
 
 import itertools
 import re
-import shlex
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from mvca_dask._formats.tables.delimited import Row, TextFile
 
 _HEAD_CELLS = 2**15
 _HEAD_ROWS = range(16, 200)
-_IDENTIFIER = re.compile(r"(?i:(?:.*[ _.])?id|index|date)|.*[a-z]I[Dd]")
+_AXIS = re.compile(r"wave|lambda|freq|band|channel|shift|time|year|m/z|\b(nm|ppm|mz)\b", re.I)
 _SKIP = "count the lines above the table with `skip_rows` (--skip-rows)"
 
 
@@ -65,27 +65,21 @@ def find_structure(file: TextFile, options: ReadOptions) -> Structure:
     headings = [_cell(first, p).removeprefix("# ") if has_header else "" for p in range(width)]
     labels = [heading or str(position) for position, heading in enumerate(headings)]
     numeric = _numeric(body, width)
-    source = str(file.path)
+    source, names = str(file.path), None
     if options.row_names is None and margin not in dropped_positions(labels, options, source):
         cells = _column(body, margin)
         unnamed = has_header and headings[margin] in ("", "Unnamed: 0")
         if _holds_names(file, cells, numeric=numeric[margin], unnamed=unnamed):
-            options = replace(options, row_names=margin)
-        elif _holds_identifiers(headings[margin], cells):
-            if headings[margin] not in options.dropped_before:
-                raise InputError(
-                    f"The first column of {source}, {headings[margin]!r}, may name the rows or be "
-                    "data. Say which with `row_names`, its heading or False (--row-names "
-                    f"{shlex.quote(headings[margin])} or none)."
-                )
-            options = replace(options, row_names=margin)
+            names = margin
     options = replace(options, dropped_before=(*options.dropped_before, *labels[:margin]))
     if not any(numeric[:width]):
         raise InputError(
             f"{source} has only columns that are not numbers, such as {_cell(body[0], margin)!r}. "
             f"If {file.delimiter!r} does not separate its cells, give `delimiter` (--delimiter)."
         )
-    roles = assign_roles(labels, numeric, options, source)
+    roles = assign_roles(labels, numeric, partial(_column, body), options, source, names)
+    if options.header is not False and None in (options.header, options.skip_rows):
+        _check_no_labels(file, body, roles)
     if not has_header:
         # Without names, a position would pick out some other column of another table.
         roles = replace(roles, dropped=())
@@ -173,6 +167,27 @@ def _check_first_row(file: TextFile, title: Row | None, first: Row) -> None:
         )
 
 
+def _check_no_labels(file: TextFile, body: Sequence[Row], roles: Roles) -> None:
+    """Refuse a further header of numbers, such as wavelengths under the bands' names."""
+    n_suspects = min(3, (len(body) + 1) // 2, len(body) - 1) if len(roles.numbers) > 2 else 0
+    names = [] if roles.names is None else _column(body, roles.names)
+    named = [bool(_AXIS.search(name)) for name in names] or [False] * len(body)
+    for index in reversed(range(n_suspects)):
+        values = _values([body[index]], roles.numbers)[0]
+        if not _ordered(values):
+            continue
+        signs = _signs_of_labels(values, _values(body[n_suspects:], roles.numbers), 0.1)
+        # Any one sign is met by chance in real samples.
+        if sum(signs) + (named[index] and not any(named[n_suspects:])) > 1:
+            line = body[index].line
+            raise InputError(
+                f"Line {line} of {file.path} counts up or down as the rows below do not, so it may "
+                "label the columns. Say where the table starts with both `skip_rows` and `header`: "
+                f"--skip-rows {line - 1} --header takes that line as the header. If it is a "
+                "sample, skip only the lines above the real header, or give --no-header."
+            )
+
+
 def _is_header(file: TextFile, first: Row, rest: Sequence[Row], columns: range) -> bool:
     corner, *others = (_cell(first, position) for position in columns)
     if not corner and others == [str(count) for count in range(len(others))] != []:
@@ -234,12 +249,6 @@ def _values(rows: Sequence[Row], positions: Sequence[int]) -> Array:
         with suppress(ValueError, IndexError):
             target[:] = [float(row.cells[position].replace(",", ".")) for position in positions]
     return np.nan_to_num(values, posinf=0, neginf=0)
-
-
-def _holds_identifiers(heading: str, cells: Sequence[str]) -> bool:
-    """Return whether a column looks like serial numbers, which would swamp the measurements."""
-    distinct = all(map(str.isdigit, cells)) and len(set(cells)) == len(cells) > 2
-    return distinct and _IDENTIFIER.fullmatch(heading) is not None
 
 
 def _holds_names(file: TextFile, cells: Sequence[str], *, numeric: bool, unnamed: bool) -> bool:

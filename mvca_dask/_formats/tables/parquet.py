@@ -1,7 +1,9 @@
 """Parquet files, and folders of them, read by row groups."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._formats.raw import check_visible
 from mvca_dask._formats.tables.columns import assign_roles
+from mvca_dask._formats.tables.identifiers import HEAD_ROWS
 from mvca_dask._sources.coordinates import Coordinate, as_labels
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stored import Box, Stored, box_shape
@@ -56,67 +59,106 @@ class ParquetArray(Stored):
         path, index, length = group
         check_visible(path)
         step = max(1, _DECODED_BYTES // (8 * length))
-        try:
-            with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
-                for left in range(0, len(columns), step):
-                    names = columns[left : left + step]
-                    table = file.read_row_group(index, names, use_threads=False)
-                    for place, name in enumerate(names, left):
-                        target[:, place] = self._values(table[name].slice(skip, len(target)))
-        except (OSError, ValueError) as error:
-            if getattr(error, "errno", None) is not None:  # The disk's failure, which may pass.
-                raise
-            raise InputError(f"Row group {index} of {path} is corrupt: {error}") from None
+        with _opened(path) as file:
+            for left in range(0, len(columns), step):
+                names = columns[left : left + step]
+                table = file.read_row_group(index, names, use_threads=False)
+                if table.num_rows != length:
+                    raise ValueError(f"row group {index} has {table.num_rows} of {length} rows")
+                for place, name in enumerate(names, left):
+                    target[:, place] = self._values(table[name].slice(skip, len(target)))
 
     def _values(self, column: Any) -> Array:
         if self.dtype.kind == "O":
             return as_labels(np.array(column.to_pylist(), object))
+        if pa.types.is_decimal(column.type):
+            column = column.cast(pa.string())  # Arrow's direct cast is not correctly rounded.
         return np.asarray(column.cast(pa.from_numpy_dtype(self.dtype), safe=False).to_numpy())
 
 
 def read(location: Location, options: ReadOptions) -> Catalog:
     options.refuse_table_options(str(location), has_columns=True)
-    dataset = pyarrow.dataset.dataset(location.url, format="parquet", partitioning="hive")
-    if not dataset.files:
-        raise InputError(f"{location} holds no Parquet file.")
-    groups: list[Group] = []
-    schema = None
-    for path in sorted(dataset.files, key=_in_natural_order):
-        with pyarrow.parquet.ParquetFile(path) as file:
-            schema = file.schema_arrow if schema is None else schema
-            if set(file.schema_arrow.names) != set(schema.names):
-                raise InputError(f"{path} has other columns than the files before it.")
-            lengths = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
-        groups += [(path, index, length) for index, length in enumerate(lengths) if length]
-    assert schema is not None
-
-    # pandas saves its index as columns. A folder's keys are not in its files, so count as text.
-    saved = (schema.pandas_metadata or {}).get("index_columns", [])
-    index = [name for name in saved if isinstance(name, str)]
-    labels = [name for name in dataset.schema.names if name not in index]
-    numeric = [name in schema.names and _is_number(schema.field(name).type) for name in labels]
-    roles = assign_roles(labels, numeric, options, str(location))
+    groups, types, index, keys = _survey(location)
+    # A folder's keys are not in its files, so count as text.
+    labels = [name for name in (*types, *keys) if name not in index]
+    numeric = [name in types and _are_numbers(types[name]) for name in labels]
+    head = partial(_head, groups, labels)
+    roles = assign_roles(labels, numeric, head, options, str(location))
     columns = [labels[position] for position in roles.numbers]
-    single = all(schema.field(name).type in (pa.float32(), pa.float16()) for name in columns)
+    single = all(types[name] <= {pa.float32(), pa.float16(), pa.null()} for name in columns)
 
     row_dim, column_dim = dims = unnamed_dims(2)
     coordinates = {column_dim: Coordinate((column_dim,), np.array(columns, object))}
     naming = index if roles.names is None else [labels[roles.names], *index]
     for name in naming:
-        if name not in schema.names:
+        if name not in types:
             raise InputError(f"{name!r} names the folders of {location}, and cannot name rows.")
-        kind = schema.field(name).type
-        dtype = np.int64 if pa.types.is_signed_integer(kind) and name in index else object
+        whole = name in index and all(map(pa.types.is_signed_integer, types[name]))
         coordinates[row_dim if name == naming[0] else name] = Coordinate(
-            (row_dim,), ParquetArray(groups, name, dtype)
+            (row_dim,), ParquetArray(groups, name, np.int64 if whole else object)
         )
     values = ParquetArray(groups, columns, np.float32 if single else np.float64)
     return {"": Variable(values, dims, coordinates, dropped=roles.dropped)}
 
 
-def _is_number(kind: Any) -> bool:
+def _survey(location: Location) -> tuple[list[Group], dict[str, set[Any]], list[str], list[str]]:
+    """Return the row groups, each column's types, pandas's index columns, and the folders' keys."""
+    # Given a schema, Arrow only lists the files.
+    dataset = pyarrow.dataset.dataset(location.url, pa.schema([]), "parquet")
+    if not dataset.files:
+        raise InputError(f"{location} holds no Parquet file.")
+    groups: list[Group] = []
+    types: dict[str, set[Any]] = {}
+    index: dict[str, None] = {}
+    for number, path in enumerate(sorted(dataset.files, key=_in_natural_order)):
+        with _opened(path) as file:
+            schema = file.schema_arrow
+            lengths = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
+            saved = (schema.pandas_metadata or {}).get("index_columns", [])
+            own = dict(zip(schema.names, schema.types, strict=True))
+        if len(own) < len(schema):
+            raise InputError(f"{path} has two columns of one name. Rename one of them.")
+        groups += [(path, i, length) for i, length in enumerate(lengths) if length]
+        index |= dict.fromkeys(name for name in saved if isinstance(name, str))
+        # pandas saves no column for an index that is a range, so only some files may have one.
+        if number and (odd := (own.keys() ^ types.keys()) - index.keys()):
+            raise InputError(
+                f"{path} has other columns than the files before it, such as {min(odd)!r}. "
+                "Save every file with the same columns."
+            )
+        known = types if number else {name: set() for name in own}
+        types = {name: kinds | {own[name]} for name, kinds in known.items() if name in own}
+    folders = (Path(path).relative_to(location.path).parent.parts for path in dataset.files)
+    keys = dict.fromkeys(part.split("=")[0] for parts in folders for part in parts if "=" in part)
+    return groups, types, [n for n in index if n in types], [k for k in keys if k not in types]
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Any]:
+    try:
+        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+            yield file
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+        if getattr(error, "errno", None) is not None:  # The disk's failure, which may pass.
+            raise
+        raise InputError(f"{path} is corrupt: {error}") from None
+
+
+def _head(groups: Sequence[Group], labels: Sequence[str], position: int) -> list[Any]:
+    cells: list[Any] = []
+    for path, index, _ in groups:
+        with _opened(path) as file:
+            batch = next(file.iter_batches(HEAD_ROWS, [index], [labels[position]], False))
+            cells += batch.to_pydict().get(labels[position], [])
+        if len(cells) >= HEAD_ROWS:
+            break
+    return cells[:HEAD_ROWS]
+
+
+def _are_numbers(kinds: set[Any]) -> bool:
+    """A file in which a column is all missing gives it the type null."""
     tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
-    return any(test(kind) for test in tests)
+    return all(kind == pa.null() or any(test(kind) for test in tests) for kind in kinds)
 
 
 def _in_natural_order(path: str) -> list[Any]:
