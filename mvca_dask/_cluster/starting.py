@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -24,6 +23,8 @@ from mvca_dask._engine.executors import WORKER_WAIT, worker_wait
 
 # A terminal or a notebook interrupts the whole process group, but only the fit should stop.
 IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
+
+_logger = logging.getLogger(__name__)
 
 
 def start_cluster(
@@ -156,4 +157,4 @@ def _wait_for_workers(client: Client, settings: Settings) -> None:
 
 def _announce(settings: Settings, awaited: str) -> None:
     if progress_wanted():
-        print(f"Waiting up to {format_time(settings.timeout)} for {awaited}.", file=sys.stderr)
+        _logger.warning("Waiting up to %s for %s.", format_time(settings.timeout), awaited)

@@ -12,8 +12,6 @@ from mvca_dask.plot._colours import BLUE, GREY, ORANGE, RED
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from mvca_dask._estimators.sweep import SweepResult
-
 FEWEST_RANKS = 20
 MOST_NUMBERED = 12
 # Values this far below the least that was chosen would only flatten the rest.
@@ -100,7 +98,7 @@ def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def sweep(result: "SweepResult", ax: "Axes | None" = None) -> "Axes":
+def sweep(result: Any, ax: "Axes | None" = None) -> "Axes":
     """Draw a sweep's criterion against k, with the best k marked.
 
     Parameters

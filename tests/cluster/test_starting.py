@@ -82,14 +82,14 @@ def test_a_tls_scheduler_refuses_a_client_with_no_certificate(tls_cluster):
         Client(address, security=Anonymous(), timeout=1)
 
 
-def test_the_wait_for_workers_is_announced_and_ends(capsys):
+def test_the_wait_for_workers_is_announced_and_ends(caplog):
     with (
         LocalCluster(n_workers=0, protocol="tcp", **LOOPBACK) as cluster,
         dask.config.set({"mvca.progress": True}),
         pytest.raises(md.ClusterError, match=r"0 of 1 workers arrived in 2\.00 s"),
     ):
         md.start_cluster({"kind": "scheduler", "address": cluster.scheduler_address}, timeout="2s")
-    assert "Waiting up to 2.00 s for 1 worker" in capsys.readouterr().err
+    assert "Waiting up to 2.00 s for 1 worker" in caplog.text
 
 
 def test_a_fit_waits_for_replacements_as_long_as_for_the_first_workers(two_workers):
