@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from mvca_dask._estimators.sweep import SweepResult, sweep
     from mvca_dask._matrix.matrix import Matrix
     from mvca_dask._matrix.opening import open_matrix
+    from mvca_dask._storage.checkpoint import CheckpointFolder
 
 __all__ = [
     "MVCA",
     "NMF",
     "PCA",
     "BudgetError",
+    "CheckpointFolder",
     "ClusterError",
     "FitWarning",
     "FuzzyCMeans",
@@ -48,6 +50,7 @@ __all__ = [
 # Imported on first use: workers and `--help` should not wait for scikit-learn.
 _SUBMODULES = ("extend", "metrics", "plot")
 _HOMES = {
+    "CheckpointFolder": "_storage.checkpoint",
     "FuzzyCMeans": "_estimators.fcm",
     "KMeans": "_estimators.kmeans",
     "KernelECA": "_estimators.keca",

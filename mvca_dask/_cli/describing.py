@@ -17,7 +17,7 @@ from mvca_dask._formats.describe import VariableInfo, describe
 from mvca_dask._matrix.matrix import selection_of
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import shape_text
-from mvca_dask._storage.draft import KIND, read_root
+from mvca_dask._storage.group import KIND, read_root
 from mvca_dask._storage.results import read_result
 
 

@@ -6,9 +6,7 @@ from itertools import permutations
 from typing import Any
 
 import dask
-import fsspec.config
 import numpy as np
-from fsspec.utils import get_protocol
 
 import mvca_dask as md
 from mvca_dask._cli import flags
@@ -25,8 +23,8 @@ from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._storage import exports
-from mvca_dask._storage.draft import check_apart
 from mvca_dask._storage.results import check_output
+from mvca_dask._storage.staging import check_apart
 
 _NAMED_STARTS = ("k-means++", "random")
 #: The options whose files go with the input's rows, and which the estimator opens itself.
@@ -72,8 +70,8 @@ class Job(ExitStack):
                 parameters["init"] = self._rows_in(parameters["init"])
             except InputError as error:
                 raise InputError(f"--init is k-means++, random or a file. {error}") from error
-        if self._storage and "://" in parameters.get("checkpoint", ""):
-            fsspec.config.conf[get_protocol(parameters["checkpoint"])] = self._storage
+        if folder := parameters.get("checkpoint"):
+            parameters["checkpoint"] = md.CheckpointFolder(folder, storage_options=self._storage)
         return getattr(md, method.estimator)(**parameters)
 
     def open(self, recipe: Recipe | None = None) -> Matrix:

@@ -14,8 +14,6 @@ from rich.live import Live
 from rich.text import Text
 
 from mvca_dask._core.settings import progress_wanted
-from mvca_dask._engine.executors import Graph
-from mvca_dask._engine.outputs import run_in_waves
 
 QUIET_SECONDS = 2.0
 REDRAW_SECONDS = 0.2
@@ -102,20 +100,11 @@ class Progress:
 
 
 @contextmanager
-def showing(name: str, phase: str, n_rows: int | None = None) -> Iterator[Callable[..., Any]]:
-    """Show the time spent on work that is not a pass, such as writing a result.
-
-    It yields a function that runs a graph's keys, which count as equal shares of the rows.
-    """
-
-    def run(graph: Graph, keys: list[Any]) -> None:
-        advance, total = progress.start(phase, n_rows), n_rows or 0
-        shares = iter([(total + index) // len(keys) for index in range(len(keys))])
-        run_in_waves(graph, keys, lambda: advance(next(shares)))
-
+def showing(name: str, phase: str) -> Iterator[None]:
+    """Show the time spent on work that is not a pass, such as writing a file."""
     with closing(Progress(name)) as progress:
         progress.start(phase, None)
-        yield run
+        yield
 
 
 def _with_bar(title: str, share: float | None, marks: str = "█░") -> str:

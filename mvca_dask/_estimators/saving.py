@@ -24,16 +24,9 @@ def save(
 ) -> None:
     """Write a result, which is not made unless it may be written."""
     check_output(path, overwrite=overwrite, inputs=[matrix], storage_options=storage_options)
-    made, n_rows = result(), None if matrix is None else matrix.shape[0]
-    with showing(made.method, "writing the results", n_rows) as scheduler:
-        write_result(
-            made,
-            path,
-            matrix=matrix,
-            overwrite=overwrite,
-            storage_options=storage_options,
-            scheduler=scheduler,
-        )
+    write_result(
+        result(), path, matrix=matrix, overwrite=overwrite, storage_options=storage_options
+    )
 
 
 def export(

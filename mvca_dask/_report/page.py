@@ -1,10 +1,7 @@
 """Fill in the page, and put it in place whole."""
 
-import os
-import tempfile
 from collections.abc import Mapping
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +14,9 @@ from mvca_dask._matrix.axes import Axes
 from mvca_dask._report.figures import figures_of
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import shape_text
-from mvca_dask._storage.draft import check_apart
 from mvca_dask._storage.result import Result
 from mvca_dask._storage.results import read_result
+from mvca_dask._storage.staging import check_file, writing_file
 from mvca_dask.plot._canvas import require
 
 MOST_ROWS = 30
@@ -64,7 +61,10 @@ def write_report(
     import jinja2
 
     source, target = Location.of(result_path, storage_options), Location.of(output)
-    _check_target(target, source, overwrite)
+    # The suffix also keeps a slip of the hand from replacing the data.
+    if not target.local or target.path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Cannot write {target}: a report is a file on a disk, ending in .html.")
+    check_file(target.path, overwrite=overwrite, inputs=[source])
     result = read_result(result_path, storage_options)
     model = load(result_path, storage_options=storage_options)
     title, explanation = _METHODS[result.method]
@@ -91,24 +91,8 @@ def write_report(
         figures=figures_of(model, result),
         has_rows=bool(result.rows),
     )
-    with target.explaining("write"):
-        target.path.parent.mkdir(parents=True, exist_ok=True)
-        # Beside the target, so that it is renamed into place whole.
-        with tempfile.TemporaryDirectory(prefix=".mvca-", dir=target.path.parent) as staging:
-            draft = Path(staging, "report.html")
-            draft.write_text(page, "utf-8", errors="replace")
-            os.replace(draft, target.path)
-
-
-def _check_target(target: Location, source: Location, overwrite: bool) -> None:
-    # The suffix also keeps a slip of the hand from replacing the data.
-    if not target.local or target.path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"Cannot write {target}: a report is a file on a disk, ending in .html.")
-    check_apart(target, [source])
-    if target.path.is_dir():
-        raise InputError(f"{target} is a folder, which a report never replaces.")
-    if target.path.exists() and not overwrite:
-        raise InputError(f"{target} exists. Pass overwrite (--overwrite) to replace it.")
+    with writing_file(target.path, overwrite=overwrite) as path:
+        path.write_text(page, "utf-8", errors="replace")
 
 
 def _data(result: Result) -> dict[str, str]:

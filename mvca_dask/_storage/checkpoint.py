@@ -3,70 +3,108 @@
 import hashlib
 import io
 import json
+import logging
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, Self
 
-import fsspec
 import numpy as np
-from fsspec.implementations.local import LocalFileSystem
 
 from mvca_dask._core.block import State
 from mvca_dask._core.errors import InputError
+from mvca_dask._sources.location import Location, redact
+from mvca_dask._storage.folder import Folder
+from mvca_dask._storage.lock import Lock
 
 FORMAT_VERSION = 1
 HEADER = "checkpoint_header"
-FILE_NAME = re.compile(r"checkpoint-(\d+)\.npz$")
+FILE_NAME = re.compile(r"checkpoint-(\d+)\.npz")
 # A file is NumPy's archive and then its SHA-256: a zip's own checks leave out its directory.
 SEAL_BYTES = 32
 # Saving takes at most a tenth of the time.
 WORK_PER_SAVE = 9
 
+_logger = logging.getLogger(__name__)
+
+
+class CheckpointFolder:
+    """A folder for an estimator's `checkpoint`, with the keys that open it.
+
+    The keys are never shown, nor written to a checkpoint or a result, and they may change
+    between a fit and its resumption. A pickle of the estimator does hold them.
+
+    Parameters
+    ----------
+    path : path or URL
+    storage_options : dict, optional
+        What fsspec needs to write to a URL.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.path = path
+        self.storage_options = storage_options
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    def __repr__(self) -> str:
+        return f"CheckpointFolder({redact(os.fspath(self))!r})"
+
 
 class Checkpoint:
-    """The last two states of the fit that has these parameters."""
+    """The last two states of the fit that has these parameters. Enter it to have the folder."""
 
     def __init__(self, folder: str | os.PathLike[str], parameters: Mapping[str, str]) -> None:
-        path = os.fspath(folder)
-        # A URL may hold a key, and so may the errors of its file system.
-        self._remote = "://" in path
-        self._name = f"{path.partition('://')[0]}://…" if self._remote else path
+        keys = folder.storage_options if isinstance(folder, CheckpointFolder) else None
+        self._location = Location.of(folder, keys)
+        self._folder = Folder(self._location)
+        self._lock = Lock(self._folder, f"The checkpoint in {self._location}")
         self._header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "parameters": dict(parameters),
         }
         self._number = 0
         self._next_due = 0.0
-        with self._explaining("write"):
-            self._files, self._folder = fsspec.url_to_fs(path)
-            self._files.makedirs(self._folder, exist_ok=True)
 
     def __enter__(self) -> Self:
+        with self._location.explaining("write a checkpoint in"):
+            files, path = self._location.filesystem()
+            self._folder.insist(lambda: files.makedirs(path, exist_ok=True))
+            self._lock.__enter__()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        pass
+    def __exit__(self, *_: object) -> None:
+        self._lock.__exit__()
 
     def open(self, data: str) -> State | None:
         """Return the newest whole state, provided that it is of this fit to the same data."""
         self._header["data"] = data
-        with self._explaining("read"):
-            numbers = self._numbers()
-        for number in reversed(numbers):
-            with self._explaining("read"):
-                content = self._files.cat_file(self._path(number))
-            content, seal = content[:-SEAL_BYTES], content[-SEAL_BYTES:]
-            if hashlib.sha256(content).digest() != seal:
-                continue
-            with np.load(io.BytesIO(content)) as arrays:
-                state = dict(arrays)
-            self._refuse_another(json.loads(str(state.pop(HEADER))))
-            self._number = number
-            return state
-        return None
+        damaged: list[str] = []
+        with self._location.explaining("read a checkpoint in"):
+            for number in self._numbers():
+                content = self._folder.read(_name(number)) or b""
+                content, seal = content[:-SEAL_BYTES], content[-SEAL_BYTES:]
+                if hashlib.sha256(content).digest() == seal:
+                    break
+                damaged.append(f"{self._location}/{_name(number)}")
+            else:
+                if damaged:
+                    raise InputError(
+                        f"The checkpoint {damaged[0]} is damaged, and no earlier one is whole. "
+                        "Empty the folder to start again."
+                    )
+                return None
+        with np.load(io.BytesIO(content)) as arrays:
+            state = dict(arrays)
+        self._refuse_another(json.loads(str(state.pop(HEADER))))
+        for path in damaged:
+            _logger.warning("The checkpoint %s is damaged. Resuming from the one before.", path)
+        self._number = number
+        return state
 
     def due(self) -> bool:
         return time.monotonic() >= self._next_due
@@ -78,24 +116,13 @@ class Checkpoint:
         np.savez(content, **arrays)
         content.write(hashlib.sha256(content.getbuffer()).digest())
         self._number += 1
-        with self._explaining("write"):
-            self._write(self._path(self._number), content.getvalue())
-            for number in self._numbers():
-                if number not in (self._number, self._number - 1):
-                    self._files.rm_file(self._path(number))
+        with self._location.explaining("write a checkpoint in"):
+            self._lock.check()
+            self._folder.replace(_name(self._number), content.getvalue())
+            for number in set(self._numbers()) - {self._number, self._number - 1}:
+                self._folder.remove(_name(number))
         now = time.monotonic()
         self._next_due = now + WORK_PER_SAVE * (now - started)
-
-    def _write(self, path: str, content: bytes) -> None:
-        if not isinstance(self._files, LocalFileSystem):
-            self._files.pipe_file(path, content)  # an object appears whole or not at all
-            return
-        partial = f"{self._folder}/checkpoint.partial"
-        with open(partial, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
 
     def _refuse_another(self, header: Mapping[str, Any]) -> None:
         ours, theirs = self._header["parameters"], header.get("parameters", {})
@@ -110,22 +137,14 @@ class Checkpoint:
         else:
             return
         raise InputError(
-            f"The checkpoint in {self._name} {cause}. Use another folder, or empty this one."
+            f"The checkpoint in {self._location} {cause}. Use another folder, or empty this one."
         )
 
-    @contextmanager
-    def _explaining(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001  Each file system has errors of its own.
-            safe = not self._remote or isinstance(error, ImportError)
-            reason = error if safe else type(error).__name__
-            raise InputError(f"Cannot {action} a checkpoint in {self._name}: {reason}.") from None
-
     def _numbers(self) -> list[int]:
-        self._files.invalidate_cache(self._folder)
-        names = self._files.find(self._folder, maxdepth=1)
-        return sorted(int(found[1]) for name in names if (found := FILE_NAME.search(name)))
+        """Return those of the saved states, the newest first."""
+        matches = map(FILE_NAME.fullmatch, self._folder.entries())
+        return sorted((int(found[1]) for found in matches if found), reverse=True)
 
-    def _path(self, number: int) -> str:
-        return f"{self._folder}/checkpoint-{number:06d}.npz"
+
+def _name(number: int) -> str:
+    return f"checkpoint-{number:06d}.npz"

@@ -24,7 +24,7 @@ from mvca_dask._sources.making import as_whole, check_real, make_source
 from mvca_dask._sources.stored import Stored, chunk_boxes, contiguous_chunks, read_box
 from mvca_dask._sources.variable import Variable
 from mvca_dask._sources.whole import Whole
-from mvca_dask._storage.draft import Draft, check_target, drafting
+from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 from mvca_dask._storage.labels import write_array
 from mvca_dask._storage.result import FORMAT_VERSION
 from mvca_dask._storage.sorting import sorted_strips, write_csr
@@ -49,7 +49,7 @@ def convert(
     """
     target = Location.of(output, storage_options)
     opened = open_variable(source, variable, ReadOptions(**table, streamed=True), storage_options)
-    check_target(target, "matrix", overwrite=overwrite, inputs=filter(None, [opened.location]))
+    check_group(target, "matrix", overwrite=overwrite, inputs=filter(None, [opened.location]))
     check_real(opened.variable.data, opened.description)
     if strict:
         opened.require_chunks()
@@ -59,22 +59,22 @@ def convert(
 
     with (
         tempfile.TemporaryDirectory(dir=dask.config.get("temporary-directory", None)) as scratch,
-        drafting(target, "matrix") as draft,
+        writing_group(target, "matrix", overwrite=overwrite) as writer,
         opened.location.explaining("convert") if opened.location else nullcontext(),
     ):
         readable = _readable(opened.variable, Path(scratch))
         if 0 in readable.shape:
             raise InputError(f"{opened.description} is empty: its shape is {readable.shape}.")
-        dims = _write_labels(draft, readable, columns)
+        dims = _write_labels(writer, readable, columns)
         order = [*(axis for axis in range(len(dims)) if axis not in columns), *columns]
         # Small enough for a later fit under the same budget, on many threads.
         chunk_bytes = min(_LARGEST_CHUNK_BYTES, budget // 64)
         strips = _sparse_strips(readable.data, order, Path(scratch), budget)
         if strips is None:
-            _write_dense(draft, readable.data, order, dims, chunk_bytes, budget // 8)
+            _write_dense(writer, readable.data, order, dims, chunk_bytes, budget // 8)
         else:
             shape = [readable.shape[axis] for axis in order]
-            write_csr(draft, "X", strips, shape, readable.data.dtype, dims, chunk_bytes)
+            write_csr(writer, "X", strips, shape, readable.data.dtype, dims, chunk_bytes)
 
 
 def _check_chunks(opened: Opened, budget: int) -> None:
@@ -98,7 +98,7 @@ def _readable(variable: Variable, scratch: Path) -> Variable:
     return replace(variable, data=data.load().astype(data.dtype, copy=False))
 
 
-def _write_labels(draft: Draft, variable: Variable, columns: Sequence[int]) -> list[str]:
+def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int]) -> list[str]:
     """Write the coordinates and the root's attributes, and return the dimensions' names."""
     dims: list[str] = []
     listed: list[str] = []
@@ -106,29 +106,34 @@ def _write_labels(draft: Draft, variable: Variable, columns: Sequence[int]) -> l
         axes = axes.renamed(axes.avoiding({"X"}))
         dims += axes.dims
         for name, coordinate in axes.coordinates.items():
-            write_array(draft, name, coordinate.values, coordinate.dims, coordinate.attrs)
+            write_array(writer, name, coordinate.values, coordinate.dims, coordinate.attrs)
             listed += [name] if name not in axes.dims and len(name.split()) == 1 else []
     layout = {
         "format_version": FORMAT_VERSION,
         "n_feature_axes": len(columns),
         "geometry": variable.geometry,
     }
-    draft.group("", layout | ({"coordinates": " ".join(listed)} if listed else {}))
+    writer.group("", layout | ({"coordinates": " ".join(listed)} if listed else {}))
     return dims
 
 
 def _write_dense(
-    draft: Draft, data: Any, order: list[int], dims: list[str], chunk_bytes: int, band_bytes: int
+    writer: GroupWriter,
+    data: Any,
+    order: list[int],
+    dims: list[str],
+    chunk_bytes: int,
+    band_bytes: int,
 ) -> None:
     shape = tuple(int(data.shape[axis]) for axis in order)
     chunks = contiguous_chunks(shape, chunk_bytes // data.dtype.itemsize)
     largest = contiguous_chunks(shape, band_bytes // data.dtype.itemsize)
     # Whole chunks, so that none is written twice.
     band = [n if n == s else n // c * c for n, c, s in zip(largest, chunks, shape, strict=True)]
-    target = draft.array("X", shape, data.dtype, chunks, dims)
+    target = writer.array("X", shape, data.dtype, chunks, dims)
     for box in chunk_boxes(shape, band):
         stored_box = tuple(box[order.index(axis)] for axis in range(len(box)))
-        target[box] = np.asarray(read_box(data, stored_box)).transpose(order)
+        target.write(box, np.asarray(read_box(data, stored_box)).transpose(order))
 
 
 def _sparse_strips(

@@ -9,7 +9,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._sources.coordinates import Coordinate, is_text
 from mvca_dask._sources.stored import Stored, chunk_boxes, contiguous_chunks, read_all, read_box
-from mvca_dask._storage.draft import Draft
+from mvca_dask._storage.group import GroupWriter
 
 _CHUNK_BYTES = 2**22
 # What one name takes as a Python string.
@@ -17,7 +17,7 @@ _TEXT_BYTES = 128
 
 
 def write_array(
-    draft: Draft,
+    writer: GroupWriter,
     name: str,
     values: Array | Stored,
     dims: Sequence[str] | None,
@@ -26,18 +26,20 @@ def write_array(
     """Copy an array into the group from this process, a chunk at a time."""
     item_bytes = _TEXT_BYTES if is_text(values) else values.dtype.itemsize
     chunks = contiguous_chunks(values.shape, _CHUNK_BYTES // item_bytes)
-    target = draft.array(name, values.shape, values.dtype, chunks, dims, attributes)
+    target = writer.array(name, values.shape, values.dtype, chunks, dims, attributes)
     for box in chunk_boxes(values.shape, chunks):
-        target[box] = read_box(values, box)
+        target.write(box, read_box(values, box))
 
 
-def write_axes(draft: Draft, axes: Axes, names: Mapping[str, str], mask: str) -> dict[str, Any]:
+def write_axes(
+    writer: GroupWriter, axes: Axes, names: Mapping[str, str], mask: str
+) -> dict[str, Any]:
     """Write coordinates and a mask, renamed by `names`. Return the record that finds them."""
     stored = axes.renamed(names)
     for name, coordinate in stored.coordinates.items():
-        write_array(draft, name, coordinate.values, coordinate.dims, coordinate.attrs)
+        write_array(writer, name, coordinate.values, coordinate.dims, coordinate.attrs)
     if axes.keep is not None:
-        write_array(draft, mask, axes.keep.reshape(axes.shape), stored.dims)
+        write_array(writer, mask, axes.keep.reshape(axes.shape), stored.dims)
     return {
         "dims": list(stored.dims),
         "shape": list(axes.shape),

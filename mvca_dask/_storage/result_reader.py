@@ -20,10 +20,11 @@ from mvca_dask._sources.coordinates import Coordinate
 from mvca_dask._sources.flat import FlatSource
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stored import Box, read_all
-from mvca_dask._storage.draft import KIND, read_root
+from mvca_dask._storage.chunks import UNFINISHED
+from mvca_dask._storage.folder import Folder
+from mvca_dask._storage.group import KIND, METADATA, read_root
 from mvca_dask._storage.labels import read_axes
 from mvca_dask._storage.result import Result, check_version
-from mvca_dask._storage.writers import UNFINISHED
 
 
 class _Member(ZarrArray):
@@ -115,17 +116,19 @@ class ResultReader:
 
 def _finished_attributes(location: Location) -> dict[str, Any]:
     root = read_root(location)
-    if root is None or root["attributes"][KIND] != "result":
-        filesystem, path = location.filesystem()
-        if not filesystem.exists(path):
-            raise InputError(f"{location} does not exist.")
-        if root is None and filesystem.exists(f"{path}/{UNFINISHED}"):
-            raise InputError(f"{location} is unfinished: its writing has not come to an end.")
-        advice = " If it holds one, unpack it first." if path.endswith(".zip") else ""
-        raise InputError(f"{location} is not a result of mvca-dask.{advice}")
-    attributes = dict(root["attributes"])
-    check_version(attributes, location)
-    return attributes
+    if root is not None and root["attributes"][KIND] == "result":
+        check_version(root["attributes"], location)
+        return dict(root["attributes"])
+    folder = Folder(location)
+    if root is None and folder.read(UNFINISHED) is not None:
+        raise InputError(f"{location} is unfinished: its writing has not come to an end.")
+    if root is None and KIND.encode() in (folder.read(METADATA) or b""):
+        raise InputError(f"{location} is damaged: its {METADATA} cannot be read.")
+    filesystem, path = location.filesystem()
+    if not filesystem.exists(path):
+        raise InputError(f"{location} does not exist.")
+    advice = " If it holds one, unpack it first." if path.endswith(".zip") else ""
+    raise InputError(f"{location} is not a result of mvca-dask.{advice}")
 
 
 def _flat_rows(member: _Member, samples: Axes) -> da.Array:

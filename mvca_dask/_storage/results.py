@@ -6,20 +6,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import dask.array as da
-import dask.threaded
 import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._engine.outputs import write_chunks
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, Origin, origin_of, samples_of
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
 from mvca_dask._sources.location import Location
-from mvca_dask._storage.draft import Draft, check_target, drafting
+from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 from mvca_dask._storage.labels import write_array, write_axes
 from mvca_dask._storage.result import FORMAT_VERSION, Result
-from mvca_dask._storage.writers import TaskTarget, chunk_writes
 
 __all__ = ["Result", "check_output", "read_result", "write_result"]
 
@@ -44,7 +43,7 @@ def check_output(
         elif isinstance(source, str | os.PathLike):
             locations.append(Location.of(source))
     target = Location.of(path, storage_options)
-    check_target(target, "result", overwrite=overwrite, inputs=locations)
+    check_group(target, "result", overwrite=overwrite, inputs=locations)
 
 
 def write_result(
@@ -54,9 +53,8 @@ def write_result(
     matrix: Matrix | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    scheduler: Any = dask.threaded.get,
 ) -> None:
-    """Write a result, whole or not at all. `scheduler(graph, keys)` computes its lazy rows."""
+    """Write a result, whole or not at all."""
     check_output(path, overwrite=overwrite, inputs=[matrix], storage_options=storage_options)
     samples, origin = (
         (result.samples, result.origin)
@@ -66,18 +64,18 @@ def write_result(
     if samples is None and result.rows:
         samples = Axes(("sample",), (len(next(iter(result.rows.values()))),))
 
-    with drafting(Location.of(path, storage_options), "result") as draft:
+    with writing_group(Location.of(path, storage_options), "result", overwrite=overwrite) as writer:
         taken = {"component", _SCALE, *_MASKS, *result.arrays, *result.rows}
         taken.update(dim for dims, _ in result.arrays.values() for dim in dims if dim != "feature")
-        recipe = _write_recipe(draft, result.recipe, taken)
+        recipe = _write_recipe(writer, result.recipe, taken)
         features = recipe["features"]
         taken.update(features["dims"], features["coordinates"])
         for name, (dims, values) in result.arrays.items():
-            _write_fitted(draft, name, dims, np.asarray(values), result.recipe, features["dims"])
+            _write_fitted(writer, name, dims, np.asarray(values), result.recipe, features["dims"])
         attributes = {
             "format_version": FORMAT_VERSION,
             "method": result.method,
-            "parameters": _write_parameters(draft, result.parameters),
+            "parameters": _write_parameters(writer, result.parameters),
             "values": _to_json(result.values),
             "arrays": {name: list(dims) for name, (dims, _) in result.arrays.items()},
             "rows": list(result.rows),
@@ -87,14 +85,14 @@ def write_result(
         }
         coordinates = [*features["coordinates"], features["mask"]]
         if samples is not None and result.rows:
-            record = write_axes(draft, samples, samples.avoiding(taken), "sample_mask")
-            _write_rows(draft, result, samples, record["dims"], scheduler)
+            record = write_axes(writer, samples, samples.avoiding(taken), "sample_mask")
+            _write_rows(writer, result, samples, record["dims"])
             attributes["samples"] = record
             coordinates += [*record["coordinates"], record["mask"]]
         # CF's list of coordinates is separated by spaces, so a name with one stays a variable.
         if listed := [name for name in coordinates if name and len(name.split()) == 1]:
             attributes["coordinates"] = " ".join(listed)
-        draft.group("", attributes)
+        writer.group("", attributes)
 
 
 def read_result(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Result:
@@ -106,11 +104,11 @@ def read_result(path: PathLike, storage_options: Mapping[str, Any] | None = None
         return ResultReader(location).result()
 
 
-def _write_recipe(draft: Draft, recipe: Recipe, taken: set[str]) -> dict[str, Any]:
+def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[str, Any]:
     features, scaling = recipe.features, recipe.scaling
-    record = write_axes(draft, features, features.avoiding(taken), "feature_mask")
+    record = write_axes(writer, features, features.avoiding(taken), "feature_mask")
     if scaling.feature_scale is not None:
-        write_array(draft, _SCALE, unflatten(scaling.feature_scale, features), record["dims"])
+        write_array(writer, _SCALE, unflatten(scaling.feature_scale, features), record["dims"])
     return {
         "features": record,
         "positions": list(recipe.positions),
@@ -124,31 +122,34 @@ def _write_recipe(draft: Draft, recipe: Recipe, taken: set[str]) -> dict[str, An
 
 
 def _write_fitted(
-    draft: Draft, name: str, dims: tuple[str, ...], values: Array, recipe: Recipe, own: list[str]
+    writer: GroupWriter,
+    name: str,
+    dims: tuple[str, ...],
+    values: Array,
+    recipe: Recipe,
+    own: list[str],
 ) -> None:
     if "feature" in dims:
         axis = dims.index("feature")
         values = unflatten(values, recipe.features, axis)
         dims = (*dims[:axis], *own, *dims[axis + 1 :])
-    write_array(draft, name, values, dims)
+    write_array(writer, name, values, dims)
 
 
-def _write_parameters(draft: Draft, parameters: Mapping[str, Any]) -> dict[str, Any]:
+def _write_parameters(writer: GroupWriter, parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Return the parameters as JSON, with arrays in a subgroup that xarray passes over."""
     record = {}
     for name, value in parameters.items():
         if isinstance(value, np.ndarray):
             dims = [f"{name}_{axis}" for axis in range(value.ndim)]
-            write_array(draft, f"parameters/{name}", value, dims)
+            write_array(writer, f"parameters/{name}", value, dims)
             record[name] = {"array": f"parameters/{name}"}
         else:
             record[name] = _to_json(value)
     return record
 
 
-def _write_rows(
-    draft: Draft, result: Result, samples: Axes, dims: list[str], scheduler: Any
-) -> None:
+def _write_rows(writer: GroupWriter, result: Result, samples: Axes, dims: list[str]) -> None:
     sizes = {
         dim: size
         for fitted_dims, values in result.arrays.values()
@@ -165,12 +166,12 @@ def _write_rows(
         if isinstance(rows, da.Array):
             folded: Any = unflatten_lazily(rows, samples)
             # The stored chunks are the folded array's own, so each has exactly one writer.
-            target = draft.array(name, folded.shape, folded.dtype, folded.chunksize, dims + last)
-            lazy.append((folded, TaskTarget(target, draft.location, draft.identifier)))
+            target = writer.array(name, folded.shape, folded.dtype, folded.chunksize, dims + last)
+            lazy.append((folded, target.write_chunk))
         else:
-            write_array(draft, name, unflatten(np.asarray(rows), samples), dims + last)
+            write_array(writer, name, unflatten(np.asarray(rows), samples), dims + last)
     if lazy:
-        scheduler(*chunk_writes(lazy))
+        write_chunks(lazy, result.method, samples.n_kept)
 
 
 def _source_record(origin: Origin | None, samples: Axes | None, recipe: Recipe) -> Any:

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._sources.compressed import canonical, index_dtype, summable
 from mvca_dask._sources.whole import Whole
-from mvca_dask._storage.draft import Draft
+from mvca_dask._storage.group import GroupWriter
 
 # Entries are counted in this many ranges of rows, so the counts do not grow with the rows.
 _BINS = 2**16
@@ -64,8 +64,8 @@ def sorted_strips(matrix: Whole, scratch: Path, budget: int, *, transpose: bool)
 class _Appender:
     """A 1-D array of unknown length that is written in whole chunks."""
 
-    def __init__(self, draft: Draft, name: str, dtype: Any, length: int) -> None:
-        self.draft, self.name = draft, name
+    def __init__(self, writer: GroupWriter, name: str, dtype: Any, length: int) -> None:
+        self.writer, self.name = writer, name
         self.buffer = np.zeros(length, dtype)
         self.length = 0
 
@@ -82,9 +82,9 @@ class _Appender:
         """Declare the array at its present length, and write its last chunk."""
         size = len(self.buffer)
         chunks = (min(size, self.length),)
-        target = self.draft.array(self.name, (self.length,), self.buffer.dtype, chunks)
+        target = self.writer.array(self.name, (self.length,), self.buffer.dtype, chunks)
         start = max(0, self.length - 1) // size * size
-        target[start:] = self.buffer[: self.length - start]
+        target.write((slice(start, None),), self.buffer[: self.length - start])
 
     def close(self) -> None:
         if self.length % len(self.buffer) or not self.length:
@@ -92,7 +92,7 @@ class _Appender:
 
 
 def write_csr(
-    draft: Draft,
+    writer: GroupWriter,
     name: str,
     strips: Iterable[Rows],
     shape: Sequence[int],
@@ -102,11 +102,11 @@ def write_csr(
 ) -> None:
     """Write consecutive strips of rows as a CSR group in anndata's layout."""
     encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
-    draft.group(name, {**encoding, "shape": list(shape), "dimension_names": list(dims)})
+    writer.group(name, {**encoding, "shape": list(shape), "dimension_names": list(dims)})
     length = max(1, chunk_bytes // 16)
-    data = _Appender(draft, f"{name}/data", summable(np.empty(0, dtype)).dtype, length)
-    indices = _Appender(draft, f"{name}/indices", index_dtype(shape[1]), length)
-    indptr = _Appender(draft, f"{name}/indptr", np.int64, length)
+    data = _Appender(writer, f"{name}/data", summable(np.empty(0, dtype)).dtype, length)
+    indices = _Appender(writer, f"{name}/indices", index_dtype(shape[1]), length)
+    indptr = _Appender(writer, f"{name}/indptr", np.int64, length)
     indptr.append(np.zeros(1, np.int64))
     for strip in strips:
         indptr.append(strip.indptr[1:].astype(np.int64) + data.length)

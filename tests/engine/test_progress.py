@@ -7,7 +7,6 @@ import threading
 from contextlib import contextmanager, suppress
 
 import dask
-import dask.array as da
 import pytest
 from dask.utils import key_split
 from distributed import get_task_stream
@@ -17,7 +16,7 @@ import mvca_dask as md
 from mvca_dask._engine import progress
 from mvca_dask._engine.session import Session
 from tests.faults.conftest import store  # noqa: F401
-from tests.faults.harness import FITS, wait_until
+from tests.faults.harness import FITS
 
 TITLE = r"FuzzyCMeans: iteration \d+"
 FACTS = r"[\d,]+ rows/s, \d+:\d\d:\d\d left in this pass, objective (?P<objective>[\d.e+]+)"
@@ -146,15 +145,6 @@ def test_the_rate_and_the_time_left_follow_the_rows_done(monkeypatch):
     assert under_way.pace() == "100 rows/s, 0:01:20 left in this pass"
     monkeypatch.setattr(progress, "monotonic", lambda: 210)
     assert under_way.pace() == "0:01:50 so far"
-
-
-def test_the_chunks_of_a_write_add_up_to_its_rows(scheduler):
-    with progress.showing("PCA", "writing the results", 1000) as counting:
-        (shown,) = progress._under_way
-        ones = da.ones(1000, chunks=150)
-        counting(dict(ones.dask), ones.__dask_keys__())
-        wait_until(lambda: shown._pass.done == 1000)
-        assert shown._pass.rate > 0
 
 
 def test_tasks_are_named_for_their_method_and_phase(store, client):  # noqa: F811

@@ -65,7 +65,7 @@ def test_a_torn_checkpoint_gives_way_to_the_one_before(damage, store, undisturbe
 def test_a_checkpoint_of_another_fit_is_refused_and_kept(store, tmp_path):
     folder = tmp_path / "checkpoint"
     assert interrupt("fcm", store, folder, 12)
-    before = {path: path.read_bytes() for path in folder.iterdir()}
+    before = {path: path.read_bytes() for path in folder.glob("*.npz")}
     with pytest.raises(md.InputError, match="other parameters"):
         FITS["fcm"](checkpoint=folder).set_params(m=1.6).fit(store)
     with pytest.raises(md.InputError, match="checkpoint"):
@@ -74,7 +74,7 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(store, tmp_path):
     X[-1, -1] += 1e-6
     with pytest.raises(md.InputError, match="other data"):
         FITS["fcm"](checkpoint=folder).fit(X)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert {path: path.read_bytes() for path in folder.glob("*.npz")} == before
 
 
 def test_a_checkpoint_with_other_weights_is_refused(store, tmp_path):
@@ -84,30 +84,39 @@ def test_a_checkpoint_with_other_weights_is_refused(store, tmp_path):
             FITS["nmf"](checkpoint=tmp_path).set_params(max_iter=1).fit(store, **weights)
 
 
-def test_no_damaged_byte_goes_unnoticed(tmp_path):
-    saving = checkpoint.Checkpoint(tmp_path, {})
-    saving.open("data")
-    for step in (1, 2):
-        saving.save({"step": np.array(step)})
-    newest = max(tmp_path.iterdir())
+def resumed(folder):
+    with checkpoint.Checkpoint(folder, {}) as progress:
+        return progress.open("data")
+
+
+def test_no_damaged_byte_goes_unnoticed(tmp_path, caplog):
+    with checkpoint.Checkpoint(tmp_path, {}) as saving:
+        saving.open("data")
+        for step in (1, 2):
+            saving.save({"step": np.array(step)})
+    older, newest = sorted(tmp_path.iterdir())
     whole = newest.read_bytes()
     for place in range(0, len(whole), 3):
         newest.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
-        assert checkpoint.Checkpoint(tmp_path, {}).open("data") == {"step": 1}
+        assert resumed(tmp_path) == {"step": 1}
+    assert f"{newest} is damaged" in caplog.text
+    older.write_bytes(older.read_bytes()[:-1])
+    with pytest.raises(md.InputError, match=f"{newest.name} is damaged, and no earlier one"):
+        resumed(tmp_path)
 
 
 def save_with_no_room(folder):
-    saving = checkpoint.Checkpoint(folder, {})
-    saving.open("data")
-    saving.save({"step": np.array(1)})
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-    with pytest.raises(md.InputError, match="Cannot write a checkpoint"):
-        saving.save({"step": np.array(2)})
+    with checkpoint.Checkpoint(folder, {}) as saving:
+        saving.open("data")
+        saving.save({"step": np.array(1)})
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        with pytest.raises(md.InputError, match="Cannot write a checkpoint"):
+            saving.save({"step": np.array(2)})
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
     assert in_a_process(save_with_no_room, tmp_path) == 0
-    assert checkpoint.Checkpoint(tmp_path, {}).open("data") == {"step": 1}
+    assert resumed(tmp_path) == {"step": 1}
 
 
 def test_a_key_in_a_checkpoints_url_is_not_shown(store):

@@ -25,6 +25,7 @@ from tests.faults.harness import (
     kill,
     write_mixtures,
 )
+from tests.faults.test_two_writers import race
 
 pytestmark = pytest.mark.integration
 
@@ -154,3 +155,8 @@ def test_the_keys_open_weights_and_priors_too(bucket, options, store, tmp_path):
     scores = expected.fit_transform(store, H=START, **given)
     assert_same_fit(md.load(tmp_path / "out.zarr"), expected)
     np.testing.assert_allclose(xr.open_zarr(tmp_path / "out.zarr").scores, scores, rtol=1e-8)
+
+
+def test_racing_processes_leave_the_whole_result_of_a_winner(bucket, s3, options):
+    race("result", [f"{bucket}/{number}.zarr" for number in range(6)], storage_options=options)
+    assert not [name for name in s3.find(bucket) if "/." in name]

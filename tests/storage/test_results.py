@@ -111,7 +111,7 @@ def test_lazy_folding_equals_numpys_in_regular_chunks(data):
     expected[keep] = np.arange(keep.sum())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(folding, "SMALLEST_CHUNK_BYTES", data.draw(st.integers(1, 99)))
-        folded = folding.fold_lazily(
+        folded = folding.unflatten_lazily(
             rows, Axes(tuple("abc"[: len(shape)]), shape, keep=keep.ravel())
         )
     assert_array_equal(folded.compute(scheduler="sync"), expected)
@@ -201,8 +201,7 @@ import os, signal, sys
 import dask.array as da, numpy as np
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.recipe import Recipe
-from mvca_dask._storage.results import Result
-from mvca_dask._storage.results import write_result
+from mvca_dask._storage.results import Result, write_result
 
 path, count = sys.argv[1], int(sys.argv[2])
 
@@ -242,18 +241,19 @@ def test_a_kill_leaves_the_old_result_or_the_new(tmp_path, earlier, changes):
     assert len(files_of(tmp_path)) == 2 * len(files_of(tmp_path / "clean"))
 
 
-def test_a_writer_that_was_overtaken_stops_and_spares_the_newer_result(tmp_path):
+def test_a_writer_that_was_taken_for_dead_stops_and_spares_the_newer_result(out):
     def write_another(block):
-        write_result(
-            result_of(open_matrix(np.ones((1, 3))), labels=np.full(4, 9)), tmp_path / "out"
-        )
+        filesystem, path = Location.of(out).filesystem()
+        filesystem.rm(filesystem.glob(f"{path}/.mvca-lock-*"))
+        another = result_of(open_matrix(np.ones((1, 3))), labels=np.full(4, 9))
+        write_result(another, out, overwrite=True)
         return block
 
+    write_result(labelled_result(1), out)
     slow = {"labels": da.ones(4).map_blocks(write_another, meta=np.ones(0))}
     with pytest.raises(InputError, match="another process"):
-        write_result(replace(labelled_result(1), rows=slow), tmp_path / "out")
-    assert set(read_result(tmp_path / "out").rows["labels"].compute()) == {9}
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+        write_result(replace(labelled_result(2), rows=slow), out, overwrite=True)
+    assert set(read_result(out).rows["labels"].compute()) == {9}
 
 
 def test_overwrite_spares_the_input_and_whatever_is_not_ours(tmp_path, X):
@@ -303,7 +303,7 @@ def test_overwrite_spares_what_was_put_inside_a_result(tmp_path):
 
 def test_a_failed_save_waits_for_the_writes_that_are_under_way(tmp_path, monkeypatch):
     writing, written = threading.Event(), threading.Event()
-    write = zarr.Array.__setitem__
+    write = zarr.Array.set_basic_selection
 
     def write_late(array, box, values):
         if array.basename != "labels":
@@ -320,7 +320,7 @@ def test_a_failed_save_waits_for_the_writes_that_are_under_way(tmp_path, monkeyp
         writing.wait(30)
         raise ZeroDivisionError
 
-    monkeypatch.setattr(zarr.Array, "__setitem__", write_late)
+    monkeypatch.setattr(zarr.Array, "set_basic_selection", write_late)
     rows = {"labels": da.ones(4), "scores": da.ones(4).map_blocks(fail, meta=np.ones(0))}
     with dask.config.set(num_workers=2), pytest.raises(ZeroDivisionError):
         write_result(replace(labelled_result(1), rows=rows), tmp_path / "out")

@@ -1,8 +1,8 @@
 """Results as files for other programs: NIfTI images, and Parquet and CSV tables."""
 
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from mvca_dask._formats import missing_extra
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of
 from mvca_dask._sources.location import Location
-from mvca_dask._storage.draft import check_apart
+from mvca_dask._storage.staging import check_file, writing_file
 
 _WRITERS = {
     ".nii": "image",
@@ -72,17 +72,10 @@ def _export(
             raise InputError(f"{name} has {values.shape[0]} rows, not {axes.n_kept}.")
     writer, files = _plan(path, matrix, axes, list(results), overwrite)
     targets = list(dict.fromkeys(files.values()))
-    folder = targets[0].parent
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Beside the targets, so that each is renamed into place whole.
-        with tempfile.TemporaryDirectory(prefix=".mvca-unfinished-", dir=folder) as staging:
-            staged = {name: Path(staging, file.name) for name, file in files.items()}
-            writer.write(results, axes, origin_of(matrix).geometry, staged)
-            for target in targets:
-                Path(staging, target.name).replace(target)
-    except OSError as error:
-        raise InputError(f"Cannot write {targets[0]}: {error}.") from error
+    with ExitStack() as stack:
+        hidden = {t: stack.enter_context(writing_file(t, overwrite=overwrite)) for t in targets}
+        paths = {name: hidden[file] for name, file in files.items()}
+        writer.write(results, axes, origin_of(matrix).geometry, paths)
     return targets
 
 
@@ -113,9 +106,5 @@ def _plan(
         stem = target.name[: -len(suffix)]
         files = {name: target.with_name(f"{stem}_{name}{suffix}") for name in names}
     for file in files.values():
-        check_apart(Location(str(file)), origin_of(matrix).locations)
-        if file.is_dir():
-            raise InputError(f"{file} is a folder, which an export never replaces.")
-        if file.exists() and not overwrite:
-            raise InputError(f"{file} exists. Pass overwrite (--overwrite) to replace it.")
+        check_file(file, overwrite=overwrite, inputs=origin_of(matrix).locations)
     return writer, files

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.settings import memory_budget
+from mvca_dask._engine.outputs import RowStream
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import labelled
 from mvca_dask._matrix.unflattening import unflatten
@@ -27,46 +27,13 @@ def pieces(results: Mapping[str, Any], axes: Axes) -> Iterator[tuple[Box, dict[s
     """Yield consecutive boxes of the source's places, and each result's flat values there."""
     row_bytes = _LABEL_BYTES + sum(8 * math.prod(values.shape[1:]) for values in results.values())
     length = max(1, int(_SHARE * memory_budget() / row_bytes))
-    windows = {name: _Window(values) for name, values in results.items()}
-    place = kept = 0
+    stream, place = RowStream(results), 0
     for box in chunk_boxes(axes.shape, contiguous_chunks(axes.shape, length)):
         size = math.prod(box_shape(box))
         keep = None if axes.keep is None else axes.keep[place : place + size]
         part = Axes(("place",), (size,), keep=keep)
-        stop = kept + part.n_kept
-        # Together, so that results of the same tasks share them.
-        computed = da.compute(*(window.lacking(stop) for window in windows.values()))
-        yield (
-            box,
-            {
-                name: unflatten(window.take(more, part.n_kept), part)
-                for (name, window), more in zip(windows.items(), computed, strict=True)
-            },
-        )
-        place, kept = place + size, stop
-
-
-class _Window:
-    """Rows that are computed in whole chunks, each once, and handed out in any amounts."""
-
-    def __init__(self, rows: Any) -> None:
-        self.rows = rows
-        self.edges = np.cumsum((0, *rows.chunks[0])) if isinstance(rows, da.Array) else None
-        self.ready = np.empty((0, *rows.shape[1:]), rows.dtype)
-        self.asked = 0
-
-    def lacking(self, stop: int) -> Any:
-        """Return the rows that must yet be computed to reach a row."""
-        if stop <= self.asked:
-            return self.ready[:0]
-        end = stop if self.edges is None else int(self.edges[np.searchsorted(self.edges, stop)])
-        start, self.asked = self.asked, end
-        return self.rows[start:end]
-
-    def take(self, computed: Array, count: int) -> Array:
-        rows = np.concatenate([self.ready, computed]) if len(computed) else self.ready
-        self.ready = rows[count:]
-        return rows[:count]
+        yield box, {name: unflatten(rows, part) for name, rows in stream.take(part.n_kept).items()}
+        place += size
 
 
 def tables(results: Mapping[str, Any], axes: Axes) -> Iterator["pd.DataFrame"]:
