@@ -21,7 +21,7 @@ from mvca_dask._core.reduction import Needs
 from mvca_dask._engine.dataset import WEIGHTS, Dataset
 from mvca_dask._engine.mapping import PerRow, per_row
 from mvca_dask._engine.sharing import Job, run_job
-from mvca_dask._estimators import parameters, saving
+from mvca_dask._estimators import saving
 from mvca_dask._estimators.display import Displayed
 from mvca_dask._estimators.saving import PathLike
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
@@ -87,8 +87,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
 
         def result() -> Result:
             return Result(
-                type(self).__name__,
-                {name: parameters.plain(value) for name, value in self.get_params().items()},
+                *saving.identity_of(self),
                 self._saved_arrays(),
                 {name: getattr(self, f"{name}_") for name in self._VALUES}
                 | {"n_passes": self.n_passes_, "warnings": self.warnings_},

@@ -1,5 +1,6 @@
 """An estimator's way to storage: results, exports and checkpoints."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,20 @@ from mvca_dask._storage.checkpoint import Checkpoint
 from mvca_dask._storage.results import Result, check_output, write_result
 
 PathLike = str | os.PathLike[str]
+# What a loaded model would do in its own way, whatever the saved subclass did.
+_APPLYING = ("transform", "inverse_transform", "predict", "score")
+
+
+def identity_of(estimator: Any) -> tuple[str, dict[str, Any]]:
+    """Return the method and the parameters to save. A subclass is saved as what it derives from."""
+    kind, ours = type(estimator), _our_class(estimator)
+    for name in _APPLYING:
+        if hasattr(ours, name) and getattr(kind, name) is not getattr(ours, name):
+            raise InputError(
+                f"{kind.__name__} redefines {name}, but a result holds no code and would load as "
+                f"{ours.__name__}. Pickle the estimator instead."
+            )
+    return ours.__name__, {n: parameters.plain(v) for n, v in _parameters_of(estimator).items()}
 
 
 def save(
@@ -40,7 +55,7 @@ def export(
 
 def checkpoint_of(estimator: Any, **fit_arrays: Any) -> Checkpoint | None:
     """`fit_arrays` are the small arrays given to `fit`, which a checkpoint must match too."""
-    given = estimator.get_params()
+    given = _parameters_of(estimator) | estimator.get_params()
     folder = given.pop("checkpoint")
     if folder is None:
         return None
@@ -48,3 +63,15 @@ def checkpoint_of(estimator: Any, **fit_arrays: Any) -> Checkpoint | None:
         raise InputError(f"checkpoint must be a folder or a URL, not {folder!r}.")
     texts = {name: parameters.fingerprint(v) for name, v in (given | fit_arrays).items()}
     return Checkpoint(folder, {"method": type(estimator).__name__, **texts})
+
+
+def _our_class(estimator: Any) -> type:
+    return next(
+        kind for kind in type(estimator).__mro__ if kind.__module__.startswith("mvca_dask.")
+    )
+
+
+def _parameters_of(estimator: Any) -> dict[str, Any]:
+    """Return those of this package's class, which a subclass may fix or add to."""
+    names = sorted(inspect.signature(_our_class(estimator)).parameters)
+    return {name: getattr(estimator, name) for name in names}

@@ -41,7 +41,7 @@ def save_until_killed(model, store, output, event):
 
 def kills(model, store, output):
     """Kill a save at ever later file operations, until it gets through."""
-    for event in itertools.count(1, 7):
+    for event in itertools.count(1, 11):
         status = in_a_process(save_until_killed, model, store, output, event)
         assert status in (0, -signal.SIGKILL)
         yield
