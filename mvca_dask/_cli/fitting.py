@@ -80,12 +80,13 @@ def apply(**options: Any) -> None:
     """
     _require_an_output(options)
     from mvca_dask._cli.job import Job
+    from mvca_dask._estimators.base import recipe_fitted_by
 
     model = md.load(options["model"], storage_options=options["storage_options"])
     (method,) = (method for method in METHODS if method.estimator == type(model).__name__)
     if method.estimator != "NMF" and (options["rescale"] or options["entry_weight"]):
         raise InputError(f"--rescale and --entry-weight are for NMF, not {method.estimator}.")
     with Job(method, options) as job:
-        matrix = job.open(model._recipe)
+        matrix = job.open(recipe_fitted_by(model))
         rescaling = job.rescaling(matrix)
         job.save(model.rescale(*rescaling) if rescaling else model, matrix)

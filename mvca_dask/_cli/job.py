@@ -107,6 +107,8 @@ class Job(ExitStack):
         return component, column_values(path, matrix, "--rescale", self._storage)
 
     def save(self, model: Any, matrix: Matrix) -> None:
+        from mvca_dask._estimators.base import results_of  # `convert` loads no scikit-learn.
+
         options, overwrite = self._options, self._options["overwrite"]
         weights = self._located(["entry_weight"])
         if self._output:
@@ -115,7 +117,7 @@ class Job(ExitStack):
             say(f"Wrote {Location.of(self._output)}")
         for path in options["exports"] or ():
             with showing(self._method.estimator, "writing the results"):
-                rows = model._results_for(matrix, **weights)
+                rows = results_of(model, matrix, **weights)
                 files = exports.export_rows(rows, matrix, path, overwrite=overwrite)
             for file in files:
                 say(f"Wrote {file}")
