@@ -1,7 +1,6 @@
 """Copy any source into a zarr store that is read well by rows, within the memory budget."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,7 +8,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import dask
 import numpy as np
 from dask.utils import format_bytes
 
@@ -28,6 +26,7 @@ from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 from mvca_dask._storage.labels import write_array
 from mvca_dask._storage.result import FORMAT_VERSION
 from mvca_dask._storage.sorting import sorted_strips, write_csr
+from mvca_dask._storage.staging import scratch_folder
 
 _LARGEST_CHUNK_BYTES = 2**23
 
@@ -58,18 +57,18 @@ def convert(
     _check_chunks(opened, budget)
 
     with (
-        tempfile.TemporaryDirectory(dir=dask.config.get("temporary-directory", None)) as scratch,
+        scratch_folder() as scratch,
         writing_group(target, "matrix", overwrite=overwrite) as writer,
         opened.location.explaining("convert") if opened.location else nullcontext(),
     ):
-        readable = _readable(opened.variable, Path(scratch))
+        readable = _readable(opened.variable, scratch)
         if 0 in readable.shape:
             raise InputError(f"{opened.description} is empty: its shape is {readable.shape}.")
         dims = _write_labels(writer, readable, columns)
         order = [*(axis for axis in range(len(dims)) if axis not in columns), *columns]
         # Small enough for a later fit under the same budget, on many threads.
         chunk_bytes = min(_LARGEST_CHUNK_BYTES, budget // 64)
-        strips = _sparse_strips(readable.data, order, Path(scratch), budget)
+        strips = _sparse_strips(readable.data, order, scratch, budget)
         if strips is None:
             _write_dense(writer, readable.data, order, dims, chunk_bytes, budget // 8)
         else:

@@ -121,19 +121,21 @@ def test_racing_processes_leave_the_whole_output_of_a_winner(kind, n_outputs, tm
 
 
 def write_until_killed(kind, output):
-    with pytest.MonkeyPatch.context() as patch:
-        for module in ("folder", "staging"):
-            patch.setattr(f"mvca_dask._storage.{module}.put_in_place", lambda *_: kill())
-        write(kind, output, 1)
+    dask.config.set({"temporary-directory": output.parent})
+    patch = pytest.MonkeyPatch()
+    patch.setattr("mvca_dask._storage.staging.put_in_place", lambda *_: kill())
+    patch.setattr("mvca_dask._storage.group.GroupWriter.commit", kill)
+    write(kind, output, 1)
 
 
-@pytest.mark.parametrize("kind", ["result", "export"])
+@pytest.mark.parametrize("kind", ["result", "matrix", "export"])
 def test_a_dead_writer_bars_nobody_and_its_leftovers_are_cleared(kind, tmp_path):
     output = tmp_path / NAMES[kind]
     for author in (2, 3):
         assert in_a_process(write_until_killed, kind, output) == -signal.SIGKILL
         assert list(tmp_path.rglob(".mvca-lock-*"))
-        write(kind, output, author)
+        with dask.config.set({"temporary-directory": tmp_path}):
+            write(kind, output, author)
         assert author_of(kind, output) == author
         assert list(tmp_path.iterdir()) == [output]
         assert not [*tmp_path.rglob(".*"), *tmp_path.rglob("*.partial")]
