@@ -16,6 +16,7 @@ from mvca_dask._engine.plan import make_plan
 from mvca_dask._formats.describe import VariableInfo, describe
 from mvca_dask._matrix.matrix import selection_of
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.retrying import retrying
 from mvca_dask._sources.variable import shape_text
 from mvca_dask._storage.group import KIND, read_root
 from mvca_dask._storage.results import read_result
@@ -24,7 +25,7 @@ from mvca_dask._storage.results import read_result
 def describe_input(options: Mapping[str, Any]) -> None:
     location = Location.of(options["input"], options["storage_options"])
     with location.explaining("read"):
-        root = read_root(location)
+        root = retrying(lambda: read_root(location), str(location), location.scrub)
     if root and root["attributes"][KIND] == "result" and not options["variable"]:
         _describe_result(location)
         return

@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import Catalog
+from mvca_dask._sources.stamp import FileStamp
+from mvca_dask._sources.variable import Catalog, Variable
+from mvca_dask._sources.whole import Whole
 
 _READERS = {
     "zarr.store": (".zip",),
     "numpy_files": (".npy", ".npz", ".npy.gz"),
-    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom"),
+    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".h5mu", ".loom"),
     "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
     "matlab": (".mat",),
     "nifti": (".nii", ".nii.gz"),
@@ -42,12 +46,23 @@ def read_source(
     with location.explaining("read"):
         try:
             reader = import_module(f"{__name__}.{name}")
+            stamp = FileStamp(location.url) if location.local and location.path.is_file() else None
             if name in ("tables.text", "tables.parquet"):
-                return reader.read(location, options), location
-            options.refuse_table_options(str(location))
-            return reader.read(location), location
+                catalog = reader.read(location, options)
+            else:
+                options.refuse_table_options(str(location))
+                catalog = reader.read(location)
+            return {key: _guarded(found, stamp) for key, found in catalog.items()}, location
         except ModuleNotFoundError as error:
             raise missing_extra(error, f"Reading {location}") from None
+
+
+def _guarded(variable: Variable, stamp: FileStamp | None) -> Variable:
+    """Return a variable that is not loaded, later and perhaps elsewhere, from another file."""
+    whole = variable.data
+    if stamp is None or not isinstance(whole, Whole):
+        return variable
+    return replace(variable, data=replace(whole, load=partial(stamp.guard, whole.load)))
 
 
 def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from mvca_dask._formats import read_source
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._sources.compressed import Compressed
-from mvca_dask._sources.making import absent_chunks
+from mvca_dask._sources.stored import Unreadable
 from mvca_dask._sources.variable import Variable, candidates, choose
 from mvca_dask._sources.whole import Whole
 
@@ -32,7 +32,7 @@ class VariableInfo:
     n_entries: int | None
     #: False if it must be loaded whole to be read by rows.
     lazy: bool
-    #: How many chunks or shards a zarr store lacks. None for other formats.
+    #: How many chunks or shards a zarr store lacks. None for other formats, and for too many.
     absent_chunks: int | None
     #: Whether `open_matrix` reads this one.
     chosen: bool
@@ -55,7 +55,7 @@ def describe(
     return [
         _describe(name, found, chosen=name == chosen)
         for name, found in catalog.items()
-        if variable is None or name == chosen
+        if name == chosen or (variable is None and not isinstance(found.data, Unreadable))
     ]
 
 
@@ -66,7 +66,7 @@ def _describe(name: str, variable: Variable, *, chosen: bool) -> VariableInfo:
     nbytes = math.prod(variable.shape) * data.dtype.itemsize
     if n_entries is not None:
         nbytes = n_entries * (data.dtype.itemsize + 4) + 4 * variable.shape[0]
-    absent = absent_chunks(data)
+    absent = variable.absent_chunks()
     return VariableInfo(
         name=name,
         dims=variable.dims,

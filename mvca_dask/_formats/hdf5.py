@@ -1,6 +1,9 @@
 """HDF5 files, anndata's .h5ad among them."""
 
 import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import h5py
@@ -8,20 +11,32 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.anndata_groups import LAYOUT_ATTRIBUTES, tree_catalog
-from mvca_dask._formats.raw import check_visible
-from mvca_dask._sources.coordinates import as_labels, is_text
+from mvca_dask._formats.single_cell import LAYOUT_ATTRIBUTES, tree_catalog
+from mvca_dask._sources.coordinates import Coordinate, as_labels, is_text, plain_attributes
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.packing import PACKING_ATTRIBUTES
-from mvca_dask._sources.stored import Box, Stored, box_shape, boxes_in_chunks
-from mvca_dask._sources.variable import Catalog, unlabelled
+from mvca_dask._sources.packing import PACKING_ATTRIBUTES, unpack
+from mvca_dask._sources.stamp import FileStamp, changed
+from mvca_dask._sources.stored import Box, Stored, Unreadable, box_shape, boxes_in_chunks
+from mvca_dask._sources.variable import (
+    Catalog,
+    Variable,
+    attempt,
+    may_be_matrix,
+    unlabelled,
+    unnamed_dims,
+)
+
+# What h5py raises for an attribute, a link or a type that it cannot make sense of.
+_ODD = (OSError, LookupError, TypeError, ValueError, RuntimeError)
+_SCALE_ATTRIBUTES = (*PACKING_ATTRIBUTES, "NAME", "units", "calendar")
 
 
 class Hdf5Array(Stored):
     """A dataset, with its axes reversed if it is MATLAB's. The file is opened for each read."""
 
     def __init__(self, dataset: Any, *, reverse: bool = False) -> None:
-        self.path, self.name = os.path.abspath(dataset.file.filename), dataset.name
+        self.file, self.name = FileStamp(dataset.file.filename, extensible=True), dataset.name
+        self.layout = (dataset.shape, dataset.dtype)
         self.step = -1 if reverse else 1
         self.shape = dataset.shape[:: self.step]
         self.chunks = dataset.chunks and dataset.chunks[:: self.step]
@@ -29,11 +44,11 @@ class Hdf5Array(Stored):
         self.dtype = np.dtype(object) if is_text(self) else self.dtype.newbyteorder("=")
 
     def read(self, box: Box) -> Array:
-        check_visible(self.path)
-        with h5py.File(self.path, "r") as file:
+        self.file.check()
+        with h5py.File(self.file.path, "r") as file:
             dataset = file.get(self.name)
-            if dataset is None or dataset.shape[:: self.step] != self.shape:
-                raise InputError(f"{self.path} has been rewritten since it was opened.")
+            if dataset is None or (dataset.shape, dataset.dtype) != self.layout:
+                raise changed(self.file.path)
             if 0 in box_shape(box):
                 return np.empty(box_shape(box), self.dtype)
             try:
@@ -51,7 +66,7 @@ class Hdf5Array(Stored):
                 dataset[part]
             except OSError as error:
                 raise InputError(
-                    f"The chunk {index} of {self.name} in {self.path} is corrupt, or needs a "
+                    f"The chunk {index} of {self.name} in {self.file.path} is corrupt, or needs a "
                     f"filter that is not installed: {error}"
                 ) from None
 
@@ -63,29 +78,76 @@ def read(location: Location) -> Catalog:
 
 def read_node(node: Any) -> Catalog:
     """Return the variables of an open dataset or group."""
-    if not os.path.isfile(node.file.filename):
+    source = node.file.filename
+    if not os.path.isfile(source):
         raise InputError("This HDF5 file is not on a disk. Pass its values, as dataset[()].")
-    nodes = {"": node, **descendants(node)}
-    members = {
-        path: unlabelled(Hdf5Array(item), attributes=_attributes(item, PACKING_ATTRIBUTES))
-        for path, item in nodes.items()
-        if isinstance(item, h5py.Dataset) and item.shape is not None
-    }
-    groups = {
-        path: _attributes(item, LAYOUT_ATTRIBUTES)
-        for path, item in nodes.items()
-        if isinstance(item, h5py.Group)
-    }
-    return tree_catalog(members, groups, node.file.filename)
+    nodes, linked = descendants(node)
+    members, groups = {}, {}
+    for path, item in nodes.items():
+        if isinstance(item, h5py.Group):
+            groups[path] = attributes_of(item, LAYOUT_ATTRIBUTES)
+        elif isinstance(item, Unreadable):
+            members[path] = unlabelled(item)
+        elif isinstance(item, h5py.Dataset) and item.shape is not None:
+            members[path] = attempt(partial(_member, item), f"{source} ({path})", item.shape)
+    # A link is most often a second name, or an aside, so a matrix of the file's own comes first.
+    if any(may_be_matrix(member) for path, member in members.items() if path not in linked):
+        members |= {p: replace(members[p], auxiliary=True) for p in linked & members.keys()}
+    return tree_catalog(members, groups, source)
 
 
-def descendants(node: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if isinstance(node, h5py.Group):
-        node.visititems(found.__setitem__)
+def descendants(root: Any) -> tuple[dict[str, Any], set[str]]:
+    """Return what is in a group by its path, and the paths that are only links to something."""
+    nodes, linked, seen = {"": root}, set(), {root.id}
+    pending = [("", root, (root.id,))] if isinstance(root, h5py.Group) else []
+    for prefix, group, above in pending:
+        for name in (name for name in group if isinstance(name, str)):
+            path = f"{prefix}/{name}".lstrip("/")
+            hard = group.id.links.get_info(name.encode()).type == h5py.h5l.TYPE_HARD
+            if prefix in linked or not hard:
+                linked.add(path)
+            try:
+                nodes[path] = node = group[name]
+            except _ODD as error:
+                nodes[path] = Unreadable(f"{root.file.filename} ({path})", error)
+                continue
+            if node.id in seen:
+                linked.add(path)
+            elif path not in linked:
+                seen.add(node.id)
+            # Links to groups are followed one deep, so that a web of them stays small.
+            chained = prefix in linked and not hard
+            if isinstance(node, h5py.Group) and node.id not in above and not chained:
+                pending.append((path, node, (*above, node.id)))
+    return dict(sorted(nodes.items())), linked
+
+
+def attributes_of(node: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    """Return those of the attributes that can be read, with text as `str`."""
+    found = {}
+    for name in names:
+        with suppress(*_ODD):
+            value = np.asarray(node.attrs[name])
+            # R writes even one string as an array.
+            found[name] = as_labels(value).item() if is_text(value) and value.size == 1 else value
     return found
 
 
-def _attributes(node: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    values = {name: node.attrs[name] for name in names if name in node.attrs}
-    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+def _member(dataset: Any) -> Variable:
+    """Return a dataset with the labels and scales of its dimensions, where it has any."""
+    scales, dims = {}, list(unnamed_dims(dataset.ndim))
+    for axis in range(dataset.ndim):
+        with suppress(*_ODD):
+            scale = dataset.file[dataset.attrs["DIMENSION_LIST"][axis][0]]
+            dims[axis], scales[axis] = scale.name.rpartition("/")[2], scale
+        with suppress(*_ODD):
+            dims[axis] = as_labels(dataset.attrs["DIMENSION_LABELS"])[axis] or dims[axis]
+    attributes = attributes_of(dataset, PACKING_ATTRIBUTES)
+    variable, coordinates = unlabelled(Hdf5Array(dataset), dims, attributes=attributes), {}
+    for axis, scale in scales.items():
+        dim, described = variable.dims[axis], attributes_of(scale, _SCALE_ATTRIBUTES)
+        placeholder = "but not a netCDF variable" in str(described.get("NAME"))
+        if scale.shape == (dataset.shape[axis],) and scale.dtype.kind != "V" and not placeholder:
+            values = unpack(Hdf5Array(scale), described)
+            coordinates[dim] = Coordinate((dim,), values, plain_attributes(described))
+    return replace(variable, coordinates=coordinates)

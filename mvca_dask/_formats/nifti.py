@@ -4,14 +4,16 @@ import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import nibabel
 import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.raw import RawArray, open_unpacked, spill
+from mvca_dask._formats.objects.arrays import as_array
+from mvca_dask._formats.raw import RawArray
+from mvca_dask._formats.streams import drain, open_unpacked, spill
 from mvca_dask._sources.coordinates import Coordinate
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.packing import Unpacked
@@ -19,69 +21,80 @@ from mvca_dask._sources.stored import Stored
 from mvca_dask._sources.variable import Catalog, Variable
 from mvca_dask._sources.whole import Whole
 
+#: nibabel's account of an image's values: shape, type, offset, slope and intercept.
+Spec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, float, float]
+
 _DIMS = ("x", "y", "z", "frame", "u", "v", "w")
 _TIMING = {"FrameTimesStart": "frame_start", "FrameDuration": "frame_duration"}
 
 
 def read(location: Location) -> Catalog:
-    return {"": read_image(nibabel.load(location.url))}
+    image = nibabel.load(location.url)
+    if not isinstance(image, nibabel.Nifti1Pair):
+        raise InputError(
+            f"{location} is a {type(image).__name__}. Pass its values, as get_fdata()."
+        )
+    return {"": read_image(image)}
 
 
 def read_image(image: Any) -> Variable:
     dims = _DIMS[: image.ndim]
-    if not nibabel.is_proxy(image.dataobj) or image.get_filename() is None:
-        return Variable(np.asarray(image.dataobj), dims, geometry=_geometry(image))
+    if not isinstance(getattr(image.dataobj, "file_like", None), str | Path):
+        return Variable(as_array(image.dataobj), dims, geometry=_geometry(image))
     path = Path(image.dataobj.file_like).absolute()
     variable = Variable(None, dims, _frames(path, image.shape), geometry=_geometry(image))
-    if path.suffix.lower() == ".nii":
-        return replace(variable, data=_mapped(path, image.dataobj))
-    dtype = _dtype(image.dataobj)
-    unpack = partial(_unpack, path, variable)
-    return replace(variable, data=Whole(image.shape, dtype, partial(_load, path), unpack=unpack))
+    proxy = image.dataobj
+    spec = (proxy.shape, proxy.dtype, int(proxy.offset), float(proxy.slope), float(proxy.inter))
+    if path.suffix.lower() in (".nii", ".img"):
+        return replace(variable, data=_mapped(path, spec))
+    load, unpack = partial(_load, path, spec), partial(_unpack, path, spec, variable)
+    return replace(variable, data=Whole(image.shape, _dtype(spec), load, unpack=unpack))
 
 
 def _geometry(image: Any) -> dict[str, Any]:
     """Return what a result needs to overlay the image in any viewer."""
     header = image.header
+    affine = header.get_best_affine() if image.affine is None else image.affine
+    try:
+        qform, qform_code = header.get_qform(), int(header["qform_code"])
+    except (ValueError, nibabel.spatialimages.HeaderDataError):  # Unused fields hold anything.
+        qform, qform_code = affine, 0
     return {
-        "affine": (header.get_best_affine() if image.affine is None else image.affine).tolist(),
+        "affine": affine.tolist(),
         "sform_code": int(header["sform_code"]),
-        "qform": header.get_qform().tolist(),
-        "qform_code": int(header["qform_code"]),
-        "units": header.get_xyzt_units()[0],
+        "qform": qform.tolist(),
+        "qform_code": qform_code,
+        "units": nibabel.nifti1.unit_codes.label.get(int(header["xyzt_units"]) % 8, "unknown"),
     }
 
 
-def _is_scaled(proxy: Any) -> bool:
-    return bool(proxy.slope != 1 or proxy.inter != 0)
+def _dtype(spec: Spec) -> np.dtype[Any]:
+    stored = spec[1].newbyteorder("=")
+    return np.dtype(np.float64) if spec[3:] != (1, 0) and stored.kind in "iu" else stored
 
 
-def _dtype(proxy: Any) -> np.dtype[Any]:
-    stored = np.dtype(proxy.dtype).newbyteorder("=")
-    return np.dtype(np.float64) if _is_scaled(proxy) and stored.kind in "iu" else stored
-
-
-def _mapped(path: Path, proxy: Any) -> Stored:
-    raw = RawArray(path, int(proxy.offset), proxy.shape, proxy.dtype, fortran=True)
-    if not _is_scaled(proxy):
+def _mapped(path: Path, spec: Spec) -> Stored:
+    shape, stored, offset, slope, intercept = spec
+    raw, real = RawArray(path, offset, shape, stored, fortran=True), _dtype(spec).type
+    if (slope, intercept) == (1, 0):
         return raw
-    return Unpacked(raw, _dtype(proxy), scale=float(proxy.slope), offset=float(proxy.inter))
+    return Unpacked(raw, real, {"scale_factor": real(slope), "add_offset": real(intercept)})
 
 
-def _load(path: Path) -> Array:
+def _load(path: Path, spec: Spec) -> Array:
     """Load the last axis's slabs in turn, since nibabel's own read of a gzip takes two copies."""
-    image: Any = nibabel.load(path, keep_file_open=True)
-    values = np.empty(image.shape, _dtype(image.dataobj), order="F")
-    for index in range(image.shape[-1]):
-        values[..., index] = image.dataobj[..., index]
+    values = np.empty(spec[0], _dtype(spec), order="F")
+    with open_unpacked(path) as stream:
+        proxy = nibabel.arrayproxy.ArrayProxy(stream, spec, mmap=False)
+        for index in range(values.shape[-1]):
+            values[..., index] = proxy[..., index]
+        drain(stream)
     return values
 
 
-def _unpack(path: Path, variable: Variable, scratch: Path) -> Variable:
+def _unpack(path: Path, spec: Spec, variable: Variable, scratch: Path) -> Variable:
     with open_unpacked(path) as stream:
-        plain = spill(stream, scratch / "image.nii")
-    image: Any = nibabel.load(plain)
-    return replace(variable, data=_mapped(plain, image.dataobj))
+        return replace(variable, data=_mapped(spill(stream, scratch / "image.nii"), spec))
 
 
 def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:

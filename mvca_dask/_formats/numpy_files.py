@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz files, and SciPy's sparse .npz. None is ever unpickled."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,10 +13,14 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.raw import RawArray, open_unpacked, spill
+from mvca_dask._formats.raw import RawArray
+from mvca_dask._formats.streams import drain, open_unpacked, spill, zip_members
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import Catalog, Variable, unlabelled
+from mvca_dask._sources.stored import sound
+from mvca_dask._sources.variable import Catalog, Variable, attempt, unlabelled
 from mvca_dask._sources.whole import Whole
+
+_SPARSE_INDICES = {"indptr", "offsets", "row", "coords"}
 
 
 def read(location: Location) -> Catalog:
@@ -29,15 +34,17 @@ def read(location: Location) -> Catalog:
 
 
 def _read_archive(path: Path) -> Catalog:
-    with ZipFile(path) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    arrays = {name: _whole(path, name) for name in names}
-    if {"format", "shape", "data"} <= set(arrays):
-        data = arrays["data"]
-        shape = tuple(map(int, arrays["shape"].load()))
-        n_entries = int(np.prod(data.shape))
-        return {"": unlabelled(Whole(shape, data.dtype, partial(sp.load_npz, path), n_entries))}
-    return {name: unlabelled(a) for name, a in arrays.items() if a.dtype.kind in "biufc"}
+    names = [name.removesuffix(".npy") for name in zip_members(path) if name.endswith(".npy")]
+    if set(names) >= {"format", "shape", "data"} and set(names) & _SPARSE_INDICES:
+        data, shape = _whole(path, "data"), tuple(map(int, _load(path, "shape")))
+        load = partial(_load_sparse, path)
+        return {"": unlabelled(Whole(shape, data.dtype, load, math.prod(data.shape)))}
+    arrays = {name: attempt(partial(_member, path, name), f"{path} ({name})") for name in names}
+    return {name: array for name, array in arrays.items() if array.data.dtype.kind in "biufc"}
+
+
+def _member(path: Path, name: str) -> Variable:
+    return unlabelled(_whole(path, name))
 
 
 def _whole(path: Path, member: str | None) -> Whole:
@@ -61,7 +68,13 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 def _load(path: Path, member: str | None) -> Array:
     with _opened(path, member) as stream:
-        return np.lib.format.read_array(stream, allow_pickle=False)
+        values = np.lib.format.read_array(stream, allow_pickle=False)
+        drain(stream)
+    return values
+
+
+def _load_sparse(path: Path) -> Any:
+    return sound(sp.load_npz(path))
 
 
 def _unpack(path: Path, member: str | None, scratch: Path) -> Variable:

@@ -2,15 +2,16 @@
 
 import math
 import os
-import shutil
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import fsspec
 import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats.streams import open_unpacked as open_unpacked
+from mvca_dask._sources.stamp import FileStamp
 from mvca_dask._sources.stored import Box, Stored, box_shape
 
 # Mapped pages count as resident memory, so only this much is mapped at a time.
@@ -24,11 +25,16 @@ class RawArray(Stored):
         self.path, self.offset, self.fortran = path, offset, fortran
         self.stored_dtype = np.dtype(dtype)
         self.shape, self.dtype = shape, self.stored_dtype.newbyteorder("=")
-        self._check_length()
+        self.file = FileStamp(path)
+        needed = offset + math.prod(shape) * self.dtype.itemsize
+        if (size := self.file.status.st_size) < needed:
+            raise InputError(f"{path} is cut short: it has {size} of {needed} bytes.")
 
     def read(self, box: Box) -> Array:
-        self._check_length()
-        values = np.empty(box_shape(box), self.dtype)
+        return self.file.guard(lambda: self._read(box))
+
+    def _read(self, box: Box) -> Array:
+        values = np.empty(box_shape(box), self.dtype, "F" if self.fortran else "C")
         if values.size:
             step = -1 if self.fortran else 1
             target = np.atleast_1d(values.T if self.fortran else values)
@@ -38,11 +44,15 @@ class RawArray(Stored):
         return values
 
     def _copy(
-        self, file: IO[bytes], offset: int, shape: tuple[int, ...], box: Box, target: Array
+        self, file: BufferedReader, offset: int, shape: tuple[int, ...], box: Box, target: Array
     ) -> None:
         """Copy a box of the C-order array at an offset."""
         slab_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         first, last = box[0].start, box[0].stop
+        if target.shape[1:] == shape[1:] and self.stored_dtype.isnative:
+            file.seek(offset + first * slab_bytes)
+            file.readinto(target.reshape(-1).view(np.uint8).data)
+            return
         step = _WINDOW_BYTES // slab_bytes
         for start in range(first, last, step or 1):
             place = offset + start * slab_bytes
@@ -53,25 +63,7 @@ class RawArray(Stored):
             else:
                 self._copy(file, place, shape[1:], box[1:], target[start - first])
 
-    def _check_length(self) -> None:
-        needed = self.offset + math.prod(self.shape) * self.dtype.itemsize
-        check_visible(self.path)
-        if (size := self.path.stat().st_size) < needed:
-            raise InputError(f"{self.path} is cut short: it has {size} of {needed} bytes.")
-
 
 def check_visible(path: str | Path) -> None:
     if not os.path.exists(path):
         raise InputError(f"{path} is missing, or this process cannot see it.")
-
-
-def open_unpacked(path: str | Path) -> Any:
-    """Return a context that opens a file's bytes, decompressed as its suffix says."""
-    packing = fsspec.utils.infer_compression(str(path))
-    return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rb", packing)
-
-
-def spill(stream: IO[bytes], target: Path) -> Path:
-    with target.open("wb") as file:
-        shutil.copyfileobj(stream, file)
-    return target

@@ -28,7 +28,7 @@ _TRANSPORT = {
 }
 
 
-def retrying(action: Callable[[], T], what: str) -> T:
+def retrying(action: Callable[[], T], what: str, scrub: Callable[[str], str] = redact) -> T:
     """Return what the action does, trying again after a pause while its failure may pass.
 
     A failure of storage ends as an `InputError`, whose sentence begins with `what`.
@@ -39,13 +39,13 @@ def retrying(action: Callable[[], T], what: str) -> T:
             return action()
         except Exception as error:
             tries += 1
-            if (pause := pause_after(error, tries, what)) is None:
+            if (pause := pause_after(error, tries, what, scrub)) is None:
                 raise
         time.sleep(pause)
 
 
 def pause_after(
-    error: Exception, tries: int, what: str, scrub: Callable[[str], str] = redact
+    error: Exception, tries: int, what: str, scrub: Callable[[str], str]
 ) -> float | None:
     """Return how long to wait for the next try, or raise `InputError` if there is to be none.
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
 
 #: One slice for each axis, with a start and a stop inside the array and no step.
 Box: TypeAlias = tuple[slice, ...]
@@ -30,9 +31,27 @@ class Stored(ABC):
         """Return the names of the chunks that are not stored, if the format has such chunks."""
         return None
 
+    def be_strict(self) -> None:  # noqa: B027
+        """Refuse absent chunks, now and at every read, if the format has such chunks."""
+
     @property
     def chunk_bytes(self) -> int:
         return 0 if self.chunks is None else math.prod(self.chunks) * self.dtype.itemsize
+
+
+class Unreadable(Stored):
+    """A member that could not be opened, which bars only those who need it."""
+
+    def __init__(self, name: str, error: object, shape: tuple[int, ...] = ()) -> None:
+        #: The shape is empty where even that is not known.
+        self.shape, self.dtype = shape, np.dtype(np.float64)
+        self.name, self.reason = name, str(error).rstrip(".")
+
+    def with_shape(self, shape: tuple[int, ...]) -> "Unreadable":
+        return Unreadable(self.name, self.reason, shape)
+
+    def read(self, box: Box) -> Array:
+        raise InputError(f"Cannot read {self.name}: {self.reason}.")
 
 
 def whole_box(shape: tuple[int, ...]) -> Box:
@@ -98,3 +117,10 @@ def contiguous_chunks(shape: tuple[int, ...], length: int) -> tuple[int, ...]:
         chunks.append(max(1, min(size, length)))
         length //= max(1, size)
     return tuple(reversed(chunks))
+
+
+def sound(matrix: Any) -> Any:
+    """Return a loaded matrix, once SciPy's loops can trust its indices."""
+    if hasattr(matrix, "check_format"):
+        matrix.check_format(full_check=True)
+    return matrix

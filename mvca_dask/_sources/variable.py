@@ -1,11 +1,14 @@
 """What a reader finds in a source: arrays with their labels, and how one is chosen."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeAlias
 
 from mvca_dask._core.errors import InputError
+from mvca_dask._sources.compressed import Compressed
 from mvca_dask._sources.coordinates import Coordinate
+from mvca_dask._sources.stored import Stored, Unreadable, read_all
 
 _LISTED = 12
 
@@ -38,6 +41,22 @@ class Variable:
     def n_feature_axes(self) -> int:
         return len(self.feature_axes)
 
+    def absent_chunks(self) -> Iterator[str] | None:
+        """Return the chunks that its store lacks, or None where they cannot be listed."""
+        found = [array.absent_chunks() for array in self._stored]
+        return None if not found or None in found else chain.from_iterable(filter(None, found))
+
+    def be_strict(self) -> None:
+        """Refuse absent chunks, now and at every read, where they would be read as a fill value."""
+        for array in self._stored:
+            array.be_strict()
+
+    @property
+    def _stored(self) -> list[Stored]:
+        if isinstance(self.data, Compressed):
+            return [self.data.lines.data, self.data.lines.indices, self.data.lines.indptr]
+        return [self.data] if isinstance(self.data, Stored) else []
+
 
 #: A source's variables by name. The only array of a file that names none is under "".
 Catalog: TypeAlias = dict[str, Variable]
@@ -54,15 +73,34 @@ def unlabelled(data: Any, dims: Sequence[str] = (), **fields: Any) -> Variable:
     return Variable(data, tuple(dims) if named else unnamed_dims(ndim), **fields)
 
 
+def attempt(make: Callable[[], Variable], name: str, shape: tuple[int, ...] = ()) -> Variable:
+    """Return a source's member, keeping any failure to open it for whoever needs it."""
+    try:
+        return make()
+    except Exception as error:  # noqa: BLE001  (the libraries share no base class)
+        return unlabelled(Unreadable(name, error, shape))
+
+
 def candidates(catalog: Catalog) -> list[str]:
     """Return the variables that could be meant when none is named: matrices before vectors."""
     main = [name for name, variable in catalog.items() if not variable.auxiliary] or list(catalog)
-    matrices = [name for name in main if sum(size > 1 for size in catalog[name].shape) > 1]
-    return matrices or main
+    return [name for name in main if may_be_matrix(catalog[name])] or main
+
+
+def may_be_matrix(variable: Variable) -> bool:
+    unknown = isinstance(variable.data, Unreadable) and not variable.shape
+    return unknown or sum(size > 1 for size in variable.shape) > 1
 
 
 def choose(catalog: Catalog, wanted: str | None, source: str) -> str:
     """Return the name of the variable to read."""
+    name = _named(catalog, wanted, source)
+    if isinstance(catalog[name].data, Unreadable):
+        read_all(catalog[name].data)
+    return name
+
+
+def _named(catalog: Catalog, wanted: str | None, source: str) -> str:
     if not catalog:
         raise InputError(f"{source} holds no array of numbers.")
     if wanted is None:
@@ -87,5 +125,8 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 def _listing(catalog: Catalog, names: Sequence[str]) -> str:
-    shown = ", ".join(f"{name} ({shape_text(catalog[name].shape)})" for name in names[:_LISTED])
+    def note(variable: Variable) -> str:
+        return "unreadable" if isinstance(variable.data, Unreadable) else shape_text(variable.shape)
+
+    shown = ", ".join(f"{name} ({note(catalog[name])})" for name in names[:_LISTED])
     return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED} more"

@@ -34,7 +34,8 @@ def test_a_passing_read_error_is_retried(store, undisturbed):
     assert array.store.asked == 3
 
 
-def test_a_lasting_read_error_is_given_up_on(store):
+def test_a_lasting_read_error_is_given_up_on(store, monkeypatch):
+    monkeypatch.setattr("mvca_dask._sources.retrying.PAUSES", (0, 0, 0))
     array = flaky(store, 100)
     with pytest.raises(md.InputError, match="connection reset"):
         FITS["pca"]().fit(array)

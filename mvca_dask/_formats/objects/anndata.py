@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.anndata_groups import frames_of
-from mvca_dask._sources.coordinates import Coordinate, as_labels
-from mvca_dask._sources.variable import Catalog, Variable
+from mvca_dask._formats.single_cell import frames_of, with_names
+from mvca_dask._sources.coordinates import as_labels
+from mvca_dask._sources.variable import Catalog, Variable, attempt
 
 
 def read_anndata(annotated: Any, read_element: Callable[[Any], Variable]) -> Catalog:
@@ -16,7 +17,8 @@ def read_anndata(annotated: Any, read_element: Callable[[Any], Variable]) -> Cat
             "A view of a backed AnnData would be loaded whole. Pass the AnnData itself, and "
             "choose its rows with `mask`."
         )
-    elements = {"X": annotated.X}
+    absent = annotated.isbacked and "X" not in annotated.file
+    elements = {"X": None if absent else annotated.X}
     indexes = {"obs": annotated.obs_names, "var": annotated.var_names}
     for kind in ("layers", "obsm", "obsp", "varm", "varp"):
         elements |= {f"{kind}/{name}": value for name, value in getattr(annotated, kind).items()}
@@ -29,11 +31,7 @@ def read_anndata(annotated: Any, read_element: Callable[[Any], Variable]) -> Cat
         # X may be None, and the others data frames or ragged arrays.
         if not hasattr(element, "dtype"):
             continue
-        # A sparse matrix on disk is a view of its group.
-        variable = read_element(getattr(element, "group", element))
-        coordinates = {
-            dim: Coordinate((dim,), names[frame])
-            for dim, frame in zip(variable.dims, frames_of(path), strict=False)
-        }
-        catalog[path] = replace(variable, coordinates=coordinates, auxiliary=path != "X")
+        variable = attempt(partial(read_element, element), f"the AnnData's {path}")
+        variable = with_names(variable, *(names[frame] for frame in frames_of(path)))
+        catalog[path] = replace(variable, auxiliary=path != "X")
     return catalog

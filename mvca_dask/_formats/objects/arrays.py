@@ -10,23 +10,33 @@ from dask.base import is_dask_collection
 
 from mvca_dask._core.errors import InputError
 
+_MOST_AXES = 64
+
 
 def as_array(source: Any) -> Any:
     """Return a NumPy, SciPy or dask array of known shape, copying only what must change."""
     if sp.issparse(source):
         return source if source.ndim == 2 else source.toarray()
     if is_instance(source, "sparse", "SparseArray"):
+        if source.ndim != 2 or source.fill_value != 0:
+            raise InputError(
+                "A sparse array must have 2 axes and a fill value of 0. Use todense()."
+            )
         return source.asformat("coo").tocsr()
     if isinstance(source, da.Array):
         # On a copy, because it changes the array that it is called on.
         return source.copy().compute_chunk_sizes() if np.isnan(source.size) else source
     if is_dask_collection(source):
         raise InputError(f"A {type(source).__name__} is not an array. Make a dask array of it.")
-    if isinstance(source, np.ma.MaskedArray):
-        return np.ma.filled(source.astype(np.result_type(source.dtype, np.float32)), np.nan)
+    _check_nesting(source)
     try:
-        array = np.asarray(source)
+        # netCDF4's variables, and lists of rows, may hold masks that `asarray` would drop.
+        masked = isinstance(source, list | tuple) and any(map(np.ma.isMaskedArray, source))
+        array = np.ma.asarray(source) if masked else np.asanyarray(source)
         array = array.astype(np.float64) if array.dtype == object and array.ndim else array
+        if np.ma.isMaskedArray(array):
+            array = np.ma.filled(array.astype(np.result_type(array.dtype, np.float32)), np.nan)
+        array = np.asarray(array)
     except (TypeError, ValueError) as error:
         raise InputError(f"The input is not an array of numbers: {error}") from error
     if array.ndim < 2 and array.dtype.kind in "OSUV":
@@ -35,6 +45,22 @@ def as_array(source: Any) -> Any:
             f"{type(source).__name__} is neither."
         )
     return array
+
+
+def _check_nesting(source: Any) -> None:
+    """Refuse what gives only more of its kind when indexed, since NumPy would never finish it."""
+    item = source
+    for _ in range(_MOST_AXES):
+        if hasattr(item, "__array__") or isinstance(item, str):
+            return
+        try:
+            item = item[0] if len(item) else None
+        except (TypeError, LookupError, NotImplementedError):
+            return
+    raise InputError(
+        f"This {type(source).__name__} is not an array, and its items are not rows of numbers. "
+        "Pass one array, file or store."
+    )
 
 
 def is_instance(source: Any, module: str, *classes: str) -> bool:

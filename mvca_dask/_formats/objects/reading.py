@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from mvca_dask._core.errors import InputError
 from mvca_dask._formats.objects.arrays import as_array, is_instance
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.retrying import retrying
 from mvca_dask._sources.variable import Catalog, unlabelled
 
 
@@ -27,18 +29,22 @@ def read_object(source: Any, options: ReadOptions) -> Catalog:
 
         return read_node(source)
     if is_instance(source, "zarr.abc.store", "Store"):
-        import zarr
+        from mvca_dask._formats.zarr.store import open_node
 
-        return read_object(zarr.open(source, mode="r"), options)
+        if (node := retrying(lambda: open_node(source), "The zarr store")) is None:
+            raise InputError("The zarr store holds no array or group.")
+        return read_object(node, options)
     if is_instance(source, "anndata", "AnnData"):
         from mvca_dask._formats.objects.anndata import read_anndata
 
         return read_anndata(source, lambda element: read_object(element, options)[""])
+    if is_instance(source, "anndata.abc", "CSRDataset", "CSCDataset"):
+        return read_object(source.group, options)
     if is_instance(source, "h5py", "Dataset", "Group"):
         from mvca_dask._formats.hdf5 import read_node as read_hdf5_node
 
         return read_hdf5_node(source)
-    if is_instance(source, "nibabel", "Nifti1Image", "Nifti2Image"):
+    if is_instance(source, "nibabel", "Nifti1Pair"):
         from mvca_dask._formats.nifti import read_image
 
         return {"": read_image(source)}
@@ -48,6 +54,8 @@ def read_object(source: Any, options: ReadOptions) -> Catalog:
 def location_of(source: Any) -> Location | None:
     """Return the file or store behind an object, where the object tells."""
     path = None
+    if is_instance(source, "anndata.abc", "CSRDataset", "CSCDataset"):
+        source = source.group
     if is_instance(source, "zarr", "Array", "Group") or is_instance(
         source, "zarr.abc.store", "Store"
     ):
@@ -60,7 +68,7 @@ def location_of(source: Any) -> Location | None:
         path = source.encoding.get("source")
     elif is_instance(source, "h5py", "Dataset", "Group"):
         path = source.file.filename
-    elif is_instance(source, "nibabel", "Nifti1Image", "Nifti2Image"):
+    elif is_instance(source, "nibabel", "Nifti1Pair"):
         path = source.get_filename()
     elif isinstance(source, np.memmap) or is_instance(source, "anndata", "AnnData"):
         path = source.filename

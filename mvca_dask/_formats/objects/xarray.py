@@ -1,16 +1,20 @@
 """xarray's objects, whether they are in memory, in dask or still in a file."""
 
 from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
 from mvca_dask._formats.objects.arrays import as_array
 from mvca_dask._sources.coordinates import Coordinate, as_labels, plain_attributes
+from mvca_dask._sources.location import redact
 from mvca_dask._sources.stored import Box, Stored
-from mvca_dask._sources.variable import Catalog, Variable
+from mvca_dask._sources.variable import Catalog, Variable, attempt
 
 
 class BackendArray(Stored):
@@ -23,15 +27,22 @@ class BackendArray(Stored):
             self.chunks = tuple(int(np.max(chunks.get(dim, 1))) for dim in variable.dims)
 
     def read(self, box: Box) -> Array:
-        return np.asarray(self.variable[box].to_numpy())
+        try:
+            return np.asarray(self.variable[box].to_numpy())
+        except (RuntimeError, ValueError) as error:
+            source = redact(str(self.variable.encoding.get("source", "xarray's file")))
+            raise InputError(f"Cannot read {source}: {redact(str(error))}") from None
 
 
 def read_xarray(source: xr.DataArray | xr.Dataset) -> Catalog:
     if isinstance(source, xr.DataArray):
         return {"": _variable(source)}
-    bounds = {v.attrs.get("bounds", v.encoding.get("bounds")) for v in source.variables.values()}
+    bounds = {str((v.encoding | v.attrs).get("bounds")) for v in source.variables.values()}
     return {
-        str(name): _variable(array, auxiliary=name in bounds)
+        str(name): replace(
+            attempt(partial(_variable, array), f"the Dataset's {name}", array.shape),
+            auxiliary=str(name) in bounds,
+        )
         for name, array in source.data_vars.items()
         if array.dtype.kind in "biufc"
     }
@@ -45,7 +56,7 @@ def encoded_coordinate(variable: xr.Variable) -> Coordinate:
     return Coordinate(dims, as_labels(variable.to_numpy()), plain_attributes(variable.attrs))
 
 
-def _variable(array: xr.DataArray, *, auxiliary: bool = False) -> Variable:
+def _variable(array: xr.DataArray) -> Variable:
     coordinates = {
         str(name): encoded_coordinate(coordinate.variable)
         for name, coordinate in array.coords.items()
@@ -53,7 +64,7 @@ def _variable(array: xr.DataArray, *, auxiliary: bool = False) -> Variable:
         if coordinate.ndim and not _is_stacked(array, name)
     }
     data: Any = BackendArray(array.variable) if _is_unread(array.variable) else as_array(array.data)
-    return Variable(data, tuple(map(str, array.dims)), coordinates, auxiliary)
+    return Variable(data, tuple(map(str, array.dims)), coordinates)
 
 
 def _is_stacked(array: xr.DataArray, name: Hashable) -> bool:

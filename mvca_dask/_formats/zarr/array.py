@@ -1,117 +1,130 @@
 """One zarr array, read so that a missing store or a corrupt chunk cannot pass for data."""
 
-import lzma
-import zlib
-from collections.abc import AsyncIterator, Iterator
-from gzip import BadGzipFile
+import math
+from collections.abc import Iterator
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import zarr
 from zarr.abc.store import Store
-from zarr.storage import LocalStore, StorePath, WrapperStore, ZipStore
+from zarr.storage import LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats.zarr.blosc import with_checks
 from mvca_dask._formats.zarr.files import ChunkFiles
+from mvca_dask._formats.zarr.views import CheckedStore, KeyListing
 from mvca_dask._sources.coordinates import as_labels, is_text
 from mvca_dask._sources.location import Location, redact
+from mvca_dask._sources.packing import PACKING_ATTRIBUTES
+from mvca_dask._sources.retrying import retrying
+from mvca_dask._sources.stamp import changed
 from mvca_dask._sources.stored import Box, Stored, box_shape, boxes_in_chunks, whole_box
 
-# What the codecs raise for bytes that they cannot decode.
-_UNDECODABLE = (
-    *(ValueError, RuntimeError, TypeError, IndexError, EOFError),
-    *(zlib.error, lzma.LZMAError, BadGzipFile, BadZipFile),
+# A listing holds every key in memory, so the absent chunks of a larger array are not counted.
+_MOST_LISTED = 50_000
+_STRICT = (
+    "The chunk {key} of {name} is absent{others}. Either it is lost, or it held only the fill "
+    "value, as which it is read without `strict` (--strict)."
 )
+_DAMAGED = "{name} is damaged: its chunk {key} is absent{others}."
 
 
 class ZarrArray(Stored):
     def __init__(self, array: "zarr.Array[Any]", location: Location | None = None) -> None:
-        self.location = location
+        self.location, self.scrub = location, location.scrub if location else redact
         self.name = "/".join(filter(None, (str(location or redact(str(array.store))), array.path)))
         self.array = _with_absolute_path(array)
         self.shape, self.chunks = array.shape, array.chunks
         self.dtype = np.dtype(array.dtype)
-        self.dtype = np.dtype(object) if is_text(self) else self.dtype.newbyteorder("=")
+        labels = is_text(self) or self.dtype.kind in "mM"
+        self.dtype = np.dtype(object) if labels else self.dtype.newbyteorder("=")
         self.attributes: dict[str, Any] = dict(array.attrs)
         names = getattr(array.metadata, "dimension_names", None)
         names = names or self.attributes.get("_ARRAY_DIMENSIONS")
-        named = names and len(set(filter(None, names))) == array.ndim
-        self.dims: tuple[str, ...] | None = tuple(map(str, names)) if names and named else None
+        names = [str(name) for name in names if name] if isinstance(names, list | tuple) else []
+        self.dims = tuple(names) if names and len(set(names)) == array.ndim else None
         codecs = (*array.filters, *array.compressors)
         self.pickled = any(getattr(codec, "codec_id", None) == "pickle" for codec in codecs)
         self._files = ChunkFiles.of(self.array)
+        #: The message that refuses an absent chunk, or None to read it as the fill value.
+        self._refusal: str | None = None
 
     def read(self, box: Box) -> Array:
         if self.pickled:
             raise InputError(f"{self.name} is stored as pickles, which could run code if read.")
         if self._files is not None and (values := self._files.read(box)) is not None:
             return values
-        try:
-            values = self._decode(box)
-            # The chunks of a store that has gone are read as fill values.
-            if self._may_be_unstored(values, box):
-                self.check_present()
-        except OSError as error:
-            if isinstance(error, FileNotFoundError):
-                self.check_present()
-            if self.location is None or self.location.local:
-                raise
-            raise OSError(f"{self.name}: {self.location.scrub(str(error))}") from None
+        store = CheckedStore(self.array.store, self.name, self.scrub)
+        values = self._decode(box, store)
+        # The chunks of a store that has gone are absent too. A server is otherwise asked only
+        # once a pass whether the array is still the same.
+        remote = self.location is not None and not self.location.local
+        if store.absent or not remote or not values.size or not any(side.start for side in box):
+            self.check_present()
+        if store.absent and self._refusal:
+            key = min(store.absent)
+            raise InputError(self._refusal.format(key=key, name=self.name, others=""))
         return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
 
     def check_present(self) -> None:
-        try:
-            version = self.array.metadata.zarr_format
-            now = zarr.open_array(self.array.store_path, mode="r", zarr_format=version)
-        except (FileNotFoundError, ValueError):
-            raise InputError(f"{self.name} is missing, or this process cannot see it.") from None
-        if _layout(now) != _layout(self.array) or now.shape < self.shape:
-            raise InputError(f"{self.name} has been rewritten since it was opened.")
+        now = retrying(self._reopened, self.name, self.scrub)
+        if now is None:
+            raise InputError(f"{self.name} is missing, or this process cannot see it.")
+        # Rows that are appended leave the others as they were.
+        if _layout(now) != _layout(self.array) or any(np.less(now.shape, self.shape)):
+            raise changed(self.name)
 
     def absent_chunks(self) -> Iterator[str] | None:
-        if not self.array.store.supports_listing or (self.location and not self.location.listable):
+        sides = zip(self.shape, self.array.shards or self.array.chunks, strict=True)
+        count = math.prod(-(-size // max(1, side)) for size, side in sides)
+        if count > _MOST_LISTED or not is_listable(self.array.store):
             return None
-        listing = _Listing(self.array.store)
-        listed = moved(self.array, listing)
-        if listed.nchunks_initialized >= listed.nchunks and listed.shards is None:
-            return iter(())
-        keys = (key for key, _ in self._objects(whole_box(self.shape)))
+        listing = KeyListing(self.array.store)
+        retrying(lambda: moved(self.array, listing).nchunks_initialized, self.name, self.scrub)
+        keys = (key for key, _ in self._objects(whole_box(self.shape))) if count else ()
         return (key for key in keys if key not in listing.keys)
 
-    def require_chunks(self) -> None:
-        """Refuse an array that was written with every chunk, if one is absent."""
-        if (key := next(self.absent_chunks() or iter(()), None)) is not None:
-            raise InputError(f"{self.location} is damaged: its chunk {key} is absent.")
+    def be_strict(self) -> None:
+        self.require_chunks(_STRICT)
 
-    def _may_be_unstored(self, values: Array, box: Box) -> bool:
-        """Spare a remote read its second request where every chunk shows a value of its own."""
-        if self.location is None or self.location.local or is_text(self) or not values.size:
-            return True
-        starts = [
-            np.unique(np.maximum(np.arange(-(side.start % size), length, size), 0))
-            for side, size, length in zip(box, self.array.chunks, values.shape, strict=True)
-        ]
-        corners = values[np.ix_(*starts)]
-        return bool(np.any((corners == (self.array.fill_value or 0)) | (corners != corners)))
+    def require_chunks(self, refusal: str = _DAMAGED) -> None:
+        """Refuse absent chunks, now and at every read. By default, all were written."""
+        self._refusal = refusal
+        if absent := list(self.absent_chunks() or ()):
+            others = f", the first of {len(absent)}"
+            raise InputError(refusal.format(key=absent[0], name=self.name, others=others))
 
-    def _decode(self, box: Box) -> Array:
+    def _reopened(self) -> "zarr.Array[Any] | None":
+        version = self.array.metadata.zarr_format
+        try:
+            return zarr.open_array(self.array.store_path, mode="r", zarr_format=version)
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _decode(self, box: Box, store: Store) -> Array:
         if 0 in box_shape(box):
             return np.empty(box_shape(box), self.dtype)
+        place = StorePath(store, self.array.path)
+        array = zarr.Array(zarr.AsyncArray(with_checks(self.array.metadata), place))
         try:
-            return np.asarray(self.array[box])
-        except _UNDECODABLE as failure:
+            return np.asarray(array[box])
+        except InputError:
+            raise
+        except Exception as failure:  # noqa: BLE001  (the codecs share no base class)
             self.check_present()
             for key, part in self._objects(box):
                 try:
-                    self.array[part]
-                except _UNDECODABLE as error:
+                    array[part]
+                except InputError:
+                    raise
+                except Exception as error:  # noqa: BLE001
+                    reason = self.scrub(str(error)) or type(error).__name__
                     raise InputError(
-                        f"The chunk {key} of {self.name} is corrupt: {error}"
+                        f"The chunk {key} of {self.name} is corrupt: {reason}"
                     ) from None
             # No chunk fails a second time, so the fault was a passing one.
-            raise OSError(str(failure)) from failure
+            raise OSError(self.scrub(str(failure))) from None
 
     def _objects(self, box: Box) -> Iterator[tuple[str, Box]]:
         """Yield the key of each stored object that a box touches, and the part that it holds."""
@@ -120,22 +133,17 @@ class ZarrArray(Stored):
             yield f"{self.array.path}/{key}".lstrip("/"), part
 
 
-class _Listing(WrapperStore[Store]):
-    """Notes the keys that zarr lists to count chunks: it has no public call that returns them."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__(store)
-        self.listed = store
-        self.keys: set[str] = set()
-
-    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        async for key in self.listed.list_prefix(prefix):
-            self.keys.add(key)
-            yield key
+def is_listable(store: Store) -> bool:
+    """Return whether the keys can be listed, as those of a web server cannot."""
+    web = str(getattr(store, "path", "")).startswith(("http://", "https://"))
+    return store.supports_listing and not web
 
 
 def _layout(array: "zarr.Array[Any]") -> tuple[Any, ...]:
-    return array.chunks, array.dtype, array.metadata.encode_chunk_key((1,) * array.ndim)
+    """Return what gives the stored bytes their meaning."""
+    packing = str([array.attrs.get(name) for name in PACKING_ATTRIBUTES])
+    key = array.metadata.encode_chunk_key((1,) * array.ndim)
+    return array.chunks, array.dtype, getattr(array.metadata, "order", None), key, packing
 
 
 def moved(array: Any, store: Store, config: Any = None) -> "zarr.Array[Any]":

@@ -1,0 +1,45 @@
+"""What a file was like when it was opened, so that another is never read in its place."""
+
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from mvca_dask._core.errors import InputError
+
+T = TypeVar("T")
+
+
+class FileStamp:
+    """An `extensible` file may gain members, as HDF5 does when results are written into it."""
+
+    def __init__(self, path: str | Path, *, extensible: bool = False) -> None:
+        self.path, self.extensible = os.path.abspath(path), extensible
+        self.host, self.status = platform.node(), os.stat(path)
+
+    def check(self) -> None:
+        try:
+            now, then = os.stat(self.path), self.status
+        except FileNotFoundError:
+            raise InputError(f"{self.path} is missing, or this process cannot see it.") from None
+        resized = now.st_size < then.st_size if self.extensible else now.st_size != then.st_size
+        rewritten = now.st_mtime_ns != then.st_mtime_ns and not self.extensible
+        # Another machine may have a copy of its own at the same path.
+        if resized or (platform.node() == self.host and (rewritten or now.st_ino != then.st_ino)):
+            raise changed(self.path)
+
+    def guard(self, read: Callable[[], T]) -> T:
+        """Return what was read, unless the file changed before or during the reading."""
+        self.check()
+        try:
+            return read()
+        finally:
+            self.check()
+
+
+def changed(name: object) -> InputError:
+    return InputError(
+        f"{name} has changed: it was rewritten after it was opened. Open it again once nothing "
+        "writes to it."
+    )
