@@ -22,11 +22,9 @@ _ID = re.compile(rf"(.* )?(ids?|uu?id|identifier)( ({_NUMBER}|code))?|id [a-z ]+
 _NAME = re.compile(rf"({_THING}) ?(id|{_NUMBER}|names?|code)|(unnamed|level|index level) \d+")
 _FIRST = re.compile(rf"index|date|{_PERSON}")
 _COUNTER = re.compile(rf"{_PERSON}|{_NUMBER}|row|case|record|obs|observation|serial|s ?n|")
-# Times and years often step by one, and seldom from 1.
 _CLOCK = re.compile("time|year|sec|min|hour|day", re.I)
 # Any column of so narrow a table is looked at. In a wider one, a heading must draw attention.
 _NARROW = 32
-_SHORTEST_SERIES = 10
 
 
 def check_identifiers(labels: Mapping[int, str], head: Head, source: str, *, refuse: bool) -> None:
@@ -43,9 +41,7 @@ def check_identifiers(labels: Mapping[int, str], head: Head, source: str, *, ref
                 "`row_names` (--row-names): its heading, or False (none) if every column is data. "
                 "Or leave it out with `drop_columns` (--drop-columns)."
             )
-        numbers = _whole_numbers(cells)
-        serial = len(numbers) >= _SHORTEST_SERIES and _is_serial(numbers)
-        if identifier or (refuse and serial and (min(numbers) == 1 or not _CLOCK.search(label))):
+        if identifier or (refuse and _may_be_serial(label, _whole_numbers(cells))):
             warnings.warn(
                 f"The column {label!r} of {source} looks like serial numbers, and is used as data. "
                 "If it is none, give it as `row_names` (--row-names) or in `drop_columns` "
@@ -66,6 +62,12 @@ def is_identifier(label: str, cells: Iterable[Any], *, first: bool) -> bool:
     if first and distinct and _FIRST.fullmatch(words):
         return True
     return _is_serial(numbers) and bool(_COUNTER.fullmatch(words))
+
+
+def _may_be_serial(label: str, numbers: list[int]) -> bool:
+    """Times, years and short series often step by one too, but seldom from 1."""
+    from_one = len(numbers) >= 8 and min(numbers) == 1
+    return (from_one or (len(numbers) >= 20 and not _CLOCK.search(label))) and _is_serial(numbers)
 
 
 def _may_identify(label: str) -> bool:
