@@ -16,35 +16,34 @@ from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_aligned, kinship
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
-from mvca_dask._matrix.splitting import Opened, open_variable
+from mvca_dask._matrix.origin import open_variable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.making import check_loadable, make_source
-from mvca_dask._sources.variable import shape_text
+from mvca_dask._sources.variable import Variable, shape_text
 
 
 def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | None) -> Matrix:
     """Leave out rows or columns, whichever the mask has the shape and labels of. Rows win a tie."""
-    opened = open_variable(mask, storage_options=storage_options)
+    variable, mask_origin = open_variable(mask, storage_options=storage_options)
     samples, features = samples_of(matrix), recipe_of(matrix).features
     fitting = [
-        (axes, order, Axes.of(opened.variable, order))
+        (axes, order, Axes.of(variable, order))
         for axes in (samples, features)
-        if (order := _order_over(opened, axes)) is not None
+        if (order := _order_over(variable, axes)) is not None
     ]
     if not fitting:
         raise InputError(
-            f"The mask has the shape {shape_text(opened.variable.shape)}, which is neither the "
+            f"The mask has the shape {shape_text(variable.shape)}, which is neither the "
             f"rows' ({shape_text(samples.shape)}) nor the columns' ({shape_text(features.shape)})."
         )
     axes, order, given = max(fitting, key=lambda fit: len(fitting) > 1 and kinship(fit[0], fit[2]))
     check_aligned(axes, given, "The mask")
-    values = _load(opened, order)
+    values = _load(variable, order, "The mask")
     keep = (values != 0) & ~np.isnan(values)
     if not keep.any():
         raise InputError("The mask keeps nothing: all of its values are false.")
     origin = origin_of(matrix)
-    if opened.location is not None:
-        origin = replace(origin, locations=(*origin.locations, opened.location))
+    origin = replace(origin, locations=origin.locations + mask_origin.locations)
     if axes is samples:
         return Matrix(
             selection_of(matrix).source, samples.narrowed(keep), recipe_of(matrix), origin
@@ -64,13 +63,13 @@ def column_values(
                 "they come from FrameDuration in a BIDS sidecar."
             )
         return matrix.frame_durations.astype(np.float64)
-    opened = open_variable(values, storage_options=storage_options)
+    variable, _ = open_variable(values, storage_options=storage_options)
     features = recipe_of(matrix).features
-    found = _over_columns(opened, features, name, samples_of(matrix))
+    found = _over_columns(variable, features, name, samples_of(matrix))
     if found is None or found.size != features.n_kept:
         raise InputError(
             f"{name} needs one value for each of the {features.n_kept} columns, "
-            f"but its shape is {opened.variable.shape}."
+            f"but its shape is {variable.shape}."
         )
     return found.ravel()
 
@@ -87,17 +86,21 @@ def match_columns(
         return [match_columns(row, features, name, storage_options) for row in values]
     if not (_may_have_labels(values) or isinstance(values, str | os.PathLike | Location)):
         return values
-    opened = open_variable(values, None, _like(features), storage_options)
-    if (found := _over_columns(opened, features, name)) is None:
+    variable, _ = open_variable(values, None, _like(features), storage_options)
+    if (found := _over_columns(variable, features, name)) is None:
         return load_array(values, storage_options)
     return found
 
 
 def load_array(source: Any, storage_options: Mapping[str, Any] | None = None) -> Array:
     """Return a small array or file whole, as floats in its own shape."""
-    opened = open_variable(source, storage_options=storage_options)
-    shape = opened.variable.shape
-    return _load(opened, list(range(len(shape)))).astype(np.float64).reshape(shape)
+    variable, origin = open_variable(source, storage_options=storage_options)
+    shape = variable.shape
+    return (
+        _load(variable, list(range(len(shape))), origin.description)
+        .astype(np.float64)
+        .reshape(shape)
+    )
 
 
 def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | None) -> Selection:
@@ -113,10 +116,10 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
         if source.shape[0] != samples.size or selection_of(values).prepare is not None:
             raise InputError(f"{name} must have the source's {samples.size} rows, and be unscaled.")
     else:
-        opened = open_variable(values, None, _like(features))
-        rows, columns = _side_axes(opened, matrix, name, n_columns)
-        given = Axes.of(opened.variable, rows), Axes.of(opened.variable, columns)
-        source, address = make_source(opened.variable.data, rows, columns, name), opened.address
+        variable, origin = open_variable(values, None, _like(features))
+        rows, columns = _side_axes(variable, matrix, name, n_columns)
+        given = Axes.of(variable, rows), Axes.of(variable, columns)
+        source, address = make_source(variable.data, rows, columns, name), origin.address
 
     width = source.shape[1]
     check_aligned(samples, given[0], name, across=features)
@@ -143,10 +146,9 @@ def _like(features: Axes) -> ReadOptions:
 
 
 def _over_columns(
-    opened: Opened, features: Axes, name: str, across: Axes | None = None
+    variable: Variable, features: Axes, name: str, across: Axes | None = None
 ) -> Array | None:
     """Return (d,) or (k, d) floats from values for all the columns or for the kept, if they are."""
-    variable = opened.variable
     every = list(range(len(variable.shape)))
     for axes in (features, features.kept()):
         # The last axes are the columns, unless their names say otherwise.
@@ -157,19 +159,19 @@ def _over_columns(
             if _fits([variable.shape[axis] for axis in columns], axes):
                 check_aligned(axes, Axes.of(variable, columns), name, across)
                 rows = [axis for axis in every if axis not in columns]
-                values = _load(opened, rows + columns).astype(np.float64)
+                values = _load(variable, rows + columns, name).astype(np.float64)
                 values = values.reshape(-1, axes.size) if rows else values
                 return values if axes.keep is None else values[..., axes.keep]
     return None
 
 
 def _side_axes(
-    opened: Opened, matrix: Matrix, name: str, n_columns: int | None
+    variable: Variable, matrix: Matrix, name: str, n_columns: int | None
 ) -> tuple[list[int], list[int]]:
     samples, features = samples_of(matrix), recipe_of(matrix).features
-    shape, dims = opened.variable.shape, opened.variable.dims
+    shape, dims = variable.shape, variable.dims
     every = list(range(len(shape)))
-    if n_columns in (None, 1) and (order := _order_over(opened, samples)) is not None:
+    if n_columns in (None, 1) and (order := _order_over(variable, samples)) is not None:
         return order, []
     if set(samples.dims) < set(dims):
         rows = [dims.index(dim) for dim in samples.dims]
@@ -193,9 +195,9 @@ def _side_axes(
     )
 
 
-def _order_over(opened: Opened, axes: Axes) -> list[int] | None:
+def _order_over(variable: Variable, axes: Axes) -> list[int] | None:
     """Return the order of an array's axes that gives one value a place, or None if none does."""
-    shape, dims = opened.variable.shape, opened.variable.dims
+    shape, dims = variable.shape, variable.dims
     named = set(dims) == set(axes.dims)
     order = [dims.index(dim) for dim in axes.dims] if named else list(range(len(shape)))
     return order if shape and _fits([shape[axis] for axis in order], axes) else None
@@ -206,10 +208,10 @@ def _fits(shape: list[int], axes: Axes) -> bool:
     return sizes in ([size for size in axes.shape if size != 1], [axes.size])
 
 
-def _load(opened: Opened, order: list[int]) -> Array:
-    data = opened.variable.data
-    check_loadable(math.prod(data.shape) * data.dtype.itemsize, opened.description, "")
+def _load(variable: Variable, order: list[int], name: str) -> Array:
+    data = variable.data
+    check_loadable(math.prod(data.shape) * data.dtype.itemsize, name, "")
     rows, columns = (order[:1], order[1:]) if len(order) == 2 else (order, [])
-    source = make_source(data, rows, columns, opened.description)
+    source = make_source(data, rows, columns, name)
     values = source.read(EVERY)
     return np.ravel(values.toarray() if sp.issparse(values) else values)

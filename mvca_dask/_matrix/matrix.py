@@ -1,8 +1,7 @@
 """A lazy matrix that remembers the shape and labels of its source."""
 
 import html
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import dask.array as da
@@ -12,28 +11,14 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.source import Selection, Source
 from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
-from mvca_dask._sources.location import Location
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _NAMES_SHOWN = 6
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """Where a matrix came from."""
-
-    #: Words for a message or a report. They hold no key.
-    description: str
-    #: The files and stores that are read, which no output may replace.
-    locations: tuple[Location, ...] = ()
-    #: Where an image lies in space.
-    geometry: Mapping[str, Any] | None = None
-    #: The path and variable, if the matrix was opened by them.
-    address: str | None = None
 
 
 class Matrix:

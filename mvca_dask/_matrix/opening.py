@@ -18,14 +18,10 @@ from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.aligned import apply_mask, column_values
 from mvca_dask._matrix.matching import check_columns
 from mvca_dask._matrix.matrix import Matrix, recipe_of, revised, samples_of, selection_of
+from mvca_dask._matrix.origin import open_variable
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.scaling import Scaling
-from mvca_dask._matrix.splitting import (
-    as_raw_matrix,
-    feature_axes,
-    feature_axes_like,
-    open_variable,
-)
+from mvca_dask._matrix.splitting import as_raw_matrix, feature_axes, feature_axes_like
 
 
 def open_matrix(
@@ -122,10 +118,8 @@ def open_matrix(
             return source
         raise InputError("This Matrix is open already. Give every option with its source.")
 
-    opened = open_variable(source, variable, options, storage_options)
-    if strict:
-        opened.require_chunks()
-    matrix = as_raw_matrix(opened, feature_axes(opened, features))
+    found, origin = open_variable(source, variable, options, storage_options, strict=strict)
+    matrix = as_raw_matrix(found, origin, feature_axes(found, origin, features), options)
     if mask is not None:
         matrix = apply_mask(matrix, mask, storage_options)
     if dropna is not None:
@@ -168,14 +162,17 @@ def open_like(
     options = ReadOptions(
         **table, dropped_before=recipe.dropped, kept_before=recipe.features.headings
     )
-    opened = open_variable(source, variable, options, storage_options, preferred=recipe.variable)
-    if strict:
-        opened.require_chunks()
-    axes = feature_axes_like(opened, recipe) if features is None else feature_axes(opened, features)
-    matrix = as_raw_matrix(opened, axes)
-    if opened.location and matrix.shape[0] == recipe.features.size != matrix.shape[1]:
+    found, origin = open_variable(
+        source, variable, options, storage_options, preferred=recipe.variable, strict=strict
+    )
+    if features is None:
+        columns = feature_axes_like(found, origin, recipe)
+    else:
+        columns = feature_axes(found, origin, features)
+    matrix = as_raw_matrix(found, origin, columns, options)
+    if origin.locations and matrix.shape[0] == recipe.features.size != matrix.shape[1]:
         raise InputError(
-            f"{opened.description} has {matrix.shape[1]} features, but {owner} is expecting "
+            f"{origin.description} has {matrix.shape[1]} features, but {owner} is expecting "
             f"{matrix.shape[0]}, as many as it has rows. If it lies the other way round, choose "
             "the columns' axes with `features` (--features 0 transposes a table)."
         )

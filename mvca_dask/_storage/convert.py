@@ -15,7 +15,8 @@ from mvca_dask._core.block import Rows
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._matrix.splitting import Features, Opened, feature_axes, open_variable, split_axes
+from mvca_dask._matrix.origin import open_variable
+from mvca_dask._matrix.splitting import Features, feature_axes, split_axes
 from mvca_dask._sources.compressed import Compressed, CsrSource, canonical
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.making import as_whole, check_real, make_source
@@ -47,23 +48,22 @@ def convert(
     Sparse stays sparse. The options are those of `open_matrix` that say how to read.
     """
     target = Location.of(output, storage_options)
-    opened = open_variable(source, variable, ReadOptions(**table, streamed=True), storage_options)
-    check_group(target, "matrix", overwrite=overwrite, inputs=filter(None, [opened.location]))
-    check_real(opened.variable.data, opened.description)
-    if strict:
-        opened.require_chunks()
-    columns = feature_axes(opened, features)
+    options = ReadOptions(**table, streamed=True)
+    found, origin = open_variable(source, variable, options, storage_options, strict=strict)
+    check_group(target, "matrix", overwrite=overwrite, inputs=origin.locations)
+    check_real(found.data, origin.description)
+    columns = feature_axes(found, origin, features)
     budget = memory_budget()
-    _check_chunks(opened, budget)
+    _check_chunks(found.data, origin.description, budget)
 
     with (
         scratch_folder() as scratch,
         writing_group(target, "matrix", overwrite=overwrite) as writer,
-        opened.location.explaining("convert") if opened.location else nullcontext(),
+        origin.locations[0].explaining("convert") if origin.locations else nullcontext(),
     ):
-        readable = _readable(opened.variable, scratch)
+        readable = _readable(found, scratch)
         if 0 in readable.shape:
-            raise InputError(f"{opened.description} is empty: its shape is {readable.shape}.")
+            raise InputError(f"{origin.description} is empty: its shape is {readable.shape}.")
         dims = _write_labels(writer, readable, columns)
         order = [*(axis for axis in range(len(dims)) if axis not in columns), *columns]
         # Small enough for a later fit under the same budget, on many threads.
@@ -76,12 +76,11 @@ def convert(
             write_csr(writer, "X", strips, shape, readable.data.dtype, dims, chunk_bytes)
 
 
-def _check_chunks(opened: Opened, budget: int) -> None:
-    data = opened.variable.data
+def _check_chunks(data: Any, name: str, budget: int) -> None:
     chunk = getattr(data.lines if isinstance(data, Compressed) else data, "chunk_bytes", 0)
     if 2 * chunk > budget:
         raise BudgetError(
-            f"One chunk of {opened.description} decodes to {format_bytes(chunk)}, and reading it "
+            f"One chunk of {name} decodes to {format_bytes(chunk)}, and reading it "
             f"takes twice that, but mvca.memory is {format_bytes(budget)}. Raise it (--memory)."
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matrix import Origin
+from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
 
 #: Of results and of converted matrices alike. docs/format.md describes it.

@@ -12,7 +12,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.zarr.array import ZarrArray
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matrix import Origin
+from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.scaling import Scaling
 from mvca_dask._matrix.unflattening import flatten

@@ -12,7 +12,8 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.outputs import write_chunks
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matrix import Matrix, Origin, origin_of, samples_of
+from mvca_dask._matrix.matrix import Matrix, origin_of, samples_of
+from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
 from mvca_dask._sources.location import Location

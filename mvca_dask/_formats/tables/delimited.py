@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._formats.raw import open_unpacked
+from mvca_dask._formats.streams import open_unpacked
 
 # Commas and spaces come last, because they also occur inside numbers and names.
 _DELIMITERS = "\t;|, "

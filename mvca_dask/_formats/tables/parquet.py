@@ -15,16 +15,16 @@ import pyarrow.parquet
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._formats.raw import check_visible
 from mvca_dask._formats.tables.columns import assign_roles
 from mvca_dask._formats.tables.identifiers import HEAD_ROWS
 from mvca_dask._sources.coordinates import Coordinate, as_labels
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.stamp import FileStamp
 from mvca_dask._sources.stored import Box, Stored, box_shape
 from mvca_dask._sources.variable import Catalog, Variable, unnamed_dims
 
 #: A file, the index of one of its row groups, and that group's length.
-Group = tuple[str, int, int]
+Group = tuple[FileStamp, int, int]
 _DECODED_BYTES = 2**21
 
 
@@ -45,8 +45,8 @@ class ParquetArray(Stored):
         start, stop = box[0].start, box[0].stop
         columns = self.columns[box[1]] if len(box) == 2 else self.columns
         values = np.empty((stop - start, len(columns)), self.dtype)
-        for path, _, _ in self.groups[:1]:
-            check_visible(path)
+        for stamp, _, _ in self.groups[:1]:
+            stamp.check()
         for index in np.flatnonzero((self.edges[1:] > start) & (self.edges[:-1] < stop)).tolist():
             top = int(self.edges[index])
             first, last = max(start, top), min(stop, int(self.edges[index + 1]))
@@ -56,10 +56,9 @@ class ParquetArray(Stored):
         return values.reshape(box_shape(box))
 
     def _copy(self, group: Group, columns: Sequence[str], skip: int, target: Array) -> None:
-        path, index, length = group
-        check_visible(path)
+        stamp, index, length = group
         step = max(1, _DECODED_BYTES // (8 * length))
-        with _opened(path) as file:
+        with _opened(stamp) as file:
             for left in range(0, len(columns), step):
                 names = columns[left : left + step]
                 table = file.read_row_group(index, names, use_threads=False)
@@ -111,14 +110,15 @@ def _survey(location: Location) -> tuple[list[Group], dict[str, set[Any]], list[
     types: dict[str, set[Any]] = {}
     index: dict[str, None] = {}
     for number, path in enumerate(sorted(dataset.files, key=_in_natural_order)):
-        with _opened(path) as file:
+        stamp = FileStamp(path)
+        with _opened(stamp) as file:
             schema = file.schema_arrow
             lengths = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
             saved = (schema.pandas_metadata or {}).get("index_columns", [])
             own = dict(zip(schema.names, schema.types, strict=True))
         if len(own) < len(schema):
             raise InputError(f"{path} has two columns of one name. Rename one of them.")
-        groups += [(path, i, length) for i, length in enumerate(lengths) if length]
+        groups += [(stamp, i, length) for i, length in enumerate(lengths) if length]
         index |= dict.fromkeys(name for name in saved if isinstance(name, str))
         # pandas saves no column for an index that is a range, so only some files may have one.
         if number and (odd := (own.keys() ^ types.keys()) - index.keys()):
@@ -134,20 +134,22 @@ def _survey(location: Location) -> tuple[list[Group], dict[str, set[Any]], list[
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Any]:
+def _opened(stamp: FileStamp) -> Iterator[Any]:
+    stamp.check()
     try:
-        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+        with pyarrow.parquet.ParquetFile(stamp.path, page_checksum_verification=True) as file:
             yield file
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         if getattr(error, "errno", None) is not None:  # The disk's failure, which may pass.
             raise
-        raise InputError(f"{path} is corrupt: {error}") from None
+        raise InputError(f"{stamp.path} is corrupt: {error}") from None
+    stamp.check()
 
 
 def _head(groups: Sequence[Group], labels: Sequence[str], position: int) -> list[Any]:
     cells: list[Any] = []
-    for path, index, _ in groups:
-        with _opened(path) as file:
+    for stamp, index, _ in groups:
+        with _opened(stamp) as file:
             batch = next(file.iter_batches(HEAD_ROWS, [index], [labels[position]], False))
             cells += batch.to_pydict().get(labels[position], [])
         if len(cells) >= HEAD_ROWS:
