@@ -150,7 +150,7 @@ class Job(ExitStack):
     def _check_outputs(self, matrix: Matrix) -> None:
         overwrite = self._options["overwrite"]
         if self._output:
-            check_output(self._output, inputs=[matrix], **self._writing)
+            check_output(self._output, matrix=matrix, **self._writing)
         for path in self._options["exports"] or ():
             exports.check_export(path, matrix, overwrite=overwrite, names=self._method.rows)
         if path := self._options["export_components"]:

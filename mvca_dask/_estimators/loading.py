@@ -11,7 +11,7 @@ from mvca_dask._estimators.kmeans import KMeans
 from mvca_dask._estimators.mvca import MVCA
 from mvca_dask._estimators.nmf import NMF
 from mvca_dask._estimators.pca import PCA
-from mvca_dask._storage.results import read_result
+from mvca_dask._storage.results import Result, read_result
 
 ESTIMATORS: dict[str, type[Estimator]] = {
     kind.__name__: kind for kind in (MVCA, PCA, KernelECA, KMeans, FuzzyCMeans, NMF)
@@ -32,7 +32,10 @@ def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) ->
     estimator
         It has ``labels_``, as a lazy array, only if they were saved.
     """
-    result = read_result(path, storage_options)
+    return estimator_of(read_result(path, storage_options))
+
+
+def estimator_of(result: Result) -> Estimator:
     if result.method not in ESTIMATORS:
         raise InputError(f"The result is of the method {result.method!r}, which is unknown here.")
     model = ESTIMATORS[result.method](**result.parameters)

@@ -38,7 +38,7 @@ def save(
     storage_options: Mapping[str, Any] | None,
 ) -> None:
     """Write a result, which is not made unless it may be written."""
-    check_output(path, overwrite=overwrite, inputs=[matrix], storage_options=storage_options)
+    check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
     write_result(
         result(), path, matrix=matrix, overwrite=overwrite, storage_options=storage_options
     )

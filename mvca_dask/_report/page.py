@@ -9,7 +9,7 @@ import numpy as np
 from mvca_dask._core.errors import InputError
 from mvca_dask._estimators import display
 from mvca_dask._estimators.base import PathLike
-from mvca_dask._estimators.loading import load
+from mvca_dask._estimators.loading import estimator_of
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._report.figures import figures_of
 from mvca_dask._sources.location import Location
@@ -66,7 +66,7 @@ def write_report(
         raise InputError(f"Cannot write {target}: a report is a file on a disk, ending in .html.")
     check_file(target.path, overwrite=overwrite, inputs=[source])
     result = read_result(result_path, storage_options)
-    model = load(result_path, storage_options=storage_options)
+    model = estimator_of(result)
     title, explanation = _METHODS[result.method]
     table, n_more = display.per_component(model, MOST_ROWS)
     template = jinja2.Template(

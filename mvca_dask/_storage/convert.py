@@ -15,6 +15,7 @@ from mvca_dask._core.block import Rows
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._formats.options import ReadOptions
+from mvca_dask._formats.zarr.version import FORMAT_VERSION
 from mvca_dask._matrix.origin import open_variable
 from mvca_dask._matrix.splitting import Features, feature_axes, split_axes
 from mvca_dask._sources.compressed import Compressed, CsrSource, canonical
@@ -25,7 +26,6 @@ from mvca_dask._sources.variable import Variable
 from mvca_dask._sources.whole import Whole
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 from mvca_dask._storage.labels import write_array
-from mvca_dask._storage.result import FORMAT_VERSION
 from mvca_dask._storage.sorting import sorted_strips, write_csr
 from mvca_dask._storage.staging import scratch_folder
 

@@ -75,10 +75,9 @@ class Folder:
         if self.location.local:
             return action()
         try:
-            return retrying(action, str(self.location))
+            return retrying(action, str(self.location), self.location.scrub)
         except InputError as error:
-            message = self.location.scrub(str(error)).replace("not be read", f"not be {done}", 1)
-            raise InputError(message) from None
+            raise InputError(str(error).replace("not be read", f"not be {done}", 1)) from None
 
     def _if_present(self, action: Callable[[], T], done: str = "written") -> T | None:
         def attempt() -> T | None:

@@ -91,7 +91,7 @@ class GroupWriter:
         self._store = location.store(read_only=False)
         self._documents: dict[str, Any] = {}
         self._root = zarr.create_group(zarr.storage.MemoryStore(self._documents))
-        taken = {node["chunk_key_encoding"]["name"] for node in _arrays(self._earlier).values()}
+        taken = {node["chunk_key_encoding"]["name"] for node in arrays_of(self._earlier).values()}
         self._naming = "v2" if "default" in taken else "default"
 
     def group(self, name: str, attributes: Mapping[str, Any]) -> None:
@@ -170,7 +170,7 @@ class GroupWriter:
 
         What someone has put beside them, such as a folder of figures, is spared.
         """
-        folder, nodes, arrays = self._folder, _nodes(root), _arrays(root)
+        folder, nodes, arrays = self._folder, _nodes(root), arrays_of(root)
         for name in ("", *nodes):
             for leaf, is_folder in folder.entries(name).items():
                 child = f"{name}/{leaf}".lstrip("/")
@@ -226,5 +226,5 @@ def _nodes(root: Mapping[str, Any] | None) -> dict[str, Any]:
     return {} if root is None else dict(root["consolidated_metadata"]["metadata"])
 
 
-def _arrays(root: Mapping[str, Any] | None) -> dict[str, Any]:
+def arrays_of(root: Mapping[str, Any] | None) -> dict[str, Any]:
     return {name: node for name, node in _nodes(root).items() if node["node_type"] == "array"}

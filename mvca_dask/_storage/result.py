@@ -1,25 +1,12 @@
 """A fitted model as plain data, between an estimator and its store."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
-
-#: Of results and of converted matrices alike. docs/format.md describes it.
-FORMAT_VERSION = 1
-
-
-def check_version(attributes: Mapping[str, Any], store: object) -> None:
-    if attributes["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{store} has format version {attributes['format_version']}, and this mvca-dask "
-            f"reads up to version {FORMAT_VERSION}. Upgrade mvca-dask to open it."
-        )
 
 
 @dataclass(frozen=True, eq=False)

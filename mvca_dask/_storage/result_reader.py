@@ -7,10 +7,12 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import zarr
+from zarr.storage import StorePath
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.zarr.array import ZarrArray
+from mvca_dask._formats.zarr.version import check_version
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
@@ -22,9 +24,9 @@ from mvca_dask._sources.location import Location
 from mvca_dask._sources.stored import Box, read_all
 from mvca_dask._storage.chunks import UNFINISHED
 from mvca_dask._storage.folder import Folder
-from mvca_dask._storage.group import KIND, METADATA, read_root
+from mvca_dask._storage.group import KIND, METADATA, arrays_of, read_root
 from mvca_dask._storage.labels import read_axes
-from mvca_dask._storage.result import Result, check_version
+from mvca_dask._storage.result import Result
 
 
 class _Member(ZarrArray):
@@ -51,10 +53,10 @@ class _Member(ZarrArray):
 class ResultReader:
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.record = _finished_attributes(location)
-        self.group = zarr.open_group(
-            location.store(read_only=True), mode="r", zarr_format=3, use_consolidated=True
-        )
+        # The root is read once, so that all is of one write even if another replaces it meanwhile.
+        root = _finished_root(location)
+        self.record, self.arrays = root["attributes"], arrays_of(root)
+        self.store = location.store(read_only=True)
 
     def result(self) -> Result:
         record = self.record
@@ -87,9 +89,9 @@ class ResultReader:
         return Recipe(features, positions, scaling, record["variable"], dropped)
 
     def _member(self, name: str) -> _Member:
-        array = self.group[name]
-        if not isinstance(array, zarr.Array):
+        if name not in self.arrays:
             raise InputError(f"{self.location} is damaged: {name} is not an array.")
+        array = zarr.Array.from_dict(StorePath(self.store, name), self.arrays[name])
         member = _Member(array, self.location, self.record["id"])
         member.require_chunks()
         return member
@@ -114,11 +116,11 @@ class ResultReader:
         return value
 
 
-def _finished_attributes(location: Location) -> dict[str, Any]:
+def _finished_root(location: Location) -> dict[str, Any]:
     root = read_root(location)
     if root is not None and root["attributes"][KIND] == "result":
         check_version(root["attributes"], location)
-        return dict(root["attributes"])
+        return root
     folder = Folder(location)
     if root is None and folder.read(UNFINISHED) is not None:
         raise InputError(f"{location} is unfinished: its writing has not come to an end.")

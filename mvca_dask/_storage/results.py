@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import dask.array as da
@@ -11,6 +11,7 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.outputs import write_chunks
+from mvca_dask._formats.zarr.version import FORMAT_VERSION
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, origin_of, samples_of
 from mvca_dask._matrix.origin import Origin
@@ -19,7 +20,7 @@ from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 from mvca_dask._storage.labels import write_array, write_axes
-from mvca_dask._storage.result import FORMAT_VERSION, Result
+from mvca_dask._storage.result import Result
 
 __all__ = ["Result", "check_output", "read_result", "write_result"]
 
@@ -33,18 +34,12 @@ def check_output(
     path: PathLike,
     *,
     overwrite: bool = False,
-    inputs: Iterable[Any] = (),
+    matrix: Matrix | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Refuse an output that exists or that overlaps one of the inputs: paths or matrices."""
-    locations: list[Location] = []
-    for source in inputs:
-        if isinstance(source, Matrix):
-            locations += origin_of(source).locations
-        elif isinstance(source, str | os.PathLike):
-            locations.append(Location.of(source))
-    target = Location.of(path, storage_options)
-    check_group(target, "result", overwrite=overwrite, inputs=locations)
+    """Refuse an output that exists, or that overlaps the files of the matrix."""
+    inputs = () if matrix is None else origin_of(matrix).locations
+    check_group(Location.of(path, storage_options), "result", overwrite=overwrite, inputs=inputs)
 
 
 def write_result(
@@ -56,7 +51,7 @@ def write_result(
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a result, whole or not at all."""
-    check_output(path, overwrite=overwrite, inputs=[matrix], storage_options=storage_options)
+    check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
     samples, origin = (
         (result.samples, result.origin)
         if matrix is None

@@ -15,7 +15,7 @@ import scipy.sparse as sp
 import xarray as xr
 
 import mvca_dask as md
-from mvca_dask._storage.result import FORMAT_VERSION
+from mvca_dask._formats.zarr.version import FORMAT_VERSION
 
 FOLDER = Path(__file__).with_name("saved")
 RAYS = np.array([[9, 1, 1, 4, 2], [1, 8, 2, 4, 1], [1, 1, 7, 4, 6]])
