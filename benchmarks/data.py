@@ -1,7 +1,7 @@
 """The matrices and stores of the benchmarks, kept in one folder from run to run."""
 
 import argparse
-import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -46,11 +46,10 @@ class Data:
         """Return the path of a file or store, which `write` makes the first time."""
         path = self.folder / f"made-{self.scale:g}" / name
         if not path.exists():
-            partial = path.parent / "partial"
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            write(partial / name)
-            (partial / name).rename(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                write(Path(folder, name))
+                Path(folder, name).rename(path)
         return path
 
     def store(self, name: str, order: Callable[[Any], Any] | None = None) -> Path:
