@@ -72,9 +72,13 @@ _EIGENSOLVER = (
 )
 _RESTARTED = (
     _model("--n-init", type=int, help="How many starts to try."),
+    _model("--max-passes", type=int, help="The most reads of INPUT. 3 comes close to the best."),
     *_iterating("Stop when the objective changes by less than this share."),
 )
-_CENTRES = _model("--init", metavar="k-means++|random|FILE", help="The starting centres.")
+_CENTRES = (
+    _model("--init", metavar="k-means++|random|FILE", help="The starting centres."),
+    _model("--sample-size", type=int, help="How many rows the starts are found on."),
+)
 
 METHODS = (
     Method(
@@ -166,7 +170,7 @@ METHODS = (
         _CLUSTERS,
         (
             _model("--metric", type=click.Choice(["euclidean", "cosine"]), help="The distance."),
-            _CENTRES,
+            *_CENTRES,
             *_RESTARTED,
         ),
         (SAMPLE_WEIGHT,),
@@ -179,7 +183,7 @@ METHODS = (
         _CLUSTERS,
         (
             _model("--m", type=float, help="The fuzziness, above 1. Many columns need a low one."),
-            _CENTRES,
+            *_CENTRES,
             _model("--membership-tol", type=float, help="Stop when no membership moves further."),
             *_RESTARTED,
         ),

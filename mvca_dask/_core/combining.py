@@ -58,18 +58,44 @@ def on(sample: Block, solver: Solver[T], needs: Needs | None = None) -> Solver[T
     return amended(solver, moved)
 
 
+class Allowance:
+    """Counts the passes of a solver, against a limit that the solver is trusted to keep to."""
+
+    def __init__(self, n_rows: int = 1, most: int | None = None) -> None:
+        self._n_rows, self._most, self._n_read = n_rows, most, 0
+
+    @property
+    def spent(self) -> int:
+        return math.ceil(self._n_read / self._n_rows)
+
+    @property
+    def left(self) -> float:
+        return math.inf if self._most is None else max(self._most - self.spent, 0)
+
+    def spent_by(self, solver: Solver[T]) -> Solver[T]:
+        def count(reduction: Reduction) -> Reduction:
+            if reduction.reads:
+                self._n_read += self._n_rows if reduction.rows is None else len(reduction.rows)
+            return reduction
+
+        return amended(solver, count)
+
+    def unless_last(self, solver: Solver[T]) -> Solver[T | None]:
+        """Run a solver, but give it up if it asks for the last pass."""
+        with closing(solver):
+            running = _Running(solver)
+            while running.wanted is not None:
+                if running.wanted.reads and self.left <= 1:
+                    return None
+                running.send((yield running.wanted))
+        return running.result
+
+
 def counted(solver: Solver[T], n_rows: int) -> Solver[tuple[T, int]]:
     """Return a solver's result, and how many times it read the matrix."""
-    n_read = 0
-
-    def count(reduction: Reduction) -> Reduction:
-        nonlocal n_read
-        if reduction.reads:
-            n_read += n_rows if reduction.rows is None else len(reduction.rows)
-        return reduction
-
-    result = yield from amended(solver, count)
-    return result, math.ceil(n_read / n_rows)
+    allowance = Allowance(n_rows)
+    result = yield from allowance.spent_by(solver)
+    return result, allowance.spent
 
 
 def together(solvers: Iterable[Solver[T]], n_rows: int) -> Solver[list[T]]:
@@ -87,6 +113,7 @@ def together(solvers: Iterable[Solver[T]], n_rows: int) -> Solver[list[T]]:
                 wanted[lead],
                 summarise=partial(_summarise_all, {s.name: wanted[s].summarise for s in sharing}),
                 merge=partial(_merge_all, [wanted[one].merge for one in sharing]),
+                absorb=partial(_merge_all, [wanted[s].absorb or wanted[s].merge for s in sharing]),
                 finish=None,
                 rows=None if len(rows) == n_rows else rows,
             )

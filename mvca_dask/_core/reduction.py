@@ -26,6 +26,8 @@ class Needs:
     advice: str = ""
     #: Whether rows leave state behind that is costly to lose, so that tasks should not move.
     sticky: bool = False
+    #: Held once by each worker, however many tasks it runs. On threads it is part of `driver`.
+    shared: int = 0
 
     def __add__(self, other: "Needs") -> "Needs":
         """Return the needs of two solvers that share their reads, and take turns at a block."""
@@ -36,6 +38,7 @@ class Needs:
             self.driver + other.driver,
             self.advice,
             self.sticky or other.sticky,
+            self.shared + other.shared,
         )
 
 
@@ -50,6 +53,8 @@ class Reduction:
     merge: Callable[[Any, Any], Any] = operator.add
     #: Applied to the last summary where it lies.
     finish: Callable[[Any], Any] | None = None
+    #: Like `merge`, but it may change its first argument. A task uses it on its own summaries.
+    absorb: Callable[[Any, Any], Any] | None = None
     #: What the progress display says meanwhile.
     phase: str = "pass"
     objective: float | None = None
@@ -95,6 +100,12 @@ class Context:
     #: Whether the rows have sample weights.
     weighted: bool = False
     checkpoint: Checkpoint | None = None
+    #: Ranges of rows that are multiples of this decode no chunk twice.
+    chunk_rows: int = 1
+    #: The folder for scratch files, if not the system's.
+    scratch: str | None = None
+    #: Given the final model before the last pass, it returns other work for that same read.
+    last_pass: Callable[[State], Solver[Any]] | None = None
 
     @classmethod
     def of(cls, sample: Block) -> "Context":

@@ -1,11 +1,12 @@
 """Where a graph runs: on the current client's workers, or on this process's threads."""
 
+import operator
 import os
 import threading
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -89,20 +90,15 @@ class Threads:
     def send(self, item: Any, slot: int | None = None) -> Any:
         return item
 
-    def call(self, functions: Sequence[Callable[[], Any]]) -> list[Any]:
-        """Call functions that do not depend on each other."""
+    def call(self, functions: Sequence[Callable[[], Any]]) -> Iterator[Any]:
+        """Yield the results of functions that do not depend on each other, in order."""
         with one_blas_thread():
-            if self.count == 1:
-                return [function() for function in functions]
             # Waking a thread takes longer than some calls do, so this one takes a share.
-            own = functions[: len(functions) <= self.count]
+            own = functions[: None if self.count == 1 else len(functions) <= self.count]
             pool = _pool(self.count, os.getpid())
-            others = [pool.submit(function) for function in functions[len(own) :]]
-            try:
-                return [*(function() for function in own), *(other.result() for other in others)]
-            finally:
-                for other in others:
-                    other.cancel()
+            others = pool.map(operator.call, functions[len(own) :])
+            yield from map(operator.call, own)
+            yield from others
 
     def hold(self, graph: Graph, keys: list[Any]) -> list[Any]:
         return list(self._get(graph, keys, lambda _: None))
@@ -164,7 +160,7 @@ class Cluster:
         # Nested, these are sent by value, so they run where the package is missing.
         def version() -> str | None:
             try:
-                from mvca_dask import __version__ as found
+                from mvca_dask._version import __version__ as found
             except ImportError:
                 return None
             return found

@@ -60,7 +60,7 @@ def make_plan(
     driver_budget = capacity.budget if capacity.local else memory_budget()
     if needs.driver > driver_budget:
         raise _refusal(needs.driver, driver_budget, needs.advice)
-    room = capacity.budget - needs.driver * capacity.local
+    room = capacity.budget - (needs.driver if capacity.local else needs.shared)
     fixed = needs.task + needs.summary * (2 if needs.summary > LARGE_SUMMARY else 8)
     if fixed + row_cost > room:
         raise _refusal(capacity.budget - room + fixed + row_cost, capacity.budget, needs.advice)

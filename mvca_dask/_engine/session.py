@@ -37,7 +37,7 @@ class _Job:
     reader: Reader
     cache: CacheKey
     summarise: Callable[[Block], Any]
-    merge: Callable[[Any, Any], Any]
+    absorb: Callable[[Any, Any], Any]
     columns: slice | None
     task_bytes: int
     work_bytes: int
@@ -51,7 +51,7 @@ def summarise_batch(job: _Job, batch: Batch, *inputs: Any) -> Outcome:
         for summary in map(job.summarise, job.reader.blocks(batch, inputs, cache, job.columns)):
             if cache.cleared:
                 raise ClusterError("The fit has ended.")
-            summaries = [reduce(job.merge, [*summaries, summary])]
+            summaries = [reduce(job.absorb, [*summaries, summary])]
             del summary
     return summaries[0], cache.readings.news()
 
@@ -92,6 +92,7 @@ class Session(ExitStack):
         self._is_sample = progress is not None
         self._progress = progress or Progress(name)
         self._executor = executor or current_executor(dataset.selection.in_memory)
+        self._threads = self._executor if isinstance(self._executor, Threads) else Threads()
         self._rereads = rereads
         self._dealt: dict[range | None, list[Loaded]] = {}
         self._checksums: dict[Place, int] = {}
@@ -143,8 +144,9 @@ class Session(ExitStack):
         if reduction.objective is not None:
             self.report(reduction.objective)
         if reduction.items is not None:
+            self._progress.start(reduction.phase, None)
             calls = [partial(reduction.summarise, item) for item in reduction.items]
-            return reduce(reduction.merge, Threads().call(calls))
+            return reduce(reduction.merge, self._threads.call(calls))
         if self._sample is not None and self._sample[0] is not reduction.sample:
             self._close_sample()
         if reduction.sample is not None:
@@ -152,8 +154,8 @@ class Session(ExitStack):
             return session.run(replace(reduction, sample=None, objective=None))
         plan = self._plan
         job = _Job(
-            self._reader, self._cache, reduction.summarise, reduction.merge, reduction.columns,
-            plan.task_bytes, plan.work_bytes,
+            self._reader, self._cache, reduction.summarise, reduction.absorb or reduction.merge,
+            reduction.columns, plan.task_bytes, plan.work_bytes,
         )  # fmt: skip
         for _ in range(TRIES):
             try:
@@ -174,7 +176,7 @@ class Session(ExitStack):
                 Dataset.of(sample),
                 replace(needs or self._needs, driver=0),
                 name=self._name,
-                executor=Threads(),
+                executor=self._threads,
                 progress=self._progress,
             )
             self._sample = sample, session.__enter__()
@@ -194,7 +196,7 @@ class Session(ExitStack):
         batches = self._batches(reduction.rows)
         advance = self._progress.start(reduction.phase, self._dataset.selection.shape[0])
         advance(reduction.rows.start if reduction.rows else 0)
-        executor, merge = self._executor, partial(merge_summaries, job.merge)
+        executor, merge = self._executor, partial(merge_summaries, reduction.merge)
         if isinstance(executor, Threads) and not self._graph and len(batches) <= executor.count:
             # With a thread for each batch there is nothing to schedule, and a small fit makes
             # many passes that are shorter than a scheduler's start.
@@ -218,7 +220,7 @@ class Session(ExitStack):
             level = [(f"{label}-merge-{token}", len(graph) + i) for i in range(len(groups))]
             last = reduction.finish if len(groups) == 1 else None
             for key, group in zip(level, groups, strict=True):
-                graph[key] = Task(key, merge_summaries, job.merge, last, *map(TaskRef, group))
+                graph[key] = Task(key, merge_summaries, reduction.merge, last, *map(TaskRef, group))
             if len(level) == 1:
                 outcome: Outcome = executor.run(graph, level[0], rows, advance)
                 return outcome

@@ -1,16 +1,18 @@
 """What the estimators that iterate share: planning a fit, running it, and its common results."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from mvca_dask._core.block import State
+from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.combining import counted
+from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.reduction import Context, Needs, Solver
-from mvca_dask._core.settings import memory_budget
+from mvca_dask._core.settings import memory_budget, temporary_directory
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.sharing import Job, run_job
 from mvca_dask._estimators import parameters
@@ -21,9 +23,22 @@ from mvca_dask._solvers import fitting
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.method import Method, Totals
 from mvca_dask._solvers.schedule import Schedule
+from mvca_dask._solvers.spilled import PIECE_BYTES
 
-# The sample, the parts that it is joined from, and a scaled or enlarged copy.
-SAMPLE_COPIES = 3
+# A sample on disk is worth having if it is this many times the one in memory.
+LEAST_SPILL = 2
+
+
+@dataclass(frozen=True)
+class RowResults:
+    """A model's results for a block's rows, and each one's type and width, if it has columns."""
+
+    function: Callable[[Block], dict[str, Array]]
+    kinds: Mapping[str, tuple[DTypeLike, int | None]]
+
+
+#: Stores the results for every row, in one pass.
+RowsWriter = Callable[[RowResults], Solver[Any]]
 
 
 @dataclass(frozen=True)
@@ -41,15 +56,27 @@ class Setup:
 
     @property
     def context(self) -> Context:
-        return Context(self.matrix.shape, self.dataset.weights is not None)
+        selection = self.dataset.selection
+        return Context(
+            self.matrix.shape,
+            self.dataset.weights is not None,
+            chunk_rows=selection.source.grid[0] if selection.keep is None else 1,
+            scratch=temporary_directory(),
+        )
+
+    @property
+    def sample_bytes(self) -> int:
+        rows = min(self.schedule.sample_size, self.matrix.shape[0]) * (self.start is None)
+        return int(rows * _sample_row_bytes(self.dataset, self.method.repairs))
 
     @property
     def total_needs(self) -> Needs:
-        if self.start is not None:
-            return self.needs
-        rows = min(self.schedule.sample_size, self.matrix.shape[0])
-        sample = rows * (SAMPLE_COPIES * self.dataset.row_bytes + 128)
-        return replace(self.needs, driver=self.needs.driver + int(sample))
+        needs, others = self.needs, self.schedule.starts_at_once - 1
+        if self.method.repairs:
+            driver = needs.driver + self.sample_bytes
+        else:
+            driver = max(needs.driver, self.sample_bytes + 2 * needs.summary)
+        return replace(needs, driver=driver + others * _start_bytes(self))
 
 
 class IterativeEstimator(Estimator):
@@ -61,13 +88,23 @@ class IterativeEstimator(Estimator):
         """Return the method's own fitted values and warnings, and any passes more that count."""
         raise NotImplementedError
 
-    def _job(self, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
-        setup = self._setup(matrix, **fit_params)
+    def _row_results(self, setup: Setup, model: State) -> RowResults | None:
+        """Return what `_results_for` will give, if the model alone decides it."""
+        return None
+
+    def _job(
+        self, matrix: Matrix, *, write: RowsWriter | None = None, **fit_params: Any
+    ) -> Job[Fitted]:
+        setup = setup_of(self, matrix, **fit_params)
         rng = np.random.default_rng(parameters.seed_from(self.random_state))
         checkpoint = checkpoint_of(self, **setup.fit_arrays)
 
+        def last_pass(model: State) -> Solver[None]:
+            if write is not None and (results := self._row_results(setup, model)) is not None:
+                yield from write(results)
+
         def solver() -> Solver[Fitted]:
-            context = replace(setup.context, checkpoint=checkpoint)
+            context = replace(setup.context, checkpoint=checkpoint, last_pass=write and last_pass)
             fit = fitting.fit(context, setup.method, setup.schedule, rng, setup.start)
             with checkpoint or nullcontext():
                 run, n_passes = yield from counted(fit, matrix.shape[0])
@@ -76,16 +113,20 @@ class IterativeEstimator(Estimator):
         return Job(type(self).__name__, setup.dataset, setup.total_needs, solver())
 
     def _schedule(
-        self, dataset: Dataset, k: int, sample_size: int, change_tol: float | None = None
+        self, dataset: Dataset, k: int, sample_size: int, *, repairs: bool = True
     ) -> Schedule:
         """Check the common parameters. The sample may take a quarter of the driver's budget."""
-        affordable = memory_budget() / 4 // (SAMPLE_COPIES * dataset.row_bytes + 128)
+        affordable = memory_budget() / 4 // _sample_row_bytes(dataset, repairs)
+        most = getattr(self, "max_passes", None)
+        # Resuming takes one pass to know the data and one to go on from the saved model.
+        least = 1 if self.checkpoint is None else 2
         return Schedule(
             parameters.count("n_init", self.n_init),
             None if self.tol is None else parameters.number("tol", self.tol),
             parameters.count("max_iter", self.max_iter),
-            int(max(min(max(sample_size, 64 * k), affordable), 4 * k)),
-            change_tol,
+            int(max(min(sample_size, affordable), (4 if repairs else 2) * k)),
+            max_passes=None if most is None else parameters.count("max_passes", most, least),
+            n_wanted=sample_size,
         )
 
     def _totals(self, dataset: Dataset, method: Method, model: State, needs: Needs) -> Totals:
@@ -94,14 +135,40 @@ class IterativeEstimator(Estimator):
 
 
 def setup_of(model: IterativeEstimator, matrix: Matrix, **fit_params: Any) -> Setup:
-    return model._setup(matrix, **fit_params)
+    """Plan a fit, with as many starts at once and as large a sample as the budget allows."""
+    setup = model._setup(matrix, **fit_params)
+    schedule = setup.schedule
+    at_once = 1 + min(schedule.n_init - 1, memory_budget() // 8 // _start_bytes(setup))
+    n_spilled = min(schedule.n_wanted, matrix.shape[0] // 2)
+    spills = setup.method.learns_from_sample and setup.dataset.weights is None
+    spills &= n_spilled >= LEAST_SPILL * schedule.sample_size and setup.needs.summary <= PIECE_BYTES
+    return replace(
+        setup, schedule=replace(schedule, starts_at_once=at_once, n_spilled=n_spilled * spills)
+    )
+
+
+def _start_bytes(setup: Setup) -> int:
+    return setup.needs.driver + setup.needs.task + setup.sample_bytes + 1
+
+
+def _sample_row_bytes(dataset: Dataset, repairs: bool) -> float:
+    # The sample, the parts that it is joined from or a scaled copy, and one enlarged for repairs.
+    return (2 + repairs) * dataset.row_bytes + 128
 
 
 def finished(model: IterativeEstimator, setup: Setup, run: Run, n_passes: int) -> Solver[Fitted]:
     """Return all that a fit found, given where its iterations ended and how many passes it made."""
     own = yield from model._fitted(setup, run)
     notes = list(own.notes)
-    if not run.converged and (model.tol != 0 or setup.schedule.change_tol is not None):
+    if run.estimated:
+        notes.append(
+            FitWarning(
+                "With max_passes=1 the model is a sample's, and its objective is estimated from "
+                "that sample. A second pass makes the objective exact."
+            )
+        )
+    wanted = model.tol != 0 or setup.schedule.change_tol is not None
+    if not run.converged and wanted and n_passes != setup.schedule.max_passes:
         notes.append(
             NotConverged(
                 f"{type(model).__name__} had not converged after max_iter={model.max_iter} "

@@ -30,6 +30,7 @@ from mvca_dask._methods import selection
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._solvers import fitting
 from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers.rehearsal import rehearse
 from mvca_dask._solvers.sampling import Sample, draw
 
 if TYPE_CHECKING:
@@ -130,6 +131,8 @@ def _sweep_iterative(
 ) -> SweepResult:
     if estimator.checkpoint is not None:
         raise InputError("sweep makes too few passes to checkpoint; leave checkpoint out.")
+    if getattr(estimator, "max_passes", None) is not None:
+        raise InputError("sweep sets its own passes; leave max_passes out.")
     if fit_params.get("W") is not None or not isinstance(estimator.init, str | None):
         raise InputError("A given start has one k, so sweep cannot use it.")
     if isinstance(estimator, FuzzyCMeans) and ks == [1]:
@@ -170,8 +173,8 @@ def _compare(
     rehearsals = {}
     for k, setup in setups.items():
         starts = yield from on(seen.block, setup.method.find_starts(seen, rng, setup.schedule))
-        rehearsals[k] = yield from fitting.rehearse(setup.method, setup.schedule, seen, starts)
-    found = [rehearsal.run.model for rehearsal in rehearsals.values()]
+        rehearsals[k] = yield from rehearse(setup.method, setup.schedule, seen, starts)
+    found = [rehearsal.model for rehearsal in rehearsals.values()]
     table, criterion, best_k = yield from (
         _compare_factors(setups, found, seed, context.shape)
         if hold_out
@@ -179,8 +182,9 @@ def _compare(
     )
     setup, best = setups[best_k], rehearsals[best_k]
     if hold_out and setup.method.learns_from_sample:
-        best = yield from fitting.rehearse(setup.method, setup.schedule, sample, [best.run.model])
-    run = yield from fitting.finish(context, setup.method, setup.schedule, sample, best)
+        best = yield from rehearse(setup.method, setup.schedule, sample, [best.model])
+    loop = fitting.loop_of(context, setup.method, setup.schedule)
+    run = yield from loop.iterate((yield from fitting.checked(loop, setup.schedule, sample, best)))
     return table, criterion, best_k, run
 
 

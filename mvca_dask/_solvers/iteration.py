@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from mvca_dask._core.block import State
-from mvca_dask._core.combining import amended
+from mvca_dask._core.combining import Allowance, amended, together
 from mvca_dask._core.reduction import Context, Solver
 from mvca_dask._solvers.method import Method, Totals
 from mvca_dask._solvers.schedule import Stopping
@@ -28,6 +28,8 @@ class Run:
     #: The last update before momentum was added, and how much momentum to add next.
     before: State | None = None
     stride: float = 0.5
+    #: Whether the totals are those of a sample, for want of a pass.
+    estimated: bool = False
 
     def to_state(self) -> State:
         return {
@@ -38,41 +40,77 @@ class Run:
             **{BEFORE + name: array for name, array in (self.before or {}).items()},
         }
 
-    @classmethod
-    def from_state(cls, state: State, method: Method) -> Solver["Run"]:
+
+@dataclass(frozen=True)
+class Loop:
+    context: Context
+    method: Method
+    stopping: Stopping
+    phase: str = "iteration"
+    allowance: Allowance = field(default_factory=Allowance)
+
+    def begin(self, model: State, *, offer: bool = True) -> Solver[Run]:
+        evaluating = self._evaluate if offer else self.method.evaluate
+        return Run(model, (yield from evaluating(model, f"{self.phase} 0")))
+
+    def resumed(self, state: State) -> Solver[Run]:
         model, before = (
             {name.removeprefix(part): a for name, a in state.items() if name.startswith(part)}
             for part in (MODEL, BEFORE)
         )
-        totals = yield from method.evaluate(model, "resuming")
+        totals = yield from self._evaluate(model, "resuming")
         history, converged = state["history"].tolist(), bool(state["converged"])
-        return cls(model, totals, history, converged, before or None, float(state["stride"]))
+        return Run(model, totals, history, converged, before or None, float(state["stride"]))
 
+    def converge(self, model: State) -> Solver[Run]:
+        return (yield from self.iterate((yield from self.begin(model))))
 
-def iterate(
-    context: Context, method: Method, run: Run, stopping: Stopping, phase: str
-) -> Solver[Run]:
-    """Advance a run until it converges or reaches the limit."""
-    context.save(run.to_state)
-    while not run.converged and len(run.history) < stopping.max_iter:
-        before = run.totals
-        step = _step(context, method, run, f"{phase} {len(run.history) + 1}")
-        overshot = yield from amended(step, partial(replace, objective=before.objective))
-        run.history.append(run.totals.objective)
-        # A step that had to do without momentum is short for that reason alone.
-        settled = not overshot or run.stride < 0.1
-        run.converged = settled and has_settled(stopping, before, run.totals)
-        context.save(run.to_state)
-    run.converged &= math.isfinite(run.totals.objective)
-    context.save(run.to_state, force=True)
-    return run
+    def iterate(self, run: Run) -> Solver[Run]:
+        """Advance a run until it converges or reaches a limit."""
+        self.context.save(run.to_state)
+        limit = self.stopping.max_iter
+        while not run.converged and len(run.history) < limit and self.allowance.left:
+            before = replace(run.totals, sums={}, misfits=None)
+            step = self._step(run, f"{self.phase} {len(run.history) + 1}")
+            overshot = yield from amended(step, partial(replace, objective=before.objective))
+            run.history.append(run.totals.objective)
+            # A step that had to do without momentum is short for that reason alone.
+            settled = not overshot or run.stride < 0.1
+            run.converged = settled and has_settled(self.stopping, before, run.totals)
+            self.context.save(run.to_state)
+        run.converged &= math.isfinite(run.totals.objective)
+        self.context.save(run.to_state, force=True)
+        return run
 
+    def _step(self, run: Run, phase: str) -> Solver[bool]:
+        """Take one step that does not raise the objective. Return whether momentum overshot."""
+        method = self.method
+        advancing = method.advance(run.model, run.totals, self.context)
+        plain = yield from self.allowance.unless_last(advancing)
+        plain = method.update(run.model, run.totals) if plain is None else plain
+        bold = None
+        if self.allowance.left > 1:
+            bold = method.extrapolate(plain, run.before or plain, run.stride)
+        if bold is not None:
+            run.before = plain
+            totals = yield from method.evaluate(bold, phase)
+            if totals.objective <= run.totals.objective:
+                run.model, run.totals, run.stride = bold, totals, min(1.1 * run.stride, 1.0)
+                return False
+            run.stride /= 1.5
+        # With thousands of clusters, the old model and its sums would take half of the budget.
+        run.model, run.totals = plain, replace(run.totals, sums={})
+        run.totals = yield from self._evaluate(plain, phase)
+        return bold is not None
 
-def converge(
-    context: Context, method: Method, model: State, stopping: Stopping, phase: str
-) -> Solver[Run]:
-    run = Run(model, (yield from method.evaluate(model, f"{phase} 0")))
-    return (yield from iterate(context, method, run, stopping, phase))
+    def _evaluate(self, model: State, phase: str) -> Solver[Totals]:
+        """Make a pass. If it is the last, it is offered to whoever waits for the final model."""
+        evaluating = self.method.evaluate(model, phase)
+        if self.allowance.left != 1 or self.context.last_pass is None:
+            return (yield from evaluating)
+        both = [evaluating, self.context.last_pass(model)]
+        totals: Totals = (yield from together(both, self.context.shape[0]))[0]
+        return totals
 
 
 def has_settled(stopping: Stopping, before: Totals, after: Totals) -> bool:
@@ -83,18 +121,3 @@ def has_settled(stopping: Stopping, before: Totals, after: Totals) -> bool:
     change = abs(before.objective - after.objective)
     small = change <= stopping.tol * before.objective or after.objective <= after.floor
     return stopping.tol > 0 and small
-
-
-def _step(context: Context, method: Method, run: Run, phase: str) -> Solver[bool]:
-    """Take one step that does not raise the objective. Return whether momentum overshot."""
-    plain = yield from method.advance(run.model, run.totals, context)
-    bold = method.extrapolate(plain, run.before or plain, run.stride)
-    if bold is not None:
-        run.before = plain
-        totals = yield from method.evaluate(bold, phase)
-        if totals.objective <= run.totals.objective:
-            run.model, run.totals, run.stride = bold, totals, min(1.1 * run.stride, 1.0)
-            return False
-        run.stride /= 1.5
-    run.model, run.totals = plain, (yield from method.evaluate(plain, phase))
-    return bold is not None

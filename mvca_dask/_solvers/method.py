@@ -46,6 +46,11 @@ class Method(ABC):
     learns_from_sample: ClassVar[bool] = True
     default_tols: ClassVar[Tolerances] = Tolerances(1e-7, 1e-5, 1e-4)
 
+    @property
+    def repairs(self) -> bool:
+        """Whether to keep the sample through the first pass, and look at the rows fitted worst."""
+        return True
+
     @abstractmethod
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
         """Return the models from which to choose, normally `count` of them."""

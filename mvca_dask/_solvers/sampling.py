@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, stack_blocks
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.reduction import Context, Reduction, Solver
+
+MISFIT_ENTRIES = 2**17
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ def uniform_by_index(index: Array, seed: int) -> Array:
     return np.asarray(((bits >> np.uint64(11)) + np.uint64(1)) * 2.0**-53)
 
 
+def random_rows(n_rows: int, size: int, rng: np.random.Generator) -> Array:
+    return np.sort(rng.choice(n_rows, size, replace=False, shuffle=False))
+
+
 def draw(context: Context, size: int, rng: np.random.Generator) -> Solver[Sample]:
     """Draw rows without replacement, in one pass, or two if they have weights."""
     n_rows = context.shape[0]
@@ -44,7 +51,7 @@ def draw(context: Context, size: int, rng: np.random.Generator) -> Solver[Sample
     if size >= n_rows:
         index = np.arange(n_rows)
     elif not context.weighted:
-        index = np.sort(rng.choice(n_rows, size, replace=False, shuffle=False))
+        index = random_rows(n_rows, size, rng)
     else:
         # Priority sampling: keep the largest of weight/uniform, and count each row as at least
         # the first priority left out. Sums over the sample are then unbiased.
@@ -57,7 +64,7 @@ def draw(context: Context, size: int, rng: np.random.Generator) -> Solver[Sample
         index = np.sort(index[priorities > threshold])
         if not len(index):
             raise no_weight()
-    block = stack_blocks((yield Reduction(partial(_pick, index), phase="sampling")))
+    block = stack_blocks((yield Reduction(partial(pick, index), phase="sampling")))
     if block.weights is not None:
         if not block.weights.any():
             raise no_weight()
@@ -84,6 +91,11 @@ class Misfits:
     @classmethod
     def among(cls, block: Block, costs: Array, limit: int) -> "Misfits":
         worst = largest(costs, limit)
+        if sp.issparse(block.rows):
+            # The worst rows tend to be the fullest. Keeping the one that passes the limit makes
+            # the result the same in any order of merging.
+            entries = np.cumsum(np.diff(block.rows.indptr)[worst])
+            worst = worst[: entries.searchsorted(MISFIT_ENTRIES) + 1]
         return cls(costs[worst], block.take(worst), limit)
 
     def __add__(self, other: "Misfits") -> "Misfits":
@@ -91,8 +103,10 @@ class Misfits:
         return Misfits.among(block, np.concatenate([self.costs, other.costs]), self.limit)
 
 
-def _pick(index: Array, block: Block) -> list[Block]:
+def pick(index: Array, block: Block) -> list[Block]:
     first, last = index.searchsorted([block.start, block.stop])
+    if last - first == len(block):
+        return [replace(block, memo=None)]
     return [block.take(index[first:last] - block.start)]
 
 

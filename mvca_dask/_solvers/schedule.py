@@ -31,6 +31,10 @@ class Schedule:
     change_tol: float | None = None
     #: How many starts the budget holds side by side.
     starts_at_once: int = 1
+    max_passes: int | None = None
+    #: The rows that the sample would have in any budget, and those of one on disk, if any.
+    n_wanted: int = 0
+    n_spilled: int = 0
 
     def on_sample(self, defaults: Tolerances, whole: bool) -> Stopping:
         if whole:

@@ -52,6 +52,7 @@ class DaskSource(Source):
         self.sparse = entries_per_row is not None
         self._entries = self.shape[1] if entries_per_row is None else entries_per_row
         self._edges = np.cumsum([0, *array.chunks[0]])
+        self.grid = (max(*array.chunks[0], 1), 1)
         entry_bytes = max(self.dtype.itemsize, 4) + 4 * self.sparse
         self.chunk_bytes = int(max(array.chunks[0]) * self._entries * entry_bytes)
 
