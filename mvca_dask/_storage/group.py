@@ -31,7 +31,7 @@ KIND = "mvca_dask"
 # The names of chunks and metadata, and of either while it is being written.
 _WRITTEN = re.compile(r"c|\d+|zarr\.json|.*\.partial")
 _OTHER_FORMAT = re.compile(r"\.(zip|gz|np[yz]|h5|h5ad|nc|mat|mtx|nii|[ct]sv|parquet)$", re.I)
-_COMPRESSOR = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
+_COMPRESSOR: Any = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
 
 
 def read_root(location: Location) -> dict[str, Any] | None:
