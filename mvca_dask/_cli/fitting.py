@@ -8,7 +8,7 @@ import click
 
 import mvca_dask as md
 from mvca_dask._cli import flags
-from mvca_dask._cli.methods import ENTRY_WEIGHT, METHODS, RESCALE, Method
+from mvca_dask._cli.methods import ENTRY_WEIGHT, METHODS, RESCALE, MethodCommand
 from mvca_dask._cli.program import Command
 from mvca_dask._core.errors import InputError
 
@@ -28,7 +28,7 @@ def _require_an_output(options: Mapping[str, Any]) -> None:
         raise InputError("--model-only has no effect without -o.")
 
 
-def fit_command(method: Method) -> click.Command:
+def fit_command(method: MethodCommand) -> click.Command:
     def fit(**options: Any) -> None:
         _require_an_output(options)
         from mvca_dask._cli.job import Job

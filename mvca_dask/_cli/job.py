@@ -10,7 +10,7 @@ import numpy as np
 
 import mvca_dask as md
 from mvca_dask._cli import flags
-from mvca_dask._cli.methods import Method
+from mvca_dask._cli.methods import MethodCommand
 from mvca_dask._cli.summary import say
 from mvca_dask._cluster.checks import check_shared_output
 from mvca_dask._core.block import Array
@@ -48,7 +48,7 @@ def configured(options: Mapping[str, Any]) -> Iterator[None]:
 class Job(ExitStack):
     """One command's work. Its input and outputs are checked before a cluster is waited for."""
 
-    def __init__(self, method: Method, options: Mapping[str, Any]) -> None:
+    def __init__(self, method: MethodCommand, options: Mapping[str, Any]) -> None:
         super().__init__()
         if options["scheduler"] and options["cluster"]:
             raise InputError("Give either --scheduler or --cluster, not both.")

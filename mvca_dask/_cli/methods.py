@@ -13,7 +13,7 @@ _fit = partial(Flag, section="Weights and priors")
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodCommand:
     command: str
     estimator: str
     help: str
@@ -81,7 +81,7 @@ _CENTRES = (
 )
 
 METHODS = (
-    Method(
+    MethodCommand(
         "mvca",
         "MVCA",
         "Find the axes that hold most of the mean vector.",
@@ -89,7 +89,7 @@ METHODS = (
         _EIGENSOLVER,
         (SAMPLE_WEIGHT,),
     ),
-    Method(
+    MethodCommand(
         "pca",
         "PCA",
         "Find the axes that hold most of the variance.",
@@ -102,7 +102,7 @@ METHODS = (
         ),
         (SAMPLE_WEIGHT,),
     ),
-    Method(
+    MethodCommand(
         "keca",
         "KernelECA",
         "Find the axes of a kernel that hold most of the entropy.",
@@ -116,7 +116,7 @@ METHODS = (
         (SAMPLE_WEIGHT,),
         sweeps=False,
     ),
-    Method(
+    MethodCommand(
         "nmf",
         "NMF",
         "Factor the rows into non-negative parts.",
@@ -163,7 +163,7 @@ METHODS = (
             _fit("--H", "H", metavar="FILE", help="Starting components, one a row."),
         ),
     ),
-    Method(
+    MethodCommand(
         "kmeans",
         "KMeans",
         "Put each row in one of k clusters.",
@@ -176,7 +176,7 @@ METHODS = (
         (SAMPLE_WEIGHT,),
         rows=("labels",),
     ),
-    Method(
+    MethodCommand(
         "fcm",
         "FuzzyCMeans",
         "Give each row a membership in each of k clusters.",

@@ -6,7 +6,7 @@ import click
 
 import mvca_dask as md
 from mvca_dask._cli import flags, values
-from mvca_dask._cli.methods import CHECKPOINT, METHODS, Method
+from mvca_dask._cli.methods import CHECKPOINT, METHODS, MethodCommand
 from mvca_dask._cli.program import Command, Flag
 
 _KS = Flag(
@@ -32,7 +32,7 @@ def sweep() -> None:
     """
 
 
-def _sweep_command(method: Method) -> click.Command:
+def _sweep_command(method: MethodCommand) -> click.Command:
     def run(**options: Any) -> None:
         from mvca_dask._cli.job import Job
         from mvca_dask._cli.summary import show_sweep
