@@ -37,11 +37,14 @@ class MVCA(SpectralEstimator):
         How many axes to keep, or, between 0 and 1, the share of ‖m‖² that they must hold.
     solver : {"auto", "tall", "wide", "krylov"}, default "auto"
         "tall" forms the d×d matrix in one pass and "wide" the N×N one. "krylov" forms neither,
-        and takes a pass a step until it has proved its choice. "auto" goes by shape and budget.
-    tol : float, default 1e-8
-        The Krylov solver's bound on each residual, relative to its eigenvalue.
-    max_iter : int, default 100
-        The most steps of the Krylov solver.
+        and takes a pass or two a step until it has proved its choice. "auto" takes the one that
+        fits the budget and is expected to be fastest.
+    tol : float, optional
+        The Krylov solver's bound on each residual, relative to its eigenvalue. By default 1e-8,
+        or 1e-5 where every pass must read a matrix of over 64 MiB again.
+    max_iter : int, optional
+        The most steps of the Krylov solver. By default at least 100, but where every pass must
+        read such a matrix, MVCA stops once many steps in a row have proved no further axis.
     checkpoint : path or URL, optional
         A folder in which the Krylov solver saves its state, and from which it resumes.
     random_state : int, Generator or RandomState, optional
@@ -90,8 +93,8 @@ class MVCA(SpectralEstimator):
         n_components: int | float = 2,
         *,
         solver: str = "auto",
-        tol: float = 1e-8,
-        max_iter: int = 100,
+        tol: float | None = None,
+        max_iter: int | None = None,
         checkpoint: PathLike | None = None,
         random_state: Any = None,
     ) -> None:

@@ -17,6 +17,7 @@ from mvca_dask._estimators.spectral import SpectralEstimator, left_over
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.matrix import Matrix, selection_of
 from mvca_dask._methods import linear
+from mvca_dask._methods.spectral.centring import Origin
 from mvca_dask._methods.spectral.problem import Problem, Solution
 from mvca_dask._solvers.sampling import no_weight
 
@@ -90,8 +91,8 @@ class PCA(SpectralEstimator):
         scale: bool = False,
         whiten: bool = False,
         solver: str = "auto",
-        tol: float = 1e-8,
-        max_iter: int = 100,
+        tol: float | None = None,
+        max_iter: int | None = None,
         checkpoint: PathLike | None = None,
         random_state: Any = None,
     ) -> None:
@@ -180,7 +181,7 @@ class PCA(SpectralEstimator):
 
     def _transform(self, matrix: Matrix) -> PerRow:
         axes = np.ascontiguousarray((self.components_ / self.scale_).T / self._score_spreads())
-        project = partial(linear.project, self.mean_, axes)
+        project = partial(linear.project, self._origin(), axes)
         return self._per_row(Dataset(selection_of(matrix)), project, self._width)
 
     def _left_over(self) -> Array:
@@ -191,6 +192,11 @@ class PCA(SpectralEstimator):
         n_left = min(self.n_samples_, self.n_features_in_) - k
         self.noise_variance_ = self.truncation_error_ / max(n_left, 1)
         super()._truncate(k)
+
+    def _origin(self) -> Origin:
+        """Return the mean, with the columns' variances as the model has them."""
+        kept = np.einsum("k,kd,kd->d", self.explained_variance_, self.components_, self.components_)
+        return Origin.at(self.mean_, (kept + self.noise_variance_) * self.scale_**2)
 
     def _floored(self, variances: Any) -> Any:
         return np.maximum(variances, np.finfo(float).eps ** 2 * (self.explained_variance_[0] or 1))
@@ -208,7 +214,12 @@ class PCA(SpectralEstimator):
             self._floored(self.noise_variance_),
         )
         return partial(
-            linear.log_density, self.mean_, self.scale_, self.components_, variances, float(noise)
+            linear.log_density,
+            self._origin(),
+            self.scale_,
+            self.components_,
+            variances,
+            float(noise),
         )
 
     def _scoring_needs(self) -> Needs:

@@ -18,11 +18,14 @@ from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, weighted
 from mvca_dask._estimators.saving import checkpoint_of
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._methods.spectral.choice import SOLVERS, Candidate, candidates
+from mvca_dask._methods.spectral.choice import SOLVERS, Candidate, Workload, candidates
 from mvca_dask._methods.spectral.problem import Problem, Solution
 
+FIRST_DEFAULTS = {"tol": 1e-8, "max_iter": 100}
 REMEDIES = {
     "max_iter": "reached max_iter. Raise it",
+    "stalled": "had stopped proving more, since the rest of the mean is spread thinly over very "
+    "many axes. Ask for fewer components, or give max_iter to go on",
     "basis": "filled its basis. Raise mvca.memory if that is small, or ask for fewer components",
 }
 
@@ -40,10 +43,14 @@ class SpectralEstimator(Estimator):
     def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
         problem, dataset = self._problem(matrix), weighted(matrix, sample_weight)
         solver = self._solver(dataset, problem)
-        checkpoint = checkpoint_of(self) if solver.name == "krylov" else None
+        # A checkpoint records the defaults as release 0.1.0 had them.
+        defaults = {
+            name: old for name, old in FIRST_DEFAULTS.items() if getattr(self, name) is None
+        }
+        checkpoint = checkpoint_of(self, **defaults) if solver.iterates else None
         context = Context(matrix.shape, dataset.weights is not None, checkpoint)
         solving = self._solve(matrix, context, problem, solver)
-        return Job(type(self).__name__, dataset, solver.needs, solving, solver.name != "tall")
+        return Job(type(self).__name__, dataset, solver.needs, solving, solver.rereads)
 
     def _solve(
         self, matrix: Matrix, context: Context, problem: Problem, solver: Candidate
@@ -62,26 +69,35 @@ class SpectralEstimator(Estimator):
         fitted |= {
             "components": solution.axes,
             "n_components": len(solution.axes),
-            "solver": solver.name,
+            "solver": solution.solver,
             "residuals": solution.residuals,
             "n_iter": solution.n_steps,
         }
         return Fitted(fitted, n_passes, notes)
 
     def _solver(self, dataset: Dataset, problem: Problem) -> Candidate:
-        selection, capacity = (
-            dataset.selection,
-            current_executor(dataset.selection.in_memory).capacity(),
+        selection, source = dataset.selection, dataset.selection.source
+        capacity = current_executor(selection.in_memory).capacity()
+        nbytes = selection.shape[0] * selection.row_bytes
+        work = Workload(
+            selection.shape,
+            source.sparse,
+            max(selection.dtype.itemsize, source.dtype.itemsize),
+            nbytes,
+            # The rest of the budget goes to a basis, and to the blocks at work.
+            cached=selection.in_memory or nbytes <= capacity.budget * capacity.processes / 3,
+            budget=min(capacity.budget, memory_budget()),
+            threads=capacity.threads,
+            local=capacity.local,
         )
         solvers = candidates(
             parameters.choice("solver", self.solver, SOLVERS),
             problem,
-            selection.shape,
-            matrix_bytes=selection.shape[0] * selection.row_bytes,
-            budget=min(capacity.budget, memory_budget()),
-            tol=parameters.number("tol", self.tol),
-            max_iter=parameters.count("max_iter", self.max_iter),
+            work,
+            tol=None if self.tol is None else parameters.number("tol", self.tol),
+            max_iter=None if self.max_iter is None else parameters.count("max_iter", self.max_iter),
             seed=parameters.seed_from(self.random_state),
+            checkpointed=self.checkpoint is not None,
         )
         refusals = []
         for solver in solvers:

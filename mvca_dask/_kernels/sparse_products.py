@@ -1,11 +1,13 @@
 """Products of CSR rows with a few float64 vectors, eight vectors at a time."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels.compiled import kernel
 from mvca_dask._kernels.simd import loader, prefetch, store
-from mvca_dask._kernels.tiles import aligned
+from mvca_dask._kernels.tiles import aligned, tiles
 
 SIMD_WIDTH = 8
 #: The vectors outgrow the CPU's cache, so their rows are asked for this many entries early.
@@ -38,6 +40,11 @@ class SparseSums:
 
     def add(self, rows: Rows, scores: Array) -> None:
         _scatter(rows.indptr, rows.indices, rows.data, _padded(scores), self._sums)
+
+
+def panels(k: int) -> Iterator[slice]:
+    """Cut k vectors into the groups that the CPU's cache can hold while all the rows go by."""
+    return tiles(k, SIMD_WIDTH)
 
 
 def sums_by_label(rows: Rows, labels: Array, counts: Array, k: int) -> Array:

@@ -6,10 +6,9 @@ import numpy as np
 import scipy.linalg
 
 from mvca_dask._core.block import Array
+from mvca_dask._methods.spectral.centring import MILD_MEAN
 from mvca_dask._methods.spectral.problem import Eigenpairs
 
-# Up to this ratio of ‖m‖² to the total variance, adding mmᵀ costs three digits at most.
-MILD_MEAN = 100.0
 TIE = 1e-10
 
 
@@ -19,7 +18,7 @@ def descending(matrix: Array, count: int | None = None) -> tuple[Array, Array]:
     if count is not None and size > 256 and count < size // 8:
         values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1))
     else:
-        values, vectors = scipy.linalg.eigh(matrix, driver="evd")
+        values, vectors = np.linalg.eigh(matrix)
     return np.maximum(values[::-1], 0), vectors.T[::-1]
 
 
@@ -40,8 +39,14 @@ def of_covariance(covariance: Array, mean: Array, count: int | None = None) -> E
     return _untied(values, vectors, along_mean, spread)
 
 
-def of_gram(gram: Array, count: int | None = None) -> Eigenpairs:
-    """Return the eigenpairs of AAᵀ, where A is the mean row above the centred rows."""
+def of_projection(
+    gram: Array, lead: Array, *, rooted: bool, count: int | None = None
+) -> Eigenpairs:
+    """Return the eigenpairs of a matrix in which a large mean is all in the first row and column.
+
+    An axis's product with the mean is its eigenvector's with `lead`, the first coordinates of some
+    vector, and if `rooted` times the root of its eigenvalue.
+    """
     corner, spread = gram[0, 0], float(np.trace(gram[1:, 1:]))
     if corner <= MILD_MEAN * spread:
         values, vectors = descending(gram, count)
@@ -51,9 +56,10 @@ def of_gram(gram: Array, count: int | None = None) -> Eigenpairs:
         factor[:, 0] = border = gram[:, 0] / np.sqrt(corner)
         values, vectors = descending(gram[1:, 1:] - np.outer(border[1:], border[1:]))
         factor[1:, 1:] = vectors.T * np.sqrt(values)
-        left, singular, _ = scipy.linalg.svd(factor, overwrite_a=True)
+        left, singular, _ = np.linalg.svd(factor)
         values, vectors = singular**2, left.T
-    return _untied(values, vectors, np.sqrt(values) * vectors[:, 0] * (corner > 0), spread)
+    along_mean = vectors[:, : len(lead)] @ lead * (np.sqrt(values) if rooted else 1)
+    return _untied(values, vectors, along_mean * (corner > 0), spread)
 
 
 def residuals(matrix: Array, vectors: Array, values: Array, mean: Array | None = None) -> Array:

@@ -12,6 +12,7 @@ from mvca_dask._core.block import Array, Block, Rows
 from mvca_dask._core.reduction import Reduction, Solver
 from mvca_dask._kernels.tiles import dense, squared_lengths, tiles, unit_rows
 from mvca_dask._methods.spectral import tall
+from mvca_dask._methods.spectral.centring import Origin
 from mvca_dask._methods.spectral.moments import Moments, full_moments
 from mvca_dask._methods.spectral.problem import Problem, Solution
 
@@ -37,6 +38,12 @@ class Kernel:
         if self.name == "rbf" and not (sp.issparse(rows) or sp.issparse(landmarks)):
             centre = landmarks.mean(axis=0)
             rows, landmarks = rows - centre, landmarks - centre
+        elif self.name == "rbf":
+            # Distances are the same from any origin, and cancel least from this one.
+            rows, landmarks = sp.csr_array(rows), sp.csr_array(landmarks)
+            centre = landmarks.mean(axis=0)
+            origin = Origin.at(centre, landmarks.power(2).mean(axis=0) - centre**2)
+            rows, landmarks = origin.shifted_whole(rows), origin.shifted_whole(landmarks)
         products = dense(rows @ landmarks.T)
         if self.name != "rbf":
             return products
@@ -58,8 +65,8 @@ def whitening(among_landmarks: Array) -> tuple[Array, float]:
 
 
 def solve(kernel: Kernel, whitener: Array, problem: Problem) -> Solver[Solution]:
-    summarise = partial(_feature_moments, kernel, whitener)
-    return tall.from_moments((yield Reduction(summarise, phase="accumulating")), problem)
+    moments = yield Reduction(partial(_feature_moments, kernel, whitener), phase="accumulating")
+    return tall.from_moments(moments, problem)
 
 
 def _feature_moments(kernel: Kernel, whitener: Array, block: Block) -> Moments:

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Block
 from mvca_dask._kernels.products import add_lower_gram, whole_pieces
 from mvca_dask._kernels.tiles import aligned, tile_rows, tiles
+from mvca_dask._methods.spectral.centring import MILD_MEAN, Origin
 from mvca_dask._methods.spectral.problem import Columns
 from mvca_dask._solvers.sampling import no_weight
 
@@ -45,18 +46,22 @@ def column_moments(block: Block) -> Moments:
     """Return the moments with the scatter's diagonal alone."""
     rows, counts = block.rows, block.counts
     weight, n_columns = float(counts.sum()), rows.shape[1]
-    shares = counts / (weight or 1)
     if sp.issparse(rows):
-        mean = rows.T @ shares
-        entry_counts = np.repeat(counts, np.diff(rows.indptr))
-        absent = weight - np.bincount(rows.indices, entry_counts, n_columns)
-        absent[absent < 1e-12 * weight] = 0
-        gaps = rows.data - mean[rows.indices]
-        # The gaps' own mean is what the plain sum above lost to a large offset.
-        lost = np.bincount(rows.indices, entry_counts * gaps, n_columns) - absent * mean
-        scatter = np.bincount(rows.indices, entry_counts * gaps**2, n_columns) + absent * mean**2
-        lost /= weight or 1
-        return Moments(weight, mean + lost, scatter - weight * lost**2)
+        # Imported here so that dense fits never wait for numba.
+        from mvca_dask._methods.spectral.sparse import column_sums
+
+        stored, sums, scatter = column_sums(rows, counts, np.zeros(n_columns))
+        mean = sums / (weight or 1)
+        scatter = scatter - sums * mean
+        if not (weight * mean**2 > MILD_MEAN * scatter).any():
+            return Moments(weight, mean, scatter)
+        # That subtraction cancelled, so measure from the mean. The gaps' own mean is what the
+        # plain sum lost.
+        absent = np.where(weight - stored < 1e-12 * weight, 0, weight - stored)
+        _, gaps, squares = column_sums(rows, counts, mean)
+        lost = (gaps - absent * mean) / weight
+        return Moments(weight, mean + lost, squares + absent * mean**2 - weight * lost**2)
+    shares = counts / (weight or 1)
     shift = rows[counts.argmax()].astype(np.float64)
     places = list(tiles(len(rows), tile_rows(8 * n_columns, 1)))
     mean = shift + sum(shares[place] @ (rows[place] - shift) for place in places)
@@ -68,21 +73,7 @@ def full_moments(n_accurate: int | None, block: Block) -> Moments:
     """Return the moments. Given a count of eigenvalues that matter, float32 may serve."""
     rows = block.rows
     if sp.issparse(rows):
-        # Imported here so that dense fits never wait for numba.
-        from mvca_dask._methods.spectral.sparse import gram
-
-        counts = block.counts
-        weight = float(counts.sum())
-        mean = rows.T @ counts / (weight or 1)
-        scatter = gram(rows, counts)
-        scatter -= np.outer(mean, weight * mean)
-        variances = column_moments(block).scatter
-        if (variances < 1e-8 * weight * mean**2).any():
-            # A column that is all but constant: its variance did not survive the subtraction.
-            limits = np.sqrt(np.outer(variances, variances))
-            np.clip(scatter, -limits, limits, out=scatter)
-        np.fill_diagonal(scatter, variances)
-        return Moments(weight, mean, scatter)
+        return _sparse_moments(block)
     if n_accurate and rows.dtype == np.float32 and block.weights is None:
         moments = _dense_moments(rows, None, np.float32, n_accurate)
         if moments is not None:
@@ -96,6 +87,22 @@ def product_rows(n_columns: int, itemsize: int) -> int:
     """Return the rows of a tile: enough that adding up its d×d product costs little beside it."""
     rows = tile_rows(itemsize * n_columns / 2, min(max(2 * n_columns, 256), 4096), 2**14)
     return whole_pieces(rows, n_columns)
+
+
+def _sparse_moments(block: Block) -> Moments:
+    from mvca_dask._methods.spectral.sparse import add_upper_gram
+
+    columns, counts = column_moments(block), block.counts
+    weight, n_columns = columns.weight or 1, len(columns.mean)
+    sums, scatter = np.zeros(n_columns), np.zeros((n_columns, n_columns))
+    origin = Origin.at(columns.mean, columns.scatter / weight)
+    for place, tile in origin.shifted(block.rows):
+        add_upper_gram(tile, counts[place], scatter)
+        sums += counts[place] @ tile
+    mirrored(scatter.T)
+    scatter -= np.outer(sums, sums / weight)
+    np.fill_diagonal(scatter, columns.scatter)
+    return Moments(columns.weight, columns.mean, scatter)
 
 
 def _dense_moments(
@@ -122,10 +129,10 @@ def _dense_moments(
             tile *= roots[:, None]
         sums += roots[: len(tile)] @ tile
         add_lower_gram(tile, scatter)
-        if n_accurate and place.start == 0 and not _resolves(_mirrored(scatter), n_accurate):
+        if n_accurate and place.start == 0 and not _resolves(mirrored(scatter), n_accurate):
             return None
     offset = sums / (weight or 1)
-    _mirrored(scatter)
+    mirrored(scatter)
     scatter -= np.outer(offset, sums)
     # A few wild rows later in the block can raise the largest eigenvalue far above the rest.
     if n_accurate and size < n_rows and not _resolves(scatter, n_accurate):
@@ -141,7 +148,7 @@ def _shifted(rows: Array, shifts: Array, out: Array) -> Array:
     return out
 
 
-def _mirrored(matrix: Array) -> Array:
+def mirrored(matrix: Array) -> Array:
     """Copy the lower triangle over the upper."""
     for place in tiles(len(matrix), 128):
         corner = matrix[place, place]

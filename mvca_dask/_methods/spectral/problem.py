@@ -34,6 +34,9 @@ class Eigenpairs:
     #: (p,) each axis's product with the mean row. Zero for a centred problem.
     along_mean: Array
 
+    def leading(self, count: int) -> "Eigenpairs":
+        return Eigenpairs(self.values[:count], self.vectors[:count], self.along_mean[:count])
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -86,6 +89,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Solution:
+    solver: str
     columns: Columns
     #: Every eigenvalue that was computed, and the square of its axis's product with the mean.
     values: Array

@@ -1,45 +1,45 @@
-"""Products of sparse rows with themselves, which SciPy would build as sparse intermediates."""
+"""Sums over sparse rows, for which SciPy would build large intermediates."""
 
 import numpy as np
 
 from mvca_dask._core.block import Array, Rows, view_rows
 from mvca_dask._kernels.compiled import kernel
-from mvca_dask._kernels.sparse_products import SIMD_WIDTH, SparseFactors, SparseSums
-from mvca_dask._kernels.tiles import tiles, with_values
+from mvca_dask._kernels.tiles import with_values
+from mvca_dask._methods.spectral.centring import runs
 
 # The entries of a tile, which every column of the product reads again, stay in the CPU's cache.
-TILE_ENTRIES = 2**18
+TILE_ENTRIES = 2**17
 
 
-def gram(rows: Rows, counts: Array) -> Array:
-    """Return Σw·xxᵀ, (d, d)."""
-    n_rows, n_columns = rows.shape
-    upper = np.zeros((n_columns, n_columns))
-    for place in tiles(n_rows, max(1, n_rows * TILE_ENTRIES // max(rows.nnz, 1))):
+def column_sums(rows: Rows, counts: Array, centre: Array) -> Array:
+    """Return Σw, Σw(x − c) and Σw(x − c)² over each column's stored entries, (3, d)."""
+    sums = np.zeros((len(centre), 4))
+    sums[:, 3] = centre
+    _add_powers(rows.indptr, rows.indices, rows.data, counts, sums)
+    return sums.T[:3]
+
+
+def add_upper_gram(rows: Rows, counts: Array, upper: Array) -> None:
+    """Add the upper triangle of Σw·xxᵀ, for rows whose entries are in order."""
+    for place in runs(rows.indptr, TILE_ENTRIES):
         tile = view_rows(rows, place)
         by_column = with_values(tile, np.arange(tile.nnz, dtype=np.int32)).tocsc()
         _add_upper(
             tile.indptr, tile.indices, tile.data, counts[place],
             by_column.indptr, by_column.indices, by_column.data, upper,
         )  # fmt: skip
-    diagonal = upper.diagonal().copy()
-    product = upper + upper.T
-    np.fill_diagonal(product, diagonal)
-    return product
 
 
-def covariance_product(rows: Rows, counts: Array, vectors: Array, centres: Array) -> Array:
-    """Return Σw·x(xᵀV − c), (d, b)."""
-    images = np.empty(vectors.shape)
-    # A few vectors at a time, over all the rows, are what the CPU's cache can hold.
-    for some in tiles(len(centres), SIMD_WIDTH):
-        scores = SparseFactors(vectors[:, some]).times(rows)
-        scores -= centres[some]
-        scores *= counts[:, None]
-        sums = SparseSums(*vectors[:, some].shape)
-        sums.add(rows, scores)
-        images[:, some] = sums.total
-    return images
+@kernel
+def _add_powers(indptr: Array, indices: Array, values: Array, counts: Array, sums: Array) -> None:
+    for row in range(len(counts)):
+        count = counts[row]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column = np.uint32(indices[entry])
+            gap = values[entry] - sums[column, 3]
+            sums[column, 0] += count
+            sums[column, 1] += count * gap
+            sums[column, 2] += count * gap * gap
 
 
 @kernel

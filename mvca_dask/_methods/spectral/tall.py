@@ -31,8 +31,8 @@ def solve(context: Context, problem: Problem) -> Solver[Solution]:
     if n_rows * n_columns**2 > LARGE_PRODUCT and not problem.scaled:
         # MVCA may keep any axis, and a share may reach any.
         n_accurate = n_columns if problem.by_mean else problem.count or n_columns
-    summarise = partial(full_moments, n_accurate)
-    return from_moments((yield Reduction(summarise, phase="accumulating")), problem)
+    moments = yield Reduction(partial(full_moments, n_accurate), phase="accumulating")
+    return from_moments(moments, problem)
 
 
 def from_moments(moments: Moments, problem: Problem) -> Solution:
@@ -46,6 +46,7 @@ def from_moments(moments: Moments, problem: Problem) -> Solution:
     axes = signed(pairs.vectors[chosen], pairs.along_mean[chosen] if problem.by_mean else None)
     residuals = eigen.residuals(covariance, axes, pairs.values[chosen], mean)
     return Solution(
+        "tall",
         columns,
         pairs.values[: problem.most],
         np.square(pairs.along_mean[: problem.most]),

@@ -1,21 +1,18 @@
-"""The N×N matrix, accumulated over slabs of columns.
-
-Let A be the mean row above the centred rows, each of those times √(w/Σw). Then AᵀA is the
-correlation matrix, AAᵀ has its eigenvalues, and Aᵀ takes the one's eigenvectors to the other's.
-"""
+"""The N×N matrix AAᵀ of `operators`, accumulated over slabs of columns."""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, stack_blocks
 from mvca_dask._core.reduction import Context, Needs, Reduction, Solver
-from mvca_dask._kernels.tiles import SCRATCH_BYTES, tile_rows, tiles, with_values
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, tile_rows, tiles
 from mvca_dask._methods.spectral import eigen
-from mvca_dask._methods.spectral.moments import column_moments
+from mvca_dask._methods.spectral.centring import Origin
+from mvca_dask._methods.spectral.moments import column_moments, mirrored
+from mvca_dask._methods.spectral.operators import OverRows
 from mvca_dask._methods.spectral.problem import Columns, Problem, Solution, signed
 
 
@@ -24,6 +21,7 @@ def needs(shape: tuple[int, int], n_axes: int, slab_bytes: int) -> Needs:
     return Needs(
         task=SCRATCH_BYTES + axes,
         summary=axes,
+        row=16 * n_axes,
         # A slab and its product are held once, by whichever task ends the pass.
         driver=5 * square + 3 * axes + 2 * slab_bytes + 64 * shape[1],
         advice=f"The wide solver holds a few {shape[0]}×{shape[0]} matrices and the axes; "
@@ -50,20 +48,14 @@ def solve(context: Context, problem: Problem, n_slabs: int) -> Solver[Solution]:
         np.concatenate([part.mean for part in parts]),
         np.concatenate([part.variance for part in parts]),
     )
-    pairs = eigen.of_gram(gram, None if problem.by_mean else problem.count)
+    count = None if problem.by_mean else problem.count
+    pairs = eigen.of_projection(gram, np.ones(1), rooted=True, count=count)
     chosen, _ = problem.choose(pairs, columns)
     vectors, values = pairs.vectors[chosen], pairs.values[chosen]
     residuals = eigen.residuals(gram, vectors, values) / (pairs.values[0] or 1)
-
-    summarise = partial(_combine_rows, vectors[:, 1:] / np.sqrt(columns.weight), columns.mean)
-    axes = (yield Reduction(summarise, phase="forming the axes")) / problem.spreads(columns)
-    axes += np.outer(vectors[:, 0], problem.origin_to_mean(columns))
-    # An eigenvalue of zero leaves its axis open: QR completes the others to an orthonormal set.
-    axes[values <= 1e-14 * np.trace(gram[1:, 1:])] = 0
-    order = np.argsort(chosen)
-    basis, triangle = scipy.linalg.qr(axes[order].T, mode="economic", overwrite_a=True)
-    axes[order] = (basis * np.where(triangle.diagonal() < 0, -1, 1)).T
+    axes = yield from OverRows(problem, columns, n_rows).axes(vectors, values)
     return Solution(
+        "wide",
         columns,
         pairs.values[: problem.most],
         np.square(pairs.along_mean[: problem.most]),
@@ -96,26 +88,21 @@ def _slab_gram(problem: Problem, blocks: list[Block]) -> tuple[Columns, Array]:
             factor[1:] /= spreads[place]
             gram += factor @ factor.T
         return columns, gram
-    rows = with_values(rows, rows.data / spreads[rows.indices])
-    centre = columns.mean / spreads
-    transposed, body = rows.T.tocsr(), gram[1:, 1:]
-    along = rows @ centre
-    for place in tiles(len(slab), tile_rows(8 * len(slab))):
-        centred = (
-            (rows[place] @ transposed).toarray() - along - along[place, None] + centre @ centre
-        )
-        body[place] = centred * roots * roots[place, None]
+    # Imported here so that dense fits never wait for numba.
+    from mvca_dask._methods.spectral.sparse import add_upper_gram
+
+    origin = Origin.at(columns.mean, columns.variance)
+    rows = origin.shifted_whole(rows)
+    # An empty first row stands for the mean's.
+    starts = np.append(rows.indptr[:1], rows.indptr)
+    by_column = sp.csc_array((rows.data, rows.indices, starts), (rows.shape[1], len(gram))).tocsr()
+    add_upper_gram(by_column, spreads**-2, gram)
+    body, centre = mirrored(gram.T).T[1:, 1:], origin.rest / spreads
+    along = rows @ (centre / spreads) - centre @ centre / 2
+    body -= along
+    body -= along[:, None]
+    body *= roots
+    body *= roots[:, None]
     gram[0, 0] = mean @ mean
-    gram[0, 1:] = gram[1:, 0] = roots * (rows @ mean - centre @ mean)
+    gram[0, 1:] = gram[1:, 0] = roots * (rows @ (mean / spreads) - centre @ mean)
     return columns, gram
-
-
-def _combine_rows(coefficients: Array, mean: Array, block: Block) -> Array:
-    factors = coefficients[:, block.start : block.stop] * np.sqrt(block.counts)
-    rows = block.rows
-    if sp.issparse(rows):
-        return np.asarray(factors @ rows - np.outer(factors.sum(axis=1), mean))
-    axes = np.empty((len(factors), len(mean)))
-    for place in tiles(len(mean), tile_rows(8 * len(block))):
-        axes[:, place] = factors @ (rows[:, place] - mean[place])
-    return axes

@@ -1,0 +1,133 @@
+"""Products of rows less an origin, with no dense or float64 copy of a block."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from mvca_dask._core.block import Array, Block, Rows, stack_rows, view_rows
+from mvca_dask._kernels.tiles import tile_rows, tiles
+
+# Up to this ratio of a squared mean to a variance, subtracting it afterwards costs three digits.
+MILD_MEAN = 100.0
+TILE_ENTRIES = 2**15
+
+
+def runs(ends: Array, n_entries: int) -> Iterator[slice]:
+    """Cut sparse rows into runs of at most so many entries, or of one row, given their `indptr`."""
+    start = 0
+    while start < len(ends) - 1:
+        limit = min(int(ends[start]) + n_entries, int(ends[-1]))
+        stop = max(int(ends.searchsorted(ends.dtype.type(limit), "right")) - 1, start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A point to measure rows from.
+
+    Subtracting it would fill sparse rows in, so products are corrected afterwards instead. That
+    cancels in a column whose mean dwarfs its spread. Such a column has next to no zeros, so it
+    alone is shifted first.
+    """
+
+    point: Array
+    #: The columns to shift, and the point with zeros in them.
+    offset: Array
+    rest: Array
+
+    @classmethod
+    def at(cls, point: Array, variance: Array) -> "Origin":
+        large = point**2 > MILD_MEAN * variance
+        return cls(point, np.flatnonzero(large), np.where(large, 0, point))
+
+    def shifted(self, rows: Rows) -> Iterator[tuple[slice, Rows]]:
+        """Yield tiles of sparse rows from which only `rest` is still to be subtracted."""
+        n_rows, n_offset = rows.shape[0], len(self.offset)
+        if not n_offset:
+            yield slice(0, n_rows), rows
+            return
+        ends = rows.indptr + n_offset * np.arange(n_rows + 1)
+        for place in runs(ends, max(TILE_ENTRIES, rows.shape[1])):
+            size = place.stop - place.start
+            columns = np.tile(self.offset, size).astype(rows.indices.dtype)
+            starts = n_offset * np.arange(size + 1, dtype=rows.indptr.dtype)
+            shift = sp.csr_array((self.point[columns], columns, starts), (size, rows.shape[1]))
+            yield place, view_rows(rows, place) - shift
+
+    def shifted_whole(self, rows: Rows) -> Rows:
+        return stack_rows([tile for _, tile in self.shifted(rows)])
+
+    def scores(self, vectors: Array, block: Block) -> Array:
+        """Return (x − o)ᵀV for each row, (n, b)."""
+        rows, scores = block.rows, np.empty((len(block), vectors.shape[1]))
+        if not sp.issparse(rows):
+            for place, tile in self._centred(rows, vectors.shape[1]):
+                np.matmul(tile, vectors, out=scores[place])
+            return scores
+        # Imported here so that dense fits never wait for numba.
+        from mvca_dask._kernels.sparse_products import SparseFactors, panels
+
+        for some in panels(vectors.shape[1]):
+            factors = SparseFactors(vectors[:, some])
+            for place, tile in self.shifted(rows):
+                scores[place, some] = factors.times(tile)
+        scores -= self.rest @ vectors
+        return scores
+
+    def sums(self, factors: Array, block: Block) -> Array:
+        """Return a summary of Σ(x − o)fᵀ, for (n, b) factors."""
+        rows = block.rows
+        summary = np.zeros((len(self.point) + 1, factors.shape[1]))
+        if not sp.issparse(rows):
+            for place, tile in self._centred(rows, factors.shape[1]):
+                summary[:-1] += tile.T @ factors[place]
+            return summary
+        from mvca_dask._kernels.sparse_products import SparseSums, panels
+
+        for some in panels(factors.shape[1]):
+            sums = SparseSums(*summary[:-1, some].shape)
+            for place, tile in self.shifted(rows):
+                sums.add(tile, factors[place, some])
+            summary[:-1, some] = sums.total
+        summary[-1] = factors.sum(axis=0)
+        return summary
+
+    def images(self, vectors: Array, block: Block) -> Array:
+        """Return a summary of Σw(x − o)(x − o)ᵀV."""
+        rows = block.rows
+        summary = np.zeros((len(vectors) + 1, vectors.shape[1]))
+        if not sp.issparse(rows):
+            counts = block.counts
+            for place, tile in self._centred(rows, vectors.shape[1]):
+                summary[:-1] += tile.T @ (counts[place, None] * (tile @ vectors))
+            return summary
+        from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums, panels
+
+        centres = self.rest @ vectors
+        for some in panels(vectors.shape[1]):
+            factors, sums = SparseFactors(vectors[:, some]), SparseSums(*vectors[:, some].shape)
+            for place, tile in self.shifted(rows):
+                scores = factors.times(tile)
+                scores -= centres[some]
+                if block.weights is not None:
+                    scores *= block.weights[place, None]
+                sums.add(tile, scores)
+                summary[-1, some] += np.ones(len(scores)) @ scores
+            summary[:-1, some] = sums.total
+        return summary
+
+    def finish(self, summary: Array) -> Array:
+        """Return the transpose, (b, d), of the sum that a summary stands for.
+
+        A summary's last row is how often `rest` is still to be subtracted from each column.
+        """
+        sums = np.outer(-summary[-1], self.rest)
+        sums += summary[:-1].T
+        return sums
+
+    def _centred(self, rows: Array, n_vectors: int) -> Iterator[tuple[slice, Array]]:
+        for place in tiles(len(rows), tile_rows(8 * len(self.point), 2 * n_vectors)):
+            yield place, rows[place] - self.point
