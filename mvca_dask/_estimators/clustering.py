@@ -18,8 +18,11 @@ from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.cluster.centres import CentreMethod
 from mvca_dask._methods.cluster.kmeans import listed_labels, nearest_labels
+from mvca_dask._methods.cluster.packed import Centres
 
 SAMPLE_SIZE = 2**15
+# A start is grown if it has more clusters than this, or its centres more values.
+MOST_SEEDS, MOST_SEEDED_VALUES = 32, 2**15
 
 
 class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
@@ -52,6 +55,10 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
     def _method(self, k: int, seeding: str, shape: tuple[int, int]) -> CentreMethod:
         raise NotImplementedError
 
+    def _rows_wanted(self, method: CentreMethod, dataset: Dataset) -> int:
+        """Return how many rows the sample should hold, if SAMPLE_SIZE is too few."""
+        return 64 * method.n_clusters
+
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
         return weighted(matrix, sample_weight)
 
@@ -68,8 +75,17 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
             if len(start["centres"]) != k:
                 raise InputError(f"init has {len(start['centres'])} rows, but n_clusters={k}.")
         dataset = self._dataset(matrix, sample_weight)
+        if seeding == "k-means++" and (k > MOST_SEEDS or k * n_columns > MOST_SEEDED_VALUES):
+            seeding = "growth"
         method = self._method(k, seeding, matrix.shape)
-        schedule = self._schedule(dataset, k, SAMPLE_SIZE)
+        if n_rows > SAMPLE_SIZE:
+            tols = method.default_tols
+            method = replace(method, default_tols=tols._replace(whole=tols.passes))
+        if self.sample_size is None:
+            sample_size = max(SAMPLE_SIZE, self._rows_wanted(method, dataset))
+        else:
+            sample_size = parameters.count("sample_size", self.sample_size)
+        schedule = self._schedule(dataset, k, sample_size)
         return Setup(matrix, dataset, method, schedule, _needs(k, n_columns), start)
 
     def _fitted_labels(self, setup: Setup, centres: Array) -> Solver[PerRow]:
@@ -77,11 +93,11 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
         dataset = replace(setup.dataset, weights=None)
         if not dataset.selection.in_memory:
             return self._labels(dataset, centres)
-        parts = yield Reduction(partial(listed_labels, centres), phase="labelling")
+        parts = yield Reduction(partial(listed_labels, Centres(centres)), phase="labelling")
         return np.concatenate(parts)
 
     def _labels(self, dataset: Dataset, centres: Array) -> PerRow:
-        label = partial(nearest_labels, centres)
+        label = partial(nearest_labels, Centres(centres))
         needs = replace(_needs(*centres.shape), driver=0, summary=0)
         return self._per_row(dataset, label, None, np.int32, needs)
 

@@ -15,6 +15,7 @@ from mvca_dask._estimators.iterative import Setup
 from mvca_dask._kernels.tiles import least_precision
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
+from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
 
 
@@ -66,6 +67,7 @@ class FuzzyCMeans(ClusterEstimator):
         m: float = 2.0,
         init: Any = "k-means++",
         n_init: int = 3,
+        sample_size: int | None = None,
         tol: float | None = None,
         membership_tol: float | None = None,
         max_iter: int = 300,
@@ -76,6 +78,7 @@ class FuzzyCMeans(ClusterEstimator):
         self.m = m
         self.init = init
         self.n_init = n_init
+        self.sample_size = sample_size
         self.tol = tol
         self.membership_tol = membership_tol
         self.max_iter = max_iter
@@ -88,7 +91,7 @@ class FuzzyCMeans(ClusterEstimator):
 
     def _transform(self, matrix: Matrix) -> PerRow:
         method = self._method(self._width, "random", matrix.shape)
-        memberships = partial(method.memberships, self.cluster_centers_)
+        memberships = partial(method.memberships, Centres(self.cluster_centers_))
         return self._per_row(self._dataset(matrix), memberships, self._width)
 
     def _method(self, k: int, seeding: str, shape: tuple[int, int]) -> FuzzyMethod:

@@ -15,8 +15,12 @@ from mvca_dask._estimators.clustering import ClusterEstimator
 from mvca_dask._estimators.iterative import Setup
 from mvca_dask._kernels.tiles import unit_rows
 from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._methods.cluster.centres import CentreMethod
 from mvca_dask._methods.cluster.kmeans import KMeansMethod, distances_to, on_unit_sphere
+from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
+
+SPARSE_SAMPLE_BYTES = 2**25
 
 
 class KMeans(ClusterEstimator):
@@ -74,6 +78,7 @@ class KMeans(ClusterEstimator):
         metric: str = "euclidean",
         init: Any = "k-means++",
         n_init: int = 3,
+        sample_size: int | None = None,
         tol: float | None = None,
         max_iter: int = 300,
         checkpoint: PathLike | None = None,
@@ -83,6 +88,7 @@ class KMeans(ClusterEstimator):
         self.metric = metric
         self.init = init
         self.n_init = n_init
+        self.sample_size = sample_size
         self.tol = tol
         self.max_iter = max_iter
         self.checkpoint = checkpoint
@@ -91,14 +97,22 @@ class KMeans(ClusterEstimator):
     def transform(self, X: Any) -> PerRow:
         """Return the distance from each row to each centre, (n, k), after any scaling to unit."""
         dataset = self._dataset(self._matrix_like_fit(X))
-        return self._per_row(dataset, partial(distances_to, self.cluster_centers_), self._width)
+        distances = partial(distances_to, Centres(self.cluster_centers_))
+        return self._per_row(dataset, distances, self._width)
 
     @property
     def _cosine(self) -> bool:
         return parameters.choice("metric", self.metric, ("euclidean", "cosine")) == "cosine"
 
     def _method(self, k: int, seeding: str, shape: tuple[int, int]) -> KMeansMethod:
-        return KMeansMethod(k, seeding, self._cosine)
+        return KMeansMethod(k, seeding, cosine=self._cosine)
+
+    def _rows_wanted(self, method: CentreMethod, dataset: Dataset) -> int:
+        if method.seeding != "growth":
+            return super()._rows_wanted(method, dataset)
+        # Short sparse rows are cheap, and the few long ones among them own clusters.
+        by_bytes = SPARSE_SAMPLE_BYTES // dataset.row_bytes * dataset.selection.source.sparse
+        return max(256 * method.n_clusters, int(by_bytes))
 
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
         dataset = super()._dataset(matrix, sample_weight)

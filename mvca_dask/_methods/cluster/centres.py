@@ -1,30 +1,55 @@
 """What k-means and fuzzy c-means share: how their centres start, and how one is moved."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Rows, State
-from mvca_dask._kernels.products import Factors
-from mvca_dask._kernels.tiles import dense, squared_lengths
+from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.combining import each
+from mvca_dask._core.reduction import Solver
+from mvca_dask._kernels.tiles import dense, tiles
 from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
-from mvca_dask._solvers.method import Method
+from mvca_dask._methods.cluster.growth import grow
+from mvca_dask._methods.cluster.packed import Centres
+from mvca_dask._solvers.method import Method, Totals
+from mvca_dask._solvers.sampling import Sample
+from mvca_dask._solvers.schedule import Schedule, Tolerances
+
+# How many of the rows fitted worst are tried at once as a new centre.
+CANDIDATES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
 class CentreMethod(Method):
-    """A method whose model is ``centres``, (k, d) float64."""
+    """A method whose model is ``centres``, (k, d) float64, and whose sums are Σw and Σw(x − c)."""
 
     n_clusters: int
-    #: "k-means++" or "random".
+    #: "k-means++", "random" or "growth".
     seeding: str
+    #: Whether rows and centres have unit length.
+    cosine: bool = field(default=False, kw_only=True)
+    default_tols: Tolerances = field(default=Method.default_tols, kw_only=True)
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
-        seed = _spread_rows if self.seeding == "k-means++" else _random_rows
-        chosen = seed(sample, self.n_clusters, rng, count)
+        seed = _random_rows if self.seeding == "random" else _spread_rows
+        chosen = (seed(sample, self.n_clusters, rng) for _ in range(count))
         return [{"centres": dense(sample.rows[index])} for index in chosen]
+
+    def find_starts(
+        self, sample: Sample, rng: np.random.Generator, schedule: Schedule
+    ) -> Solver[list[State]]:
+        block, count = sample.block, schedule.n_init
+        if self.seeding == "growth":
+            return [{"centres": (yield from grow(block, self.n_clusters, self.cosine, rng, count))}]
+        if self.seeding == "random":
+            return self.starts(block, rng, count)
+        return (yield from each(lambda own: self.starts(block, own, 1)[0], rng.spawn(count)))
+
+    def evaluate(self, model: State, *arguments: Any, **options: Any) -> Solver[Totals]:
+        shared: dict[str, Any] = {name: Centres(array) for name, array in model.items()}
+        return super().evaluate(shared, *arguments, **options)
 
     def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
         centres = model["centres"].copy()
@@ -32,52 +57,38 @@ class CentreMethod(Method):
             return None
         labels, first, second = two_nearest(sample.rows, centres)
         losses = np.bincount(labels, sample.counts * (second - first), len(centres))
-        candidates = dense(misfits.rows[: 4 * len(centres)])
-        now = two_nearest(misfits.rows, centres)[1]
-        then = squared_distances(misfits.rows, candidates)
-        gains = misfits.counts @ np.maximum(now[:, None] - then, 0)
-        centres[losses.argmin()] = candidates[gains.argmax()]
+        now = two_nearest(misfits.rows, centres)[1][:, None]
+        gains = []
+        for place in tiles(
+            min(4 * len(centres), len(misfits)), min(len(centres), CANDIDATES_AT_ONCE)
+        ):
+            then = squared_distances(misfits.rows, dense(misfits.rows[place]))
+            gains += list(misfits.counts @ np.maximum(now - then, 0))
+        centres[losses.argmin()] = dense(misfits.rows[[np.argmax(gains)]])
         return {"centres": centres}
 
+    def _means(self, model: State, totals: Totals) -> Array:
+        weights = totals.sums["weights"][:, None]
+        centres: Array = np.asarray(totals.sums["offsets"]) / np.where(weights > 0, weights, np.inf)
+        centres += model["centres"]
+        return centres
 
-def _random_rows(sample: Block, k: int, rng: np.random.Generator, count: int) -> list[Array]:
+
+def _random_rows(sample: Block, k: int, rng: np.random.Generator) -> Array:
     # The smallest of exponential/weight are a weighted draw without replacement.
     with np.errstate(divide="ignore"):
-        keys = (rng.exponential(size=len(sample)) / sample.counts for _ in range(count))
-        return [np.argsort(key, kind="stable")[:k] for key in keys]
+        return np.argsort(rng.exponential(size=len(sample)) / sample.counts, kind="stable")[:k]
 
 
-def _spread_rows(sample: Block, k: int, rng: np.random.Generator, count: int) -> list[Array]:
-    """Greedy k-means++: of a few rows drawn by their cost, take the one that saves the most.
-
-    The starts advance together, so that a step reads the sample once.
-    """
+def _spread_rows(sample: Block, k: int, rng: np.random.Generator) -> Array:
+    """Greedy k-means++: of a few rows drawn by their cost, take the one that saves the most."""
     rows, counts = sample.rows, sample.counts
-    if not sp.issparse(rows):
-        rows = rows - rows.mean(axis=0)
-    squares = squared_lengths(rows).astype(rows.dtype)
-    generators = rng.spawn(count)
-    chosen = np.empty((count, k), np.intp)
-    nearest = np.full((count, len(sample)), np.inf, rows.dtype)
+    chosen, nearest = np.empty(k, np.intp), np.full(len(sample), np.inf)
     for step in range(k):
-        n_trials = 2 + int(math.log(k)) if step else 1
-        trials = np.empty((count, n_trials), np.intp)
-        for start, own in enumerate(nearest):
-            chances = np.cumsum(counts * own if step and counts @ own > 0 else counts)
-            draws = generators[start].random(n_trials) * chances[-1]
-            trials[start] = np.minimum(chances.searchsorted(draws, "right"), len(sample) - 1)
-        products = _products(-2 * rows[trials.ravel()], rows).reshape(count, n_trials, -1)
-        for start, costs in enumerate(products):
-            costs += squares
-            costs += squares[trials[start], None]
-            np.clip(costs, 0, nearest[start], out=costs)
-            best = (costs @ counts).argmin()
-            chosen[start, step], nearest[start] = trials[start, best], costs[best]
-            nearest[start, trials[start, best]] = 0
-    return list(chosen)
-
-
-def _products(few: Rows, rows: Rows) -> Array:
-    if sp.issparse(rows):
-        return np.ascontiguousarray((rows @ few.T.toarray()).T)
-    return Factors(few, rows.dtype).times(rows, np.empty((len(few), len(rows)), rows.dtype))
+        chances = np.cumsum(counts * nearest if step and counts @ nearest > 0 else counts)
+        draws = rng.random(2 + int(math.log(k)) if step else 1) * chances[-1]
+        trials = np.minimum(chances.searchsorted(draws, "right"), len(sample) - 1)
+        costs = np.minimum(squared_distances(rows, dense(rows[trials]), np.float32).T, nearest)
+        best = (costs @ counts).argmin()
+        chosen[step], nearest = trials[best], costs[best]
+    return chosen

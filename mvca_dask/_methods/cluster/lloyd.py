@@ -1,26 +1,22 @@
-"""Lloyd's assignment of a dense block, skipping the rows whose centre cannot have changed.
+"""Lloyd's assignment of a block, skipping the rows whose centre cannot have changed.
 
-Hamerly's bounds say which rows those are. The clusters' sums are kept up to date too, so a row
+Hamerly's bounds say which rows those are. If the clusters' sums are kept up to date too, a row
 that is skipped is not touched at all. The labels are those of float64 direct distances.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels.compiled import inlined, kernel
+from mvca_dask._kernels.layouts import KernelRows, for_kernel, read_only
 from mvca_dask._kernels.simd import if_less, store
 from mvca_dask._methods.cluster.distances import squared_distances
-from mvca_dask._methods.cluster.tiler import (
-    SIMD_WIDTH,
-    Tiler,
-    direct_distance,
-    load,
-    make_tiler,
-    multiply,
-)
+from mvca_dask._methods.cluster.packed import SIMD_WIDTH, Centres, Packed, direct_distance
+from mvca_dask._methods.cluster.sums import join
+from mvca_dask._methods.cluster.tiler import Tiler, fill, load, make_tiler, rounding_error
 
 # Sums that have shrunk by this factor have lost too many digits to be updated further.
 MOST_SHRINKAGE = 1e-4
@@ -29,82 +25,105 @@ NEIGHBOURS = 16
 MOST_COMPARED = 256
 
 
-class Assignment:
-    """The labels of a block's rows, and each cluster's sums about its centre."""
+class Bounds(NamedTuple):
+    labels: Array
+    #: At least the distance to the row's own centre, and at most that to any other.
+    upper: Array
+    lower: Array
 
-    def __init__(self, n_rows: int, centres: Array) -> None:
-        self.centres = centres
-        self.labels = np.full(n_rows, -1, np.int32)
-        #: At least the distance to the row's own centre, and at most that to any other.
-        self.upper = np.full(n_rows, np.inf)
-        self.lower = np.zeros(n_rows)
-        #: For each cluster: its rows that count, Σw, Σw(x − c) and Σw‖x − c‖².
-        self.members = np.zeros(len(centres), np.int64)
-        self.weights = np.zeros(len(centres))
-        self.offsets = np.zeros(centres.shape)
-        self.costs = np.zeros(len(centres))
+
+class Sums(NamedTuple):
+    """For each cluster: its rows that count, Σw, Σw(x − c) and Σw‖x − c‖²."""
+
+    members: Array
+    weights: Array
+    offsets: Array
+    costs: Array
+
+
+class Assignment:
+    """The labels of a block's rows and, if it `keeps_sums`, each cluster's sums."""
+
+    def __init__(self, n_rows: int, centres: Centres, *, keeps_sums: bool) -> None:
+        self._centres = centres.values
+        self.bounds = Bounds(np.full(n_rows, -1, np.int32), np.empty(n_rows), np.empty(n_rows))
+        k = len(centres) * keeps_sums
+        offsets = np.zeros((k, centres.values.shape[1]))
+        self.sums = Sums(np.zeros(k, np.int64), np.zeros(k), offsets, np.zeros(k))
         self._peak_cost = 0.0
 
     @property
     def nbytes(self) -> int:
-        return 20 * len(self.labels) + 2 * self.centres.nbytes
+        return 20 * len(self.bounds.labels) + self.sums.offsets.nbytes + self._centres.nbytes
 
     @property
     def accurate(self) -> bool:
-        return bool(self.costs.sum() >= MOST_SHRINKAGE * self._peak_cost)
+        return bool(self.sums.costs.sum() >= MOST_SHRINKAGE * self._peak_cost)
 
-    def assign(self, rows: Array, weights: Array | None, centres: Array) -> None:
+    def assign(self, rows: Rows, weights: Array | None, centres: Centres) -> None:
         """Bring the labels and sums up to date with new centres."""
-        stale = self._move(centres)
-        if not len(stale):
-            return
-        tiler = make_tiler(centres, rows.dtype)
-        # A bound on the rounding in a product, as a share of the squared lengths.
-        error = 4 * (rows.shape[1] ** 0.5 + 2) * float(np.finfo(tiler.tile.dtype).eps)
-        _assign(
-            tiler, rows, stale, np.empty(0) if weights is None else weights, centres,
-            error, float(tiler.centre_squares.max()), np.empty((3, SIMD_WIDTH), tiler.tile.dtype),
-            self.labels, self.upper, self.lower,
-            self.members, self.weights, self.offsets, self.costs,
-        )  # fmt: skip
-        if not self.members.all():
-            empty = self.members == 0
-            self.weights[empty] = self.offsets[empty] = self.costs[empty] = 0
+        stale = self._move(centres.values)
+        counts = read_only(np.empty(0) if weights is None else weights)
+        for precision in (np.int16, np.float32):
+            if len(stale):
+                packed = centres.packed_for(rows, precision)
+                tiler = make_tiler(packed)
+                n_done = _assign(
+                    for_kernel(rows), stale, counts,
+                    packed, tiler, rounding_error(packed),
+                    np.empty((3, SIMD_WIDTH), tiler.tile.dtype), self.bounds, self.sums,
+                )  # fmt: skip
+                stale = stale[n_done:]
+        if not self.sums.members.all():
+            for array in self.sums:
+                array[self.sums.members == 0] = 0
 
     def _move(self, centres: Array) -> Array:
         """Restate the sums about new centres, and return the rows that must be looked at."""
-        if centres is self.centres and self.labels[0] < 0:
-            return np.arange(len(self.labels))
-        steps = centres - self.centres
-        squares = np.vecdot(steps, steps)
-        self._peak_cost = max(self._peak_cost, self.costs.sum() + self.weights @ squares)
-        self.costs += self.weights * squares - 2 * np.vecdot(steps, self.offsets)
-        self.offsets -= self.weights[:, None] * steps
-        self.centres = centres
-        moves = _moves(np.sqrt(squares), centres, len(self.labels))
-        stale = np.empty(len(self.labels), np.int64)
-        return stale[: _loosen(self.labels, self.upper, self.lower, moves, stale)]
-
-
-def _moves(moved: Array, centres: Array, n_rows: int) -> Array:
-    """Return, for each centre: how far it moved, the most that any other did, the most that any
-    of its neighbours did, and the distance to the nearest centre that is no neighbour.
-    """
-    k = len(moved)
-    others = np.full(k, moved.max())
-    others[moved.argmax()] = np.sort(moved)[-2:][0]
-    neighbours, beyond = others, np.zeros(k)
-    if 2 * NEIGHBOURS < k <= min(n_rows // 32, MOST_COMPARED):
-        gaps = squared_distances(centres, centres)
-        np.fill_diagonal(gaps, np.inf)
-        order = gaps.argpartition(NEIGHBOURS)
-        neighbours = moved[order[:, :NEIGHBOURS]].max(axis=1)
-        beyond = np.sqrt(gaps[np.arange(k), order[:, NEIGHBOURS]]) * (1 - 1e-8)
-    return np.stack([moved, others, neighbours, beyond], axis=1)
+        n_rows, k = len(self.bounds.labels), len(centres)
+        if self.bounds.labels[0] < 0:
+            return np.arange(n_rows)
+        # For each centre: how far it moved, the most that any other did, the most that any of its
+        # neighbours did, and the distance to the nearest centre that is no neighbour.
+        moves = np.zeros((k, 4))
+        self._peak_cost = max(self._peak_cost, _restate(self._centres, centres, self.sums, moves))
+        self._centres = centres
+        if 2 * NEIGHBOURS < k <= min(n_rows // 32, MOST_COMPARED) and len(self.sums.weights):
+            gaps = squared_distances(centres, centres)
+            np.fill_diagonal(gaps, np.inf)
+            order = gaps.argpartition(NEIGHBOURS)
+            moves[:, 2] = moves[order[:, :NEIGHBOURS], 0].max(axis=1)
+            moves[:, 3] = np.sqrt(gaps[np.arange(k), order[:, NEIGHBOURS]]) * (1 - 1e-8)
+        stale = np.empty(n_rows, np.int64)
+        return stale[: _loosen(self.bounds, moves, stale)]
 
 
 @kernel
-def _loosen(labels: Array, upper: Array, lower: Array, moves: Array, stale: Array) -> int:
+def _restate(before: Array, centres: Array, sums: Sums, moves: Array) -> float:
+    """Return the size of the terms from which the new costs were found."""
+    terms = most = second = 0.0
+    for centre in range(len(centres)):
+        square = along = 0.0
+        for column in range(centres.shape[1]):
+            step = centres[centre, column] - before[centre, column]
+            square += step * step
+            if len(sums.weights):
+                along += step * sums.offsets[centre, column]
+                sums.offsets[centre, column] -= sums.weights[centre] * step
+        if len(sums.weights):
+            sums.costs[centre] += sums.weights[centre] * square
+            terms += sums.costs[centre]
+            sums.costs[centre] -= 2 * along
+        moves[centre, 0] = moved = math.sqrt(square)
+        most, second = max(most, moved), max(second, min(most, moved))
+    for centre in range(len(centres)):
+        moves[centre, 1] = moves[centre, 2] = second if moves[centre, 0] == most else most
+    return terms
+
+
+@kernel
+def _loosen(bounds: Bounds, moves: Array, stale: Array) -> int:
+    labels, upper, lower = bounds
     n_stale = 0
     for row in range(len(labels)):
         label = np.uint32(labels[row])
@@ -119,12 +138,12 @@ def _loosen(labels: Array, upper: Array, lower: Array, moves: Array, stale: Arra
 
 
 @inlined
-def _two_smallest(tiler: Tiler, lane: int, found: Array) -> None:
-    """Fill `found` with some rows' nearest centres, and their two least squared distances."""
-    squares = load(tiler.squares, 0, lane)
-    nearest, best, second = squares * 0, squares + np.inf, squares + np.inf
-    for centre in range(len(tiler.products)):
-        score = load(tiler.products, centre, lane) + tiler.centre_squares[centre]
+def _two_smallest(packed: Packed, tiler: Tiler, start: int, error: float, found: Array) -> None:
+    """Fill `found` with some rows' nearest centres, and floors for their two least distances."""
+    squares = load(tiler.squares, 0, start) * (1 - error)
+    nearest, best, second = if_less(0, 1, 0, squares), squares + np.inf, squares + np.inf
+    for centre in range(len(packed.squares)):
+        score = packed.squares[centre] * (1 - error) - 2 * load(tiler.products, centre, start)
         loser = if_less(score, best, best, score)
         second = if_less(loser, second, loser, second)
         nearest = if_less(score, best, centre, nearest)
@@ -134,61 +153,55 @@ def _two_smallest(tiler: Tiler, lane: int, found: Array) -> None:
     store(found, 2, 0, second + squares)
 
 
-@inlined
-def _two_nearest_directly(rows: Array, row: Any, centres: Array) -> tuple[int, float, float]:
-    nearest, own, other = 0, np.inf, np.inf
-    for centre in range(len(centres)):
-        distance = direct_distance(rows, row, centres, centre)
-        if distance < own:
-            nearest, own, other = centre, distance, own
-        elif distance < other:
-            other = distance
-    return nearest, own, other
-
-
 @kernel
 def _assign(
-    tiler: Tiler,
-    rows: Array,
+    rows: KernelRows,
     stale: Array,
     counts: Array,
-    centres: Array,
+    packed: Packed,
+    tiler: Tiler,
     error: float,
-    reach: float,
     found: Array,
-    labels: Array,
-    upper: Array,
-    lower: Array,
-    members: Array,
-    weights: Array,
-    offsets: Array,
-    costs: Array,
-) -> None:
-    place = len(tiler.tile) - 1
+    bounds: Bounds,
+    sums: Sums,
+) -> int:
+    """Return how many rows are done: all, unless rounded products leave too many close calls."""
+    place, n_measured = len(tiler.tile) - 1, 0
     for position in range(len(stale)):
         place = place + 1 if place + 1 < len(tiler.tile) else 0
-        row, lane = np.uint64(stale[position]), place % SIMD_WIDTH
+        row, within = np.uint64(stale[position]), place % SIMD_WIDTH
         if place == 0:
-            multiply(tiler, rows, stale, position)
-        if lane == 0:
-            _two_smallest(tiler, place, found)
-        slack = error * (tiler.squares[0, place] + reach)
-        old, new = labels[row], int(found[0, lane])
-        own, other = found[1, lane] + slack, found[2, lane] - slack
-        if other <= own:
-            new, own, other = _two_nearest_directly(rows, row, centres)
-        labels[row], upper[row], lower[row] = new, math.sqrt(own), math.sqrt(other)
+            if len(packed.pairs) and n_measured > (position + 256) * len(packed.pairs) / 16:
+                return position
+            fill(rows, stale, position, packed, tiler)
+        if within == 0:
+            _two_smallest(packed, tiler, place, error, found)
+        old, new, square = bounds.labels[row], int(found[0, within]), tiler.squares[0, place]
+        own = found[1, within] + 2 * error * (square + packed.squares[new])
+        other = np.float64(found[2, within])
+        if not other > own:
+            # Too close to call: measure every centre that may be the nearest.
+            ceiling, own, other = own, np.inf, np.inf
+            for centre in range(len(packed.squares)):
+                distance = (square + packed.squares[centre]) * (1 - error)
+                distance -= 2 * tiler.products[centre, place]
+                if not distance > ceiling:
+                    distance = direct_distance(rows, row, packed.centres, packed.lengths, centre)
+                    n_measured += 1
+                if distance < own:
+                    new, own, other = centre, distance, own
+                elif distance < other:
+                    other = distance
+        bounds.labels[row] = new
+        bounds.upper[row], bounds.lower[row] = math.sqrt(own), math.sqrt(other)
         count = counts[row] if len(counts) else 1.0
-        if old == new or count == 0:
+        if old == new or count == 0 or not len(sums.weights):
             continue
         # The row leaves one cluster's sums, unless it had none, and joins the other's.
         for sign in range(1 if old < 0 else -1, 2, 2):
-            cluster = np.uint32(old if sign < 0 else new)
-            weight, cost = sign * count, 0.0
-            for column in range(rows.shape[1]):
-                difference = rows[row, column] - centres[cluster, column]
-                offsets[cluster, column] += weight * difference
-                cost += difference * difference
-            members[cluster] += sign
-            weights[cluster] += weight
-            costs[cluster] += weight * cost
+            cluster, weight = np.uint32(old if sign < 0 else new), sign * count
+            cost = join(rows, row, weight, packed, cluster, sums.offsets, cluster)
+            sums.members[cluster] += sign
+            sums.weights[cluster] += weight
+            sums.costs[cluster] += weight * cost
+    return len(stale)

@@ -1,0 +1,232 @@
+"""A start for many centres: split the clusters that gain most, on more and more of the sample.
+
+Seeding k centres from single rows costs as much as k/10 passes, and in many dimensions one row
+says little of where its cluster lies. Growing them costs about two, and ends lower.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from mvca_dask._core.block import Array, Block, Rows
+from mvca_dask._core.combining import each
+from mvca_dask._core.reduction import Solver
+from mvca_dask._kernels.layouts import for_kernel, read_only
+from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, tiles
+from mvca_dask._methods.cluster import hartigan
+from mvca_dask._methods.cluster.distances import nearest
+from mvca_dask._methods.cluster.packed import Centres
+
+# Each level has this many times the clusters of the one before, and the rows.
+GROWTH = 1.5
+FEWEST_ROWS = 1024
+# How many of its nearest centres a row may move among.
+CHOICES = 4
+# Sweeps end once one gains less than this share of the objective: on the way, and at the end.
+ROUGH, FINE = 5e-3, 2e-5
+# A round is one sweep of all the rows, and a few of the share of them that most nearly moved.
+MOST_ROUNDS, CLOSE_SWEEPS, CLOSE_SHARE = 4, 6, 0.25
+N_PIECES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class _Split:
+    """A cluster's rows, and the best way found to halve them."""
+
+    index: Array
+    sides: Array
+    gain: float
+
+
+def grow(
+    sample: Block, k: int, cosine: bool, rng: np.random.Generator, tries: int
+) -> Solver[Array]:
+    """Return (k, d) centres. Each split is the best of so many tries."""
+    grower = _Grower(sample, cosine)
+    order = rng.permutation(np.flatnonzero(sample.counts))
+    sizes = [k]
+    while sizes[-1] > 2:
+        sizes.append(math.ceil(sizes[-1] / GROWTH))
+    groups = [order[:1]]
+    for size in reversed(sizes):
+        index = np.sort(order[: max(len(order) * size // k, FEWEST_ROWS)])
+        groups, merges = yield from grower.settle((yield from grower.means(groups)), index, ROUGH)
+        groups = yield from grower.split(groups, merges, size, rng, tries)
+    return (yield from grower.centres(groups, k))
+
+
+def polish(sample: Block, centres: Array, cosine: bool) -> Solver[Array]:
+    """Return better centres for the sample, from which Lloyd's steps have little left to do."""
+    grower, index = _Grower(sample, cosine), np.flatnonzero(sample.counts)
+    groups, _ = yield from grower.settle(centres - grower.shift, index, FINE)
+    return (yield from grower.centres(groups, len(centres)))
+
+
+def _recentred(rows: Rows) -> tuple[Rows, Array | float]:
+    """Take off an offset that would cancel in the clusters' worths. Sparse rows stay sparse."""
+    some = dense(rows[np.linspace(0, rows.shape[0] - 1, 7).astype(int)])
+    shift = np.median(some, axis=0)
+    if 2**16 * np.median(squared_lengths(some - shift)) >= shift @ shift:
+        return rows, 0.0
+    if not sp.issparse(rows):
+        return rows - shift.astype(rows.dtype), shift
+    ones = sp.csr_array(np.ones((rows.shape[0], 1), rows.dtype))
+    return rows - ones @ sp.csr_array(shift[None], dtype=rows.dtype), shift
+
+
+def _sweep(
+    sample: hartigan.Sample,
+    index: Array,
+    choices: Array,
+    labels: Array,
+    clusters: hartigan.Clusters,
+    enough: float,
+) -> None:
+    """Move rows until that gains no more than `enough`."""
+    margins = np.empty(len(index))
+    for _ in range(MOST_ROUNDS):
+        if hartigan.sweep(sample, index, choices, labels, clusters, margins) <= enough:
+            return
+        close = np.flatnonzero(margins <= np.sort(margins)[int(CLOSE_SHARE * len(index))])
+        some, their_choices, their_labels = index[close], choices.take(close, 1), labels[close]
+        for _ in range(CLOSE_SWEEPS):
+            if (
+                hartigan.sweep(sample, some, their_choices, their_labels, clusters, margins)
+                <= enough / 4
+            ):
+                break
+        labels[close] = their_labels
+
+
+def _groups(index: Array, labels: Array, k: int) -> list[Array]:
+    ends = np.cumsum(np.bincount(labels, minlength=k))
+    return np.split(index[np.argsort(labels, kind="stable")], ends[:-1])
+
+
+def _pieces(count: int) -> list[slice]:
+    return list(tiles(count, -(-count // N_PIECES)))
+
+
+class _Grower:
+    def __init__(self, sample: Block, cosine: bool) -> None:
+        rows, self.shift = (sample.rows, 0.0) if cosine else _recentred(sample.rows)
+        self._rows = rows
+        self._precision = np.int16 if math.prod(rows.shape) > LARGE_MATRIX else np.float64
+        self._sample = hartigan.Sample(
+            for_kernel(rows), read_only(sample.counts), squared_lengths(rows), cosine
+        )
+
+    def centres(self, groups: list[Array], k: int) -> Solver[Array]:
+        """With too few groups, some centres are repeated."""
+        centres = yield from self.means([groups[place % len(groups)] for place in range(k)])
+        centres += self.shift
+        return centres
+
+    def means(self, groups: list[Array]) -> Solver[Array]:
+        sums = np.empty((len(groups), self._rows.shape[1]))
+        return self._as_centres((yield from self._gathered(groups, sums)))[0]
+
+    def settle(
+        self, centres: Array, index: Array, tol: float
+    ) -> Solver[tuple[list[Array], list[tuple[float, int, int]]]]:
+        """Cluster rows about the centres. Return the groups, and what merging neighbours costs."""
+        k, sample = len(centres), self._sample
+        search = partial(nearest, self._rows, Centres(centres), min(k, CHOICES), self._precision)
+        pieces = np.array_split(index, min(N_PIECES, len(index) // 1024 + 1))
+        choices, distances = map(np.hstack, zip(*(yield from each(search, pieces)), strict=True))
+        del search
+        labels, objective = choices[0].copy(), distances[0] @ sample.counts[index]
+        # The centres have served, and their memory takes the sums.
+        clusters = yield from self._gathered(_groups(index, labels, k), centres)
+        _sweep(sample, index, choices, labels, clusters, tol * objective)
+        # A cluster's neighbour is the second choice of its most doubtful row.
+        neighbours, second = np.arange(k), min(k - 1, 1)
+        doubtful_last = np.argsort(distances[0] - distances[second], kind="stable")
+        neighbours[choices[0, doubtful_last]] = choices[second, doubtful_last]
+        filled = clusters.members > 0
+        groups = [group for group in _groups(index, labels, k) if len(group)]
+        centres, sizes = self._as_centres(clusters)
+        pairs = np.flatnonzero(filled & filled[neighbours] & (neighbours != np.arange(k)))
+        places, merges = np.cumsum(filled) - 1, []
+        for piece in tiles(len(pairs), max(1, 2**17 // centres.shape[1])):
+            a, b = pairs[piece], neighbours[pairs[piece]]
+            costs = squared_lengths(centres[a] - centres[b]) / (1 / sizes[a] + 1 / sizes[b])
+            merges += zip(costs, places[a], places[b], strict=True)
+        return groups, sorted(merges, reverse=True)
+
+    def split(
+        self,
+        groups: list[Array],
+        merges: list[tuple[float, int, int]],
+        size: int,
+        rng: np.random.Generator,
+        tries: int,
+    ) -> Solver[list[Array]]:
+        """Make the best splits until there are `size` groups, and then any that pay for a merge."""
+        first = yield from self._tried(groups, rng, tries)
+        current = dict.fromkeys(first)
+
+        def make_room(split: _Split) -> bool:
+            while merges and merges[-1][0] < split.gain:
+                _, a, b = merges.pop()
+                pair = first[a], first[b]
+                if split not in pair and all(one in current for one in pair):
+                    for one in pair:
+                        del current[one]
+                    fresh.append(np.concatenate([one.index for one in pair]))
+                    return True
+            return False
+
+        while True:
+            fresh: list[Array] = []
+            ranked = sorted(current, key=lambda split: -split.gain)
+            for split in ranked:
+                # The halves of the best may well gain more than the rest do.
+                if split.gain <= ranked[0].gain / 2:
+                    break
+                if split in current:
+                    if len(current) + len(fresh) >= size and not make_room(split):
+                        break
+                    del current[split]
+                    fresh += [split.index[split.sides == side] for side in (0, 1)]
+            if not fresh:
+                return [split.index for split in current]
+            current |= dict.fromkeys((yield from self._tried(fresh, rng, tries)))
+
+    def _tried(
+        self, groups: list[Array], rng: np.random.Generator, tries: int
+    ) -> Solver[list[_Split]]:
+        draws = rng.random((len(groups), tries))
+        draws[:, 1:2] = -1
+        tasks = list(zip(groups, draws, strict=True))
+        pieces = yield from each(self._halve, [tasks[piece] for piece in _pieces(len(tasks))])
+        return [split for piece in pieces for split in piece]
+
+    def _halve(self, tasks: list[tuple[Array, Array]]) -> list[_Split]:
+        one, splits = hartigan.clusters_in(np.empty((1, self._rows.shape[1]))), []
+        for index, draws in tasks:
+            sides = np.zeros((2, len(index)), np.int32)
+            gain = hartigan.halve(self._sample, index, draws, one, np.empty(sides.shape), sides)
+            splits.append(_Split(index, sides[1], gain))
+        return splits
+
+    def _gathered(self, groups: list[Array], sums: Array) -> Solver[hartigan.Clusters]:
+        clusters = hartigan.clusters_in(sums)
+
+        def gather(piece: slice) -> None:
+            some = groups[piece]
+            labels = np.arange(len(some), dtype=np.int32).repeat([len(group) for group in some])
+            part = hartigan.Clusters(*(array[piece] for array in clusters))
+            hartigan.gather(self._sample, np.concatenate(some), labels, part)
+
+        yield from each(gather, _pieces(len(groups)))
+        return clusters
+
+    def _as_centres(self, clusters: hartigan.Clusters) -> tuple[Array, Array]:
+        """Turn the sums into centres, in place. Return them, and what they were divided by."""
+        sizes = np.sqrt(np.abs(clusters.squares)) if self._sample.cosine else clusters.weights
+        sizes = np.where(sizes > 0, sizes, 1)
+        return np.divide(clusters.sums, sizes[:, None], out=clusters.sums), sizes
