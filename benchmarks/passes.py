@@ -22,6 +22,8 @@ from benchmarks import quality, racing, tables
 from benchmarks.data import Data, parser_for
 
 BUDGET = {"mvca.memory": "64MB"}
+# Fits that a budget cannot hold side by side take turns, and share nothing.
+SHARED_BUDGET = {"mvca.memory": "128MB"}
 FUZZINESS = 1.3
 HEADER = ("Work", "Passes", "Objective", "Over the converged", "Aim")
 
@@ -71,7 +73,7 @@ def measure(
 def shared_reads(data: Data, models: list[Any]) -> list[object]:
     X, store = data.real("fashion"), data.store("fashion", shuffled)
     models = [clone(model).set_params(random_state=0) for model in models]
-    with dask.config.set(BUDGET):
+    with dask.config.set(SHARED_BUDGET):
         alone = [reads(store, lambda rows, one=one: [clone(one).fit(rows)]) for one in models]
         count, together = reads(store, partial(md.fit_many, models))
     counts = [count for count, _ in alone]
@@ -113,7 +115,7 @@ def main(arguments: list[str] | None = None) -> None:
             rows = order.__name__.replace("_", " ")
             entries[f"{name}, max_passes=3, {rows}"] = partial(row, max_passes=3)
             entries[f"{name}, default, {rows}"] = row
-    entries["fit_many of PCA(50), KMeans(100) and NMF(16)"] = partial(
+    entries["fit_many of PCA(50), KMeans(100) and NMF(16), in 128 MB"] = partial(
         shared_reads, data, [md.PCA(50), kmeans, nmf]
     )
     tables.measure_rows(entries, HEADER, options, "passes.md")

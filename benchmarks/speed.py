@@ -3,7 +3,7 @@
 python -m benchmarks.speed -o docs/benchmarks [--only PATTERN] [--list]
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -150,8 +150,11 @@ def main(arguments: list[str] | None = None) -> None:
 
     groups = (counts, embeddings, images, small, text, mixtures, beyond_the_budget)
     entries = {name: partial(measure, race) for group in groups for name, race in group(data)}
-    if rows := tables.measure_rows(entries, standings.HEADER, options, "speed.md"):
+
+    def chart(rows: list[Sequence[str]]) -> None:
         standings.chart(rows, options.output / "speed.png")
+
+    tables.measure_rows(entries, standings.HEADER, options, "speed.md", chart)
 
 
 if __name__ == "__main__":

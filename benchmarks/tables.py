@@ -3,6 +3,7 @@
 import platform
 import re
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -63,19 +64,20 @@ def measure_rows(
     header: Sequence[str],
     options: Namespace,
     file_name: str,
-) -> list[Sequence[str]]:
+    illustrate: Callable[[list[Sequence[str]]], None] | None = None,
+) -> None:
     """Measure the rows that `--only` chooses, and write the table anew after each.
 
-    Return the rows of the file, if one was written.
+    A row that fails stops no other, but fails the run. `illustrate` gets the file's last rows.
     """
     chosen = [name for name in entries if re.search(options.only, name)]
     if not chosen:
         sys.exit(f"No row's name matches {options.only!r}.")
     if options.list:
         print(*chosen, sep="\n")
-        return []
+        return
     print(*header, sep=" | ")
-    rows = []
+    rows, failed = [], []
     for name in chosen:
         try:
             with dask.config.set({"mvca.progress": False}):
@@ -83,10 +85,17 @@ def measure_rows(
         except Unavailable as lack:
             print(f"{name}: skipped, since it needs {lack}", flush=True)
             continue
+        except Exception:  # noqa: BLE001 - the rows after it may have waited for an hour.
+            traceback.print_exc()
+            failed.append(name)
+            continue
         print(*row, sep=" | ", flush=True)
         if options.output is not None:
             rows = update(options.output / file_name, header, row, list(entries))
-    return rows
+    if rows and illustrate is not None:
+        illustrate(rows)
+    if failed:
+        sys.exit(f"These failed: {'; '.join(failed)}.")
 
 
 @cache

@@ -1,6 +1,7 @@
 """The rules of a race, and how its outcome is told. Entrants state their own times."""
 
 import time
+from argparse import Namespace
 from functools import partial
 
 import pytest
@@ -79,3 +80,15 @@ def test_a_table_keeps_this_machines_rows_in_their_order(tmp_path):
     assert update(["b", "3"]) == [["a", "2"], ["b", "3"]]
     path.write_text(path.read_text("utf-8").replace("cores", "other cores"), "utf-8")
     assert update(["b", "4"]) == [["b", "4"]]
+
+
+def test_a_row_that_fails_or_lacks_its_input_stops_no_other(tmp_path, capsys):
+    def lacking():
+        raise racing.Unavailable("R")
+
+    entries = {"a": lambda: [1 / 0], "b": lacking, "c": lambda: [3], "unchosen": lambda: [4]}
+    options = Namespace(only="^.$", list=False, output=tmp_path)
+    with pytest.raises(SystemExit, match=r"These failed: a\.$"):
+        tables.measure_rows(entries, ["Work", "Seconds"], options, "table.md")
+    assert tables.cells((tmp_path / "table.md").read_text("utf-8"))[2:] == [["c", "3"]]
+    assert "b: skipped, since it needs R" in capsys.readouterr().out
