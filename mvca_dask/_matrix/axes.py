@@ -25,7 +25,7 @@ class Axes:
     keep: Array | None = None
     #: (4, 4): the map from voxels to space, if any of the axes is one of an image's `SPACE`.
     affine: Array | None = None
-    #: Whether the one axis has a data frame's default labels, which `coordinates` leaves out.
+    #: Whether the places have a data frame's default labels, which `coordinates` leaves out.
     counted: bool = False
 
     @classmethod
@@ -34,13 +34,15 @@ class Axes:
         dims = tuple(variable.dims[axis] for axis in positions)
         own = {n: c for n, c in variable.coordinates.items() if set(c.dims) <= set(dims)}
         coordinates = {n: c for n, c in own.items() if not isinstance(c.values, Counting)}
+        shape = tuple(variable.shape[axis] for axis in positions)
+        counting = [c.values.shape for n, c in own.items() if n not in coordinates]
         geometry = variable.geometry if set(dims) & set(SPACE) else None
         return cls(
             dims,
-            tuple(variable.shape[axis] for axis in positions),
+            shape,
             coordinates,
             affine=np.array(geometry["affine"]) if geometry else None,
-            counted=len(dims) == 1 and len(coordinates) < len(own),
+            counted=(math.prod(shape),) in counting,
         )
 
     @property

@@ -1,6 +1,5 @@
 """pandas and dask data frames."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,15 @@ from mvca_dask._sources.variable import Variable, unnamed_dims
 
 ROWS, COLUMNS = unnamed_dims(2)
 #: What pandas infers of a column of Python objects that are all numbers, or missing.
-_NUMBERS = ("integer", "floating", "mixed-integer-float", "integer-na", "decimal", "boolean")
+_NUMBERS = (
+    "integer",
+    "floating",
+    "mixed-integer-float",
+    "integer-na",
+    "decimal",
+    "boolean",
+    "empty",
+)
 
 
 def read_frame(frame: Any, options: ReadOptions) -> Variable:
@@ -24,15 +31,15 @@ def read_frame(frame: Any, options: ReadOptions) -> Variable:
     frame = frame.to_frame() if frame.ndim == 1 else frame
     lazy = not isinstance(frame, pd.DataFrame)
     frame = frame if lazy else _without_objects(frame)
-    first_rows = cache(
-        lambda: frame.partitions[0].map_partitions(_top).compute() if lazy else frame
-    )
+    first_rows = frame.partitions[0].map_partitions(_top).compute() if lazy else _top(frame)
+    # A dask frame's `meta` cannot say what kind of objects a column holds.
+    seen = _without_objects(first_rows) if lazy and len(first_rows) else frame
     roles = assign_roles(
         [str(column) for column in frame.columns],
-        [_is_number(dtype) for dtype in frame.dtypes],
-        lambda position: first_rows().iloc[:HEAD_ROWS, position].tolist(),
+        [_is_number(dtype) for dtype in seen.dtypes],
+        lambda position: first_rows.iloc[:, position].tolist(),
         options,
-        "the data frame",
+        "The data frame",
     )
     numbers = frame.iloc[:, list(roles.numbers)] if roles.dropped else frame
     index = frame.index if roles.names is None else frame.iloc[:, roles.names]
@@ -89,7 +96,13 @@ def _lazy_values(frame: Any) -> Any:
             f"Partition {odd[0]} of the data frame has other columns than its `meta`, or has them "
             "in another order. Choose them by name first, as in frame[list(frame.columns)]."
         )
-    dtype = np.result_type(_common_dtype(frame.dtypes), *set(parts["dtype"][parts["length"] > 0]))
+    filled = parts["dtype"][parts["length"] > 0]
+    if filled.isna().any():
+        raise InputError(
+            "A column of the data frame starts with numbers and goes on with something else. "
+            "Convert it, or leave it out with `drop_columns`."
+        )
+    dtype = np.result_type(_common_dtype(frame.dtypes), *set(filled))
     blocks = frame.map_partitions(_to_numpy, dtype, meta=np.empty((0, 0), dtype))
     chunks = (tuple(parts["length"].tolist()), (len(frame.columns),))
     return blocks.map_blocks(np.asarray, chunks=chunks, dtype=dtype)
@@ -100,8 +113,9 @@ def _top(part: Any) -> Any:
 
 
 def _describe(part: Any) -> Any:
-    facts = {"length": len(part), "dtype": _common_dtype(part.dtypes), "columns": [*part.columns]}
-    return pd.DataFrame([facts])
+    dtypes = _without_objects(part).dtypes
+    dtype = _common_dtype(dtypes) if all(map(_is_number, dtypes)) else None
+    return pd.DataFrame([{"length": len(part), "dtype": dtype, "columns": [*part.columns]}])
 
 
 def _common_dtype(dtypes: Any) -> np.dtype[Any]:

@@ -3,14 +3,14 @@
 import math
 import re
 
-MISSING = frozenset(("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "?"))
+MISSING = frozenset(("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a", "?"))
 TRUTH = {"false": 0.0, "true": 1.0}
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
     grouped = rf"[1-9]\d{{0,2}}(?P<mark>[{grouping} '’\u00a0\u202f])\d{{3}}(?:(?P=mark)\d{{3}})*"
     digits = rf"(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+"
-    return re.compile(rf"[-+−]?(?:(?:{digits})(?:e[-+−]?\d+)?|inf(?:inity)?)", re.I | re.ASCII)
+    return re.compile(rf"[-+−]?(?:(?:{digits})(?:e[-+−]?\d+)?|inf(?:inity)?)", re.I)
 
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}

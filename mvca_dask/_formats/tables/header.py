@@ -43,7 +43,7 @@ def find_structure(file: TextFile, options: ReadOptions) -> Structure:
     rows = _head(file)
     later = rows[len(rows) // 2 :]
     width = statistics.mode(len(row.cells) for row in later)
-    top = 0 if options.skip_rows is not None else _top(rows, later, width)
+    top = 0 if options.skip_rows is not None else _top(rows, later, width, file.delimiter)
     first, *rest = rows[top:]
     if len(first.cells) == width - 1 and any(width - 1 in _filled([row]) for row in rest):
         # R leaves out the header's cell above the row names.
@@ -122,7 +122,7 @@ def _is_text(row: Row) -> bool:
     return any(map(is_word, row.cells)) and not any(map(is_number, row.cells))
 
 
-def _top(rows: Sequence[Row], later: Sequence[Row], width: int) -> int:
+def _top(rows: Sequence[Row], later: Sequence[Row], width: int, delimiter: str) -> int:
     """Climb from the first full row of numbers, up to a header or to just below a title."""
     columns = _filled(later) or [0]
     numeric = _numeric(later, width)
@@ -134,7 +134,8 @@ def _top(rows: Sequence[Row], later: Sequence[Row], width: int) -> int:
         lone = len(columns) > 1 and _filled([row])[-1:] <= columns[:1]
         # A name with no values beside it may be a row of data.
         title = (lone and (words or len(row.cells) < width)) or abs(len(row.cells) - width) > 1
-        if (title and _is_text(row)) or row.cells[0] == "#":
+        remark = row.cells[0] == "#" and (delimiter == " " or len(row.cells) != width)
+        if (title and _is_text(row)) or remark:
             break
         top -= 1
         if _is_text(row) and (words or len(row.cells) < width):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from mvca_dask._sources.variable import Catalog, Variable, unnamed_dims
 #: A file, the index of one of its row groups, and that group's length.
 Group = tuple[FileStamp, int, int]
 _DECODED_BYTES = 2**21
+_PLAIN = ("int8", "int16", "int32", "int64")
 
 
 class ParquetArray(Stored):
@@ -75,9 +77,71 @@ class ParquetArray(Stored):
         return np.asarray(column.cast(pa.from_numpy_dtype(self.dtype), safe=False).to_numpy())
 
 
+class _Ranges(Stored):
+    """The index of files for which pandas has saved only its start and step."""
+
+    def __init__(self, ranges: Sequence[range]) -> None:
+        self.ranges, self.edges = ranges, np.cumsum([0, *map(len, ranges)])
+        self.shape, self.dtype = (int(self.edges[-1]),), np.dtype(np.int64)
+
+    def read(self, box: Box) -> Array:
+        rows = np.arange(box[0].start, box[0].stop)
+        file = self.edges.searchsorted(rows, "right") - 1
+        start, step = np.array([(r.start, r.step) for r in self.ranges])[file].T
+        return np.asarray(start + step * (rows - self.edges[file]))
+
+
+@dataclass
+class _Survey:
+    """What the footers of all the files say."""
+
+    groups: list[Group] = field(default_factory=list)
+    #: The types of each column that every file has.
+    types: dict[str, set[Any]] = field(default_factory=dict)
+    #: The columns that are pandas's index, each with whether it can have gaps.
+    index: dict[str, bool] = field(default_factory=dict)
+    ranges: list[range] = field(default_factory=list)
+
+    def add(self, path: str) -> None:
+        with _opened(stamp := FileStamp(path)) as file:
+            schema = file.schema_arrow
+            lengths = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
+            own = dict(zip(schema.names, schema.types, strict=True))
+            saved = schema.pandas_metadata or {}
+        if len(own) < len(schema):
+            raise InputError(f"{path} has two columns of one name. Rename one of them.")
+        self.groups += [(stamp, i, length) for i, length in enumerate(lengths) if length]
+        plain = {c.get("field_name") for c in saved.get("columns", []) if c["numpy_type"] in _PLAIN}
+        for level in saved.get("index_columns", []):
+            if isinstance(level, str):
+                self.index[level] = level not in plain
+            else:
+                self.ranges.append(range(level["start"], level["stop"], level["step"]))
+        known = self.types or {name: set() for name in own}
+        # An index that is a range has no column, so only some files may have one.
+        if odd := (own.keys() ^ known.keys()) - self.index.keys():
+            raise InputError(
+                f"{path} has other columns than the files before it, such as {min(odd)!r}. "
+                "Save every file with the same columns."
+            )
+        self.types = {name: kinds | {own[name]} for name, kinds in known.items() if name in own}
+
+
 def read(location: Location, options: ReadOptions) -> Catalog:
     options.refuse_table_options(str(location), has_columns=True)
-    groups, types, index, keys = _survey(location)
+    # Given a schema, Arrow only lists the files.
+    paths = pyarrow.dataset.dataset(location.url, pa.schema([]), "parquet").files
+    if not paths:
+        raise InputError(f"{location} holds no Parquet file.")
+    survey = _Survey()
+    for path in sorted(paths, key=_in_natural_order):
+        survey.add(path)
+    groups, types = survey.groups, survey.types
+    index = [name for name in survey.index if name in types]
+    folders = {
+        part for path in paths for part in Path(path).relative_to(location.path).parent.parts
+    }
+    keys = sorted({folder.split("=")[0] for folder in folders if "=" in folder} - types.keys())
     # A folder's keys are not in its files, so count as text.
     labels = [name for name in (*types, *keys) if name not in index]
     numeric = [name in types and _are_numbers(types[name]) for name in labels]
@@ -92,45 +156,16 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     for name in naming:
         if name not in types:
             raise InputError(f"{name!r} names the folders of {location}, and cannot name rows.")
-        whole = name in index and all(map(pa.types.is_signed_integer, types[name]))
+        whole = not survey.index.get(name, True) and all(map(pa.types.is_integer, types[name]))
         coordinates[row_dim if name == naming[0] else name] = Coordinate(
             (row_dim,), ParquetArray(groups, name, np.int64 if whole else object)
         )
     values = ParquetArray(groups, columns, np.float32 if single else np.float64)
+    ranges = _Ranges(survey.ranges)
+    telling = any(rows != range(len(rows)) for rows in survey.ranges)
+    if telling and not naming and ranges.shape == values.shape[:1]:
+        coordinates[row_dim] = Coordinate((row_dim,), ranges)
     return {"": Variable(values, dims, coordinates, dropped=roles.dropped)}
-
-
-def _survey(location: Location) -> tuple[list[Group], dict[str, set[Any]], list[str], list[str]]:
-    """Return the row groups, each column's types, pandas's index columns, and the folders' keys."""
-    # Given a schema, Arrow only lists the files.
-    dataset = pyarrow.dataset.dataset(location.url, pa.schema([]), "parquet")
-    if not dataset.files:
-        raise InputError(f"{location} holds no Parquet file.")
-    groups: list[Group] = []
-    types: dict[str, set[Any]] = {}
-    index: dict[str, None] = {}
-    for number, path in enumerate(sorted(dataset.files, key=_in_natural_order)):
-        stamp = FileStamp(path)
-        with _opened(stamp) as file:
-            schema = file.schema_arrow
-            lengths = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
-            saved = (schema.pandas_metadata or {}).get("index_columns", [])
-            own = dict(zip(schema.names, schema.types, strict=True))
-        if len(own) < len(schema):
-            raise InputError(f"{path} has two columns of one name. Rename one of them.")
-        groups += [(stamp, i, length) for i, length in enumerate(lengths) if length]
-        index |= dict.fromkeys(name for name in saved if isinstance(name, str))
-        # pandas saves no column for an index that is a range, so only some files may have one.
-        if number and (odd := (own.keys() ^ types.keys()) - index.keys()):
-            raise InputError(
-                f"{path} has other columns than the files before it, such as {min(odd)!r}. "
-                "Save every file with the same columns."
-            )
-        known = types if number else {name: set() for name in own}
-        types = {name: kinds | {own[name]} for name, kinds in known.items() if name in own}
-    folders = (Path(path).relative_to(location.path).parent.parts for path in dataset.files)
-    keys = dict.fromkeys(part.split("=")[0] for parts in folders for part in parts if "=" in part)
-    return groups, types, [n for n in index if n in types], [k for k in keys if k not in types]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import csv
 import io
+import pickle
 import shlex
 
 import dask
@@ -49,7 +50,7 @@ SAME_AS_CLEAN = {
     "grouped by spaces": EUROPEAN.replace("1200", "1\u202f200"),
     "grouped by commas": CLEAN.replace("1200.25", '"1,200.25"'),
     "quoted decimal commas": 'name,a,b\nZoë,"1,5",-2\nBo Li,"1200,25","0,125"\nCy,7,3\n',
-    "other spellings": CLEAN.replace("-2", "−2").replace("7", "+7.0E0"),
+    "other spellings": CLEAN.replace("1200", "１２００").replace("-2", "−2").replace("7", "+7.0E0"),
     "separator hint": "sep=;\n" + EUROPEAN,
     "title": "Survey, spring 2020, draft, final, v2\nMade by us\n\n" + CLEAN,
     "padded title": "Survey,,\n,,\n" + CLEAN,
@@ -295,3 +296,55 @@ def test_a_table_far_too_large_is_refused_unread_and_then_converted(
     matrix = open_matrix(tmp_path / "t.zarr")
     assert_array_equal(values_of(matrix), frame)
     assert_array_equal(matrix.row_names, frame.index)
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        "band,1,2,3,4\nwavelength,400,410,420,430\n",
+        "band,b1,b2,b3,b4\nwavelength,400,410,420,430\n",
+        "id,b1,b2,b3,b4\ncentre,430.2,420.1,410.3,400\n",
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"header": True}])
+def test_a_second_header_of_numbers_is_no_sample(read, above, options):
+    text = above + "p,.1,.5,.2,.3\nq,.1,.2,.4,.8\nr,.6,.5,.7,.3\n"
+    with pytest.raises(InputError, match=r"Line 2 .* --skip-rows 1 --header"):
+        read(text, **options)
+    assert read(text, skip_rows=1, header=True)[1] == ["p", "q", "r"]
+    assert len(read(text, skip_rows=0, header=True)[0]) == 4
+
+
+@pytest.mark.parametrize("first", ["p,1,2,3,4", "p,100,250,300,900", "time,4,2,3,1"])
+def test_one_sign_of_labels_is_not_enough_to_doubt_a_sample(read, first):
+    assert len(read(f"n,a,b,c,d\n{first}\nq,5,1,4,2\nr,3,3,8,1\ns,2,7,1,1\n")[0]) == 4
+
+
+@pytest.mark.parametrize("sep", [",", ";", "\t", " "])
+def test_mixed_types_read_as_pandas_reads_them_across_pieces(tmp_path, rng, sep):
+    n = 2000
+    frame = pd.DataFrame(
+        {
+            "count": pd.array(rng.integers(-9, 9, n), "Int64"),
+            "late": np.r_[np.ones(n - 1), 0.25].astype(object),
+            "flag": pd.array(rng.random(n) > 0.5, "boolean"),
+            "wide": rng.normal(size=n) * 10.0 ** rng.integers(-300, 300, n),
+            "huge": rng.integers(2**63, size=n, dtype=np.uint64) * 2,
+        },
+        [f'Zoë "{row}",\nnorth' if row % 7 == 6 else f"r{row}" for row in range(n)],
+    )
+    frame.loc[frame.late == 1, "late"] = 1
+    frame.iloc[3::11, [0, 2, 3]] = np.nan
+    frame.iloc[5, 3] = -np.inf
+    frame.to_csv(path := tmp_path / "t.csv", sep=sep, na_rep="NA", index_label="name")
+    expected = pd.read_csv(path, sep=sep, index_col=0, float_precision="round_trip")
+    with dask.config.set({"mvca.memory": "300kB"}):
+        matrix = open_matrix(path)
+    for copy in (matrix, pickle.loads(pickle.dumps(matrix))):
+        assert_array_equal(selection_of(copy).source.read(slice(None)), expected.astype(float))
+    assert_array_equal(matrix.row_names, expected.index)
+
+
+def test_a_source_pickles_without_its_values(tmp_path, rng):
+    np.savetxt(path := tmp_path / "t.txt", rng.normal(size=(2000, 5)))
+    assert len(pickle.dumps(selection_of(open_matrix(path)).source)) < 5000
