@@ -152,3 +152,52 @@ def test_an_option_that_would_do_nothing_is_refused(X):
         open_matrix(X, variable="a")
     with pytest.raises(InputError, match="not an array"):
         open_matrix(dask.delayed(X))
+
+
+def test_what_numpy_would_unwrap_for_ever_is_refused_at_once():
+    cells = anndata.AnnData(np.ones((700, 700), "f4"))
+    for source in (anndata.experimental.AnnCollection([cells]), [cells, cells]):
+        with pytest.raises(InputError, match="items are not rows of numbers"):
+            open_matrix(source)
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i4", "f2", ">f8", "g"])
+@pytest.mark.parametrize("kind", [np.asfortranarray, np.matrix, list, np.ma.array, da.from_array])
+def test_any_dense_array(counts, values_of, kind, dtype):
+    values = counts.astype(dtype)
+    assert_array_equal(values_of(open_matrix(kind(values))), values.astype(float))
+
+
+@pytest.mark.parametrize("form", ["coo", "bsr", "dia", "dok"])
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "g"])
+def test_any_sparse_array(counts, values_of, form, dtype):
+    given = sp.coo_array(counts.astype(dtype)).asformat(form)
+    assert_array_equal(values_of(open_matrix(given)), given.toarray())
+
+
+def test_masks_survive_in_rows_and_in_dask(counts, values_of):
+    masked = np.ma.masked_equal(counts.astype("i2"), 1)
+    for source in (list(masked), da.from_array(masked, 9, asarray=False)):
+        assert_array_equal(values_of(open_matrix(source)), np.where(counts == 1, np.nan, counts))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.interval_range(0, 3),
+        pd.period_range("2000", periods=3, freq="M"),
+        pd.to_datetime(["2000", None, "2002"]),
+        pd.date_range("2000", periods=3, tz="Europe/Oslo"),
+        pd.to_timedelta([1, 2, None], "s"),
+        pd.CategoricalIndex(list("aba")),
+        np.array([1, "a", None], object),
+        np.array([1j, 2, 3]),
+    ],
+    ids=lambda labels: str(labels.dtype),
+)
+def test_no_kind_of_coordinate_bars_an_xarray(values_of, labels):
+    field = xr.DataArray(np.eye(3), {"x": labels, "also": ("y", labels)}, ("y", "x"), "t")
+    field["x"].attrs = {"units": "furlongs", "calendar": 1}
+    for source in (field, field.to_dataset().assign(note=("x", list("abc")))):
+        assert_array_equal(values_of(open_matrix(source)), np.eye(3))

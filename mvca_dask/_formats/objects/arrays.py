@@ -10,8 +10,6 @@ from dask.base import is_dask_collection
 
 from mvca_dask._core.errors import InputError
 
-_MOST_AXES = 64
-
 
 def as_array(source: Any) -> Any:
     """Return a NumPy, SciPy or dask array of known shape, copying only what must change."""
@@ -28,7 +26,11 @@ def as_array(source: Any) -> Any:
         return source.copy().compute_chunk_sizes() if np.isnan(source.size) else source
     if is_dask_collection(source):
         raise InputError(f"A {type(source).__name__} is not an array. Make a dask array of it.")
-    _check_nesting(source)
+    if _gives_no_rows(source):
+        raise InputError(
+            f"This {type(source).__name__} is not an array, and its items are not rows of numbers. "
+            "Join its parts, and pass one array, file or store."
+        )
     try:
         # netCDF4's variables, and lists of rows, may hold masks that `asarray` would drop.
         masked = isinstance(source, list | tuple) and any(map(np.ma.isMaskedArray, source))
@@ -47,20 +49,15 @@ def as_array(source: Any) -> Any:
     return array
 
 
-def _check_nesting(source: Any) -> None:
-    """Refuse what gives only more of its kind when indexed, since NumPy would never finish it."""
-    item = source
-    for _ in range(_MOST_AXES):
-        if hasattr(item, "__array__") or isinstance(item, str):
-            return
-        try:
-            item = item[0] if len(item) else None
-        except (TypeError, LookupError, NotImplementedError):
-            return
-    raise InputError(
-        f"This {type(source).__name__} is not an array, and its items are not rows of numbers. "
-        "Pass one array, file or store."
-    )
+def _gives_no_rows(source: Any) -> bool:
+    """Return whether indexing gives only more of the same, which NumPy would unwrap for ever."""
+    item = source[0] if isinstance(source, list | tuple) and source else source
+    if hasattr(item, "__array__") or len(getattr(item, "shape", ())) < 2:
+        return False
+    try:
+        return len(item[0].shape) == len(item.shape)
+    except (TypeError, LookupError, AttributeError, NotImplementedError):
+        return False
 
 
 def is_instance(source: Any, module: str, *classes: str) -> bool:

@@ -11,7 +11,7 @@ import xarray as xr
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.objects.arrays import as_array
-from mvca_dask._sources.coordinates import Coordinate, as_labels, plain_attributes
+from mvca_dask._sources.coordinates import Coordinate, encoded_coordinate
 from mvca_dask._sources.location import redact
 from mvca_dask._sources.stored import Box, Stored
 from mvca_dask._sources.variable import Catalog, Variable, attempt
@@ -48,23 +48,22 @@ def read_xarray(source: xr.DataArray | xr.Dataset) -> Catalog:
     }
 
 
-def encoded_coordinate(variable: xr.Variable) -> Coordinate:
-    """Return a coordinate with its times as CF's numbers."""
-    for coder in (xr.coders.CFDatetimeCoder(), xr.coders.CFTimedeltaCoder()):
-        variable = coder.encode(xr.Variable(variable.dims, variable.to_numpy(), variable.attrs))
-    dims = tuple(map(str, variable.dims))
-    return Coordinate(dims, as_labels(variable.to_numpy()), plain_attributes(variable.attrs))
-
-
 def _variable(array: xr.DataArray) -> Variable:
     coordinates = {
-        str(name): encoded_coordinate(coordinate.variable)
+        str(name): _coordinate(coordinate.variable)
         for name, coordinate in array.coords.items()
         # A stacked axis's tuples only repeat its levels, which are coordinates too.
         if coordinate.ndim and not _is_stacked(array, name)
     }
     data: Any = BackendArray(array.variable) if _is_unread(array.variable) else as_array(array.data)
     return Variable(data, tuple(map(str, array.dims)), coordinates)
+
+
+def _coordinate(variable: xr.Variable) -> Coordinate:
+    # xarray refuses to encode times that already claim units.
+    stale = ("units", "calendar", "dtype") if variable.dtype.kind in "mMO" else ()
+    attributes = {name: value for name, value in variable.attrs.items() if name not in stale}
+    return encoded_coordinate(xr.Variable(variable.dims, variable.to_numpy(), attributes))
 
 
 def _is_stacked(array: xr.DataArray, name: Hashable) -> bool:
