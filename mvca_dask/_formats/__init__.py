@@ -29,7 +29,7 @@ _READERS = {
         for packing in ("", ".gz", ".bz2", ".xz")
     ),
 }
-_EXTRAS = {"h5py": "hdf5", "netCDF4": "netcdf", "nibabel": "nifti", "pyarrow": "parquet"}
+_EXTRAS = {"h5py": "hdf5", "netCDF4": "netcdf", "nibabel": "nifti"}
 
 
 def read_source(

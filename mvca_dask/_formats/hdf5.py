@@ -35,7 +35,7 @@ class Hdf5Array(Stored):
     """A dataset, with its axes reversed if it is MATLAB's. The file is opened for each read."""
 
     def __init__(self, dataset: Any, *, reverse: bool = False) -> None:
-        self.file, self.name = FileStamp(dataset.file.filename, extensible=True), dataset.name
+        self.file, self.name = FileStamp(dataset.file.filename, least_size=0), dataset.name
         self.layout = (dataset.shape, dataset.dtype)
         self.step = -1 if reverse else 1
         self.shape = dataset.shape[:: self.step]
@@ -45,7 +45,13 @@ class Hdf5Array(Stored):
 
     def read(self, box: Box) -> Array:
         self.file.check()
-        with h5py.File(self.file.path, "r") as file:
+        try:
+            file = h5py.File(self.file.path, "r")
+        except OSError as error:
+            if error.errno is None:  # It could be opened before.
+                raise InputError(f"{self.file.path} can no longer be read: {error}") from None
+            raise
+        with file:
             dataset = file.get(self.name)
             if dataset is None or (dataset.shape, dataset.dtype) != self.layout:
                 raise changed(self.file.path)
@@ -99,7 +105,7 @@ def read_node(node: Any) -> Catalog:
 def descendants(root: Any) -> tuple[dict[str, Any], set[str]]:
     """Return what is in a group by its path, and the paths that are only links to something."""
     nodes, linked, seen = {"": root}, set(), {root.id}
-    pending = [("", root, (root.id,))] if isinstance(root, h5py.Group) else []
+    pending: list[Any] = [("", root, (root.id,))] if isinstance(root, h5py.Group) else []
     for prefix, group, above in pending:
         for name in (name for name in group if isinstance(name, str)):
             path = f"{prefix}/{name}".lstrip("/")

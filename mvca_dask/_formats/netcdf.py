@@ -70,14 +70,15 @@ class NetcdfArray(Stored):
 
 
 def read(location: Location) -> Catalog:
-    stamp = FileStamp(location.url, extensible=True)
+    needed = 0
     with _LIBRARY, netCDF4.Dataset(location.url) as file:
         if file.data_model.startswith("NETCDF3"):
             with location.path.open("rb") as stream:
                 needed = classic_length(stream, list(file.variables.values()))
-            # The library would read the missing end of a broken download as zeros.
-            if (size := stamp.status.st_size) < needed:
-                raise InputError(f"{location} is cut short: it has {size} of {needed} bytes.")
+        stamp = FileStamp(location.url, least_size=needed)
+        # The library would read the missing end of a broken download as zeros.
+        if (size := stamp.status.st_size) < needed:
+            raise InputError(f"{location} is cut short: it has {size} of {needed} bytes.")
         root, variables = _attributes(file), dict(_variables(file))
         listed = [a.get("coordinates") for a in (root, *map(_attributes, variables.values()))]
         labels = set(" ".join(map(str, listed)).split())

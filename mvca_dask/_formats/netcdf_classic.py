@@ -22,21 +22,24 @@ def classic_length(stream: IO[bytes], variables: list[Any]) -> int:
 
     def named_items() -> Iterator[None]:
         number(4)
-        return (skip() for _ in range(number()))
+        for _ in range(number()):
+            skip()
+            yield
 
     def skip_attributes() -> None:
         for _ in named_items():
             skip(_SIZES[number(4)])
 
-    number()
+    number()  # The count of records.
     for _ in named_items():
-        number()
+        number()  # A dimension's length.
     skip_attributes()
     starts = []
     for _ in named_items():
-        skip(8 if version == 5 else 4)
+        skip(8 if version == 5 else 4)  # Its dimensions.
         skip_attributes()
-        number(4), number()
+        number(4)  # Its type.
+        number()  # Its size, which overflows for a large variable.
         starts.append(number(4 if version == 1 else 8))
 
     by_record = [v.ndim > 0 and v.get_dims()[0].isunlimited() for v in variables]

@@ -11,7 +11,6 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.objects.arrays import as_array
 from mvca_dask._formats.raw import RawArray
 from mvca_dask._formats.streams import drain, open_unpacked, spill
 from mvca_dask._sources.coordinates import Coordinate
@@ -40,7 +39,7 @@ def read(location: Location) -> Catalog:
 def read_image(image: Any) -> Variable:
     dims = _DIMS[: image.ndim]
     if not isinstance(getattr(image.dataobj, "file_like", None), str | Path):
-        return Variable(as_array(image.dataobj), dims, geometry=_geometry(image))
+        return Variable(np.asarray(image.dataobj), dims, geometry=_geometry(image))
     path = Path(image.dataobj.file_like).absolute()
     variable = Variable(None, dims, _frames(path, image.shape), geometry=_geometry(image))
     proxy = image.dataobj

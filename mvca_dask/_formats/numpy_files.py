@@ -37,6 +37,8 @@ def _read_archive(path: Path) -> Catalog:
     names = [name.removesuffix(".npy") for name in zip_members(path) if name.endswith(".npy")]
     if set(names) >= {"format", "shape", "data"} and set(names) & _SPARSE_INDICES:
         data, shape = _whole(path, "data"), tuple(map(int, _load(path, "shape")))
+        if len(shape) > 2:
+            raise InputError(f"{path} holds a sparse array of {len(shape)} axes, where 2 are read.")
         load = partial(_load_sparse, path)
         return {"": unlabelled(Whole(shape, data.dtype, load, math.prod(data.shape)))}
     arrays = {name: attempt(partial(_member, path, name), f"{path} ({name})") for name in names}

@@ -1,7 +1,6 @@
 """Uncompressed arrays at an offset in a file, as .npy and NIfTI hold them."""
 
 import math
-import os
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,13 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.streams import open_unpacked as open_unpacked
 from mvca_dask._sources.stamp import FileStamp
 from mvca_dask._sources.stored import Box, Stored, box_shape
 
-# Mapped pages count as resident memory, so only this much is mapped at a time.
-_WINDOW_BYTES = 2**21
+# The file is read and not mapped, since a mapped file that is cut short kills the process.
+_WINDOW_BYTES = 2**19
+# Up to this size, reading a whole slab costs less than seeking to a part of it.
+_SLAB_BYTES = 2**14
 
 
 class RawArray(Stored):
@@ -34,14 +34,14 @@ class RawArray(Stored):
         return self.file.guard(lambda: self._read(box))
 
     def _read(self, box: Box) -> Array:
-        values = np.empty(box_shape(box), self.dtype, "F" if self.fortran else "C")
+        values = np.empty(box_shape(box), self.stored_dtype, "F" if self.fortran else "C")
         if values.size:
             step = -1 if self.fortran else 1
             target = np.atleast_1d(values.T if self.fortran else values)
             with self.path.open("rb") as file:
                 shape, box = self.shape[::step] or (1,), box[::step] or (slice(0, 1),)
                 self._copy(file, self.offset, shape, box, target)
-        return values
+        return values.astype(self.dtype, copy=False)
 
     def _copy(
         self, file: BufferedReader, offset: int, shape: tuple[int, ...], box: Box, target: Array
@@ -49,21 +49,16 @@ class RawArray(Stored):
         """Copy a box of the C-order array at an offset."""
         slab_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         first, last = box[0].start, box[0].stop
-        if target.shape[1:] == shape[1:] and self.stored_dtype.isnative:
-            file.seek(offset + first * slab_bytes)
+        file.seek(offset + first * slab_bytes)
+        if target.shape[1:] == shape[1:]:
             file.readinto(target.reshape(-1).view(np.uint8).data)
-            return
-        step = _WINDOW_BYTES // slab_bytes
-        for start in range(first, last, step or 1):
-            place = offset + start * slab_bytes
-            if step:
-                count = min(step, last - start)
-                window = np.memmap(file, self.stored_dtype, "r", place, (count, *shape[1:]))
-                target[start - first : start - first + count] = window[(slice(None), *box[1:])]
-            else:
-                self._copy(file, place, shape[1:], box[1:], target[start - first])
-
-
-def check_visible(path: str | Path) -> None:
-    if not os.path.exists(path):
-        raise InputError(f"{path} is missing, or this process cannot see it.")
+        elif slab_bytes > _SLAB_BYTES and (
+            target.shape[1] < shape[1] or slab_bytes > _WINDOW_BYTES
+        ):
+            for index, part in zip(range(first, last), target, strict=True):
+                self._copy(file, offset + index * slab_bytes, shape[1:], box[1:], part)
+        else:
+            step = _WINDOW_BYTES // slab_bytes
+            for part in np.split(target, range(step, len(target), step)):
+                window = np.frombuffer(file.read(len(part) * slab_bytes), self.stored_dtype)
+                part[...] = window.reshape(-1, *shape[1:])[(slice(None), *box[1:])]

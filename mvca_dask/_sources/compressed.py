@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -80,10 +79,6 @@ class CsrSource(Source):
             last = max(first + 1, fitting)
             yield self._rows(offsets[first : last + 1])
             first = last
-
-    def absent_chunks(self) -> Iterator[str] | None:
-        found = [part.absent_chunks() for part in (self.data, self.indices, self.indptr)]
-        return None if None in found else chain.from_iterable(filter(None, found))
 
     def _rows(self, offsets: Array) -> Rows:
         entries = (slice(int(offsets[0]), int(offsets[-1])),)

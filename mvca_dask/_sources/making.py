@@ -18,7 +18,6 @@ from mvca_dask._core.source import EVERY, Source
 from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.compressed import Compressed, canonical
 from mvca_dask._sources.flat import FlatSource
-from mvca_dask._sources.stored import Stored
 from mvca_dask._sources.whole import LoadedArray, LoadedCsr, Whole
 
 
@@ -66,13 +65,6 @@ def check_loadable(nbytes: int, name: str, remedy: str) -> None:
             f"{name} has to be loaded whole, which takes about {format_bytes(nbytes)}, "
             f"where mvca.memory is {format_bytes(budget)}. {advice}"
         )
-
-
-def absent_chunks(data: Any) -> Iterator[str] | None:
-    """Return the names of the chunks that a store lacks, or None if it has no such chunks."""
-    if isinstance(data, Compressed):
-        return data.lines.absent_chunks()
-    return data.absent_chunks() if isinstance(data, Stored) else None
 
 
 def as_whole(matrix: Compressed) -> Whole:

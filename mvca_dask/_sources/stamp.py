@@ -12,10 +12,14 @@ T = TypeVar("T")
 
 
 class FileStamp:
-    """An `extensible` file may gain members, as HDF5 does when results are written into it."""
+    """A file's identity, size and date.
 
-    def __init__(self, path: str | Path, *, extensible: bool = False) -> None:
-        self.path, self.extensible = os.path.abspath(path), extensible
+    A file of many members, such as HDF5, may be edited in place, as when results are written into
+    it. Its reader checks the member, and gives the `least_size` that the file must keep.
+    """
+
+    def __init__(self, path: str | Path, *, least_size: int | None = None) -> None:
+        self.path, self.least_size = os.path.abspath(path), least_size
         self.host, self.status = platform.node(), os.stat(path)
 
     def check(self) -> None:
@@ -23,8 +27,10 @@ class FileStamp:
             now, then = os.stat(self.path), self.status
         except FileNotFoundError:
             raise InputError(f"{self.path} is missing, or this process cannot see it.") from None
-        resized = now.st_size < then.st_size if self.extensible else now.st_size != then.st_size
-        rewritten = now.st_mtime_ns != then.st_mtime_ns and not self.extensible
+        if self.least_size is None:
+            resized, rewritten = now.st_size != then.st_size, now.st_mtime_ns != then.st_mtime_ns
+        else:
+            resized, rewritten = now.st_size < self.least_size, False
         # Another machine may have a copy of its own at the same path.
         if resized or (platform.node() == self.host and (rewritten or now.st_ino != then.st_ino)):
             raise changed(self.path)

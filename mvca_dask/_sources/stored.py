@@ -1,5 +1,6 @@
 """The N-dimensional arrays that readers give, which are read a box at a time."""
 
+import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -120,7 +121,7 @@ def contiguous_chunks(shape: tuple[int, ...], length: int) -> tuple[int, ...]:
 
 
 def sound(matrix: Any) -> Any:
-    """Return a loaded matrix, once SciPy's loops can trust its indices."""
+    """Return a sparse or dense matrix, once SciPy's loops can trust its indices."""
     if hasattr(matrix, "check_format"):
-        matrix.check_format(full_check=True)
+        copy.copy(matrix).check_format(full_check=True)  # On a copy, since it also tidies.
     return matrix

@@ -37,10 +37,6 @@ class Variable:
     def shape(self) -> tuple[int, ...]:
         return tuple(int(size) for size in self.data.shape)
 
-    @property
-    def n_feature_axes(self) -> int:
-        return len(self.feature_axes)
-
     def absent_chunks(self) -> Iterator[str] | None:
         """Return the chunks that its store lacks, or None where they cannot be listed."""
         found = [array.absent_chunks() for array in self._stored]

@@ -12,10 +12,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from mvca_dask._core.block import Array, Rows
-from mvca_dask._core.errors import InputError
 from mvca_dask._core.source import EVERY, Source
 from mvca_dask._sources.compressed import canonical
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.stamp import changed
 from mvca_dask._sources.stored import Box, Stored
 from mvca_dask._sources.variable import Variable
 
@@ -69,7 +69,7 @@ class _Copy:
                 with Location(self.name).explaining("read"):
                     array = self.load()
                 if array.shape != self.shape:
-                    raise InputError(f"{self.name} has changed since it was opened.")
+                    raise changed(self.name)
                 self.array = _SHARED[self.key] = array
             return self.array
 

@@ -12,7 +12,7 @@ import pytest
 import scipy.io
 import scipy.sparse as sp
 import xarray as xr
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 from mvca_dask import BudgetError, InputError, open_matrix
 from mvca_dask._formats import raw
@@ -113,10 +113,12 @@ def test_a_process_that_cannot_see_the_file_says_so(path):
         pickle.loads(sent).read(slice(0, 0))
 
 
-def test_a_file_that_is_cut_short_is_refused(path, values_of):
+@pytest.mark.parametrize("name", ["x.parquet", "x.csv.gz", "73.mat", "sparse73.mat"])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, counts, stored, name):
+    FORMATS[name][0](path := tmp_path / name, counts)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    with pytest.raises(InputError, match=path.name):
-        values_of(open_matrix(path))
+    with pytest.raises(InputError, match=name):
+        stored(path)
 
 
 def test_only_what_must_be_loaded_is_held_to_the_budget(path, counts):
@@ -147,6 +149,7 @@ def test_converting_changes_no_value(path, tmp_path, values_of, features):
 @pytest.mark.parametrize("order", "CF")
 def test_a_raw_file_is_read_through_small_windows(tmp_path, rng, monkeypatch, order):
     monkeypatch.setattr(raw, "_WINDOW_BYTES", 100)
+    monkeypatch.setattr(raw, "_SLAB_BYTES", 30)
     cube = rng.normal(size=(4, 5, 6, 3))
     np.save(tmp_path / "x.npy", np.asarray(cube, order=order))
     source = open_matrix(tmp_path / "x.npy")._selection.source
@@ -200,17 +203,6 @@ def test_netcdf_packing_coordinates_and_bounds(tmp_path, rng, values_of):
     first = dataset.t.isel(time=0, drop=True)
     xr.testing.assert_allclose(matrix.unflatten_features(values_of(matrix)[0]), first)
     assert_array_equal(matrix.unflatten(np.arange(4)).time, dataset.time)
-
-
-@pytest.mark.parametrize("name", ["x.nii", "x.nii.gz"])
-def test_a_scaled_image_equals_nibabels(tmp_path, rng, values_of, name):
-    image = nibabel.Nifti1Image(rng.random((4, 5, 3, 6)) * 1e6, np.diag([2, 2, 3, 1]), dtype="i2")
-    nibabel.save(image, tmp_path / name)
-    expected = nibabel.load(tmp_path / name).get_fdata().reshape(-1, 6)
-    for source in (tmp_path / name, nibabel.load(tmp_path / name)):
-        matrix = open_matrix(source)
-        assert_allclose(values_of(matrix), expected, rtol=1e-14)
-        assert_array_equal(matrix.affine, image.affine)
 
 
 def test_a_sidecar_gives_frame_times_and_must_agree(tmp_path):

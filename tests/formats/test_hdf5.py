@@ -133,7 +133,11 @@ def test_anndata_before_0_7(tmp_path, counts, stored):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("form", ["h5ad", "zarr2", "zarr3", "memory", "backed", "lazy"])
+@pytest.mark.parametrize(
+    "form",
+    ["h5ad", "memory", "backed"]
+    + [pytest.param(f, marks=pytest.mark.slow) for f in ("zarr2", "zarr3", "lazy")],
+)
 def test_everything_that_anndata_writes(tmp_path, counts, stored, form):
     annotated = anndata.AnnData(sp.csr_matrix(counts), layers={"by_gene": sp.csc_matrix(counts)})
     annotated.obs_names, annotated.var_names = CELLS, pd.Index(GENES, name="symbol")
@@ -190,10 +194,13 @@ def test_a_broken_x_is_refused_and_no_other_array_takes_its_place(tmp_path, coun
     assert_array_equal(stored(path, variable="obsm/a"), counts)
 
 
-def test_a_file_may_gain_members_after_it_was_opened(tmp_path, X, values_of):
+def test_a_file_may_gain_members_after_it_was_opened_but_not_be_cut(tmp_path, X, values_of):
     with h5py.File(path := tmp_path / "x.h5", "w") as file:
         file["x"] = X
     matrix = open_matrix(path)
     with h5py.File(path, "a") as file:
         file["labels"] = np.arange(1000)
     assert_array_equal(values_of(matrix), X)
+    path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(InputError, match=r"x\.h5 can no longer be read: .*truncated"):
+        values_of(matrix)

@@ -201,3 +201,11 @@ def test_no_kind_of_coordinate_bars_an_xarray(values_of, labels):
     field["x"].attrs = {"units": "furlongs", "calendar": 1}
     for source in (field, field.to_dataset().assign(note=("x", list("abc")))):
         assert_array_equal(values_of(open_matrix(source)), np.eye(3))
+
+
+@pytest.mark.parametrize("kind", [sp.csr_array, sp.csc_matrix])
+def test_an_index_outside_a_sparse_matrix_never_reaches_a_kernel(counts, kind):
+    given = kind(counts)
+    given.indices[0] = 10**8
+    with pytest.raises(InputError, match="corrupt"):
+        open_matrix(given)

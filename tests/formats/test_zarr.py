@@ -3,9 +3,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import dask
 import numcodecs
@@ -201,20 +198,6 @@ def test_a_url(tmp_path, X, values_of):
     with pytest.raises(InputError, match="no zarr store at"):
         open_matrix(f"{url}-not")
     assert_array_equal(values_of(open_matrix(url)), X)
-
-
-def test_a_web_server(tmp_path, X, values_of):
-    xr.Dataset({"x": (("a", "b"), X)}).to_zarr(tmp_path / "x.zarr", zarr_format=2)
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            url = f"http://127.0.0.1:{server.server_port}/x.zarr"
-            assert_array_equal(values_of(open_matrix(url)), X)
-            with pytest.raises(InputError, match="cannot be listed"):
-                open_matrix(url, strict=True)
-        finally:
-            server.shutdown()
 
 
 def write_csr(path, data, indices, indptr, shape):

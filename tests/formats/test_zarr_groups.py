@@ -136,3 +136,9 @@ def test_ten_million_chunks_are_not_listed(tmp_path):
     tracemalloc.stop()
     assert (info.shape, info.absent_chunks) == ((10**7, 4), None)
     assert peak < 10**7
+
+
+def test_a_block_of_many_chunks_is_read_in_parts(tmp_path, X, stored, monkeypatch):
+    monkeypatch.setattr("mvca_dask._formats.zarr.array._CHUNKS_AT_ONCE", 3)
+    zarr.create_array(tmp_path, data=X, chunks=(5, 2), compressors=zarr.codecs.GzipCodec())
+    assert_array_equal(stored(tmp_path), X)

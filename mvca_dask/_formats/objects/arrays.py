@@ -9,12 +9,16 @@ import scipy.sparse as sp
 from dask.base import is_dask_collection
 
 from mvca_dask._core.errors import InputError
+from mvca_dask._sources.stored import sound
 
 
 def as_array(source: Any) -> Any:
     """Return a NumPy, SciPy or dask array of known shape, copying only what must change."""
     if sp.issparse(source):
-        return source if source.ndim == 2 else source.toarray()
+        try:
+            return sound(source) if source.ndim == 2 else source.toarray()
+        except ValueError as error:
+            raise InputError(f"The sparse matrix is corrupt: {error}.") from None
     if is_instance(source, "sparse", "SparseArray"):
         if source.ndim != 2 or source.fill_value != 0:
             raise InputError(

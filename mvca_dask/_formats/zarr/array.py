@@ -23,6 +23,7 @@ from mvca_dask._sources.stored import Box, Stored, box_shape, boxes_in_chunks, w
 
 # A listing holds every key in memory, so the absent chunks of a larger array are not counted.
 _MOST_LISTED = 50_000
+_CHUNKS_AT_ONCE = 1024
 _STRICT = (
     "The chunk {key} of {name} is absent{others}. Either it is lost, or it held only the fill "
     "value, as which it is read without `strict` (--strict)."
@@ -63,8 +64,7 @@ class ZarrArray(Stored):
         if store.absent or not remote or not values.size or not any(side.start for side in box):
             self.check_present()
         if store.absent and self._refusal:
-            key = min(store.absent)
-            raise InputError(self._refusal.format(key=key, name=self.name, others=""))
+            raise InputError(self._refusal.format(key=store.absent, name=self.name, others=""))
         return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
 
     def check_present(self) -> None:
@@ -108,7 +108,7 @@ class ZarrArray(Stored):
         place = StorePath(store, self.array.path)
         array = zarr.Array(zarr.AsyncArray(with_checks(self.array.metadata), place))
         try:
-            return np.asarray(array[box])
+            return self._in_parts(array, box)
         except InputError:
             raise
         except Exception as failure:  # noqa: BLE001  (the codecs share no base class)
@@ -125,6 +125,19 @@ class ZarrArray(Stored):
                     ) from None
             # No chunk fails a second time, so the fault was a passing one.
             raise OSError(self.scrub(str(failure))) from None
+
+    def _in_parts(self, array: "zarr.Array[Any]", box: Box) -> Array:
+        """Read a few chunks at a time, since zarr holds kilobytes for each that it is asked for."""
+        sides = list(zip(box, array.chunks, strict=True))
+        spanned = tuple((side.stop - 1) // size - side.start // size + 1 for side, size in sides)
+        if math.prod(spanned) <= _CHUNKS_AT_ONCE:
+            return np.asarray(array[box])
+        axis = int(np.argmax(spanned))
+        side, size = sides[axis]
+        middle = (side.start // size + spanned[axis] // 2) * size
+        halves = (slice(side.start, middle), slice(middle, side.stop))
+        parts = [self._in_parts(array, (*box[:axis], half, *box[axis + 1 :])) for half in halves]
+        return np.concatenate(parts, axis)
 
     def _objects(self, box: Box) -> Iterator[tuple[str, Box]]:
         """Yield the key of each stored object that a box touches, and the part that it holds."""

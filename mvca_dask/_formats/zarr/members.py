@@ -83,6 +83,7 @@ def members_of(group: zarr.Group, name: str, scrub: Callable[[str], str]) -> dic
 
     Consolidated metadata says which members there are, but an append leaves their shapes stale.
     """
+    known: dict[str, Any]
     known = dict(group.members(max_depth=None)) if group.metadata.consolidated_metadata else {}
     store = _Screened(group, known, name, scrub)
     metadata = replace(group.metadata, consolidated_metadata=None)

@@ -11,12 +11,12 @@ from mvca_dask._sources.retrying import pause_after
 
 
 class CheckedStore(WrapperStore[Store]):
-    """Asks again for an object whose failure may pass, and notes those that are absent."""
+    """Asks again for an object whose failure may pass, and notes the first that is absent."""
 
     def __init__(self, store: Store, name: str, scrub: Callable[[str], str]) -> None:
         super().__init__(store)
         self.inner, self.name, self.scrub = store, name, scrub
-        self.absent: list[str] = []
+        self.absent: str | None = None
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         tries = 0
@@ -35,7 +35,7 @@ class CheckedStore(WrapperStore[Store]):
             await asyncio.sleep(pause)
         ranged = isinstance(byte_range, RangeByteRequest)
         if value is None:
-            self.absent.append(key)
+            self.absent = self.absent or key
         # Zarr would take the missing bytes of a shard for chunks that were never written.
         elif len(value) < (byte_range.end - byte_range.start if ranged else 1):
             raise ValueError("it is cut short")
