@@ -52,11 +52,6 @@ class Location:
         return "://" not in self.url
 
     @property
-    def listable(self) -> bool:
-        """Whether folders here can be listed, as those of a web server cannot."""
-        return not self.url.startswith(("http://", "https://"))
-
-    @property
     def path(self) -> Path:
         return Path(self.url)
 

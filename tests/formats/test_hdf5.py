@@ -32,7 +32,9 @@ def names_of(*args, **options):
 )
 def test_any_type_and_storage(tmp_path, counts, stored, dtype, storage):
     with h5py.File(tmp_path / "x.h5", "w") as file:
-        file.create_dataset("x", counts.shape, dtype, **storage)[:20] = counts[:20] > 0
+        file.create_dataset("x", counts.shape, dtype, **storage)[:20] = (
+            counts[:20].clip(0, 1).astype(dtype)
+        )
         expected = file["x"][()]
     assert_array_equal(stored(tmp_path / "x.h5"), expected)
 
@@ -80,8 +82,8 @@ def test_odd_members_and_attributes_bar_nothing(tmp_path, X, stored):
 
 def test_dimension_scales_are_names(tmp_path, X):
     with h5py.File(path := tmp_path / "x.h5", "w") as file:
-        file["x"], file["scales/band"] = X, list("abcdefg")
-        file["scales/band"].make_scale()
+        file["x"], file["scales/band"] = X, np.array(list("abcdefg"), "S")
+        file["scales/band"].make_scale("band")
         file["x"].dims[1].attach_scale(file["scales/band"])
         file["x"].dims[0].label = "plot"
         assert list(open_matrix(file["x"]).feature_names) == list("abcdefg")

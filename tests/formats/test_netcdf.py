@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -39,7 +39,7 @@ def test_any_packing_and_masking(tmp_path_factory, stored, data):
     unsigned = dtype.kind == "i" and dtype.itemsize < 8 and data.draw(st.booleans())
     values = (np.arange(12).reshape(4, 3) - 3 * (dtype.kind != "u")).astype(native)
     optional = {
-        "scale_factor": st.sampled_from([np.float32(0.5), 0.01, np.int16(2)]),
+        "scale_factor": st.sampled_from([np.float32(0.5), 0.01, np.int64(2)]),
         "add_offset": st.sampled_from([np.float32(3), -273.15]),
         "missing_value": st.sampled_from([native.type(2), np.array([1, 4], native), "none"]),
         "valid_range": st.sampled_from([np.array([1, 5], native), [0.1, 3.3], np.int16([1, 2, 3])]),
@@ -53,14 +53,13 @@ def test_any_packing_and_masking(tmp_path_factory, stored, data):
         endian = "big" if dtype.byteorder == ">" else "native"
         variable = create(file, dtype, fill_value=fill, endian=endian)
         variable.setncatts(attributes | ({"_Unsigned": "true"} if unsigned else {}))
-        variable[:3] = values[:3]  # The last row is never written.
+        # The last row is never written, but for `_Unsigned`, on which netCDF4's versions differ.
+        variable[: 3 + unsigned] = values[: 3 + unsigned]
     try:
         expected = as_netcdf4_reads(path)
     except (TypeError, OverflowError):  # It cannot always make a fill value for `_Unsigned`.
         assert unsigned
-        return
-    if unsigned and attributes.get("scale_factor") == 2:
-        expected = np.where(values < 0, stored(path), expected)  # Its integers overflow.
+        reject()
     assert_allclose(stored(path), expected, rtol=1e-6)
 
 
