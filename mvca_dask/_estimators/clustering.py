@@ -15,7 +15,8 @@ from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PerRow, weighted
 from mvca_dask._estimators.iterative import IterativeEstimator, Setup
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
-from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.aligned import match_columns
+from mvca_dask._matrix.matrix import Matrix, recipe_of
 from mvca_dask._methods.cluster.centres import CentreMethod
 from mvca_dask._methods.cluster.kmeans import listed_labels, nearest_labels
 from mvca_dask._methods.cluster.packed import Centres
@@ -71,7 +72,8 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
         if isinstance(self.init, str):
             seeding = parameters.choice("init", self.init, ("k-means++", "random"))
         else:
-            start = {"centres": parameters.finite_rows("init", self.init, n_columns)}
+            given = match_columns(self.init, recipe_of(matrix).features, "init")
+            start = {"centres": parameters.finite_rows("init", given, n_columns)}
             if len(start["centres"]) != k:
                 raise InputError(f"init has {len(start['centres'])} rows, but n_clusters={k}.")
         dataset = self._dataset(matrix, sample_weight)

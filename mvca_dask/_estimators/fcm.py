@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow
 from mvca_dask._estimators.clustering import ClusterEstimator
-from mvca_dask._estimators.iterative import Setup
+from mvca_dask._estimators.iterative import RowResults, Setup
 from mvca_dask._kernels.tiles import least_precision
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
@@ -28,7 +29,7 @@ class FuzzyCMeans(ClusterEstimator):
     m : float, default 2.0
         The fuzziness, above 1. In many dimensions the centres collapse onto the mean unless it is
         low, such as 1.3; the fit warns if they do.
-    init, n_init, tol, max_iter, checkpoint, random_state
+    init, n_init, sample_size, tol, max_iter, max_passes, checkpoint, random_state
         As in :class:`KMeans`.
     membership_tol : float, optional
         Stop once no membership changes by more than this, instead of by `tol`. A pass then takes
@@ -71,6 +72,7 @@ class FuzzyCMeans(ClusterEstimator):
         tol: float | None = None,
         membership_tol: float | None = None,
         max_iter: int = 300,
+        max_passes: int | None = None,
         checkpoint: PathLike | None = None,
         random_state: Any = None,
     ) -> None:
@@ -82,6 +84,7 @@ class FuzzyCMeans(ClusterEstimator):
         self.tol = tol
         self.membership_tol = membership_tol
         self.max_iter = max_iter
+        self.max_passes = max_passes
         self.checkpoint = checkpoint
         self.random_state = random_state
 
@@ -123,7 +126,20 @@ class FuzzyCMeans(ClusterEstimator):
         labels = yield from self._fitted_labels(setup, centres)
         return Fitted({**fitted, "labels": labels}, 0, notes)
 
+    def _row_results(self, setup: Setup, model: State) -> RowResults:
+        k, dtype = len(model["centres"]), setup.dataset.selection.dtype
+        method = self._method(k, "random", setup.matrix.shape)
+        both = partial(_memberships_and_labels, method, Centres(model["centres"]), dtype)
+        return RowResults(both, {"memberships": (dtype, k), "labels": (np.int32, None)})
+
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         # From the memberships, so that writing both reads X once.
         memberships = self._transform(matrix)
         return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}
+
+
+def _memberships_and_labels(
+    method: FuzzyMethod, centres: Centres, dtype: np.dtype[Any], block: Block
+) -> dict[str, Array]:
+    memberships = method.memberships(centres, block).astype(dtype, copy=False)
+    return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}

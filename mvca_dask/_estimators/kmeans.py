@@ -6,17 +6,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.reduction import Solver
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow
 from mvca_dask._estimators.clustering import ClusterEstimator
-from mvca_dask._estimators.iterative import Setup
+from mvca_dask._estimators.iterative import RowResults, Setup
 from mvca_dask._kernels.tiles import unit_rows
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.cluster.centres import CentreMethod
-from mvca_dask._methods.cluster.kmeans import KMeansMethod, distances_to, on_unit_sphere
+from mvca_dask._methods.cluster.kmeans import (
+    KMeansMethod,
+    distances_to,
+    nearest_labels,
+    on_unit_sphere,
+)
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
 
@@ -35,11 +41,17 @@ class KMeans(ClusterEstimator):
     init : {"k-means++", "random"} or array of shape (k, d), default "k-means++"
         From an array there is one start and no sample: every step is the textbook's.
     n_init : int, default 3
-        How many starts to try.
+        How many starts to try. Many clusters are grown by splits instead, each tried so often.
+    sample_size : int, optional
+        How many rows the start is found on. By default 32,768, or more for many clusters. What
+        the budget cannot hold is kept in a scratch file.
     tol : float, optional
         Stop once the objective changes by less than this share. By default 1e-7 if the sample
         holds every row, and otherwise 1e-4. With 0, make exactly `max_iter` iterations.
     max_iter : int, default 300
+    max_passes : int, optional
+        Read X at most so many times. The first read draws the sample, so with 1 the centres are
+        the sample's and `inertia_` is an estimate.
     checkpoint : path or URL, optional
         A folder in which the fit saves its state, and from which the same call resumes.
     random_state : int, Generator or RandomState, optional
@@ -81,6 +93,7 @@ class KMeans(ClusterEstimator):
         sample_size: int | None = None,
         tol: float | None = None,
         max_iter: int = 300,
+        max_passes: int | None = None,
         checkpoint: PathLike | None = None,
         random_state: Any = None,
     ) -> None:
@@ -91,6 +104,7 @@ class KMeans(ClusterEstimator):
         self.sample_size = sample_size
         self.tol = tol
         self.max_iter = max_iter
+        self.max_passes = max_passes
         self.checkpoint = checkpoint
         self.random_state = random_state
 
@@ -138,5 +152,13 @@ class KMeans(ClusterEstimator):
         labels = yield from self._fitted_labels(setup, centres)
         return Fitted({**fitted, "labels": labels}, 0, notes)
 
+    def _row_results(self, setup: Setup, model: State) -> RowResults:
+        labels = partial(_named_labels, Centres(model["centres"]))
+        return RowResults(labels, {"labels": (np.int32, None)})
+
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         return {"labels": self._labels(self._dataset(matrix), self.cluster_centers_)}
+
+
+def _named_labels(centres: Centres, block: Block) -> dict[str, Array]:
+    return {"labels": nearest_labels(centres, block)}
