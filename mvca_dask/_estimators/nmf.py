@@ -17,7 +17,7 @@ from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow, numeric
 from mvca_dask._estimators.iterative import IterativeEstimator, Setup
 from mvca_dask._estimators.nmf_iterated import Iterated
-from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.aligned import match_columns, open_aligned
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.nmf.alternating import Alternating
@@ -60,6 +60,8 @@ class NMF(IterativeEstimator):
         Stop once the objective changes by less than this share. By default 1e-6 (1e-5 for "mu")
         if the sample holds every row, and otherwise 1e-4. With 0, make `max_iter` iterations.
     max_iter : int, default 1000
+    max_passes : int, optional
+        Bounds `n_passes_`: the fit is the best that so many reads of X can give.
     checkpoint, random_state
         As in :class:`KMeans`.
 
@@ -108,6 +110,7 @@ class NMF(IterativeEstimator):
         n_init: int = 1,
         tol: float | None = None,
         max_iter: int = 1000,
+        max_passes: int | None = None,
         checkpoint: PathLike | None = None,
         random_state: Any = None,
     ) -> None:
@@ -125,6 +128,7 @@ class NMF(IterativeEstimator):
         self.n_init = n_init
         self.tol = tol
         self.max_iter = max_iter
+        self.max_passes = max_passes
         self.checkpoint = checkpoint
         self.random_state = random_state
 
@@ -201,8 +205,8 @@ class NMF(IterativeEstimator):
             raise InputError("rescale would change a fit with sum_to_one or penalties.")
         if parameters.count("component", component, 0) >= self._width:
             raise InputError(f"There is no component {component}: the model has {self._width}.")
-        curve = np.asarray(curve, dtype=np.float64)
         features = self._recipe.features
+        curve = np.asarray(match_columns(curve, features, "The curve"), dtype=np.float64)
         if features.keep is not None and curve.shape == (features.size,):
             curve = curve[features.keep]
         if curve.shape != (self.n_features_in_,) or np.isinf(curve).any():
@@ -244,7 +248,7 @@ class NMF(IterativeEstimator):
         n_rows, n_columns = matrix.shape
         weights = options.feature_weights(feature_weight, matrix)
         objective = options.objective_of(self, matrix.shape, weights)
-        prior, fixed = options.prior_of(self, W, H, n_columns)
+        prior, fixed = options.prior_of(self, W, H, matrix)
         k = min(matrix.shape) if prior is None else len(prior)
         if self.n_components is not None:
             k = parameters.count("n_components", self.n_components)
@@ -263,7 +267,7 @@ class NMF(IterativeEstimator):
             needs = replace(needs, driver=needs.driver + 2 * trail, sticky=True)
             if prior is not None and len(prior) == k:
                 start = first_model(prior, 0)
-        method = kind(objective, k, self.init, prior, fixed)
+        method = kind(objective, k, self.init, prior, fixed, schedule.max_passes is not None)
         return Setup(matrix, dataset, method, schedule, needs, start, {"H": prior, "f": weights})
 
     def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:

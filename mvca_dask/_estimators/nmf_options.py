@@ -1,7 +1,8 @@
 """From NMF's parameters to its objective and method, refusing what a solver cannot honour."""
 
+from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,18 +14,30 @@ from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import weighted
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision
-from mvca_dask._matrix.aligned import column_values, open_aligned
-from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.aligned import column_values, match_columns, open_aligned
+from mvca_dask._matrix.matrix import Matrix, recipe_of
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT, GIVEN_W, Objective
-
-if TYPE_CHECKING:
-    from mvca_dask._estimators.nmf import NMF
 
 INITS = ("nndsvd", "nndsvda", "random", "rows", "custom")
 LOSSES = ("frobenius", "kullback-leibler")
 
 
-def objective_of(model: "NMF", shape: tuple[int, int], feature_weight: Array) -> Objective:
+class Options(Protocol):
+    """NMF's parameters as the user set them, unchecked."""
+
+    solver: str
+    beta_loss: Any
+    init: str | None
+    alpha_W: float
+    alpha_H: float | str
+    l1_ratio: float
+    fixed_components: Sequence[int] | None
+    missing: str
+    negative: str
+    sum_to_one: bool
+
+
+def objective_of(model: Options, shape: tuple[int, int], feature_weight: Array) -> Objective:
     loss = model.beta_loss
     if isinstance(loss, Real) and loss in (1, 2):
         loss = LOSSES[loss == 1]
@@ -56,7 +69,7 @@ def objective_of(model: "NMF", shape: tuple[int, int], feature_weight: Array) ->
 
 
 def dataset_of(
-    model: "NMF", matrix: Matrix, sample_weight: Any, entry_weight: Any, W: Any = None, k: int = 0
+    model: Options, matrix: Matrix, sample_weight: Any, entry_weight: Any, W: Any = None, k: int = 0
 ) -> Dataset:
     given = {ENTRY_WEIGHT: (entry_weight, matrix.shape[1]), GIVEN_W: (W, k)}
     sides = {
@@ -88,7 +101,9 @@ def feature_weights(values: Any, matrix: Matrix) -> Array:
     return weights
 
 
-def prior_of(model: "NMF", W: Any, H: Any, n_columns: int) -> tuple[Array | None, tuple[int, ...]]:
+def prior_of(
+    model: Options, W: Any, H: Any, matrix: Matrix
+) -> tuple[Array | None, tuple[int, ...]]:
     """Return the given rows of H, and which of them are fixed."""
     if model.init is not None:
         parameters.choice("init", model.init, INITS)
@@ -96,7 +111,8 @@ def prior_of(model: "NMF", W: Any, H: Any, n_columns: int) -> tuple[Array | None
         raise InputError("init='custom' needs W or H, or both, in the call to fit.")
     if model.init != "custom" and (W is not None or H is not None):
         raise InputError("W and H are used only with init='custom'.")
-    prior = None if H is None else parameters.finite_rows("H", H, n_columns)
+    H = match_columns(H, recipe_of(matrix).features, "H")
+    prior = None if H is None else parameters.finite_rows("H", H, matrix.shape[1])
     if prior is not None and (prior < 0).any():
         row, column = np.argwhere(prior < 0)[0]
         raise InputError(f"H is negative at row {row}, column {column}.")

@@ -186,3 +186,28 @@ def test_rescale_refuses_a_scale_that_has_a_meaning(options):
 def test_a_solver_that_cannot_honour_an_option_names_one_that_can(options):
     with pytest.raises(md.InputError, match="solver='auto'"):
         md.NMF(3, solver="mu", **options).fit(X)
+
+
+@solvers
+@losses
+@pytest.mark.parametrize("most", [1, 2, 3, 5])
+@pytest.mark.filterwarnings("ignore:With max_passes=1")
+def test_max_passes_bounds_the_reads(solver, loss, most, monkeypatch):
+    monkeypatch.setattr("mvca_dask._estimators.nmf.SAMPLE_SIZE", 64)
+    taken = []
+
+    def read(chunk):
+        taken.append(len(chunk))
+        return chunk
+
+    # Rows that Dask keeps would be read only once.
+    monkeypatch.setattr("mvca_dask._engine.plan.CACHE_SHARE", 0)
+    rows = da.from_array(X, (50, 14)).map_blocks(read, meta=X[:0])
+    model = md.NMF(3, solver=solver, beta_loss=loss, max_passes=most, max_iter=40, random_state=0)
+    model.fit(rows, feature_weight=np.arange(14) > 0, sample_weight=WEIGHTS["sample_weight"])
+    # Opening looks at one chunk.
+    assert sum(taken[1:]) / len(X) <= model.n_passes_ <= most
+    fitted = model.transform(X) @ model.components_
+    assert fitted[:, 0].sum() == pytest.approx(X[:, 0].sum(), rel=0.1)
+    if solver == "auto":
+        assert np.linalg.norm(fitted - X) < 0.2 * np.linalg.norm(X)

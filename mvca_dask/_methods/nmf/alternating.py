@@ -27,6 +27,8 @@ class Alternating(Method):
     #: The leading rows of H as given, and those of them that are not to be learnt.
     prior: Array | None = None
     fixed: tuple[int, ...] = ()
+    #: Whether passes are limited, so that none may be made beyond those of the iterations.
+    frugal: bool = False
 
     default_tols: ClassVar[Tolerances] = Tolerances(1e-6, 1e-5, 1e-4)
 
@@ -154,7 +156,7 @@ class Alternating(Method):
         if weights is None or weights.all() or not self.free.any():
             return H
         idle = np.ix_(self.free, weights == 0)
-        if not self.objective.divergence:
+        if self.frugal or not self.objective.divergence:
             H[idle] = self.next_components(H, totals, exact=True)[idle]
             return H
         H[idle] = np.maximum(H[idle], 1e-3 * H.mean())
@@ -184,7 +186,7 @@ class Alternating(Method):
         if init != "nndsvd":
             # A multiplicative step cannot lift a zero.
             H = np.maximum(H, H.mean(axis=1, keepdims=True) * (0.1 if init == "nndsvda" else 1e-3))
-        return np.vstack([prior, H / np.where(roots > 0, roots, np.inf)])
+        return np.vstack([prior, H / np.where(roots > 0, roots, 1)])
 
     @property
     def usual_init(self) -> str:

@@ -45,6 +45,8 @@ class Multiplicative(Alternating):
         return [first_model(H, int(rng.integers(2**63))) for H in found]
 
     def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
+        if self.frugal:
+            return (yield from super().evaluate(model, phase, n_misfits))
         present = {name: array for name, array in model.items() if name not in PAST}
         totals = yield from super().evaluate(present, phase, n_misfits)
         if math.isnan(totals.objective):
@@ -62,9 +64,13 @@ class Multiplicative(Alternating):
         return totals
 
     def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
+        trail = model["trail"]
+        if trail.nbytes > max(LONG_TRAIL, 8 * context.shape[0] * self.n_components):
+            model = {**model, "base": (yield from self.gather(model)), "trail": trail[:0]}
+        return self.update(model, totals)
+
+    def update(self, model: State, totals: Totals) -> State:
         H, trail = model["H"], model["trail"]
-        if trail.nbytes > max(LONG_TRAIL, 8 * context.shape[0] * len(H)):
-            model, trail = {**model, "base": (yield from self.gather(model))}, trail[:0]
         return {
             **model,
             "H": self.next_components(H, totals, exact=False),
@@ -77,7 +83,7 @@ class Multiplicative(Alternating):
 
     def with_unweighted_columns(self, model: State, totals: Totals) -> Solver[Array]:
         weights = self.objective.feature_weight
-        if weights is not None and not weights.all():
+        if weights is not None and not weights.all() and not self.frugal:
             # The sums at hand are those of the next W.
             model = {**model, "final": np.array(True)}
             totals = yield from self.evaluate(model, "columns of weight zero")
