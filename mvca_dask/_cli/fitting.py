@@ -38,7 +38,7 @@ def fit_command(method: MethodCommand) -> click.Command:
             model = job.estimator()
             matrix = job.open()
             started = time.perf_counter()
-            model.fit(matrix, **job.fit_parameters(matrix))
+            job.fit(model, matrix)
             show_fit(model, matrix, time.perf_counter() - started)
             job.save(model, matrix)
 

@@ -17,13 +17,15 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.progress import showing
+from mvca_dask._engine.remembering import Remembered
+from mvca_dask._engine.sharing import run_job
 from mvca_dask._matrix.aligned import column_values, load_array
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._storage import exports
-from mvca_dask._storage.results import check_output
+from mvca_dask._storage.results import check_output, write_result
 from mvca_dask._storage.staging import check_apart
 
 _NAMED_STARTS = ("k-means++", "random")
@@ -59,6 +61,7 @@ class Job(ExitStack):
         self._writing = {"overwrite": options["overwrite"], "storage_options": self._storage}
         self._check_paths()
         self.enter_context(configured(options))
+        self._remembered = self.enter_context(Remembered())
 
     def estimator(self) -> Any:
         options, method = self._options, self._method
@@ -90,6 +93,16 @@ class Job(ExitStack):
                 check_shared_output(client, Location.of(self._output, self._storage))
         return self._open(recipe, options) if postponed else matrix
 
+    def fit(self, model: Any, matrix: Matrix) -> None:
+        """Fit. A last pass that is known in advance also finds the rows' results."""
+        # Here, so that `convert` loads no scikit-learn.
+        from mvca_dask._estimators.base import conclude, job_of
+
+        options, parameters = self._options, self.fit_parameters(matrix)
+        if options.get("max_passes") and (options["exports"] or not options["model_only"]):
+            parameters["remembered"] = self._remembered
+        conclude(model, matrix, run_job(job_of(model, matrix, **parameters)))
+
     def fit_parameters(self, matrix: Matrix) -> dict[str, Any]:
         parameters = flags.given(self._method.fit_parameters, self._options)
         parameters.update(self._located(_PER_ROW))
@@ -107,17 +120,19 @@ class Job(ExitStack):
         return component, column_values(path, matrix, "--rescale", self._storage)
 
     def save(self, model: Any, matrix: Matrix) -> None:
-        from mvca_dask._estimators.base import results_of  # `convert` loads no scikit-learn.
+        from mvca_dask._estimators.base import result_of, results_of
 
         options, overwrite = self._options, self._options["overwrite"]
-        weights = self._located(["entry_weight"])
+        model_only, rows = options.get("model_only"), self._remembered.rows
+        if not rows and (options["exports"] or (self._output and not model_only)):
+            rows = results_of(model, matrix, **self._located(["entry_weight"]))
         if self._output:
-            rows = {} if options.get("model_only") else {"X": matrix, **weights}
-            model.save(self._output, **rows, **self._writing)
+            result = result_of(model, {} if model_only else rows)
+            source = None if model_only else matrix
+            write_result(result, self._output, matrix=source, **self._writing)
             say(f"Wrote {Location.of(self._output)}")
         for path in options["exports"] or ():
             with showing(self._method.estimator, "writing the results"):
-                rows = results_of(model, matrix, **weights)
                 files = exports.export_rows(rows, matrix, path, overwrite=overwrite)
             for file in files:
                 say(f"Wrote {file}")

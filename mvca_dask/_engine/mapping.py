@@ -24,6 +24,8 @@ from mvca_dask._engine.session import Session
 
 #: NumPy for input that is in memory, and otherwise a lazy dask array.
 PerRow = Array | da.Array
+#: Returns the results of a range of rows without reading them, or None.
+Recall = Callable[[int, int], Array | None]
 # The result itself, and the copies made as it is joined and encoded.
 OUTPUT_COPIES = 4
 
@@ -35,12 +37,15 @@ class _Job:
     dtype: np.dtype[Any]
     task_bytes: int
     work_bytes: int
+    recall: Recall | None
 
 
 def map_span(job: _Job, batch: Batch, *inputs: Any) -> Array:
     with admitted(job.task_bytes, job.work_bytes):
-        parts = list(map(job.function, job.reader.blocks(batch, inputs)))
-        joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        joined = job.recall and job.recall(batch.first_kept, batch.first_kept + batch.n_kept)
+        if joined is None:
+            parts = list(map(job.function, job.reader.blocks(batch, inputs)))
+            joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return joined.astype(job.dtype, copy=False)
 
 
@@ -78,6 +83,7 @@ def map_rows(
     *,
     needs: Needs | None = None,
     name: str = "mvca-rows",
+    recall: Recall | None = None,
 ) -> da.Array:
     """Apply a function to every block. It returns (n, `n_columns`), or (n,) if that is None."""
     dtype = np.dtype(dtype)
@@ -86,7 +92,7 @@ def map_rows(
     reader = Reader(dataset.detached(), plan.block_rows, plan.stage_columns, temporary_directory())
     name = f"{name}-{uuid.uuid4().hex}"
     job_key = f"model-{name}"
-    job = _Job(reader, function, dtype, plan.task_bytes, plan.work_bytes)
+    job = _Job(reader, function, dtype, plan.task_bytes, plan.work_bytes, recall)
     graph = {**graph_of(dataset), job_key: DataNode(job_key, job)}
     trailing = () if n_columns is None else (n_columns,)
     batches = deal(dataset, span_bounds(dataset, plan, None), len(plan.cuts.starts))

@@ -1,14 +1,16 @@
 """Progress: a bar on a terminal, a line that updates in a notebook, and log lines elsewhere."""
 
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from time import monotonic, strftime
+from time import monotonic
 from typing import Any
 
+import rich.progress
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
@@ -20,6 +22,7 @@ REDRAW_SECONDS = 0.2
 LOG_SECONDS = 15.0
 BAR_WIDTH = 20
 
+_logger = logging.getLogger("mvca_dask.progress")
 # Two bars would overwrite each other, so only the last of these is shown.
 _under_way: list["Progress"] = []
 
@@ -107,19 +110,26 @@ def showing(name: str, phase: str) -> Iterator[None]:
         yield
 
 
-def _with_bar(title: str, share: float | None, marks: str = "█░") -> str:
-    if share is None:
-        return title
-    return f"{(marks[0] * int(BAR_WIDTH * share)).ljust(BAR_WIDTH, marks[1])} {share:4.0%} {title}"
+def _picture(title: str, share: float | None, facts: str) -> Group:
+    columns = rich.progress.BarColumn(BAR_WIDTH), rich.progress.TaskProgressColumn()
+    line = rich.progress.Progress(*(() if share is None else columns), "{task.description}")
+    line.add_task(title, total=1, completed=share or 0)  # type: ignore[arg-type]
+    return Group(line.get_renderable(), Text(facts, style="dim"))
 
 
 class _Log:
+    """Lines for the program's own handlers if it logs at this level, and else for stderr."""
+
     def __init__(self, console: Console) -> None:
-        self._file = console.file
+        self._logger = _logger
+        if not _logger.isEnabledFor(logging.INFO):
+            handler = logging.StreamHandler(console.file)
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+            self._logger = logging.Logger(_logger.name)
+            self._logger.addHandler(handler)
 
     def show(self, title: str, share: float | None, facts: str) -> None:
-        done = "" if share is None else f"{share:.0%}, "
-        print(f"{strftime('%H:%M:%S')} {title}: {done}{facts}", file=self._file, flush=True)
+        self._logger.info("%s: %s%s", title, "" if share is None else f"{share:.0%}, ", facts)
 
     def close(self) -> None:
         """The lines stay."""
@@ -127,7 +137,6 @@ class _Log:
 
 class _Terminal:
     def __init__(self, console: Console) -> None:
-        self._marks = "#-" if console.options.ascii_only else "█░"
         # Rich would send standard output to the terminal, even if it was meant for a file.
         redirect = sys.stdout.isatty()
         self._live = Live(
@@ -136,21 +145,25 @@ class _Terminal:
 
     def show(self, title: str, share: float | None, facts: str) -> None:
         self._live.start()
-        lines = Text(_with_bar(title, share, self._marks)), Text(facts, style="dim")
-        self._live.update(Group(*lines), refresh=True)
+        self._live.update(_picture(title, share, facts), refresh=True)
 
     def close(self) -> None:
         self._live.stop()
 
 
 class _Cell:
+    """rich's live display would need ipywidgets."""
+
     def __init__(self, _: Console) -> None:
         self._handle: Any = None
 
     def show(self, title: str, share: float | None, facts: str) -> None:
         from IPython.display import display
 
-        content = {"text/plain": f"{_with_bar(title, share)}\n{facts}"}
+        console = Console(force_jupyter=False, force_terminal=True, color_system="standard")
+        with console.capture() as capture:
+            console.print(_picture(title, share, facts))
+        content = {"text/plain": capture.get()}
         if self._handle is None:
             self._handle = display(content, raw=True, display_id=True)
         else:

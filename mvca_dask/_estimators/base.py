@@ -30,7 +30,7 @@ from mvca_dask._matrix.matrix import Matrix, recipe_of, selection_of
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._methods import linear
-from mvca_dask._storage.results import Result
+from mvca_dask._storage.results import Result, check_output, write_result
 
 __all__ = ["Estimator", "PathLike", "PerRow"]
 
@@ -84,18 +84,15 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         if X is None and transform_params:
             raise InputError(f"{', '.join(transform_params)} has no meaning without X.")
         matrix = None if X is None else self._matrix_like_fit(X)
-
-        def result() -> Result:
-            return Result(
-                *saving.identity_of(self),
-                self._saved_arrays(),
-                {name: getattr(self, f"{name}_") for name in self._VALUES}
-                | {"n_passes": self.n_passes_, "warnings": self.warnings_},
-                self._recipe,
-                {} if matrix is None else self._results_for(matrix, **transform_params),
-            )
-
-        saving.save(result, path, matrix, overwrite, storage_options)
+        check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
+        rows = {} if matrix is None else self._results_for(matrix, **transform_params)
+        write_result(
+            result_of(self, rows),
+            path,
+            matrix=matrix,
+            overwrite=overwrite,
+            storage_options=storage_options,
+        )
 
     def export(
         self, path: PathLike, X: Any, *, overwrite: bool = False, **transform_params: Any
@@ -234,6 +231,12 @@ def conclude(model: Estimator, matrix: Matrix, fitted: Fitted) -> None:
     model._become(recipe_of(matrix), fitted.values, fitted.n_passes, notes)
     for note in fitted.notes:
         warnings.warn(note, stacklevel=4)
+
+
+def result_of(model: Estimator, rows: dict[str, PerRow]) -> Result:
+    """Return a model as it is saved."""
+    values = {name: getattr(model, f"{name}_") for name in (*model._VALUES, "n_passes", "warnings")}
+    return Result(*saving.identity_of(model), model._saved_arrays(), values, model._recipe, rows)
 
 
 def restore(model: Estimator, result: Result) -> None:

@@ -1,19 +1,19 @@
 """What the estimators that iterate share: planning a fit, running it, and its common results."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.block import State
 from mvca_dask._core.combining import counted
 from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.reduction import Context, Needs, Solver
 from mvca_dask._core.settings import memory_budget, temporary_directory
 from mvca_dask._engine.dataset import Dataset
+from mvca_dask._engine.remembering import Remembered, RowResults
 from mvca_dask._engine.sharing import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, NotConverged
@@ -25,20 +25,10 @@ from mvca_dask._solvers.method import Method, Totals
 from mvca_dask._solvers.schedule import Schedule
 from mvca_dask._solvers.spilled import PIECE_BYTES
 
+__all__ = ["IterativeEstimator", "RowResults", "Setup", "finished", "setup_of"]
+
 # A sample on disk is worth having if it is this many times the one in memory.
 LEAST_SPILL = 2
-
-
-@dataclass(frozen=True)
-class RowResults:
-    """A model's results for a block's rows, and each one's type and width, if it has columns."""
-
-    function: Callable[[Block], dict[str, Array]]
-    kinds: Mapping[str, tuple[DTypeLike, int | None]]
-
-
-#: Stores the results for every row, in one pass.
-RowsWriter = Callable[[RowResults], Solver[Any]]
 
 
 @dataclass(frozen=True)
@@ -93,18 +83,20 @@ class IterativeEstimator(Estimator):
         return None
 
     def _job(
-        self, matrix: Matrix, *, write: RowsWriter | None = None, **fit_params: Any
+        self, matrix: Matrix, *, remembered: Remembered | None = None, **fit_params: Any
     ) -> Job[Fitted]:
         setup = setup_of(self, matrix, **fit_params)
         rng = np.random.default_rng(parameters.seed_from(self.random_state))
         checkpoint = checkpoint_of(self, **setup.fit_arrays)
 
         def last_pass(model: State) -> Solver[None]:
-            if write is not None and (results := self._row_results(setup, model)) is not None:
-                yield from write(results)
+            if remembered is not None and (results := self._row_results(setup, model)):
+                needs = replace(setup.needs, driver=0, summary=0)
+                yield from remembered.write(setup.dataset, needs, results)
 
         def solver() -> Solver[Fitted]:
-            context = replace(setup.context, checkpoint=checkpoint, last_pass=write and last_pass)
+            offer = None if remembered is None else last_pass
+            context = replace(setup.context, checkpoint=checkpoint, last_pass=offer)
             fit = fitting.fit(context, setup.method, setup.schedule, rng, setup.start)
             with checkpoint or nullcontext():
                 run, n_passes = yield from counted(fit, matrix.shape[0])

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from mvca_dask._core.errors import InputError
@@ -11,7 +10,6 @@ from mvca_dask._engine.progress import showing
 from mvca_dask._estimators import parameters
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._storage.checkpoint import Checkpoint
-from mvca_dask._storage.results import Result, check_output, write_result
 
 PathLike = str | os.PathLike[str]
 # What a loaded model would do in its own way, whatever the saved subclass did.
@@ -28,20 +26,6 @@ def identity_of(estimator: Any) -> tuple[str, dict[str, Any]]:
                 f"{ours.__name__}. Pickle the estimator instead."
             )
     return ours.__name__, {n: parameters.plain(v) for n, v in _parameters_of(estimator).items()}
-
-
-def save(
-    result: Callable[[], Result],
-    path: PathLike,
-    matrix: Matrix | None,
-    overwrite: bool,
-    storage_options: Mapping[str, Any] | None,
-) -> None:
-    """Write a result, which is not made unless it may be written."""
-    check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
-    write_result(
-        result(), path, matrix=matrix, overwrite=overwrite, storage_options=storage_options
-    )
 
 
 def export(

@@ -1,5 +1,6 @@
 """What a fit shows. Each fit here is endless, and is stopped once it has shown what is awaited."""
 
+import logging
 import os
 import re
 import sys
@@ -20,6 +21,7 @@ from tests.faults.harness import FITS
 
 TITLE = r"FuzzyCMeans: iteration \d+"
 FACTS = r"[\d,]+ rows/s, \d+:\d\d:\d\d left in this pass, objective (?P<objective>[\d.e+]+)"
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 HIDE_CURSOR, SHOW_CURSOR, ERASE_LINE = "\x1b[?25l", "\x1b[?25h", "\x1b[2K"
 
 
@@ -58,6 +60,7 @@ def fit_until(store, monkeypatch):  # noqa: F811
 def terminal(monkeypatch, encoding):
     """Make standard error a terminal, and gather the bytes that it is sent."""
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setenv("COLUMNS", "100")
     master, slave = os.openpty()
     screen = bytearray()
@@ -75,14 +78,16 @@ def terminal(monkeypatch, encoding):
     reader.join()
 
 
-@pytest.mark.parametrize(("encoding", "bar"), [("utf-8", "[█░]{20}"), ("ascii", "[#-]{20}")])
+@pytest.mark.parametrize(("encoding", "bar"), [("utf-8", "[━╸╺]{20}"), ("ascii", "[- ]{20}")])
 def test_a_terminal_gets_a_bar_that_is_then_erased(
     encoding, bar, fit_until, scheduler, monkeypatch, capsys
 ):
-    wanted = re.compile(rf"{bar} +\d+% {TITLE}\s+(\x1b\[2m)?{FACTS}")
+    wanted = re.compile(rf"{bar} +\d+% {TITLE}\s+{FACTS}")
     with terminal(monkeypatch, encoding) as screen:
-        objectives = fit_until(lambda: wanted.search(screen.decode(errors="ignore")))
-    shown = screen.decode()
+        objectives = fit_until(
+            lambda: wanted.search(COLOUR.sub("", screen.decode(errors="ignore")))
+        )
+    shown = COLOUR.sub("", screen.decode())
     assert wanted.search(shown)["objective"] in objectives
     assert shown.rindex(SHOW_CURSOR) > shown.rindex(HIDE_CURSOR)
     assert shown.endswith(ERASE_LINE)
@@ -99,6 +104,13 @@ def test_a_batch_job_gets_plain_lines(fit_until, scheduler, tmp_path, monkeypatc
     assert "mvca-progress" not in [thread.name for thread in threading.enumerate()]
 
 
+def test_a_program_that_logs_gets_the_lines_itself(fit_until, caplog, capsys):
+    with caplog.at_level(logging.INFO, "mvca_dask"):
+        fit_until(lambda: any(re.match(TITLE, line) for line in caplog.messages))
+    assert {record.name for record in caplog.records} == {"mvca_dask.progress"}
+    assert capsys.readouterr() == ("", "")
+
+
 def test_a_notebook_gets_one_output_that_updates_and_is_then_emptied(store, two_workers):  # noqa: F811
     address = two_workers.scheduler_address
     fit = f"md.FuzzyCMeans(4, m=1.5, init=START, tol=0, max_iter=10**9).fit({str(store)!r})"
@@ -106,7 +118,7 @@ def test_a_notebook_gets_one_output_that_updates_and_is_then_emptied(store, two_
         f"import mvca_dask as md, numpy as np; START = np.eye(4, 12); {fit}",
         f"from distributed import Client; client = Client({address!r}); {fit}",
     ]
-    wanted = re.compile(rf"[█░]{{20}} +\d+% {TITLE}\n{FACTS}")
+    wanted = re.compile(rf"[━╸╺ ]{{20}} +\d+% {TITLE}\s+{FACTS}")
     with run_kernel() as kernel:
         for cell in cells:
             kinds, texts = [], []
@@ -114,7 +126,8 @@ def test_a_notebook_gets_one_output_that_updates_and_is_then_emptied(store, two_
             def watch(message, kinds=kinds, texts=texts):
                 if message["msg_type"] in ("display_data", "update_display_data", "stream"):
                     kinds.append(message["msg_type"])
-                    texts.append(message["content"].get("data", {}).get("text/plain", ""))
+                    text = message["content"].get("data", {}).get("text/plain", "")
+                    texts.append(COLOUR.sub("", text))
                     if wanted.match(texts[-1]) and sum(bool(wanted.match(t)) for t in texts) == 2:
                         kernel.parent.interrupt_kernel()
 

@@ -1,0 +1,23 @@
+"""All that a solver needs in place of the engine."""
+
+from functools import reduce
+
+from mvca_dask._core.block import Block
+
+
+class Plain:
+    """Makes a pass over an array in blocks of `step` rows, and counts the rows that it reads."""
+
+    def __init__(self, X, step, weights=None):
+        self.whole, self.step, self.n_read = Block(X, weights=weights), step, 0
+
+    def __call__(self, wanted):
+        pieces = wanted.items
+        if pieces is None:
+            whole = self.whole if wanted.sample is None else wanted.sample
+            rows = wanted.rows or range(len(whole))
+            self.n_read += len(rows) * wanted.reads
+            starts = range(rows.start, rows.stop, self.step)
+            pieces = (whole.take(slice(at, min(at + self.step, rows.stop))) for at in starts)
+        summary = reduce(wanted.merge, map(wanted.summarise, pieces))
+        return summary if wanted.finish is None else wanted.finish(summary)

@@ -1,0 +1,62 @@
+"""The iterative fit, on a method small enough to check by hand, and with no engine."""
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+
+from mvca_dask._core.combining import drive
+from mvca_dask._core.reduction import Context
+from mvca_dask._solvers.fitting import fit
+from mvca_dask._solvers.method import Method, Totals
+from mvca_dask._solvers.schedule import Schedule
+from tests.looping import Plain
+
+X = np.random.default_rng(0).exponential(size=(4000, 3))
+
+
+class Median(Method):
+    repairs = False
+
+    def starts(self, sample, rng, count):
+        return [{"centre": row + 0.1} for row in rng.choice(sample.rows, count)]
+
+    def summarise(self, model, block, costs=None):
+        distances = np.linalg.norm(block.rows - model["centre"], axis=1)
+        pull = block.counts / distances
+        return Totals(block.counts @ distances, {"pull": pull.sum(), "rows": pull @ block.rows})
+
+    def update(self, model, totals):
+        return {"centre": totals.sums["rows"] / totals.sums["pull"]}
+
+
+def objective(centre):
+    return np.linalg.norm(X - centre, axis=1).sum()
+
+
+def fitted(step=700, **changes):
+    schedule = Schedule(**{"n_init": 2, "tol": 1e-14, "max_iter": 99, "sample_size": 200} | changes)
+    loop = Plain(X, step)
+    run = drive(fit(Context(X.shape), Median(), schedule, np.random.default_rng(0)), loop)
+    return run, loop.n_read / len(X)
+
+
+def test_a_fit_reaches_the_optimum_under_any_blocks():
+    run, _ = fitted()
+    assert run.converged
+    best = minimize(lambda centre: objective(centre) / len(X), np.ones(3), tol=1e-9)
+    np.testing.assert_allclose(run.model["centre"], best.x, atol=1e-5)
+    np.testing.assert_allclose(fitted(step=333)[0].history[:5], run.history[:5], rtol=1e-12)
+
+
+@pytest.mark.parametrize("most", [1, 2, 3, 5])
+def test_max_passes_bounds_the_reads(most):
+    run, n_passes = fitted(max_passes=most)
+    assert (n_passes, run.estimated) == (most, most == 1)
+    exact = objective(run.model["centre"])
+    assert run.totals.objective == pytest.approx(exact, rel=0.1 if run.estimated else 1e-12)
+
+
+def test_a_sample_on_disk_brings_the_first_model_closer_in_no_more_reads():
+    (small, _), (large, n_passes) = fitted(max_passes=2), fitted(max_passes=2, n_spilled=2000)
+    assert n_passes == 2
+    assert large.totals.objective < small.totals.objective
