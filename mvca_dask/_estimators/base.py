@@ -47,6 +47,8 @@ class Fitted:
     values: Mapping[str, Any]
     n_passes: int
     notes: Sequence[Warning] = ()
+    #: Turns results that the last pass found for the rows into those of the finished model.
+    arrange: Callable[[PerRow], PerRow] | None = None
 
 
 class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[misc]

@@ -41,7 +41,8 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
         dataset = self._dataset(self._matrix_like_fit(X), sample_weight)
         method = self._method(self._width, "random", dataset.selection.shape)
         model = {"centres": self.cluster_centers_}
-        return -self._totals(dataset, method, model, _needs(*self.cluster_centers_.shape)).objective
+        needs = self._needs(*self.cluster_centers_.shape)
+        return -self._totals(dataset, method, model, needs).objective
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -87,8 +88,8 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
             sample_size = max(SAMPLE_SIZE, self._rows_wanted(method, dataset))
         else:
             sample_size = parameters.count("sample_size", self.sample_size)
-        schedule = self._schedule(dataset, k, sample_size)
-        return Setup(matrix, dataset, method, schedule, _needs(k, n_columns), start)
+        schedule = self._schedule(dataset, k, sample_size, repairs=method.repairs)
+        return Setup(matrix, dataset, method, schedule, self._needs(k, n_columns), start)
 
     def _fitted_labels(self, setup: Setup, centres: Array) -> Solver[PerRow]:
         """Label the rows, which never counts as a pass."""
@@ -100,16 +101,15 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
 
     def _labels(self, dataset: Dataset, centres: Array) -> PerRow:
         label = partial(nearest_labels, Centres(centres))
-        needs = replace(_needs(*centres.shape), driver=0, summary=0)
+        needs = replace(self._needs(*centres.shape), driver=0, summary=0)
         return self._per_row(dataset, label, None, np.int32, needs)
 
-
-def _needs(k: int, n_columns: int) -> Needs:
-    centres = 8 * k * n_columns
-    return Needs(
-        task=SCRATCH_BYTES // 2 + 5 * centres + 56 * n_columns,
-        summary=centres,
-        row=48,
-        driver=8 * centres,
-        advice=f"The {k}×{n_columns} centres are held several times over; try fewer clusters.",
-    )
+    def _needs(self, k: int, n_columns: int) -> Needs:
+        centres = 8 * k * n_columns
+        return Needs(
+            task=SCRATCH_BYTES // 2 + 5 * centres + 56 * n_columns,
+            summary=centres,
+            row=48,
+            driver=8 * centres,
+            advice=f"The {k}×{n_columns} centres are held several times over; try fewer clusters.",
+        )

@@ -29,6 +29,7 @@ __all__ = ["IterativeEstimator", "RowResults", "Setup", "finished", "setup_of"]
 
 # A sample on disk is worth having if it is this many times the one in memory.
 LEAST_SPILL = 2
+SPARSE_SAMPLE_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Setup:
     @property
     def sample_bytes(self) -> int:
         rows = min(self.schedule.sample_size, self.matrix.shape[0]) * (self.start is None)
-        return int(rows * _sample_row_bytes(self.dataset, self.method.repairs))
+        return int(rows * self.schedule.row_bytes)
 
     @property
     def total_needs(self) -> Needs:
@@ -65,7 +66,7 @@ class Setup:
         if self.method.repairs:
             driver = needs.driver + self.sample_bytes
         else:
-            driver = max(needs.driver, self.sample_bytes + 2 * needs.summary)
+            driver = max(needs.driver, self.sample_bytes)
         return replace(needs, driver=driver + others * _start_bytes(self))
 
 
@@ -100,15 +101,23 @@ class IterativeEstimator(Estimator):
             fit = fitting.fit(context, setup.method, setup.schedule, rng, setup.start)
             with checkpoint or nullcontext():
                 run, n_passes = yield from counted(fit, matrix.shape[0])
-            return (yield from finished(self, setup, run, n_passes))
+            fitted = yield from finished(self, setup, run, n_passes)
+            if remembered is not None and fitted.arrange is not None:
+                remembered.rows = {n: fitted.arrange(rows) for n, rows in remembered.rows.items()}
+            return fitted
 
         return Job(type(self).__name__, setup.dataset, setup.total_needs, solver())
 
     def _schedule(
-        self, dataset: Dataset, k: int, sample_size: int, *, repairs: bool = True
+        self, dataset: Dataset, k: int, sample_size: int, *, repairs: bool = True, extra: float = 0
     ) -> Schedule:
-        """Check the common parameters. The sample may take a quarter of the driver's budget."""
-        affordable = memory_budget() / 4 // _sample_row_bytes(dataset, repairs)
+        """Check the common parameters. The sample may take a quarter of the driver's budget.
+
+        `extra` is the bytes that the method holds for each row of the sample.
+        """
+        # The sample, the parts that it is joined from or a scaled copy, and one for repairs.
+        row_bytes = (2 + repairs) * dataset.row_bytes + 128 + extra
+        affordable = memory_budget() / 4 // row_bytes
         most = getattr(self, "max_passes", None)
         # Resuming takes one pass to know the data and one to go on from the saved model.
         least = 1 if self.checkpoint is None else 2
@@ -119,6 +128,7 @@ class IterativeEstimator(Estimator):
             int(max(min(sample_size, affordable), (4 if repairs else 2) * k)),
             max_passes=None if most is None else parameters.count("max_passes", most, least),
             n_wanted=sample_size,
+            row_bytes=row_bytes,
         )
 
     def _totals(self, dataset: Dataset, method: Method, model: State, needs: Needs) -> Totals:
@@ -143,9 +153,9 @@ def _start_bytes(setup: Setup) -> int:
     return setup.needs.driver + setup.needs.task + setup.sample_bytes + 1
 
 
-def _sample_row_bytes(dataset: Dataset, repairs: bool) -> float:
-    # The sample, the parts that it is joined from or a scaled copy, and one enlarged for repairs.
-    return (2 + repairs) * dataset.row_bytes + 128
+def cheap_rows(dataset: Dataset) -> int:
+    """Return how many sparse rows are worth sampling: short ones cost little, and say little."""
+    return int(SPARSE_SAMPLE_BYTES // dataset.row_bytes) * dataset.selection.source.sparse
 
 
 def finished(model: IterativeEstimator, setup: Setup, run: Run, n_passes: int) -> Solver[Fitted]:
@@ -168,5 +178,5 @@ def finished(model: IterativeEstimator, setup: Setup, run: Run, n_passes: int) -
             )
         )
     history = {"history": np.array(run.history), "n_iter": len(run.history)}
-    values = {**own.values, **history, "converged": bool(run.converged)}
-    return Fitted(values, n_passes + own.n_passes, notes)
+    values = {**history, "converged": bool(run.converged), **own.values}
+    return Fitted(values, n_passes + own.n_passes, notes, own.arrange)

@@ -8,15 +8,15 @@ import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import FitWarning
-from mvca_dask._core.reduction import Solver
+from mvca_dask._core.reduction import Needs, Solver
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow
 from mvca_dask._estimators.clustering import ClusterEstimator
-from mvca_dask._estimators.iterative import RowResults, Setup
-from mvca_dask._kernels.tiles import unit_rows
+from mvca_dask._estimators.iterative import RowResults, Setup, cheap_rows
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._methods.cluster.centres import CentreMethod
+from mvca_dask._methods.cluster.centres import MANY_VALUES, CentreMethod
 from mvca_dask._methods.cluster.kmeans import (
     KMeansMethod,
     distances_to,
@@ -25,8 +25,6 @@ from mvca_dask._methods.cluster.kmeans import (
 )
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
-
-SPARSE_SAMPLE_BYTES = 2**25
 
 
 class KMeans(ClusterEstimator):
@@ -124,9 +122,16 @@ class KMeans(ClusterEstimator):
     def _rows_wanted(self, method: CentreMethod, dataset: Dataset) -> int:
         if method.seeding != "growth":
             return super()._rows_wanted(method, dataset)
-        # Short sparse rows are cheap, and the few long ones among them own clusters.
-        by_bytes = SPARSE_SAMPLE_BYTES // dataset.row_bytes * dataset.selection.source.sparse
-        return max(256 * method.n_clusters, int(by_bytes))
+        return max(256 * method.n_clusters, cheap_rows(dataset))
+
+    def _needs(self, k: int, n_columns: int) -> Needs:
+        usual = super()._needs(k, n_columns)
+        if usual.summary <= MANY_VALUES * 8:
+            return usual
+        # A block's sums are no larger than its rows, and the threads share the packed centres.
+        shared = 15 * usual.summary // 8
+        task, row = SCRATCH_BYTES + 56 * n_columns + 64 * k, usual.row + 16 * n_columns
+        return replace(usual, task=task, row=row, driver=shared, shared=shared)
 
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
         dataset = super()._dataset(matrix, sample_weight)

@@ -9,22 +9,25 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.combining import counted
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import nmf_options as options
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow, numeric
-from mvca_dask._estimators.iterative import IterativeEstimator, Setup
+from mvca_dask._estimators.iterative import IterativeEstimator, RowResults, Setup, cheap_rows
 from mvca_dask._estimators.nmf_iterated import Iterated
 from mvca_dask._matrix.aligned import match_columns, open_aligned
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.nmf.alternating import Alternating
-from mvca_dask._methods.nmf.multiplicative import LONG_TRAIL, Multiplicative, first_model
+from mvca_dask._methods.nmf.multiplicative import Multiplicative, first_model
+from mvca_dask._methods.nmf.objective import Objective
 from mvca_dask._solvers.iteration import Run
 
 SAMPLE_SIZE = 2**14
+LARGE_BYTES = 2**24
 
 
 class NMF(IterativeEstimator):
@@ -245,7 +248,7 @@ class NMF(IterativeEstimator):
         feature_weight: Any = None,
         entry_weight: Any = None,
     ) -> Setup:
-        n_rows, n_columns = matrix.shape
+        n_rows = matrix.shape[0]
         weights = options.feature_weights(feature_weight, matrix)
         objective = options.objective_of(self, matrix.shape, weights)
         prior, fixed = options.prior_of(self, W, H, matrix)
@@ -259,15 +262,20 @@ class NMF(IterativeEstimator):
         if k - len(fixed) > min(matrix.shape):
             parameters.count_or_share(k, matrix.shape)
         dataset = options.dataset_of(self, matrix, sample_weight, entry_weight, W, k)
-        schedule = self._schedule(dataset, k, SAMPLE_SIZE)
         needs, start = options.needs_of(k, objective, dataset), None
         kind = Multiplicative if self.solver == "mu" else Alternating
+        method = kind(objective, k, self.init, prior, fixed, self.max_passes is not None)
+        sparse, extra = dataset.selection.source.sparse, 0.0
+        if method.works_at_hand(sparse, objective.gaps or entry_weight is not None):
+            extra = 12 * k + 12 * dataset.selection.source.entries_per_row * (not sparse)
+        schedule = self._schedule(dataset, k, max(SAMPLE_SIZE, cheap_rows(dataset)), extra=extra)
+        if n_rows > SAMPLE_SIZE or dataset.row_bytes * n_rows > LARGE_BYTES:
+            tols = method.default_tols
+            method = replace(method, default_tols=tols._replace(whole=tols.sample))
         if kind is Multiplicative:
-            trail = 8 * k * min(schedule.max_iter * n_columns, max(n_rows, LONG_TRAIL // (8 * k)))
-            needs = replace(needs, driver=needs.driver + 2 * trail, sticky=True)
+            needs = options.with_trail(needs, k, matrix.shape, schedule.max_iter)
             if prior is not None and len(prior) == k:
                 start = first_model(prior, 0)
-        method = kind(objective, k, self.init, prior, fixed, schedule.max_passes is not None)
         return Setup(matrix, dataset, method, schedule, needs, start, {"H": prior, "f": weights})
 
     def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
@@ -276,11 +284,11 @@ class NMF(IterativeEstimator):
         objective = method.objective
         refit = method.with_unweighted_columns(run.model, run.totals)
         H, n_passes = yield from counted(refit, setup.matrix.shape[0])
-        lengths = np.linalg.norm(H, axis=1)
-        order, factors = np.arange(len(H)), np.ones(len(H))
-        if self.init != "custom" and not objective.penalised:
-            order = np.argsort(-usage * lengths**2, kind="stable")
-            factors = np.where((lengths > 0) & (not objective.sum_to_one), lengths, 1)
+        order, factors = self._arrangement(H, usage, objective)
+
+        def arrange(W: PerRow) -> PerRow:
+            return (W * factors.astype(W.dtype))[:, order]
+
         weights = objective.feature_weight
         fitted: dict[str, Any] = {
             "components": (H / factors[:, None])[order],
@@ -297,15 +305,37 @@ class NMF(IterativeEstimator):
                     setup.dataset, replay, len(H), needs=replace(setup.needs, driver=0)
                 )
             if self.init != "custom":
-                W = (W * factors.astype(W.dtype))[:, order]
+                W = arrange(W)
             W = W.astype(setup.matrix.dtype, copy=False)
             fitted["iterated"] = Iterated.of(W, setup.matrix, setup.dataset)
         notes: list[Warning] = []
-        if n_idle := np.count_nonzero((usage * lengths == 0) & method.free):
+        if n_idle := np.count_nonzero((usage * H.any(axis=1) == 0) & method.free):
             notes.append(
                 FitWarning(f"{n_idle} of the {len(H)} components are zero, or are used by no row.")
             )
-        return Fitted(fitted, n_passes, notes)
+        if run.totals.sums.get("unexplained"):
+            fitted["converged"] = False
+            notes.append(
+                FitWarning(
+                    "Some counts lie where every component is zero, so the divergence is infinite "
+                    "and reconstruction_err_ understates it. Give H no column of zeros."
+                )
+            )
+        return Fitted(fitted, n_passes, notes, arrange)
+
+    def _row_results(self, setup: Setup, model: State) -> RowResults | None:
+        method, H = setup.method, model["H"]
+        if not isinstance(method, Alternating) or isinstance(method, Multiplicative):
+            return None
+        return RowResults(partial(_named_scores, method, H), {"scores": (setup.matrix.dtype, len(H))})
+
+    def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
+        """Return the order of the components, and what each is divided by."""
+        lengths = np.linalg.norm(H, axis=1)
+        if self.init == "custom" or objective.penalised:
+            return np.arange(len(H)), np.ones(len(H))
+        order = np.argsort(-usage * lengths**2, kind="stable")
+        return order, np.where((lengths > 0) & (not objective.sum_to_one), lengths, 1)
 
     def _become(
         self, recipe: Any, fitted: Mapping[str, Any], n_passes: int, notes: list[str]
@@ -334,3 +364,7 @@ class NMF(IterativeEstimator):
         if iterated is not None and iterated.belongs_to(matrix, dataset):
             return {"scores": iterated.W}
         return {"scores": self._solved(matrix, entry_weight)}
+
+
+def _named_scores(method: Alternating, H: Array, block: Block) -> dict[str, Array]:
+    return {"scores": method.scores(H, block)}

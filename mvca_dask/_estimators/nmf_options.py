@@ -1,6 +1,7 @@
 """From NMF's parameters to its objective and method, refusing what a solver cannot honour."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from mvca_dask._estimators.base import weighted
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision
 from mvca_dask._matrix.aligned import column_values, match_columns, open_aligned
 from mvca_dask._matrix.matrix import Matrix, recipe_of
+from mvca_dask._methods.nmf.multiplicative import LONG_TRAIL
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT, GIVEN_W, Objective
 
 INITS = ("nndsvd", "nndsvda", "random", "rows", "custom")
@@ -142,3 +144,15 @@ def needs_of(k: int, objective: Objective, dataset: Dataset) -> Needs:
         driver=8 * components + 2 * summary,
         advice=advice,
     )
+
+
+def with_trail(needs: Needs, k: int, shape: tuple[int, int], max_iter: int) -> Needs:
+    """Add what multiplicative updates keep: every H so far, or W itself where that is less."""
+    trail = 8 * k * min(max_iter * shape[1], max(shape[0], LONG_TRAIL // (8 * k)))
+    advice = needs.advice
+    if 2 * trail > needs.driver:
+        advice = (
+            f"solver='mu' keeps the components of all max_iter={max_iter} iterations. Lower "
+            "max_iter, or use solver='auto'."
+        )
+    return replace(needs, driver=needs.driver + 2 * trail, sticky=True, advice=advice)

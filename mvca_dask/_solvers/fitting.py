@@ -83,7 +83,8 @@ def _first_run(
 
 def checked(loop: Loop, schedule: Schedule, sample: Sample, best: Rehearsal) -> Solver[Run]:
     """Return a rehearsed model with its totals on all the rows, repaired if they call for it."""
-    method, model = loop.method, best.model
+    method = loop.method
+    model = best.model if sample.whole else method.generalise(best.model, sample.block)
     if sample.whole and not (_starts_over(method, schedule, sample) and loop.allowance.left):
         assert best.run is not None
         return best.run
@@ -101,7 +102,7 @@ def checked(loop: Loop, schedule: Schedule, sample: Sample, best: Rehearsal) -> 
     run = Run(model, (yield from method.evaluate(model, "checking the sample's model", n_misfits)))
     better = yield from repaired(method, schedule, sample, run, loop.allowance.left > 1)
     if better is not None:
-        trial = yield from loop.begin(better, offer=False)
+        trial = yield from loop.begin(method.generalise(better, sample.block), offer=False)
         return trial if trial.totals.objective < run.totals.objective else run
     return run
 

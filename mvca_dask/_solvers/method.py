@@ -1,6 +1,8 @@
 """What an iterative method must say: how to start, summarise a block, and update its model."""
 
+import operator
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -28,10 +30,17 @@ class Totals:
     misfits: Misfits | None = None
 
     def __add__(self, other: "Totals") -> "Totals":
+        return self._joined(other, operator.add)
+
+    def absorb(self, other: "Totals") -> "Totals":
+        """Add into these totals' own arrays."""
+        return self._joined(other, operator.iadd)
+
+    def _joined(self, other: "Totals", add: Callable[[Any, Any], Any]) -> "Totals":
+        both = self.sums.keys() & other.sums.keys()
         return Totals(
             self.objective + other.objective,
-            self.sums
-            | {name: self.sums.get(name, 0) + value for name, value in other.sums.items()},
+            self.sums | other.sums | {name: add(self.sums[name], other.sums[name]) for name in both},
             max(self.change, other.change),
             self.floor + other.floor,
             self.weight + other.weight,
@@ -44,7 +53,7 @@ class Method(ABC):
 
     #: Whether a model that has converged on a sample is a good start for all the rows.
     learns_from_sample: ClassVar[bool] = True
-    default_tols: ClassVar[Tolerances] = Tolerances(1e-7, 1e-5, 1e-4)
+    default_tols: Tolerances = Tolerances(1e-7, 1e-5, 1e-4)
 
     @property
     def repairs(self) -> bool:
@@ -57,7 +66,7 @@ class Method(ABC):
 
     @abstractmethod
     def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
-        """Summarise a block. If `costs` is given, also fill it with each row's own cost."""
+        """Summarise a block in new arrays. If `costs` is given, fill it with each row's own."""
 
     @abstractmethod
     def update(self, model: State, totals: Totals) -> State:
@@ -80,6 +89,10 @@ class Method(ABC):
         """
         return immediately((model, [], False))
 
+    def generalise(self, model: State, sample: Block) -> State:
+        """Return a sample's model as it is to be tried on the rows that the sample lacks."""
+        return model
+
     def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
         """Like `update`, where the totals are those of all the rows."""
         return immediately(self.update(model, totals))
@@ -95,7 +108,7 @@ class Method(ABC):
     def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
         """Make one pass."""
         summarise = partial(summarise_block, self, model, n_misfits)
-        totals: Totals = yield Reduction(summarise, phase=phase)
+        totals: Totals = yield Reduction(summarise, absorb=Totals.absorb, phase=phase)
         if totals.weight == 0:
             raise no_weight()
         return totals

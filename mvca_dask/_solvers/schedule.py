@@ -35,6 +35,8 @@ class Schedule:
     #: The rows that the sample would have in any budget, and those of one on disk, if any.
     n_wanted: int = 0
     n_spilled: int = 0
+    #: What a row of the sample takes, with the copies that are made of it.
+    row_bytes: float = 0.0
 
     def on_sample(self, defaults: Tolerances, whole: bool) -> Stopping:
         if whole:

@@ -17,7 +17,7 @@ N_ROWS = 40_000
 
 @pytest.fixture
 def rows(tmp_path):
-    rows = mixtures(N_ROWS, 12, 5)
+    rows = mixtures(N_ROWS, 12, 5)[0]
     zarr.create_array(tmp_path / "x.zarr", data=rows, chunks=(3000, 12))
     np.save(tmp_path / "mask.npy", np.arange(N_ROWS) % 11 > 0)
     with dask.config.set({"temporary-directory": str(tmp_path / "scratch")}):

@@ -149,7 +149,7 @@ def test_a_fit_runs_over_tls(shipped, tls_cluster):
 @pytest.mark.parametrize("version", ["99.0", None])
 def test_a_worker_with_another_version_or_none_is_named(version):
     def pretend():
-        sys.modules["mvca_dask"] = version and types.SimpleNamespace(__version__=version)
+        sys.modules["mvca_dask._version"] = version and types.SimpleNamespace(__version__=version)
 
     with md.start_cluster(workers=1) as client:
         client.run(pretend)

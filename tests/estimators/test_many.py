@@ -10,7 +10,7 @@ from tests.estimators.simulated import essence, every_estimator, mixtures, store
 
 
 def test_each_is_the_model_that_it_would_be_alone(tmp_path, scheduler):
-    X = mixtures(900, 12, 4)
+    X = mixtures(900, 12, 4)[0]
     weights = np.arange(len(X)) % 3 + 0.5
     models = every_estimator()
     assert md.fit_many(models, store(tmp_path, X, (250, 12)), sample_weight=weights) == models
@@ -21,7 +21,7 @@ def test_each_is_the_model_that_it_would_be_alone(tmp_path, scheduler):
 
 
 def test_three_methods_cost_at_most_one_read_more_than_the_dearest():
-    X, taken = mixtures(300_000, 32, 6), []
+    X, taken = mixtures(300_000, 32, 6)[0], []
 
     def counting(block):
         taken.append(len(block))
@@ -41,7 +41,7 @@ def test_three_methods_cost_at_most_one_read_more_than_the_dearest():
 def test_one_that_fails_leaves_all_unfitted():
     pca = md.PCA(1)
     with pytest.raises(md.InputError, match=r"(?i)negative"):
-        md.fit_many([pca, md.NMF(1)], -mixtures(50, 4, 2))
+        md.fit_many([pca, md.NMF(1)], -mixtures(50, 4, 2)[0])
     assert not hasattr(pca, "components_")
 
 

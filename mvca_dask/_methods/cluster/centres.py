@@ -19,6 +19,10 @@ from mvca_dask._solvers.schedule import Schedule, Tolerances
 
 # How many of the rows fitted worst are tried at once as a new centre.
 CANDIDATES_AT_ONCE = 16
+#: Centres with more values than this are held as few times as can be.
+MANY_VALUES = 2**20
+# Among more clusters than this, one that is misplaced costs too little to look for.
+MOST_REPAIRED = 256
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class CentreMethod(Method):
     #: Whether rows and centres have unit length.
     cosine: bool = field(default=False, kw_only=True)
     default_tols: Tolerances = field(default=Method.default_tols, kw_only=True)
+
+    @property
+    def repairs(self) -> bool:
+        return self.n_clusters <= MOST_REPAIRED
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
         seed = _random_rows if self.seeding == "random" else _spread_rows

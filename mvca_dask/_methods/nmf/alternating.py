@@ -1,22 +1,30 @@
 """NMF's default solver: W is solved afresh for every row in every pass, so the model is H alone."""
 
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.reduction import Context, Solver
 from mvca_dask._kernels.tiles import dense, squared_lengths, unit_rows
-from mvca_dask._methods.nmf import starts
+from mvca_dask._methods.nmf import at_hand, starts
 from mvca_dask._methods.nmf.divergence import Divergence
 from mvca_dask._methods.nmf.objective import GIVEN_W, Objective, penalty
 from mvca_dask._methods.nmf.squares import Squares
 from mvca_dask._solvers.method import Method, Totals
-from mvca_dask._solvers.schedule import Tolerances
+from mvca_dask._solvers.schedule import Stopping, Tolerances
 
 Loss = Squares | Divergence
 MOST_REFITS = 100
+# With fewer entries than this, a fit takes less time than a kernel takes to compile.
+MANY_ENTRIES = 2**17
+# Beyond this, a row of a factor no longer fits the CPU's registers.
+MOST_AT_HAND = 128
+# Under the divergence an entry of H is at least this share of its row's mean, or it would be stuck.
+LEAST_ENTRY = 1e-10
+# A sample's component is given this many counts of each column, but at most this share in all.
+UNSEEN_COUNT, UNSEEN_SHARE = 0.1, 0.02
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Alternating(Method):
     #: Whether passes are limited, so that none may be made beyond those of the iterations.
     frugal: bool = False
 
-    default_tols: ClassVar[Tolerances] = Tolerances(1e-6, 1e-5, 1e-4)
+    default_tols: Tolerances = field(default=Tolerances(1e-6, 1e-5, 1e-4), kw_only=True)
 
     @property
     def free(self) -> Array:
@@ -88,6 +96,30 @@ class Alternating(Method):
         sums = {**loss.sums, "usage": usage, "error": error}
         return Totals(float(error + penalties), sums, floor=loss.floor * weight / len(block))
 
+    def works_at_hand(self, sparse: bool, per_entry: bool) -> bool:
+        """Whether a sample is fitted with W kept from step to step."""
+        objective = self.objective
+        special = per_entry or objective.penalised or objective.sum_to_one or self.fixed
+        suits = (sparse or objective.divergence) and self.n_components <= MOST_AT_HAND
+        return suits and self.learns_from_sample and not special
+
+    def approach(
+        self, model: State, sample: Block, whole: bool, stopping: Stopping
+    ) -> Solver[tuple[State, list[float], bool]]:
+        rows, objective = sample.rows, self.objective
+        at_all = self.works_at_hand(sp.issparse(rows), objective.per_entry(sample))
+        if not at_all or rows.size < MANY_ENTRIES:
+            return model, [], False
+        H, history, settled = yield from at_hand.converge(objective, model["H"], sample, stopping)
+        return {"H": H}, history, settled
+
+    def generalise(self, model: State, sample: Block) -> State:
+        if not self.objective.divergence:
+            return model
+        H = model["H"]
+        share = min(len(H) * UNSEEN_COUNT / max(sample.rows.size, 1), UNSEEN_SHARE / H.shape[1])
+        return {"H": H + share * H.sum(axis=1, keepdims=True) * self.free[:, None]}
+
     def update(self, model: State, totals: Totals) -> State:
         return {"H": self.next_components(model["H"], totals, exact=True)}
 
@@ -109,7 +141,12 @@ class Alternating(Method):
         if exact and not self.objective.divergence:
             return Squares.solve_columns(H, totals.sums, l1, l2, self.free)
         loss = Divergence if self.objective.divergence else Squares
-        return np.where(self.free[:, None], loss.multiply_columns(H, totals.sums, l1, l2), H)
+        stepped = loss.multiply_columns(H, totals.sums, l1, l2)
+        if exact:
+            # A column that these rows leave empty is lifted again by `generalise`.
+            used = totals.sums["above"].any(axis=1)
+            stepped = np.maximum(stepped, LEAST_ENTRY * stepped.mean(axis=1, keepdims=True) * used)
+        return np.where(self.free[:, None], stepped, H)
 
     def extrapolate(self, model: State, before: State, stride: float) -> State | None:
         H, old = model["H"], before["H"]

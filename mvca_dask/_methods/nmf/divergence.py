@@ -6,14 +6,18 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._kernels.compiled import kernel
+from mvca_dask._kernels.compiled import inlined, kernel
 from mvca_dask._kernels.tiles import with_values
 from mvca_dask._methods.nmf.objective import Objective, Observed
 
-# The least that y counts as, relative to x: a count that no component explains costs a finite sum.
+# What y counts as where it is zero, relative to x, so that such a count costs a finite sum.
 LEAST_FIT = 1e-12
+ZERO_FIT = 1e-100
 MOST_SWEEPS = 500
 KKT_TOLERANCE = 1e-8
+# Multiplicative steps, which cost no division for each coordinate, go before the sweeps.
+STARTING_STEPS = 4
+RIDGE = 1e-12
 
 
 class Divergence:
@@ -28,6 +32,7 @@ class Divergence:
         weights = objective.feature_weight
         self._feature_weight = np.ones(H.shape[1]) if weights is None else weights
         self.sums: dict[str, Any] = {"above": np.zeros(H.shape[::-1]), "below": 0.0}
+        self.sums["unexplained"] = 0
         self.floor = 0.0
 
     def load(self, tile: Observed) -> None:
@@ -42,12 +47,13 @@ class Divergence:
 
     def solve(self) -> Array:
         counts, (l1, l2) = self._counts, self._objective.w_penalty
-        W = np.empty((counts.shape[0], self._columns.shape[1]))
+        k = self._columns.shape[1]
+        W = np.empty((counts.shape[0], k))
         longest = int(np.diff(counts.indptr).max())
         _solve_rows(
             counts.indptr, counts.indices, counts.data * self._feature_weight[counts.indices],
             self._columns, self._masses + l1, float(l2), W,
-            np.empty((W.shape[1], longest)), np.empty(longest),
+            np.empty((k, longest)), np.empty((3, longest)), np.empty((k + 2, k)), np.empty(k, int),
         )  # fmt: skip
         return W
 
@@ -72,7 +78,11 @@ class Divergence:
         if self._fitted is None or self._fitted[0] is not W:
             counts, fit = self._counts, np.empty(self._counts.nnz)
             _fit_at_entries(counts.indptr, counts.indices, W, self._columns, fit)
-            self._fitted = W, np.maximum(fit, LEAST_FIT * self._values + 1e-300)
+            missed = np.flatnonzero(fit <= ZERO_FIT * self._values)
+            fit[missed] = LEAST_FIT * self._values[missed] + 1e-300
+            counted = counts.data[missed] * self._feature_weight[counts.indices[missed]]
+            self.sums["unexplained"] += np.count_nonzero(counted)
+            self._fitted = W, fit
         return self._fitted[1]
 
     def _ratios(self, W: Array) -> Rows:
@@ -107,43 +117,123 @@ def _solve_rows(
     l2: float,
     W: Array,
     local: Array,
-    fit: Array,
+    by_entry: Array,
+    system: Array,
+    free: Array,
 ) -> None:
-    """Minimise each row's mass·w − Σ count·log(fit) + ½·l2·‖w‖², one coordinate at a time."""
-    k = W.shape[1]
+    """Minimise each row's mass·w − Σ count·log(fit) + ½·l2·‖w‖².
+
+    Sweeps of the coordinates find which are zero, and Newton's steps settle the others.
+    """
+    k, fit, inverse = W.shape[1], by_entry[0], by_entry[1]
     for row in range(len(W)):
         own = counts[indptr[row] : indptr[row + 1]]
-        mass = masses[row if len(masses) > 1 else 0]
-        total = 0.0
+        w, mass = W[row], masses[row if len(masses) > 1 else 0]
         for entry in range(len(own)):
-            total += own[entry]
-            fit[entry] = 1e-150
-        for i in range(k):
-            W[row, i] = total / (k * mass[i]) if mass[i] > 0 else 0.0
-            for entry in range(len(own)):
-                local[i, entry] = columns[indices[indptr[row] + entry], i]
-                fit[entry] += W[row, i] * local[i, entry]
-        for _ in range(MOST_SWEEPS):
-            settled = True
+            column, inverse[entry] = np.uint32(indices[indptr[row] + entry]), 0.0
             for i in range(k):
-                value, pull, curvature, steepest = W[row, i], 0.0, l2, 0.0
+                local[i, entry] = columns[column, i]
+        total = own.sum()
+        for i in range(k):
+            w[i] = total / (k * mass[i]) if mass[i] > 0 else 0.0
+        for sweep in range(-STARTING_STEPS, MOST_SWEEPS):
+            if sweep <= 0:
+                _refit(w, local, len(own), fit, inverse)
+            settled = sweep >= 0
+            for i in range(k):
+                value, pull, curvature = w[i], 0.0, l2
                 for entry in range(len(own)):
-                    share = local[i, entry] / fit[entry]
+                    share = local[i, entry] * inverse[entry]
                     pull += own[entry] * share
                     curvature += own[entry] * share * share
                 slope = mass[i] + l2 * value - pull
-                if abs(slope) <= KKT_TOLERANCE * mass[i] or (slope > 0 and value == 0):
-                    continue
-                settled = False
-                step = max(-slope / curvature, -value) if curvature > 0 else -value
-                if step < 0:
-                    # Newton overshoots downhill. Halving a fit at most keeps every log finite.
-                    for entry in range(len(own)):
-                        steepest = max(steepest, local[i, entry] / fit[entry] * (own[entry] > 0))
-                    if steepest * step < -0.5:
-                        step = -0.5 / steepest
-                W[row, i] = value + step
-                for entry in range(len(own)):
-                    fit[entry] = max(fit[entry] + step * local[i, entry], 1e-150)
+                if sweep < 0:
+                    w[i] *= pull / mass[i] if mass[i] > 0 else 0.0
+                elif abs(slope) > KKT_TOLERANCE * mass[i] and (slope < 0 or value > 0):
+                    settled = False
+                    step = max(-slope / curvature, -value) if curvature > 0 else -value
+                    w[i] += _move(step, local[i], own, fit, inverse)
             if settled:
                 break
+            if sweep > 0:
+                _newton(w, mass, l2, own, local, by_entry, system, free)
+
+
+@inlined
+def _refit(w: Array, local: Array, n_entries: int, fit: Array, inverse: Array) -> None:
+    for entry in range(n_entries):
+        fit[entry] = 1e-150
+    for i in range(len(w)):
+        for entry in range(n_entries):
+            fit[entry] += w[i] * local[i, entry]
+    for entry in range(n_entries):
+        inverse[entry] = 1 / fit[entry]
+
+
+@inlined
+def _move(step: float, direction: Array, own: Array, fit: Array, inverse: Array) -> float:
+    """Move the fit along a direction, and return how far.
+
+    Newton overshoots downhill. Halving a fit at most keeps every log finite.
+    """
+    n_halved = 0
+    for entry in range(len(own)):
+        n_halved += (step * direction[entry] * inverse[entry] < -0.5) & (own[entry] > 0)
+    for entry in range(len(own) if n_halved else 0):
+        if step * direction[entry] * inverse[entry] < -0.5 and own[entry] > 0:
+            step = -0.5 / (direction[entry] * inverse[entry])
+    for entry in range(len(own)):
+        moved = fit[entry] + step * direction[entry]
+        fit[entry] = moved = moved if moved > 1e-150 else 1e-150
+        inverse[entry] = 1 / moved
+    return step
+
+
+@kernel
+def _newton(
+    w: Array,
+    mass: Array,
+    l2: float,
+    own: Array,
+    local: Array,
+    by_entry: Array,
+    system: Array,
+    free: Array,
+) -> None:
+    """Take Newton's step in the positive coordinates, as far as they stay so."""
+    fit, inverse, work, step, n_free = by_entry[0], by_entry[1], by_entry[2], system[-1], 0
+    for i in range(len(w)):
+        free[n_free] = i
+        n_free += w[i] > 0
+    # Cholesky's factor of the Hessian, row by row, and the forward solve with it.
+    for a in range(n_free):
+        i, pull = free[a], 0.0
+        for entry in range(len(own)):
+            share = own[entry] * local[i, entry] * inverse[entry]
+            pull, work[entry] = pull + share, share * inverse[entry]
+        step[a] = pull - mass[i] - l2 * w[i]
+        for b in range(a + 1):
+            value, j = 0.0, free[b]
+            for entry in range(len(own)):
+                value += work[entry] * local[j, entry]
+            value = value if b < a else (value + l2) * (1 + RIDGE) + 1e-300
+            least = RIDGE * value
+            for c in range(b):
+                value -= system[a, c] * system[b, c]
+            system[a, b] = value * system[b, b] if b < a else 1 / np.sqrt(max(value, least))
+            step[a] = step[a] - system[a, b] * step[b] if b < a else step[a] * system[a, a]
+    reach = 1.0
+    for entry in range(len(own)):
+        work[entry] = 0
+    for a in range(n_free - 1, -1, -1):
+        for b in range(a + 1, n_free):
+            step[a] -= system[b, a] * step[b]
+        step[a] *= system[a, a]
+        if w[free[a]] + reach * step[a] < 0:
+            reach = -w[free[a]] / step[a]
+        for entry in range(len(own)):
+            work[entry] += step[a] * local[free[a], entry]
+    reach = _move(reach, work, own, fit, inverse)
+    for a in range(n_free):
+        moved = w[free[a]] + reach * step[a]
+        w[free[a]] = moved if moved > 1e-14 * w[free[a]] else 0.0

@@ -6,7 +6,7 @@ the trail is also all that a checkpoint or a lazy W needs.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
 
@@ -33,7 +33,7 @@ def first_model(H: Array, seed: int) -> State:
 @dataclass(frozen=True)
 class Multiplicative(Alternating):
     learns_from_sample: ClassVar[bool] = False
-    default_tols: ClassVar[Tolerances] = Tolerances(1e-5, 1e-4, 1e-4)
+    default_tols: Tolerances = field(default=Tolerances(1e-5, 1e-4, 1e-4), kw_only=True)
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
         if GIVEN_W in sample.sides:
