@@ -100,8 +100,8 @@ class Context:
     #: Whether the rows have sample weights.
     weighted: bool = False
     checkpoint: Checkpoint | None = None
-    #: Ranges of rows that are multiples of this decode no chunk twice.
-    chunk_rows: int = 1
+    #: Gives the starts of ranges that hold as much as so many average rows, and suit the source.
+    cuts: Callable[[int], Sequence[int]] | None = None
     #: The folder for scratch files, if not the system's.
     scratch: str | None = None
     #: Given the final model before the last pass, it returns other work for that same read.

@@ -135,6 +135,17 @@ class Selection:
     def in_memory(self) -> bool:
         return self.source.in_memory
 
+    def starts(self, n_rows: int) -> Sequence[int]:
+        """Cut the kept rows into ranges no larger than twice so many average ones."""
+        source = self.source
+        if not source.sparse and (self.keep is not None or source.grid[0] > 2 * n_rows):
+            return range(0, self.shape[0], n_rows)
+        starts = source.cuts(n_rows).starts
+        if self.keep is None:
+            return starts
+        kept = np.flatnonzero(self.keep)
+        return sorted(set(kept.searchsorted(starts).tolist()) - {len(kept)})
+
     @property
     def row_bytes(self) -> float:
         """The mean size of a decoded row, as stored or as computed, whichever is more."""

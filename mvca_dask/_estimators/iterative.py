@@ -47,11 +47,10 @@ class Setup:
 
     @property
     def context(self) -> Context:
-        selection = self.dataset.selection
         return Context(
             self.matrix.shape,
             self.dataset.weights is not None,
-            chunk_rows=selection.source.grid[0] if selection.keep is None else 1,
+            cuts=self.dataset.selection.starts,
             scratch=temporary_directory(),
         )
 

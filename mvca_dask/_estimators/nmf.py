@@ -21,13 +21,12 @@ from mvca_dask._estimators.nmf_iterated import Iterated
 from mvca_dask._matrix.aligned import match_columns, open_aligned
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._methods.nmf.alternating import Alternating
+from mvca_dask._methods.nmf.alternating import MANY_ENTRIES, Alternating
 from mvca_dask._methods.nmf.multiplicative import Multiplicative, first_model
 from mvca_dask._methods.nmf.objective import Objective
 from mvca_dask._solvers.iteration import Run
 
 SAMPLE_SIZE = 2**14
-LARGE_BYTES = 2**24
 
 
 class NMF(IterativeEstimator):
@@ -265,13 +264,14 @@ class NMF(IterativeEstimator):
         needs, start = options.needs_of(k, objective, dataset), None
         kind = Multiplicative if self.solver == "mu" else Alternating
         method = kind(objective, k, self.init, prior, fixed, self.max_passes is not None)
-        sparse, extra = dataset.selection.source.sparse, 0.0
-        if method.works_at_hand(sparse, objective.gaps or entry_weight is not None):
-            extra = 12 * k + 12 * dataset.selection.source.entries_per_row * (not sparse)
+        source, extra = dataset.selection.source, 0.0
+        if method.works_at_hand(source.sparse, objective.gaps or entry_weight is not None):
+            extra = 12 * k + source.entries_per_row * (4 if source.sparse else 16)
         schedule = self._schedule(dataset, k, max(SAMPLE_SIZE, cheap_rows(dataset)), extra=extra)
-        if n_rows > SAMPLE_SIZE or dataset.row_bytes * n_rows > LARGE_BYTES:
+        if extra and source.entries_per_row * n_rows >= MANY_ENTRIES:
             tols = method.default_tols
-            method = replace(method, default_tols=tols._replace(whole=tols.sample))
+            tol = tols.passes if objective.divergence else tols.sample
+            method = replace(method, default_tols=tols._replace(whole=tol, sample=tol))
         if kind is Multiplicative:
             needs = options.with_trail(needs, k, matrix.shape, schedule.max_iter)
             if prior is not None and len(prior) == k:

@@ -25,6 +25,16 @@ def tiles(n_rows: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
 
 
+def runs(ends: Array, n_entries: int) -> Iterator[slice]:
+    """Cut sparse rows into runs of at most so many entries, or of one row, given their `indptr`."""
+    start = 0
+    while start < len(ends) - 1:
+        limit = min(int(ends[start]) + n_entries, int(ends[-1]))
+        stop = max(int(ends.searchsorted(ends.dtype.type(limit), "right")) - 1, start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """Return an empty array that starts on a cache line, so that no vector load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

@@ -11,12 +11,16 @@ import threading
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
-from mvca_dask._core.block import Array, Block, size_of, stack_blocks
+import numpy as np
+import scipy.sparse as sp
+
+from mvca_dask._core.block import Array, Block, stack_blocks
 from mvca_dask._core.combining import amended
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.reduction import Context, Reduction, Solver, T
-from mvca_dask._kernels.tiles import tiles
+from mvca_dask._kernels.tiles import runs
 from mvca_dask._solvers.sampling import pick
 
 PIECE_BYTES = 2**21
@@ -39,12 +43,10 @@ class SpilledSample(closing["SpilledSample"]):
 
     def fill(self, index: Array, n_held: int) -> Solver[None]:
         """Copy the rows at `index`, in one pass, holding about `n_held` of them at a time."""
-        n_rows, grid = self._context.shape[0], self._context.chunk_rows
+        n_rows, cuts = self._context.shape[0], self._context.cuts
         step = max(n_rows * n_held // len(index), 1)
-        if grid <= 2 * step:
-            step = max(step // grid, 1) * grid
-        for place in tiles(n_rows, step):
-            rows = range(place.start, place.stop)
+        for start, stop in pairwise([*(cuts(step) if cuts else range(0, n_rows, step)), n_rows]):
+            rows = range(start, stop)
             self._append((yield Reduction(partial(pick, index), phase="sampling", rows=rows)))
 
     def running(self, solver: Solver[T]) -> Solver[T]:
@@ -63,9 +65,10 @@ class SpilledSample(closing["SpilledSample"]):
     def _append(self, blocks: list[Block]) -> None:
         block = stack_blocks(blocks)
         blocks.clear()
-        n_pieces = size_of(block.rows) // PIECE_BYTES + 1
+        rows, places = block.rows, np.arange(len(block) + 1)
+        ends = 12 * rows.indptr.astype(np.int64) if sp.issparse(rows) else rows[:1].nbytes * places
         try:
-            for place in tiles(len(block), len(block) // n_pieces + 1):
+            for place in runs(ends + 16 * places, PIECE_BYTES):
                 self._offsets.append(self._file.tell())
                 pickle.dump(block.take(place), self._file, protocol=5)
             self._file.flush()

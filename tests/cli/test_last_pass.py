@@ -22,7 +22,7 @@ def rows(tmp_path):
     np.save(tmp_path / "mask.npy", np.arange(N_ROWS) % 11 > 0)
     with dask.config.set({"temporary-directory": str(tmp_path / "scratch")}):
         yield rows[np.arange(N_ROWS) % 11 > 0]
-    assert not list((tmp_path / "scratch").iterdir())
+    assert not list(tmp_path.glob("scratch/*"))
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def fit_and_check(run, command, name, rows):
     expected = (model.predict if name == "labels" else model.transform)(bare)[np.load("mask.npy")]
     assert model.n_passes_ == 3
     assert_allclose(xr.open_zarr("out.zarr")[name][np.load("mask.npy")], expected, atol=1e-8)
-    assert len(pd.read_parquet("out.parquet")) == len(rows)
+    assert len(pd.read_parquet("out.parquet")) == N_ROWS
 
 
 @pytest.mark.parametrize(

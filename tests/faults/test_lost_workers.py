@@ -56,7 +56,7 @@ def test_a_killed_worker_changes_nothing(name, disturb, store, undisturbed):
     model = disturb(lambda: FITS[name]().fit(store), kill)
     assert_same_fit(model, undisturbed(name))
     # For `mu` this shows that W was found in scratch, and not computed again.
-    assert model.n_passes_ == undisturbed(name).n_passes_
+    assert model.n_passes_ == FITS[name]().fit(store).n_passes_
 
 
 @pytest.mark.parametrize("strike", [retire, kill])

@@ -6,17 +6,20 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.combining import on
 from mvca_dask._core.reduction import Context, Solver
-from mvca_dask._kernels.tiles import dense, squared_lengths, unit_rows
+from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, unit_rows
 from mvca_dask._methods.nmf import at_hand, starts
 from mvca_dask._methods.nmf.divergence import Divergence
 from mvca_dask._methods.nmf.objective import GIVEN_W, Objective, penalty
 from mvca_dask._methods.nmf.squares import Squares
+from mvca_dask._solvers.iteration import Loop
 from mvca_dask._solvers.method import Method, Totals
 from mvca_dask._solvers.schedule import Stopping, Tolerances
 
 Loss = Squares | Divergence
 MOST_REFITS = 100
+FEW_ROWS = 2048
 # With fewer entries than this, a fit takes less time than a kernel takes to compile.
 MANY_ENTRIES = 2**17
 # Beyond this, a row of a factor no longer fits the CPU's registers.
@@ -94,6 +97,8 @@ class Alternating(Method):
             counted = H if objective.feature_weight is None else H[:, objective.feature_weight > 0]
             penalties += weight * penalty(objective.h_penalty, counted).sum()
         sums = {**loss.sums, "usage": usage, "error": error}
+        if "targets" in sums and not sums["targets"].flags.forc:
+            sums["targets"] = sums["targets"].copy()  # A view would keep its padding alive.
         return Totals(float(error + penalties), sums, floor=loss.floor * weight / len(block))
 
     def works_at_hand(self, sparse: bool, per_entry: bool) -> bool:
@@ -108,10 +113,22 @@ class Alternating(Method):
     ) -> Solver[tuple[State, list[float], bool]]:
         rows, objective = sample.rows, self.objective
         at_all = self.works_at_hand(sp.issparse(rows), objective.per_entry(sample))
-        if not at_all or rows.size < MANY_ENTRIES:
-            return model, [], False
-        H, history, settled = yield from at_hand.converge(objective, model["H"], sample, stopping)
-        return {"H": H}, history, settled
+        if at_all and rows.size >= MANY_ENTRIES:
+            found = yield from at_hand.converge(objective, model["H"], sample, stopping)
+            return {"H": found[0]}, found[1], found[2]
+        few = self._few_of(sample)
+        if few is not sample and self.learns_from_sample and not objective.divergence:
+            loop = Loop(Context.of(few), self, stopping, "on a sample, iteration")
+            model = (yield from on(few, loop.converge(model))).model
+        return model, [], False
+
+    def _few_of(self, sample: Block) -> Block:
+        """Return enough of a large, dense sample to take most of the steps on."""
+        step = len(sample) // max(FEW_ROWS, 128 * self.n_components)
+        plain = sample.weights is None and not sp.issparse(sample.rows)
+        if step < 4 or not plain or sample.rows.size < LARGE_MATRIX:
+            return sample
+        return sample.take(np.arange(0, len(sample), step))
 
     def generalise(self, model: State, sample: Block) -> State:
         if not self.objective.divergence:
@@ -179,7 +196,8 @@ class Alternating(Method):
             # that is a second start, and the better one wins.
             found.append(self._implied_by_w(sample, held=self.fixed if whole_prior else None))
         if not found:
-            found = [self._drawn(sample, rng, attempt) for attempt in range(count)]
+            few = sample if (self.init or self.usual_init) == "rows" else self._few_of(sample)
+            found = [self._drawn(few, rng, attempt) for attempt in range(count)]
         if self.objective.divergence:
             lifted = (np.maximum(H, 1e-6 * H.mean()) for H in found)
             found = [

@@ -27,7 +27,7 @@ from mvca_dask._kernels.simd import (
     total,
     width_of,
 )
-from mvca_dask._kernels.tiles import aligned, with_values
+from mvca_dask._kernels.tiles import aligned, runs, tiles, with_values
 from mvca_dask._methods.nmf.objective import Objective
 from mvca_dask._solvers.schedule import Stopping
 
@@ -77,8 +77,7 @@ class _Side:
         """Return all that the other side needs of the entries that X does not store."""
         left = np.ones((1, len(factor)), np.float32) if self._divergence else factor.T
         # Long sums lose digits in float32.
-        starts = range(0, len(factor), 2048)
-        parts = [left[:, at : at + 2048] @ factor[at : at + 2048] for at in starts]
+        parts = [left[:, at] @ factor[at] for at in tiles(len(factor), 2048)]
         return np.sum(parts, axis=0, dtype=np.float64)
 
     def _em_step(
@@ -90,7 +89,10 @@ class _Side:
         scales[1] = LEAST * self.moments[0] / len(self.bold)
         fits, bold = np.empty(len(rows.data), np.float32), self.bold[place]
         _multiply(rows, other.bold, scales, stride, width_of(bold), self.plain[place], bold, fits)
-        gain = (np.log(fits, out=fits) * rows.data).sum(dtype=np.float64) if scored else 0.0
+        gain = 0.0
+        if scored:
+            logs = np.log(fits, out=fits)
+            gain = sum(float(logs[at] @ rows.data[at]) for at in tiles(len(fits), 2**14))
         return gain, self._moments_of(bold)
 
     def _descent(
@@ -118,17 +120,22 @@ def converge(
     degree, rows = 1 if divergence else 2, sp.csr_array(sample.rows)
     weights = np.ones(H.shape[1]) if objective.feature_weight is None else objective.feature_weight
     columns = weights ** (1 / degree)
-    values = np.repeat(sample.counts ** (1 / degree), np.diff(rows.indptr)) * rows.data
-    values *= columns[rows.indices]
-    if not (size := float(np.sum(np.abs(values) ** degree))):
+    factors = sample.counts ** (1 / degree)
+    pieces = list(runs(rows.indptr, 2**16))
+
+    def weighted(place: slice) -> Array:
+        some = view_rows(rows, place)
+        return np.repeat(factors[place], np.diff(some.indptr)) * some.data * columns[some.indices]
+
+    if not (size := float(sum(np.sum(np.abs(weighted(place)) ** degree) for place in pieces))):
         return H, [], False
-    unit = (size / len(values)) ** (1 / degree)
-    values /= unit
-    constant = len(values) / 2
-    if divergence:
-        constant = values @ np.log(np.where(values > 0, values, 1)) - len(values)
-    rows = with_values(rows, values.astype(np.float32))
-    del values
+    # Scaled so that the mean of the values, or of their squares, is 1.
+    unit, values = (size / rows.nnz) ** (1 / degree), np.empty(rows.nnz, np.float32)
+    constant = -rows.nnz if divergence else rows.nnz / 2
+    for place in pieces:
+        values[rows.indptr[place.start] : rows.indptr[place.stop]] = some = weighted(place) / unit
+        constant += float(some @ np.log(some + (some == 0))) if divergence else 0
+    rows = with_values(rows, values)
 
     start = H * columns
     lengths = np.linalg.norm(start, degree, axis=1, keepdims=True)

@@ -8,10 +8,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, view_rows
-from mvca_dask._kernels.tiles import dense, tile_rows, tiles, with_values
+from mvca_dask._kernels.tiles import dense, runs, tile_rows, tiles, with_values
 
 ENTRY_WEIGHT = "entry_weight"
 GIVEN_W = "W"
+TILE_ENTRIES = 2**16
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,18 @@ class Objective:
         n_columns = block.rows.shape[1]
         row_values = 4 * k + k * k * self.per_entry(block)
         if self.stays_sparse(block):
-            size = tile_rows(2 * row_values, 64, 2**16)
+            # A row counts as so many entries, for its temporaries.
+            ends = block.rows.indptr + np.arange(len(block) + 1) * (row_values // 24 + 1)
+            plain = not (self.divergence or self.per_entry(block))
+            places = runs(ends, TILE_ENTRIES * (4 if plain else 1))
         else:
             size = tile_rows(block.rows.dtype.itemsize * n_columns + 2 * row_values, min(k, 64))
             if not (self.divergence or self.per_entry(block)):
                 # Fewer calls from Python matter more here than the cache. The temporaries fit in
                 # what reading the block took.
                 size = max(size, min(3 * size, -(-len(block) // 2)))
-        for place in tiles(len(block), size):
+            places = tiles(len(block), size)
+        for place in places:
             weights = None if entry_weight is None else view_rows(entry_weight, place)
             yield place, Observed.of(view_rows(block.rows, place), weights, self.gaps)
 

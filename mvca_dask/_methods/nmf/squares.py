@@ -9,12 +9,13 @@ from mvca_dask._core.block import Array, Block
 from mvca_dask._kernels.compiled import kernel
 from mvca_dask._kernels.products import Factors, weighted_sums
 from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums
-from mvca_dask._kernels.tiles import squared_lengths, tile_rows, tiles
+from mvca_dask._kernels.tiles import dense, squared_lengths, tile_rows, tiles, with_values
 from mvca_dask._methods.nmf import nnls
 from mvca_dask._methods.nmf.objective import Objective, Observed
 
 # W errs by the products' rounding times the condition number of HHᵀ.
 FLOAT32_CONDITION = 1e4
+LARGEST_COLUMNS = 16
 
 
 class Squares:
@@ -78,6 +79,8 @@ class Squares:
         gains *= W
         doubled = squares + gains @ np.ones(len(self._H), gains.dtype)
         tile, narrow, total = self._tile, self.dtype == np.float32, squares.sum()
+        if sp.issparse(tile.values) and not self._per_entry and doubled.sum() < 1e-6 * total:
+            return self._close_sparse_costs(W, total)
         self.floor += total * (2e-15 if sp.issparse(tile.values) else 1e-11 if narrow else 1e-21)
         if not sp.issparse(tile.values) and doubled.sum() < (1e-3 if narrow else 1e-6) * total:
             # So close a fit is lost in the cancellation above.
@@ -86,6 +89,18 @@ class Squares:
             errors *= errors
             doubled = (errors if tile.base else errors * tile.entries) @ self._feature_weight
         return np.asarray(np.maximum(doubled, 0) / 2)
+
+    def _close_sparse_costs(self, W: Array, total: float) -> Array:
+        """Take differences in the largest columns, whose offsets would cancel in the products."""
+        rows, weights = self._rows, self._feature_weight.copy()
+        largest = np.argsort(-weights * np.square(self._H).sum(axis=0))[:LARGEST_COLUMNS]
+        direct = np.square(dense(rows[:, largest]) - W @ self._H[:, largest]) @ weights[largest]
+        weights[largest] = 0
+        squares = with_values(rows, np.square(rows.data, dtype=np.float64)) @ weights
+        factors = (self._H * weights).T
+        others = squares + np.vecdot(W, W @ (self._H @ factors) - 2 * (rows @ factors))
+        self.floor += 2e-15 * squares.sum() + 1e-21 * total
+        return np.asarray((direct + np.maximum(others, 0)) / 2)
 
     def add(self, W: Array, counts: Array | None) -> None:
         """Add the tile to the normal equations of H's columns."""

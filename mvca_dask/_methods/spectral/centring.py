@@ -7,21 +7,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, stack_rows, view_rows
-from mvca_dask._kernels.tiles import tile_rows, tiles
+from mvca_dask._kernels.tiles import runs, tile_rows, tiles
 
 # Up to this ratio of a squared mean to a variance, subtracting it afterwards costs three digits.
 MILD_MEAN = 100.0
 TILE_ENTRIES = 2**15
-
-
-def runs(ends: Array, n_entries: int) -> Iterator[slice]:
-    """Cut sparse rows into runs of at most so many entries, or of one row, given their `indptr`."""
-    start = 0
-    while start < len(ends) - 1:
-        limit = min(int(ends[start]) + n_entries, int(ends[-1]))
-        stop = max(int(ends.searchsorted(ends.dtype.type(limit), "right")) - 1, start + 1)
-        yield slice(start, stop)
-        start = stop
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ correlation matrix, AAᵀ has its eigenvalues, and Aᵀ takes the one's eigenvec
 """
 
 from functools import partial
+from operator import iadd
 
 import numpy as np
 import scipy.linalg
@@ -47,7 +48,7 @@ class OverColumns(_Operator):
         part to m's own image could drown the covariance's.
         """
         vectors = np.divide(rows.T, self._spreads[:, None], order="C")
-        summary = yield Reduction(partial(self._origin.images, vectors), phase=phase)
+        summary = yield Reduction(partial(self._origin.images, vectors), absorb=iadd, phase=phase)
         images = self._origin.finish(summary)
         images /= self._weight * self._spreads
         if first or not self._mean.any():
@@ -101,7 +102,7 @@ class OverRows(_Operator):
     def _combine(self, rows: Array, phase: str) -> Solver[Array]:
         """Return rows @ A."""
         factors = np.divide(rows[:, 1:].T, np.sqrt(self._weight), order="C")
-        summary = yield Reduction(partial(_sums, self._origin, factors), phase=phase)
+        summary = yield Reduction(partial(_sums, self._origin, factors), absorb=iadd, phase=phase)
         combined = self._origin.finish(summary)
         combined /= self._spreads
         if self._mean.any():

@@ -4,8 +4,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array, Rows, view_rows
 from mvca_dask._kernels.compiled import kernel
-from mvca_dask._kernels.tiles import with_values
-from mvca_dask._methods.spectral.centring import runs
+from mvca_dask._kernels.tiles import runs, with_values
 
 # The entries of a tile, which every column of the product reads again, stay in the CPU's cache.
 TILE_ENTRIES = 2**17
