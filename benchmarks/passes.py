@@ -23,7 +23,7 @@ from benchmarks.data import Data, parser_for
 
 BUDGET = {"mvca.memory": "64MB"}
 # Fits that a budget cannot hold side by side take turns, and share nothing.
-SHARED_BUDGET = {"mvca.memory": "128MB"}
+SHARED_BUDGET = {"mvca.memory": "160MB"}
 FUZZINESS = 1.3
 HEADER = ("Work", "Passes", "Objective", "Over the converged", "Aim")
 
@@ -115,7 +115,7 @@ def main(arguments: list[str] | None = None) -> None:
             rows = order.__name__.replace("_", " ")
             entries[f"{name}, max_passes=3, {rows}"] = partial(row, max_passes=3)
             entries[f"{name}, default, {rows}"] = row
-    entries["fit_many of PCA(50), KMeans(100) and NMF(16), in 128 MB"] = partial(
+    entries["fit_many of PCA(50), KMeans(100) and NMF(16), in 160 MB"] = partial(
         shared_reads, data, [md.PCA(50), kmeans, nmf]
     )
     tables.measure_rows(entries, HEADER, options, "passes.md")

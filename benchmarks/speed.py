@@ -17,7 +17,7 @@ from benchmarks.simulated import K
 #: A race's name, and what makes it. A name says so if the data is simulated.
 Entry = tuple[str, Callable[[], Race]]
 #: What the manual gives as the way to cluster embeddings quickly.
-QUICK = {"max_passes": 1}
+QUICK = {"max_passes": 1, "sample_size": 30_000}
 
 
 def on(data: Data, matrix: str, races: dict[str, Callable[..., Race]]) -> Iterator[Entry]:

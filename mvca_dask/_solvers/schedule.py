@@ -45,4 +45,6 @@ class Schedule:
 
     def on_all(self, defaults: Tolerances, n_rows: int) -> Stopping:
         default = defaults.whole if n_rows <= self.sample_size else defaults.passes
+        # A sample on disk has done the early passes' work, and the rest are dear.
+        default *= 3 if self.n_spilled else 1
         return Stopping(default if self.tol is None else self.tol, self.max_iter, self.change_tol)

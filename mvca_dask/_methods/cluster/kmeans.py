@@ -61,6 +61,12 @@ class KMeansMethod(CentreMethod):
     def update(self, model: State, totals: Totals) -> State:
         return self._model(self._means(model, totals))
 
+    def extrapolate(self, model: State, before: State, stride: float) -> State | None:
+        if self.seeding != "growth" or not self.repairs:
+            return None
+        centres = model["centres"]
+        return self._model(centres + stride * (centres - before["centres"]))
+
     def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
         weights = totals.sums["weights"].copy()
         empty = np.flatnonzero(weights == 0)

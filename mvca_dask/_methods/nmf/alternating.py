@@ -117,10 +117,14 @@ class Alternating(Method):
             found = yield from at_hand.converge(objective, model["H"], sample, stopping)
             return {"H": found[0]}, found[1], found[2]
         few = self._few_of(sample)
-        if few is not sample and self.learns_from_sample and not objective.divergence:
-            loop = Loop(Context.of(few), self, stopping, "on a sample, iteration")
-            model = (yield from on(few, loop.converge(model))).model
-        return model, [], False
+        if few is sample or objective.divergence or not self.learns_from_sample:
+            return model, [], False
+        # Plateaus are crossed on the few. What is left for the rest is a short descent.
+        stages = [(few, stopping), (sample, replace(stopping, tol=10 * stopping.tol))]
+        for block, when in stages[: 1 if whole else 2]:
+            loop = Loop(Context.of(block), self, when, "on a sample, iteration")
+            model = (yield from on(block, loop.converge(model))).model
+        return model, [], not whole
 
     def _few_of(self, sample: Block) -> Block:
         """Return enough of a large, dense sample to take most of the steps on."""
