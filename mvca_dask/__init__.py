@@ -9,13 +9,13 @@ from mvca_dask._version import __version__
 if TYPE_CHECKING:
     from mvca_dask import extend, metrics, plot
     from mvca_dask._cluster import start_cluster
+    from mvca_dask._estimators.factors.nmf import NMF
     from mvca_dask._estimators.fcm import FuzzyCMeans
     from mvca_dask._estimators.keca import KernelECA
     from mvca_dask._estimators.kmeans import KMeans
-    from mvca_dask._estimators.loading import load
+    from mvca_dask._estimators.loading import load, save
     from mvca_dask._estimators.many import fit_many
     from mvca_dask._estimators.mvca import MVCA
-    from mvca_dask._estimators.nmf import NMF
     from mvca_dask._estimators.pca import PCA
     from mvca_dask._estimators.sweep import SweepResult, sweep
     from mvca_dask._matrix.matrix import Matrix
@@ -43,6 +43,7 @@ __all__ = [
     "metrics",
     "open_matrix",
     "plot",
+    "save",
     "start_cluster",
     "sweep",
 ]
@@ -56,12 +57,13 @@ _HOMES = {
     "KernelECA": "_estimators.keca",
     "MVCA": "_estimators.mvca",
     "Matrix": "_matrix.matrix",
-    "NMF": "_estimators.nmf",
+    "NMF": "_estimators.factors.nmf",
     "PCA": "_estimators.pca",
     "SweepResult": "_estimators.sweep",
     "fit_many": "_estimators.many",
     "load": "_estimators.loading",
     "open_matrix": "_matrix.opening",
+    "save": "_estimators.loading",
     "start_cluster": "_cluster",
     "sweep": "_estimators.sweep",
 }

@@ -4,7 +4,7 @@ import click
 
 from mvca_dask._cli.converting import convert
 from mvca_dask._cli.demo import demo
-from mvca_dask._cli.fitting import apply, fit_command
+from mvca_dask._cli.fitting import apply, fit_command, nearest, update
 from mvca_dask._cli.info import info
 from mvca_dask._cli.methods import METHODS
 from mvca_dask._cli.program import Program
@@ -27,5 +27,15 @@ def main() -> None:
     """
 
 
-for command in (*map(fit_command, METHODS), apply, sweep, convert, info, report, demo):
+for command in (
+    *map(fit_command, METHODS),
+    apply,
+    update,
+    nearest,
+    sweep,
+    convert,
+    info,
+    report,
+    demo,
+):
     main.add_command(command)

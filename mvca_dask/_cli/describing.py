@@ -1,6 +1,7 @@
 """What `info` prints."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._formats.describe import VariableInfo, describe
 from mvca_dask._matrix.matrix import selection_of
+from mvca_dask._matrix.stacking import sources_in
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.retrying import retrying
 from mvca_dask._sources.variable import shape_text
 from mvca_dask._storage.group import KIND, read_root
-from mvca_dask._storage.results import read_result
+from mvca_dask._storage.results import Result, read_result
+
+MOST_SOURCES = 12
 
 
 def describe_input(options: Mapping[str, Any]) -> None:
@@ -28,6 +32,13 @@ def describe_input(options: Mapping[str, Any]) -> None:
         root = retrying(lambda: read_root(location), str(location), location.scrub)
     if root and root["attributes"][KIND] == "result" and not options["variable"]:
         _describe_result(location)
+        return
+    if sources_in(location, None) is not None:
+        matrix = md.open_matrix(options["input"], **flags.given(flags.OPENING, options))
+        parts = matrix.parts
+        say(f"{location} is a stack of {len(parts):,} sources")
+        show_table(parts.head(MOST_SOURCES).to_dict("list"))
+        _describe_plan(matrix)
         return
     reading = flags.given(flags.READING, options)
     reading.pop("strict", None)
@@ -81,20 +92,29 @@ def _describe_plan(matrix: Any) -> None:
 
 
 def _describe_result(location: Location) -> None:
-    storage = dict(location.storage_options) or None
-    result = read_result(location.url, storage)
-    model = md.load(location.url, storage_options=storage)
+    result = read_result(location.url, dict(location.storage_options) or None)
+    if result.names:
+        say(f"{location} holds a pipeline: {', then '.join(result.names)}")
+    for name, step in zip(result.names or [location], (*result.earlier, result), strict=True):
+        _describe_model(name, replace(step, package_version=result.package_version))
+
+
+def _describe_model(name: object, result: Result) -> None:
+    from mvca_dask._estimators.loading import estimator_of
+
+    model = estimator_of(result)
     parameters = {
         name: f"an array of {shape_text(value.shape)}" if isinstance(value, np.ndarray) else value
         for name, value in result.parameters.items()
         if value is not None
     }
     rows = [f"{name} ({shape_text(values.shape)})" for name, values in result.rows.items()]
-    say(f"{location} holds a fitted {result.method}")
+    say(f"{name} holds a fitted {result.method}")
     show_facts(
         {
             "written by": f"mvca-dask {result.package_version}",
             **({"source": result.origin.description} if result.origin else {}),
+            **({"prepared": result.recipe.words} if result.recipe.steps else {}),
             "parameters": ", ".join(f"{name}={value}" for name, value in parameters.items()),
             "for the rows": ", ".join(rows) or "nothing",
         }

@@ -1,19 +1,28 @@
 """The commands that fit a model, and the one that applies it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 import mvca_dask as md
 from mvca_dask._cli import flags
-from mvca_dask._cli.methods import ENTRY_WEIGHT, METHODS, RESCALE, MethodCommand
+from mvca_dask._cli.methods import ENTRY_WEIGHT, METHODS, RESCALE, SAMPLE_WEIGHT, MethodCommand
 from mvca_dask._cli.program import Command
 from mvca_dask._core.errors import InputError
 
 _MODEL_ONLY = flags.output_flag(
     "--model-only", is_flag=True, help="Leave the rows' results out of -o."
+)
+
+
+INPUTS = click.Argument(
+    ["input"],
+    nargs=-1,
+    required=True,
+    callback=lambda _, __, paths: paths if paths[1:] else paths[0],
 )
 
 
@@ -45,48 +54,100 @@ def fit_command(method: MethodCommand) -> click.Command:
     return Command(
         method.command,
         callback=fit,
-        help=f"{method.help}\n\nINPUT is a store, a file or a URL whose rows are samples. A flag "
-        f"that is left out takes the default of mvca_dask.{method.estimator}.",
+        help=f"{method.help}\n\nINPUT is a store, a file or a URL whose rows are samples, or several "
+        f"as a folder, a glob or a list. A flag that is left out takes the default of mvca_dask.{method.estimator}.",
         params=[
-            click.Argument(["input"]),
+            INPUTS,
             *(method.size, *method.parameters, *method.fit_parameters),
             _output("Where the model and the rows' results go."),
             *flags.SAVING,
+            *[flags.DISTANCES] * ("labels" in method.rows),
             _MODEL_ONLY,
             *flags.OPENING,
+            *flags.STEPS,
+            flags.AFTER,
             *flags.RUNNING,
         ],
     )
 
 
+_APPLYING = (*flags.READING, *flags.CHOOSING, flags.ABSENT, flags.MIN_NONZERO, *flags.RUNNING)
+
+
+@contextmanager
+def _loaded(options: Mapping[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Yield a job, the last step of the saved model, and the input as that step takes it."""
+    from mvca_dask._cli.job import Job
+    from mvca_dask._estimators.loading import steps_of
+
+    *earlier, (name, model) = steps_of(
+        md.load(options["model"], storage_options=options["storage_options"])
+    )
+    (method,) = (method for method in METHODS if method.estimator == type(model).__name__)
+    if not hasattr(model, "rescale") and (options.get("rescale") or options.get("entry_weight")):
+        raise InputError(f"--rescale and --entry-weight are for NMF, not {method.estimator}.")
+    with Job(method, options, earlier, name) as job:
+        yield job, model, job.open(model)
+
+
 @click.command(
     cls=Command,
     params=[
-        click.Argument(["model"]),
-        click.Argument(["input"]),
-        ENTRY_WEIGHT,
+        *(click.Argument(["model"]), INPUTS, ENTRY_WEIGHT),
         _output("Where the rows' results go, with a copy of the model."),
-        *flags.SAVING,
-        RESCALE,
-        *flags.READING,
-        *flags.CHOOSING,
-        *flags.RUNNING,
+        *(*flags.SAVING, flags.DISTANCES, RESCALE, *_APPLYING),
     ],
 )
 def apply(**options: Any) -> None:
-    """Score or label rows with a saved model.
+    """Score or label rows with a saved model or pipeline.
 
-    The columns of INPUT are chosen and scaled as they were for the fit of MODEL.
+    The columns of INPUT are chosen and prepared as they were for the fit of MODEL.
     """
     _require_an_output(options)
-    from mvca_dask._cli.job import Job
-    from mvca_dask._estimators.base import recipe_fitted_by
-
-    model = md.load(options["model"], storage_options=options["storage_options"])
-    (method,) = (method for method in METHODS if method.estimator == type(model).__name__)
-    if method.estimator != "NMF" and (options["rescale"] or options["entry_weight"]):
-        raise InputError(f"--rescale and --entry-weight are for NMF, not {method.estimator}.")
-    with Job(method, options) as job:
-        matrix = job.open(recipe_fitted_by(model))
+    with _loaded(options) as (job, model, matrix):
         rescaling = job.rescaling(matrix)
         job.save(model.rescale(*rescaling) if rescaling else model, matrix)
+
+
+@click.command(
+    cls=Command,
+    params=[
+        *(click.Argument(["model"]), INPUTS, SAMPLE_WEIGHT),
+        _output("Where the new model and the new rows' results go."),
+        *(*flags.SAVING, flags.DISTANCES, _MODEL_ONLY, *_APPLYING),
+    ],
+)
+def update(**options: Any) -> None:
+    """Add new rows to a saved model, without reading the old ones.
+
+    Of a pipeline, only the last step changes.
+    """
+    _require_an_output(options)
+    with _loaded(options) as (job, model, matrix):
+        from mvca_dask._cli.summary import show_fit
+
+        if not hasattr(model, "partial_fit"):
+            raise InputError(f"{type(model).__name__} cannot take more rows. Fit them all anew.")
+        started = time.perf_counter()
+        model.partial_fit(matrix, **job.located(["sample_weight"]))
+        show_fit(model, matrix, time.perf_counter() - started)
+        job.save(model, matrix)
+
+
+@click.command(
+    cls=Command,
+    params=[
+        *(click.Argument(["model"]), INPUTS),
+        flags.output_flag("-n", type=int, default=5, help="How many rows for each centre."),
+        *_APPLYING,
+    ],
+)
+def nearest(**options: Any) -> None:
+    """List the rows that are nearest to each centre of a saved model."""
+    silent = dict.fromkeys(("output", "overwrite", "exports", "export_components"))
+    with _loaded(options | silent) as (job, model, matrix):
+        from mvca_dask._cli.summary import show_nearest
+
+        if not hasattr(model, "nearest"):
+            raise InputError(f"{type(model).__name__} has no centres.")
+        show_nearest(*model.nearest(matrix, options["n"]), job.source.row_names)

@@ -64,7 +64,32 @@ SCALING = (
     _input("--row-total", type=float, help="That norm, if it is not 1."),
     _input("--log1p", is_flag=True, help="Take log(1 + x) of every value, last of all."),
 )
-OPENING = (*READING, *CHOOSING, *SCALING)
+JOIN = _input(
+    "--join",
+    type=click.Choice(["exact", "inner", "outer"]),
+    help="Whether several files must have the same columns, or keep those of all or of any.",
+)
+OPENING = (JOIN, *READING, *CHOOSING, *SCALING)
+
+_step = partial(Flag, section="Steps, in this order")
+MIN_NONZERO = _step(
+    "--min-nonzero", type=int, metavar="N", help="Leave out rows with fewer values."
+)
+#: The methods of `Matrix` that learn.
+STEPS = (
+    MIN_NONZERO,
+    _step("--tfidf", is_flag=True, help="Weigh counts by their columns' rarity."),
+    _step("--highly-variable", type=int, metavar="N", help="Keep the N most variable columns."),
+    _step("--standardize", is_flag=True, help="Give each column mean 0 and variance 1."),
+    _step("--max-value", type=float, help="Standardize, and clip to within this of 0."),
+)
+AFTER = _step("--after", metavar="MODEL", help="Fit to a saved model's scores; save a pipeline.")
+ABSENT = _input(
+    "--missing",
+    "absent",
+    type=click.Choice(["raise", "zero"]),
+    help="Match columns by name, and say what to do about those that INPUT lacks.",
+)
 
 MEMORY = _running("--memory", metavar="SIZE", help="The budget of each process, such as 2GB.")
 PROGRESS = _running("--progress/--no-progress", help="Whether to show progress.")
@@ -81,11 +106,12 @@ EXPORT = output_flag(
     "exports",
     metavar="FILE",
     multiple=True,
-    help="Also write the rows' results as .nii, .nii.gz, .parquet or .csv. It may be repeated.",
+    help="Also write the rows' results as .parquet, .csv, .h5ad, .nc, .nii or .tif. Repeatable.",
 )
 EXPORT_COMPONENTS = output_flag(
     "--export-components", metavar="FILE", help="Likewise for the components or centres."
 )
+DISTANCES = output_flag("--distances", is_flag=True, help="Add each row's distance to its centre.")
 SAVING = (EXPORT, EXPORT_COMPONENTS, OVERWRITE)
 
 

@@ -1,6 +1,6 @@
 """The steps of a command that computes: check the outputs, open the input, run, and save."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import permutations
 from typing import Any
@@ -33,7 +33,7 @@ _NAMED_STARTS = ("k-means++", "random")
 _PER_ROW = ("sample_weight", "entry_weight", "W")
 #: The options that may name a file that is read.
 _INPUTS = (
-    *("input", "model", "mask", "feature_scale", "cluster", "init", "feature_weight", "H"),
+    *("after", "model", "mask", "feature_scale", "cluster", "init", "feature_weight", "H"),
     *_PER_ROW,
 )
 
@@ -50,8 +50,19 @@ def configured(options: Mapping[str, Any]) -> Iterator[None]:
 class Job(ExitStack):
     """One command's work. Its input and outputs are checked before a cluster is waited for."""
 
-    def __init__(self, method: MethodCommand, options: Mapping[str, Any]) -> None:
+    #: The input, before any earlier step of a pipeline has scored it.
+    source: Matrix
+
+    def __init__(
+        self,
+        method: MethodCommand,
+        options: Mapping[str, Any],
+        earlier: Sequence[tuple[str, Any]] = (),
+        name: str = "",
+    ) -> None:
+        """`earlier` are the steps of a pipeline that go before the model of this `name`."""
         super().__init__()
+        self._earlier, self._name = list(earlier), name
         if options["scheduler"] and options["cluster"]:
             raise InputError("Give either --scheduler or --cluster, not both.")
         self._method = method
@@ -62,6 +73,18 @@ class Job(ExitStack):
         self._check_paths()
         self.enter_context(configured(options))
         self._remembered = self.enter_context(Remembered())
+        if options.get("after"):
+            self._follow(options["after"])
+
+    def _follow(self, path: str) -> None:
+        from mvca_dask._estimators.loading import steps_of
+
+        if flags.given((flags.JOIN, *flags.SCALING, *flags.STEPS[1:]), self._options):
+            raise InputError("With --after, INPUT is joined and prepared as that model's was.")
+        steps = steps_of(md.load(path, storage_options=self._storage))
+        self._earlier = [(name or type(model).__name__.lower(), model) for name, model in steps]
+        self._name = self._method.estimator.lower()
+        self._name += f"-{len(steps) + 1}" * (self._name in dict(self._earlier))
 
     def estimator(self) -> Any:
         options, method = self._options, self._method
@@ -77,8 +100,17 @@ class Job(ExitStack):
             parameters["checkpoint"] = md.CheckpointFolder(folder, storage_options=self._storage)
         return getattr(md, method.estimator)(**parameters)
 
-    def open(self, recipe: Recipe | None = None) -> Matrix:
-        """Open the input, check the outputs against it, and start the cluster if there is one."""
+    def open(self, fitted: Any = None) -> Matrix:
+        """Open the input, check the outputs against it, and start the cluster if there is one.
+
+        Return the rows for a new model, or for the one that is `fitted`.
+        """
+        # Here, so that `convert` loads no scikit-learn.
+        from mvca_dask._estimators.base import recipe_fitted_by
+        from mvca_dask._estimators.loading import through
+
+        first = self._earlier[0][1] if self._earlier else fitted
+        recipe = first and recipe_fitted_by(first)
         options = self._options
         cluster = options["cluster"]
         if options["scheduler"]:
@@ -91,21 +123,34 @@ class Job(ExitStack):
             client = self.enter_context(md.start_cluster(cluster))
             if self._output and not options.get("model_only"):
                 check_shared_output(client, Location.of(self._output, self._storage))
-        return self._open(recipe, options) if postponed else matrix
+        self.source = self._stepped(self._open(recipe, options) if postponed else matrix)
+        return through(self._earlier, self.source, fitted)
+
+    def _stepped(self, matrix: Matrix) -> Matrix:
+        steps = flags.given(flags.STEPS, self._options)
+        if "min_nonzero" in steps:
+            matrix = matrix[matrix.row_stats()["nonzero"].to_numpy() >= steps["min_nonzero"]]
+        if "tfidf" in steps:
+            matrix = matrix.tfidf()
+        if "highly_variable" in steps:
+            matrix = matrix.highly_variable(steps["highly_variable"])
+        if steps.keys() & {"standardize", "max_value"}:
+            matrix = matrix.standardize(steps.get("max_value"))
+        return matrix
 
     def fit(self, model: Any, matrix: Matrix) -> None:
         """Fit. A last pass that is known in advance also finds the rows' results."""
-        # Here, so that `convert` loads no scikit-learn.
         from mvca_dask._estimators.base import conclude, job_of
 
         options, parameters = self._options, self.fit_parameters(matrix)
-        if options.get("max_passes") and (options["exports"] or not options["model_only"]):
+        writes = options["exports"] or not options["model_only"]
+        if options.get("max_passes") and writes and not options.get("distances"):
             parameters["remembered"] = self._remembered
         conclude(model, matrix, run_job(job_of(model, matrix, **parameters)))
 
     def fit_parameters(self, matrix: Matrix) -> dict[str, Any]:
         parameters = flags.given(self._method.fit_parameters, self._options)
-        parameters.update(self._located(_PER_ROW))
+        parameters.update(self.located(_PER_ROW))
         if "H" in parameters:
             parameters["H"] = self._rows_in(parameters["H"])
         if weights := parameters.get("feature_weight"):
@@ -120,25 +165,29 @@ class Job(ExitStack):
         return component, column_values(path, matrix, "--rescale", self._storage)
 
     def save(self, model: Any, matrix: Matrix) -> None:
-        from mvca_dask._estimators.base import result_of, results_of
+        from mvca_dask._estimators.base import fit_of, results_of
+        from mvca_dask._estimators.loading import result_of_steps
 
         options, overwrite = self._options, self._options["overwrite"]
         model_only, rows = options.get("model_only"), self._remembered.rows
         if not rows and (options["exports"] or (self._output and not model_only)):
-            rows = results_of(model, matrix, **self._located(["entry_weight"]))
+            asked = self.located(["entry_weight"]) | flags.given([flags.DISTANCES], options)
+            rows = results_of(model, matrix, **asked)
         if self._output:
-            result = result_of(model, {} if model_only else rows)
-            source = None if model_only else matrix
+            steps = [*self._earlier, (self._name, model)]
+            result = result_of_steps(steps, {} if model_only else rows, chained=bool(self._name))
+            source = None if model_only else self.source
             write_result(result, self._output, matrix=source, **self._writing)
             say(f"Wrote {Location.of(self._output)}")
         for path in options["exports"] or ():
             with showing(self._method.estimator, "writing the results"):
-                files = exports.export_rows(rows, matrix, path, overwrite=overwrite)
+                files = exports.export_rows(
+                    rows, self.source, path, overwrite=overwrite, fit=fit_of(model)
+                )
             for file in files:
                 say(f"Wrote {file}")
         if path := options["export_components"]:
-            vectors = getattr(model, "components_", None)
-            vectors = model.cluster_centers_ if vectors is None else vectors
+            vectors = fit_of(model).vectors
             for file in exports.export_components(vectors, matrix, path, overwrite=overwrite):
                 say(f"Wrote {file}")
 
@@ -151,7 +200,8 @@ class Job(ExitStack):
         if options["export_components"] and self._method.estimator == "KernelECA":
             raise InputError("KernelECA's axes lie in the kernel's space: it has none to export.")
         curve = options["rescale"][1] if options.get("rescale") else None
-        read = [Location.of(path) for path in (*map(options.get, _INPUTS), curve) if path]
+        inputs = options["input"] if isinstance(options["input"], tuple) else [options["input"]]
+        read = [Location.of(path) for path in (*inputs, *map(options.get, _INPUTS), curve) if path]
         paths = [self._output, options.get("checkpoint"), options["export_components"]]
         written = [Location.of(path) for path in (*paths, *(options["exports"] or ())) if path]
         for location in written:
@@ -175,9 +225,10 @@ class Job(ExitStack):
         chosen = flags.given(flags.OPENING, options)
         if recipe is None:
             return md.open_matrix(options["input"], **chosen)
+        chosen["missing"] = options.get("absent")
         return open_like(options["input"], recipe, owner=self._method.estimator, **chosen)
 
-    def _located(self, names: Iterable[str]) -> dict[str, Location]:
+    def located(self, names: Iterable[str]) -> dict[str, Location]:
         """Return the files that were given for these options, each with the keys that open it."""
         paths = {name: self._options.get(name) for name in names}
         return {name: Location.of(path, self._storage) for name, path in paths.items() if path}

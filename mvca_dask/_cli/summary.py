@@ -61,6 +61,14 @@ def show_model(model: Any) -> None:
         say(f" and {n_more} more")
 
 
+def show_nearest(distances: Any, rows: Any, names: Any) -> None:
+    clusters = [cluster for cluster, own in enumerate(rows) for _ in own]
+    named = {} if names is None else {"name": names[rows.ravel()]}
+    show_table(
+        {"cluster": clusters, "row": rows.flat, **named, "distance": distances.ravel().tolist()}
+    )
+
+
 def show_sweep(found: Any) -> None:
     table = found.table
     columns = {str(name).replace("_", " "): table[name] for name in table}

@@ -6,6 +6,7 @@ import click
 
 import mvca_dask as md
 from mvca_dask._cli import flags, values
+from mvca_dask._cli.fitting import INPUTS
 from mvca_dask._cli.methods import CHECKPOINT, METHODS, MethodCommand
 from mvca_dask._cli.program import Command, Flag
 
@@ -49,11 +50,11 @@ def _sweep_command(method: MethodCommand) -> click.Command:
         callback=run,
         help=f"Compare values of k for {method.estimator}.",
         params=[
-            click.Argument(["input"]),
+            INPUTS,
             _KS,
             *(flag for flag in method.parameters if flag is not CHECKPOINT),
             *method.fit_parameters,
-            *(_OUTPUT, *flags.SAVING, *flags.OPENING, *flags.RUNNING),
+            *(_OUTPUT, *flags.SAVING, *flags.OPENING, *flags.STEPS, flags.AFTER, *flags.RUNNING),
         ],
     )
 

@@ -28,6 +28,8 @@ class Needs:
     sticky: bool = False
     #: Held once by each worker, however many tasks it runs. On threads it is part of `driver`.
     shared: int = 0
+    #: Whether a task holds just one summary, to which it adds in place.
+    absorbs: bool = False
 
     def __add__(self, other: "Needs") -> "Needs":
         """Return the needs of two solvers that share their reads, and take turns at a block."""

@@ -48,6 +48,8 @@ class Source(ABC):
     grid: tuple[int, int] = (1, 1)
     #: The decoded size of one chunk: what even the smallest read must hold.
     chunk_bytes: int = 0
+    #: What it takes to load its file, if it can only be read whole.
+    loaded_bytes: int = 0
 
     @abstractmethod
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
@@ -116,14 +118,27 @@ class Selection:
     prepare: Callable[[Rows], Rows] | None = None
     #: The path and variable that the source was opened by, which identify it when opened again.
     address: str | None = None
+    #: How many columns `prepare` leaves if it drops some, and whether it makes sparse rows dense.
+    n_prepared: int | None = None
+    fills: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
         n_rows, n_columns = self.source.shape
         return (
             n_rows if self.keep is None else int(np.count_nonzero(self.keep)),
-            n_columns if self.columns is None else len(self.columns),
+            self.n_prepared or (n_columns if self.columns is None else len(self.columns)),
         )
+
+    @property
+    def sparse(self) -> bool:
+        return self.source.sparse and not self.fills
+
+    @property
+    def entries_per_row(self) -> float:
+        """An estimate of the values that a method is given for a row."""
+        share = self.shape[1] / max(self.source.shape[1], 1)
+        return self.source.entries_per_row * share if self.sparse else self.shape[1]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -152,4 +167,5 @@ class Selection:
         source = self.source
         index = INDEX_BYTES * source.sparse
         value = max(self.dtype.itemsize, source.dtype.itemsize)
-        return source.entries_per_row * (value + index) + index
+        stored = source.entries_per_row * (value + index) + index
+        return max(stored, self.fills * value * self.shape[1])

@@ -24,6 +24,8 @@ class Dataset:
     rules: Mapping[str, Rule] = field(default_factory=dict)
     #: A method's own view of each checked block, such as rows of unit length.
     adapt: Callable[[Block], Block] | None = None
+    #: Whether the entries of a sparse row must be in order.
+    ordered: bool = True
 
     @classmethod
     def of(cls, sample: Block) -> "Dataset":

@@ -7,10 +7,11 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import scipy.sparse as sp
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
-from mvca_dask._core.block import Array, Block
+from mvca_dask._core.block import Array, Block, stack_rows
 from mvca_dask._core.combining import once
 from mvca_dask._core.reduction import Needs, Reduction
 from mvca_dask._core.settings import temporary_directory
@@ -45,7 +46,7 @@ def map_span(job: _Job, batch: Batch, *inputs: Any) -> Array:
         joined = job.recall and job.recall(batch.first_kept, batch.first_kept + batch.n_kept)
         if joined is None:
             parts = list(map(job.function, job.reader.blocks(batch, inputs)))
-            joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            joined = stack_rows(parts)
         return joined.astype(job.dtype, copy=False)
 
 
@@ -84,10 +85,13 @@ def map_rows(
     needs: Needs | None = None,
     name: str = "mvca-rows",
     recall: Recall | None = None,
+    sparse: bool = False,
 ) -> da.Array:
     """Apply a function to every block. It returns (n, `n_columns`), or (n,) if that is None."""
     dtype = np.dtype(dtype)
-    output_row = OUTPUT_COPIES * (n_columns or 1) * dtype.itemsize
+    output_row = OUTPUT_COPIES * int(
+        dataset.row_bytes if sparse else (n_columns or 1) * dtype.itemsize
+    )
     plan = make_plan(dataset, needs or Needs(), output_row=output_row)
     reader = Reader(dataset.detached(), plan.block_rows, plan.stage_columns, temporary_directory())
     name = f"{name}-{uuid.uuid4().hex}"
@@ -101,6 +105,8 @@ def map_rows(
         graph[key] = Task(key, map_span, TaskRef(job_key), batch, *inputs)
     counts = tuple(batch.n_kept for batch, _ in batches)
     chunks = (counts, *((size,) for size in trailing))
+    if sparse:
+        return da.Array(graph, name, chunks, meta=sp.csr_array((0, 0), dtype=dtype))
     array = da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
     regular: da.Array = array.rechunk({0: max(counts)}, method="tasks")
     return regular

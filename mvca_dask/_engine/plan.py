@@ -61,7 +61,8 @@ def make_plan(
     if needs.driver > driver_budget:
         raise _refusal(needs.driver, driver_budget, needs.advice)
     room = capacity.budget - (needs.driver if capacity.local else needs.shared)
-    fixed = needs.task + needs.summary * (2 if needs.summary > LARGE_SUMMARY else 8)
+    copies = 8 if needs.summary <= LARGE_SUMMARY else 1 if needs.absorbs and capacity.local else 2
+    fixed = needs.task + needs.summary * copies
     if fixed + row_cost > room:
         raise _refusal(capacity.budget - room + fixed + row_cost, capacity.budget, needs.advice)
 

@@ -100,7 +100,8 @@ class _Reading:
             stored = self._stored(name, slice(start, stop))
             if part.in_memory:
                 views.append(_values(stored))
-            stored = _chosen(stored, part, kept)
+            # Steps may drop most entries, so those of a stack's rows are sorted after them.
+            stored = _chosen(stored, part, kept, dataset.ordered and part.prepare is None)
             parts[name] = self._prepared(stored, name, part, (start, stop), kept)
         weights = parts.pop(WEIGHTS)[:, 0].astype(np.float64) if WEIGHTS in parts else None
         memo = None if cache is None else BlockMemo(cache, f"{start}-{stop}")
@@ -150,8 +151,9 @@ class _Reading:
             rows = rows.astype(dtype, copy=False)
         if part.prepare is None:
             return rows
-        rows = part.prepare(rows)
-        return checked(_canonical(rows, rows.dtype), f"{name}, once scaled,", rule, locate)
+        rows = _canonical(part.prepare(rows), rows.dtype, self._reader.dataset.ordered)
+        part = part if part.n_prepared is None else replace(part, columns=None)
+        return checked(rows, f"{name}, once scaled,", rule, locate)
 
 
 class _Stage:
@@ -189,19 +191,19 @@ def _values(rows: Rows) -> Array:
     return np.asarray(rows.data if sp.issparse(rows) else rows)
 
 
-def _chosen(rows: Rows, part: Selection, kept: Array | None) -> Rows:
+def _chosen(rows: Rows, part: Selection, kept: Array | None, ordered: bool) -> Rows:
     if kept is not None:
         rows = rows[kept]
     if part.columns is not None:
         rows = rows[:, part.columns]
-    return _canonical(rows, part.dtype)
+    return _canonical(rows, part.dtype, ordered)
 
 
-def _canonical(rows: Rows, dtype: np.dtype[Any]) -> Rows:
+def _canonical(rows: Rows, dtype: np.dtype[Any], ordered: bool) -> Rows:
     """Return rows as the kernels take them, leaving the caller's arrays alone."""
     if not sp.issparse(rows):
         return np.ascontiguousarray(rows, dtype=dtype)
-    if not rows.has_canonical_format:
+    if ordered and not rows.has_canonical_format:
         rows = rows.astype(dtype, copy=True)
         rows.sum_duplicates()
     narrow = rows.indices.dtype == rows.indptr.dtype == np.int32

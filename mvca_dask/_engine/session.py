@@ -201,7 +201,7 @@ class Session(ExitStack):
             # With a thread for each batch there is nothing to schedule, and a small fit makes
             # many passes that are shorter than a scheduler's start.
             calls = [partial(summarise_batch, job, batch, *inputs) for batch, inputs in batches]
-            return merge(reduction.finish, *executor.call(calls))
+            return merge_summaries(job.absorb, reduction.finish, *executor.call(calls))
         # Dask's dashboard groups tasks by the words before the token.
         words = (word for word in reduction.phase.split() if word.isalpha())
         label, token = "-".join([self._name, *words]).lower(), uuid.uuid4().hex
@@ -253,6 +253,9 @@ class Session(ExitStack):
             # A task holds all its inputs at once.
             return n_spans
         # Dask moves tasks that wait, never one that runs.
+        if self._needs.summary > LARGE_SUMMARY and self._capacity.local:
+            # A finished batch's summary waits for the others.
+            return min(threads, self._plan.work_bytes // self._plan.task_bytes)
         if self._needs.summary > LARGE_SUMMARY or (self._needs.sticky and not self._capacity.local):
             return threads
         if self._dataset.selection.in_memory:

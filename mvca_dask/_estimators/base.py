@@ -3,33 +3,38 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
+from inspect import signature
 from numbers import Real
 from typing import Any, ClassVar, Self
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from mvca_dask._core.block import Array, Block
+from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.reduction import Needs
 from mvca_dask._engine.dataset import WEIGHTS, Dataset
 from mvca_dask._engine.mapping import PerRow, per_row
 from mvca_dask._engine.sharing import Job, run_job
-from mvca_dask._estimators import saving
+from mvca_dask._estimators import naming, parameters, saving
 from mvca_dask._estimators.display import Displayed
 from mvca_dask._estimators.saving import PathLike
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
-from mvca_dask._matrix.matrix import Matrix, recipe_of, selection_of
-from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._matrix.lineage import labelled_like
+from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
+from mvca_dask._matrix.opening import as_matrix, open_like
 from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.stacking import is_list_of_sources
 from mvca_dask._methods import linear
+from mvca_dask._storage.exports.pieces import Fit
 from mvca_dask._storage.results import Result, check_output, write_result
 
 __all__ = ["Estimator", "PathLike", "PerRow"]
@@ -57,6 +62,73 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     _VALUES: ClassVar[tuple[str, ...]]
     n_components: Any
     n_components_: int
+    #: Its command, and its name in an AnnData, if not the class's name in lower case.
+    _KEY: ClassVar[str] = ""
+    _memory: State
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in vars(cls).keys() & {"transform", "fit_transform"}:
+            setattr(cls, name, _with_row_names(vars(cls)[name]))
+
+    def fit_transform(self, X: Any, y: None = None, **fit_params: Any) -> PerRow:
+        """Fit, and return what `transform` gives for X."""
+        matrix = as_matrix(numeric(X))
+        scores: PerRow = self.fit(matrix, **fit_params).transform(matrix)
+        return scores
+
+    def align(self, X: Any, missing: str = "raise") -> Matrix:
+        """Return X in the model's columns, matched by name and prepared as the fit's were.
+
+        Parameters
+        ----------
+        X : matrix
+            A raw source, or several. Columns that the model does not know are left out.
+        missing : {"raise", "zero"}, default "raise"
+            What to do about columns that X lacks.
+        """
+        check_is_fitted(self)
+        missing = parameters.choice("missing", missing, ("raise", "zero"))
+        return open_like(numeric(X), self._recipe, owner=type(self).__name__, missing=missing)
+
+    def annotate(
+        self,
+        adata: Any,
+        key: str | None = None,
+        *,
+        variable: str | None = None,
+        missing: str = "raise",
+    ) -> None:
+        """Apply the model to an AnnData, and put the results where scanpy looks for them.
+
+        Scores and memberships go to ``obsm["X_" + key]``, labels to ``obs[key]``, and components
+        to ``varm[key]``, or ``varm["PCs"]`` for the key "pca".
+
+        Parameters
+        ----------
+        adata : AnnData
+            Its values must be raw, as those of the fit's source were.
+        key : str, optional
+            By default the method's command, such as "pca".
+        variable : str, optional
+            What to apply it to, such as "obsm/X_pca". By default what it was fitted to.
+        missing
+            As in :meth:`align`.
+        """
+        check_is_fitted(self)
+        if not hasattr(adata, "obsm"):
+            raise InputError(f"annotate takes an AnnData, not a {type(adata).__name__}.")
+        variable, owner = variable or naming.variable_in(adata, self._recipe), type(self).__name__
+        matrix = open_like(adata, self._recipe, owner=owner, variable=variable, missing=missing)
+        of_genes = not str(origin_of(matrix).name).startswith("obs")
+        naming.annotate(adata, self._results_for(matrix), fit_of(self, key), of_genes=of_genes)
+
+    def top_features(self, n: int = 10) -> pd.DataFrame:
+        """Return the ``component``, ``feature`` and ``weight`` of each one's n largest, by size."""
+        check_is_fitted(self)
+        if (vectors := fit_of(self).vectors) is None:
+            raise InputError(f"The axes of {type(self).__name__} do not lie among the columns.")
+        return naming.top_features(vectors, self._recipe.features, parameters.count("n", n))
 
     def save(
         self,
@@ -87,7 +159,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
             raise InputError(f"{', '.join(transform_params)} has no meaning without X.")
         matrix = None if X is None else self._matrix_like_fit(X)
         check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
-        rows = {} if matrix is None else self._results_for(matrix, **transform_params)
+        rows = {} if matrix is None else results_of(self, matrix, **transform_params)
         write_result(
             result_of(self, rows),
             path,
@@ -99,10 +171,14 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     def export(
         self, path: PathLike, X: Any, *, overwrite: bool = False, **transform_params: Any
     ) -> None:
-        """Write X's scores, labels or memberships as NIfTI, Parquet or CSV, by the suffix."""
+        """Write X's scores, labels or memberships in the format of the path's suffix.
+
+        Each source of a stack gets an image of its own. With ``distances=True``, the methods that
+        cluster add each row's ``distance`` to its centre.
+        """
         matrix = self._matrix_like_fit(X)
-        rows = self._results_for(matrix, **transform_params)
-        saving.export(type(self).__name__, rows, matrix, path, overwrite)
+        rows = results_of(self, matrix, **transform_params)
+        saving.export(type(self).__name__, rows, fit_of(self), matrix, path, overwrite)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of `transform`'s columns, such as ``pca0``."""
@@ -161,6 +237,28 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     def _transform(self, matrix: Matrix) -> PerRow:
         raise NotImplementedError
 
+    def _scores_for(self, X: Any) -> PerRow:
+        matrix = self._matrix_like_fit(X)
+        return labelled_like(matrix, self._transform(matrix))
+
+    def _remembered(self) -> State:
+        memory: State = getattr(self, "_memory", {})
+        if not memory:
+            raise InputError(
+                f"This {type(self).__name__} did not keep the sums of its rows, which partial_fit "
+                "needs. Release 0.1.0 kept none, and MVCA and PCA are sure to only with "
+                "solver='tall' or when begun by partial_fit. Fit all the rows anew."
+            )
+        return memory
+
+    def _updated(self, fitted: Fitted) -> Self:
+        _conclude(self, self._recipe, fitted)
+        return self
+
+    def _is_new(self) -> bool:
+        """Whether release 0.1.0 would apply this model wrongly, or not load it."""
+        return False
+
     def _matrix_like_fit(self, X: Any) -> Matrix:
         check_is_fitted(self)
         return as_matrix(numeric(X), self._recipe, owner=type(self).__name__)
@@ -210,14 +308,28 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     ) -> None:
         for stale in ("feature_names_in_", "labels_"):
             self.__dict__.pop(stale, None)
-        for name, value in fitted.items():
-            setattr(self, f"{name}_", value)
+        for name, value in {"memory": {}, **fitted}.items():
+            setattr(self, "_memory" if name == "memory" else f"{name}_", value)
         self._recipe = recipe
         self.n_features_in_: int = recipe.features.n_kept
         self.n_passes_: int = n_passes
         self.warnings_: tuple[str, ...] = tuple(notes)
         if (names := recipe.features.names) is not None:
             self.feature_names_in_ = np.asarray(names).astype(object)
+
+
+def _with_row_names(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`set_output` names a frame's rows only if X was a frame."""
+
+    @wraps(method)
+    def named(self: Estimator, X: Any, *arguments: Any, **options: Any) -> Any:
+        output = method(self, X, *arguments, **options)
+        if isinstance(output, pd.DataFrame) and not isinstance(X, pd.DataFrame | np.ndarray):
+            index = naming.row_index(samples_of(self._matrix_like_fit(X)))
+            output.index = output.index if index is None else index
+        return output
+
+    return named
 
 
 # Estimators are public, so what only the package needs of one is reached through these.
@@ -229,22 +341,32 @@ def job_of(model: Estimator, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
 
 def conclude(model: Estimator, matrix: Matrix, fitted: Fitted) -> None:
     """Make it the fitted model, all at once, so that a fit that fails changes nothing."""
+    _conclude(model, recipe_of(matrix), fitted)
+
+
+def _conclude(model: Estimator, recipe: Recipe, fitted: Fitted) -> None:
     notes = [str(note) for note in fitted.notes]
-    model._become(recipe_of(matrix), fitted.values, fitted.n_passes, notes)
+    model._become(recipe, fitted.values, fitted.n_passes, notes)
     for note in fitted.notes:
-        warnings.warn(note, stacklevel=4)
+        warnings.warn(note, stacklevel=5)
 
 
 def result_of(model: Estimator, rows: dict[str, PerRow]) -> Result:
     """Return a model as it is saved."""
     values = {name: getattr(model, f"{name}_") for name in (*model._VALUES, "n_passes", "warnings")}
-    return Result(*saving.identity_of(model), model._saved_arrays(), values, model._recipe, rows)
+    saved = *saving.identity_of(model), model._saved_arrays(), values, model._recipe, rows
+    return Result(*saved, memory=model._memory, is_new=model._is_new())
+
+
+def fit_of(model: Estimator, key: str | None = None) -> Fit:
+    vectors = getattr(model, "components_", getattr(model, "cluster_centers_", None))
+    return Fit(key or model._KEY or type(model).__name__.lower(), vectors, model._recipe.features)
 
 
 def restore(model: Estimator, result: Result) -> None:
     """Make it the fitted model that was saved."""
     fitted: dict[str, Any] = {name: values for name, (_, values) in result.arrays.items()}
-    fitted |= result.values
+    fitted |= {**result.values, "memory": result.memory}
     if "labels" in result.rows:
         fitted["labels"] = result.rows["labels"]
     n_passes, notes = fitted.pop("n_passes"), fitted.pop("warnings")
@@ -258,6 +380,8 @@ def recipe_fitted_by(model: Estimator) -> Recipe:
 
 
 def results_of(model: Estimator, matrix: Matrix, **transform_params: Any) -> dict[str, PerRow]:
+    if unknown := transform_params.keys() - signature(model._results_for).parameters.keys():
+        raise InputError(f"{type(model).__name__} takes no {', '.join(sorted(unknown))}.")
     return model._results_for(matrix, **transform_params)
 
 
@@ -272,7 +396,7 @@ def truncate(model: Estimator, k: int) -> None:
 def numeric(X: Any) -> Any:
     """Refuse a plain array in scikit-learn's words. Lazy input is left alone, unread."""
     bare = hasattr(X, "__array__") and not hasattr(X, "shape")
-    if not (bare or type(X) in (np.ndarray, list, tuple)):
+    if not (bare or type(X) in (np.ndarray, list, tuple)) or is_list_of_sources(X):
         return X
     try:
         return check_array(X, ensure_all_finite=False, allow_nd=True)

@@ -11,12 +11,14 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.reduction import Needs, Reduction, Solver
 from mvca_dask._engine.dataset import Dataset
+from mvca_dask._engine.session import reduce_rows
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PerRow, weighted
 from mvca_dask._estimators.iterative import IterativeEstimator, Setup
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import match_columns
 from mvca_dask._matrix.matrix import Matrix, recipe_of
+from mvca_dask._methods.cluster import nearest
 from mvca_dask._methods.cluster.centres import CentreMethod
 from mvca_dask._methods.cluster.kmeans import listed_labels, nearest_labels
 from mvca_dask._methods.cluster.packed import Centres
@@ -35,6 +37,18 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
         """Return the index of each row's nearest centre."""
         dataset = self._dataset(self._matrix_like_fit(X))
         return self._labels(dataset, self.cluster_centers_)
+
+    def nearest(self, X: Any, n: int = 1) -> tuple[Array, Array]:
+        """Return the distances and the indices, each (k, n), of the rows nearest to each centre."""
+        matrix, n = self._matrix_like_fit(X), parameters.count("n", n)
+        if n > matrix.shape[0]:
+            raise InputError(f"n={n} is more than X has rows ({matrix.shape[0]}).")
+        search = partial(nearest.nearest_rows, Centres(self.cluster_centers_), n)
+        reduction = Reduction(search, partial(nearest.merged, n), phase="searching")
+        usual, summary = self._needs(*self.cluster_centers_.shape), 16 * n * self._width
+        needs = replace(usual, task=usual.task + SCRATCH_BYTES + 8 * summary, summary=summary)
+        squares, rows = reduce_rows(self._dataset(matrix), reduction, needs, type(self).__name__)
+        return np.sqrt(squares), rows
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
         """Return the negative of the objective on X."""
@@ -90,6 +104,20 @@ class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
             sample_size = parameters.count("sample_size", self.sample_size)
         schedule = self._schedule(dataset, k, sample_size, repairs=method.repairs)
         return Setup(matrix, dataset, method, schedule, self._needs(k, n_columns), start)
+
+    def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:
+        k, dataset = self._width, self._dataset(matrix, sample_weight)
+        method, needs = self._method(k, "random", matrix.shape), self._needs(k, matrix.shape[1])
+        return Setup(matrix, dataset, method, self._schedule(dataset, k, 0), needs)
+
+    def _labels_and_distances(self, matrix: Matrix) -> dict[str, PerRow]:
+        both = partial(nearest.labels_and_distances, Centres(self.cluster_centers_))
+        needs = replace(self._needs(*self.cluster_centers_.shape), driver=0, summary=0)
+        found = self._per_row(self._dataset(matrix), both, 2, np.float64, needs)
+        return {
+            "labels": found[:, 0].astype(np.int32),
+            "distance": found[:, 1].astype(matrix.dtype),
+        }
 
     def _fitted_labels(self, setup: Setup, centres: Array) -> Solver[PerRow]:
         """Label the rows, which never counts as a pass."""

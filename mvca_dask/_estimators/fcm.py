@@ -18,6 +18,7 @@ from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers.updating import memory_of
 
 
 class FuzzyCMeans(ClusterEstimator):
@@ -59,6 +60,7 @@ class FuzzyCMeans(ClusterEstimator):
         "cluster_centers": ("component", "feature"),
         "history": ("iteration",),
     }
+    _KEY = "fcm"
     _VALUES = ("objective", "partition_coefficient", "n_iter", "converged")
 
     def __init__(
@@ -90,7 +92,7 @@ class FuzzyCMeans(ClusterEstimator):
 
     def transform(self, X: Any) -> PerRow:
         """Return the memberships, (n, k). Each row's sum to 1."""
-        return self._transform(self._matrix_like_fit(X))
+        return self._scores_for(X)
 
     def _transform(self, matrix: Matrix) -> PerRow:
         method = self._method(self._width, "random", matrix.shape)
@@ -122,6 +124,7 @@ class FuzzyCMeans(ClusterEstimator):
             "cluster_centers": centres,
             "objective": totals.objective,
             "partition_coefficient": float(totals.sums["sharpness"] / totals.weight),
+            "memory": memory_of({"centres": centres}, totals),
         }
         labels = yield from self._fitted_labels(setup, centres)
         return Fitted({**fitted, "labels": labels}, 0, notes)
@@ -132,7 +135,9 @@ class FuzzyCMeans(ClusterEstimator):
         both = partial(_memberships_and_labels, method, Centres(model["centres"]), dtype)
         return RowResults(both, {"memberships": (dtype, k), "labels": (np.int32, None)})
 
-    def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
+    def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
+        if distances:
+            return {"memberships": self._transform(matrix), **self._labels_and_distances(matrix)}
         # From the memberships, so that writing both reads X once.
         memberships = self._transform(matrix)
         return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}

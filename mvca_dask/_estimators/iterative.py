@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.method import Method, Totals
 from mvca_dask._solvers.schedule import Schedule
 from mvca_dask._solvers.spilled import PIECE_BYTES
+from mvca_dask._solvers.updating import Updating, recalled
 
 __all__ = ["IterativeEstimator", "RowResults", "Setup", "finished", "setup_of"]
 
@@ -70,6 +71,35 @@ class Setup:
 
 
 class IterativeEstimator(Estimator):
+    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Add rows to the model, or fit it if it is new. No checkpoint is kept.
+
+        The old rows count by their sums, with the memberships or scores that they had. So the
+        objective, which is that of all the rows, is an upper bound. `labels_` are the new rows'.
+        """
+        if not hasattr(self, "n_passes_"):
+            return self._fit(X, sample_weight=sample_weight)
+        then, old = recalled(self._remembered())
+        matrix = self._matrix_like_fit(X)
+        setup = self._update_setup(matrix, sample_weight)
+
+        def solver() -> Solver[Fitted]:
+            method, schedule = Updating(setup.method, then, old), setup.schedule
+            # The new rows can move the objective only by their own share of it.
+            share = matrix.shape[0] / (matrix.shape[0] + old.weight)
+            tol = setup.method.default_tols.passes if schedule.tol is None else schedule.tol
+            schedule = replace(schedule, tol=tol * share)
+            fit = fitting.fit(setup.context, method, schedule, np.random.default_rng(), then)
+            run, n_passes = yield from counted(fit, matrix.shape[0])
+            return (yield from finished(self, setup, run, n_passes))
+
+        needs = replace(setup.needs, driver=setup.needs.driver + 3 * setup.needs.summary)
+        return self._updated(run_job(Job(type(self).__name__, setup.dataset, needs, solver())))
+
+    def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:
+        """Plan passes over new rows, for a model that is fitted."""
+        raise NotImplementedError
+
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         """Plan a fit, given the arguments of `fit`."""
         raise NotImplementedError
@@ -154,7 +184,7 @@ def _start_bytes(setup: Setup) -> int:
 
 def cheap_rows(dataset: Dataset) -> int:
     """Return how many sparse rows are worth sampling: short ones cost little, and say little."""
-    return int(SPARSE_SAMPLE_BYTES // dataset.row_bytes) * dataset.selection.source.sparse
+    return int(SPARSE_SAMPLE_BYTES // dataset.row_bytes) * dataset.selection.sparse
 
 
 def finished(model: IterativeEstimator, setup: Setup, run: Run, n_passes: int) -> Solver[Fitted]:

@@ -15,7 +15,7 @@ from mvca_dask._engine.sharing import Job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, PerRow, weighted
 from mvca_dask._estimators.mvca import ZERO_MEAN
-from mvca_dask._estimators.spectral import left_over, resolution
+from mvca_dask._estimators.spectral import left_over
 from mvca_dask._matrix.matrix import Matrix, selection_of
 from mvca_dask._methods.spectral import keca, tall
 from mvca_dask._methods.spectral.problem import Problem
@@ -60,6 +60,7 @@ class KernelECA(Estimator):
     n_components_, n_passes_ : int
     """
 
+    _KEY = "keca"
     _VALUES = ("n_components", "gamma")
     _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
         "entropy_values": ("component",),
@@ -107,7 +108,7 @@ class KernelECA(Estimator):
 
     def transform(self, X: Any) -> PerRow:
         """Return the uncentred scores, (n, k)."""
-        return self._transform(self._matrix_like_fit(X))
+        return self._scores_for(X)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -165,7 +166,9 @@ def _solve(
             f"n_components={wanted} is too large: among {len(whitener)} landmarks, the "
             f"kernel of X (n_samples={n_rows}, n_features={n_columns}) has rank {rank}."
         )
-    problem = Problem(wanted, rank, False, by_mean=True, resolution=resolution(matrix))
+    problem = Problem(
+        wanted, rank, False, by_mean=True, resolution=float(np.finfo(matrix.dtype).eps)
+    )
     solution = yield from keca.solve(kernel, whitener, problem)
     if negative_share > 1e-4:
         notes.append(

@@ -25,6 +25,7 @@ from mvca_dask._methods.cluster.kmeans import (
 )
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers.updating import memory_of
 
 
 class KMeans(ClusterEstimator):
@@ -108,9 +109,11 @@ class KMeans(ClusterEstimator):
 
     def transform(self, X: Any) -> PerRow:
         """Return the distance from each row to each centre, (n, k), after any scaling to unit."""
-        dataset = self._dataset(self._matrix_like_fit(X))
+        return self._scores_for(X)
+
+    def _transform(self, matrix: Matrix) -> PerRow:
         distances = partial(distances_to, Centres(self.cluster_centers_))
-        return self._per_row(dataset, distances, self._width)
+        return self._per_row(self._dataset(matrix), distances, self._width)
 
     @property
     def _cosine(self) -> bool:
@@ -130,8 +133,8 @@ class KMeans(ClusterEstimator):
             return usual
         # A block's sums are no larger than its rows, and the threads share the packed centres.
         shared = 15 * usual.summary // 8
-        task, row = SCRATCH_BYTES + 56 * n_columns + 64 * k, usual.row + 16 * n_columns
-        return replace(usual, task=task, row=row, driver=shared, shared=shared)
+        task, row = SCRATCH_BYTES + 56 * n_columns + 64 * k, usual.row + 8 * n_columns
+        return replace(usual, task=task, row=row, driver=shared, shared=shared, absorbs=True)
 
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
         dataset = super()._dataset(matrix, sample_weight)
@@ -153,7 +156,8 @@ class KMeans(ClusterEstimator):
                     "fewer distinct rows than that."
                 )
             )
-        fitted = {"cluster_centers": centres, "inertia": run.totals.objective}
+        fitted: dict[str, Any] = {"cluster_centers": centres, "inertia": run.totals.objective}
+        fitted["memory"] = memory_of({"centres": centres}, run.totals)
         labels = yield from self._fitted_labels(setup, centres)
         return Fitted({**fitted, "labels": labels}, 0, notes)
 
@@ -161,7 +165,9 @@ class KMeans(ClusterEstimator):
         labels = partial(_named_labels, Centres(model["centres"]))
         return RowResults(labels, {"labels": (np.int32, None)})
 
-    def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
+    def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
+        if distances:
+            return self._labels_and_distances(matrix)
         return {"labels": self._labels(self._dataset(matrix), self.cluster_centers_)}
 
 

@@ -12,7 +12,7 @@ from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PathLike, PerRow, weighted
-from mvca_dask._estimators.spectral import SpectralEstimator, left_over, resolution
+from mvca_dask._estimators.spectral import SpectralEstimator, left_over
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.matrix import Matrix, selection_of
 from mvca_dask._methods import linear
@@ -109,14 +109,13 @@ class MVCA(SpectralEstimator):
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
         return self._fit(X, sample_weight=sample_weight)
 
-    def _problem(self, matrix: Matrix) -> Problem:
-        wanted = parameters.count_or_share(self.n_components, matrix.shape)
-        return Problem(
-            wanted, min(matrix.shape), centred=False, by_mean=True, resolution=resolution(matrix)
-        )
+    def _problem(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Problem:
+        wanted = parameters.count_or_share(self.n_components, shape)
+        resolution = float(np.finfo(dtype).eps)
+        return Problem(wanted, min(shape), centred=False, by_mean=True, resolution=resolution)
 
     def _fitted(
-        self, matrix: Matrix, problem: Problem, solution: Solution
+        self, shape: tuple[int, int], problem: Problem, solution: Solution
     ) -> tuple[dict[str, Any], list[Warning]]:
         notes: list[Warning] = []
         mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
@@ -135,7 +134,7 @@ class MVCA(SpectralEstimator):
 
     def transform(self, X: Any) -> PerRow:
         """Return the uncentred scores X·uᵢ, (n, k)."""
-        return self._transform(self._matrix_like_fit(X))
+        return self._scores_for(X)
 
     def inverse_transform(self, X: Any) -> PerRow:
         """Return the rows, (n, d), in the span of the axes that have the scores X."""

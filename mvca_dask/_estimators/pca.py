@@ -15,7 +15,7 @@ from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PathLike, PerRow, weighted
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
-from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._matrix.matrix import Matrix, selection_of, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral.centring import Origin
 from mvca_dask._methods.spectral.problem import Problem, Solution
@@ -110,17 +110,17 @@ class PCA(SpectralEstimator):
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
         return self._fit(X, sample_weight=sample_weight)
 
-    def _problem(self, matrix: Matrix) -> Problem:
-        most = min(matrix.shape)
+    def _problem(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Problem:
+        most = min(shape)
         wanted: int | float = most
         if self.n_components is not None:
-            wanted = parameters.count_or_share(self.n_components, matrix.shape)
+            wanted = parameters.count_or_share(self.n_components, shape)
         parameters.flag("whiten", self.whiten)
         centred = parameters.flag("center", self.center)
         return Problem(wanted, most, centred, parameters.flag("scale", self.scale))
 
     def _fitted(
-        self, matrix: Matrix, problem: Problem, solution: Solution
+        self, shape: tuple[int, int], problem: Problem, solution: Solution
     ) -> tuple[dict[str, Any], list[Warning]]:
 
         columns, k, most = solution.columns, len(solution.chosen), problem.most
@@ -138,13 +138,13 @@ class PCA(SpectralEstimator):
             "scale": problem.spreads(columns),
             "truncation_error": truncation_error,
             "noise_variance": truncation_error / max(most - k, 1),
-            "n_samples": matrix.shape[0],
+            "n_samples": shape[0],
         }
         return fitted, []
 
     def transform(self, X: Any) -> PerRow:
         """Return the scores, (n, k)."""
-        return self._transform(self._matrix_like_fit(X))
+        return self._scores_for(X)
 
     def inverse_transform(self, X: Any) -> PerRow:
         """Return the rows, (n, d), that have the scores X."""
@@ -181,8 +181,9 @@ class PCA(SpectralEstimator):
 
     def _transform(self, matrix: Matrix) -> PerRow:
         axes = np.ascontiguousarray((self.components_ / self.scale_).T / self._score_spreads())
-        project = partial(linear.project, self._origin(), axes)
-        return self._per_row(Dataset(selection_of(matrix)), project, self._width)
+        selection, offset = unshifted(matrix)
+        project = partial(linear.project, self._origin(offset), axes)
+        return self._per_row(Dataset(selection), project, self._width)
 
     def _left_over(self) -> Array:
         return left_over(self.explained_variance_, self.truncation_error_)
@@ -193,10 +194,10 @@ class PCA(SpectralEstimator):
         self.noise_variance_ = self.truncation_error_ / max(n_left, 1)
         super()._truncate(k)
 
-    def _origin(self) -> Origin:
+    def _origin(self, offset: Array | float = 0.0) -> Origin:
         """Return the mean, with the columns' variances as the model has them."""
         kept = np.einsum("k,kd,kd->d", self.explained_variance_, self.components_, self.components_)
-        return Origin.at(self.mean_, (kept + self.noise_variance_) * self.scale_**2)
+        return Origin.at(self.mean_ - offset, (kept + self.noise_variance_) * self.scale_**2)
 
     def _floored(self, variances: Any) -> Any:
         return np.maximum(variances, np.finfo(float).eps ** 2 * (self.explained_variance_[0] or 1))

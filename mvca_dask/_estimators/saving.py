@@ -10,6 +10,8 @@ from mvca_dask._engine.progress import showing
 from mvca_dask._estimators import parameters
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._storage.checkpoint import Checkpoint
+from mvca_dask._storage.exports import export_rows
+from mvca_dask._storage.exports.pieces import Fit
 
 PathLike = str | os.PathLike[str]
 # What a loaded model would do in its own way, whatever the saved subclass did.
@@ -29,12 +31,10 @@ def identity_of(estimator: Any) -> tuple[str, dict[str, Any]]:
 
 
 def export(
-    name: str, rows: dict[str, PerRow], matrix: Matrix, path: PathLike, overwrite: bool
+    name: str, rows: dict[str, PerRow], fit: Fit, matrix: Matrix, path: PathLike, overwrite: bool
 ) -> None:
-    from mvca_dask._storage.exports import export_rows
-
     with showing(name, "writing the results"):
-        export_rows(rows, matrix, path, overwrite=overwrite)
+        export_rows(rows, matrix, path, overwrite=overwrite, fit=fit)
 
 
 def checkpoint_of(estimator: Any, **fit_arrays: Any) -> Checkpoint | None:

@@ -1,7 +1,8 @@
 """What MVCA and PCA share: choosing a solver and running it."""
 
 from contextlib import nullcontext
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,12 +14,21 @@ from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import current_executor
 from mvca_dask._engine.plan import make_plan
-from mvca_dask._engine.sharing import Job
+from mvca_dask._engine.sharing import Job, run_job
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, weighted
+from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, conclude, numeric, weighted
 from mvca_dask._estimators.saving import checkpoint_of
-from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._methods.spectral.choice import SOLVERS, Candidate, Workload, candidates
+from mvca_dask._matrix.matrix import Matrix, unshifted
+from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._methods.spectral import tall
+from mvca_dask._methods.spectral.choice import (
+    SOLVERS,
+    Candidate,
+    Workload,
+    candidates,
+    moments_are_cheap,
+)
+from mvca_dask._methods.spectral.moments import Moments
 from mvca_dask._methods.spectral.problem import Problem, Solution
 
 FIRST_DEFAULTS = {"tol": 1e-8, "max_iter": 100}
@@ -31,33 +41,80 @@ REMEDIES = {
 
 
 class SpectralEstimator(Estimator):
-    def _problem(self, matrix: Matrix) -> Problem:
+    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Add rows in one pass, and become the model that a fit to all of them would give.
+
+        It needs the d×d matrix of the rows so far, whatever `solver` says. A fit keeps that if its
+        `solver_` was "tall", or if it is small.
+        """
+        is_new = not hasattr(self, "n_passes_")
+        memory = {} if is_new else self._remembered()
+        matrix = as_matrix(numeric(X)) if is_new else self._matrix_like_fit(X)
+        shape = matrix.shape[0] + int(memory.get("n_rows", 0)), matrix.shape[1]
+        problem = self._problem(shape, matrix.dtype)
+        dataset, offset = self._dataset(matrix, problem, sample_weight)
+
+        def solver() -> Solver[Fitted]:
+            moments = yield from tall.accumulate(Context(matrix.shape), problem)
+            moments = replace(moments, mean=moments.mean + offset)
+            if memory:
+                moments += Moments(float(memory["weight"]), memory["mean"], memory["scatter"])
+            return self._concluded(shape, problem, tall.from_moments(moments, problem), 1)
+
+        needs = tall.needs(shape[1])
+        advice = f"partial_fit holds a few {shape[1]}×{shape[1]} matrices. Fit all the rows anew."
+        needs = replace(needs, driver=needs.driver + needs.summary, advice=advice)
+        fitted = run_job(Job(type(self).__name__, dataset, needs, solver(), rereads=False))
+        if is_new:
+            conclude(self, matrix, fitted)
+            return self
+        return self._updated(fitted)
+
+    def _problem(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Problem:
         raise NotImplementedError
 
+    def _dataset(
+        self, matrix: Matrix, problem: Problem, sample_weight: Any
+    ) -> tuple[Dataset, Array | float]:
+        """Return the rows, less an offset if they are to be centred anyway, and that offset."""
+        dataset = weighted(matrix, sample_weight)
+        selection, offset = unshifted(matrix) if problem.centred else (dataset.selection, 0.0)
+        return replace(dataset, selection=selection), offset
+
     def _fitted(
-        self, matrix: Matrix, problem: Problem, solution: Solution
+        self, shape: tuple[int, int], problem: Problem, solution: Solution
     ) -> tuple[dict[str, Any], list[Warning]]:
         """Return the estimator's own fitted values, and its warnings."""
         raise NotImplementedError
 
     def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
-        problem, dataset = self._problem(matrix), weighted(matrix, sample_weight)
-        solver = self._solver(dataset, problem)
+        problem = self._problem(matrix.shape, matrix.dtype)
+        dataset, offset = self._dataset(matrix, problem, sample_weight)
+        solver, remembers = self._solver(dataset, problem)
         # A checkpoint records the defaults as release 0.1.0 had them.
         defaults = {
             name: old for name, old in FIRST_DEFAULTS.items() if getattr(self, name) is None
         }
         checkpoint = checkpoint_of(self, **defaults) if solver.iterates else None
         context = Context(matrix.shape, dataset.weights is not None, checkpoint)
-        solving = self._solve(matrix, context, problem, solver)
-        return Job(type(self).__name__, dataset, solver.needs, solving, solver.rereads)
 
-    def _solve(
-        self, matrix: Matrix, context: Context, problem: Problem, solver: Candidate
-    ) -> Solver[Fitted]:
-        with context.checkpoint or nullcontext():
-            solution, n_passes = yield from counted(solver.solve(context), matrix.shape[0])
-        fitted, notes = self._fitted(matrix, problem, solution)
+        def solving() -> Solver[Fitted]:
+            with checkpoint or nullcontext():
+                solution, n_passes = yield from counted(solver.solve(context), matrix.shape[0])
+            memory = solution.memory
+            if remembers and not memory:
+                memory = tall.memory_of((yield from tall.accumulate(context, problem)))
+            columns = replace(solution.columns, mean=solution.columns.mean + offset)
+            memory = memory and {**memory, "mean": columns.mean}
+            solution = replace(solution, columns=columns, memory=memory)
+            return self._concluded(matrix.shape, problem, solution, n_passes)
+
+        return Job(type(self).__name__, dataset, solver.needs, solving(), solver.rereads)
+
+    def _concluded(
+        self, shape: tuple[int, int], problem: Problem, solution: Solution, n_passes: int
+    ) -> Fitted:
+        fitted, notes = self._fitted(shape, problem, solution)
         if solution.shortfall:
             notes.append(
                 NotConverged(
@@ -72,16 +129,18 @@ class SpectralEstimator(Estimator):
             "solver": solution.solver,
             "residuals": solution.residuals,
             "n_iter": solution.n_steps,
+            "memory": solution.memory and {**solution.memory, "n_rows": np.array(shape[0])},
         }
         return Fitted(fitted, n_passes, notes)
 
-    def _solver(self, dataset: Dataset, problem: Problem) -> Candidate:
+    def _solver(self, dataset: Dataset, problem: Problem) -> tuple[Candidate, bool]:
+        """Return the solver, and whether the moments are worth forming if it does not."""
         selection, source = dataset.selection, dataset.selection.source
         capacity = current_executor(selection.in_memory).capacity()
         nbytes = selection.shape[0] * selection.row_bytes
         work = Workload(
             selection.shape,
-            source.sparse,
+            selection.sparse,
             max(selection.dtype.itemsize, source.dtype.itemsize),
             nbytes,
             # The rest of the budget goes to a basis, and to the blocks at work.
@@ -89,6 +148,7 @@ class SpectralEstimator(Estimator):
             budget=min(capacity.budget, memory_budget()),
             threads=capacity.threads,
             local=capacity.local,
+            entries=selection.shape[0] * selection.entries_per_row,
         )
         solvers = candidates(
             parameters.choice("solver", self.solver, SOLVERS),
@@ -106,12 +166,8 @@ class SpectralEstimator(Estimator):
             except BudgetError as refusal:
                 refusals.append((solver.needs.driver, refusal))
             else:
-                return solver
+                return solver, self.solver == "auto" and moments_are_cheap(work, solver)
         raise min(refusals, key=lambda pair: pair[0])[1]
-
-
-def resolution(matrix: Matrix) -> float:
-    return float(np.finfo(matrix.dtype).eps)
 
 
 def left_over(kept: Array, rest: float) -> Array:

@@ -17,12 +17,12 @@ from mvca_dask._core.reduction import Reduction, Solver
 from mvca_dask._engine.sharing import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, conclude, left_over_by, numeric, truncate
+from mvca_dask._estimators.factors.nmf import NMF
 from mvca_dask._estimators.fcm import FuzzyCMeans
 from mvca_dask._estimators.iterative import IterativeEstimator, Setup, finished, setup_of
 from mvca_dask._estimators.keca import KernelECA
 from mvca_dask._estimators.kmeans import KMeans
 from mvca_dask._estimators.mvca import MVCA
-from mvca_dask._estimators.nmf import NMF
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix

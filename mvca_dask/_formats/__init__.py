@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from mvca_dask._core.errors import InputError
@@ -20,7 +21,10 @@ _READERS = {
     "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".h5mu", ".loom"),
     "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
     "matlab": (".mat",),
-    "nifti": (".nii", ".nii.gz"),
+    "nifti": (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
+    "envi": (".bsq", ".bil", ".bip"),
+    "tiff": (".tif", ".tiff"),
+    "tables.workbook": (".xlsx", ".xlsm"),
     "market": (".mtx", ".mtx.gz", ".mm", ".mm.gz"),
     "tables.parquet": (".parquet", ".pq"),
     "tables.text": tuple(
@@ -29,7 +33,16 @@ _READERS = {
         for packing in ("", ".gz", ".bz2", ".xz")
     ),
 }
-_EXTRAS = {"h5py": "hdf5", "netCDF4": "netcdf", "nibabel": "nifti"}
+SUFFIXES = tuple(suffix for suffixes in _READERS.values() for suffix in suffixes)
+_REMOTE = {"numpy_files": ".npy", "tables.parquet": (".parquet", ".pq")}
+_EXTRAS = {
+    "h5py": "hdf5",
+    "netCDF4": "netcdf",
+    "nibabel": "nifti",
+    "openpyxl": "excel",
+    "spectral": "envi",
+    "tifffile": "tiff",
+}
 
 
 def read_source(
@@ -47,7 +60,7 @@ def read_source(
         try:
             reader = import_module(f"{__name__}.{name}")
             stamp = FileStamp(location.url) if location.local and location.path.is_file() else None
-            if name in ("tables.text", "tables.parquet"):
+            if name.startswith("tables."):
                 catalog = reader.read(location, options)
             else:
                 options.refuse_table_options(str(location))
@@ -78,7 +91,8 @@ def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:
 
 def _reader_name(location: Location) -> str:
     if not location.local:
-        return "zarr.store"
+        url = str(location).lower()
+        return next((name for name, ends in _REMOTE.items() if url.endswith(ends)), "zarr.store")
     if not os.path.exists(location.url):
         raise InputError(f"{location} does not exist.")
     name = location.path.name.lower()
@@ -87,10 +101,14 @@ def _reader_name(location: Location) -> str:
         if any(location.path.glob("matrix.mtx*")):
             return "market"
         return "tables.parquet" if reader == "tables.parquet" else "zarr.store"
+    if reader == "nifti" and name.endswith((".hdr", ".img")):
+        headers = (Path(f"{location.url}.hdr"), location.path.with_suffix(".hdr"))
+        if any(path.is_file() and path.read_bytes().startswith(b"ENVI") for path in headers):
+            return "envi"
     if reader is None:
         raise InputError(
             f"{location} is in no format that is read here. An input is a zarr store, or a file "
-            "whose name ends in one of .csv, .tsv, .txt, .parquet, .npy, .npz, .h5, .h5ad, .nc, "
-            ".mat, .nii, .nii.gz and .mtx. Save a spreadsheet as CSV."
+            "whose name ends in one of .csv, .tsv, .txt, .xlsx, .parquet, .npy, .npz, .h5, .h5ad, "
+            ".nc, .mat, .nii, .nii.gz, .hdr, .tif and .mtx."
         )
     return reader

@@ -149,7 +149,8 @@ def read(location: Location) -> Catalog:
         whole = Whole(shape, dtype, file.load_dense, unpack=None if mirror else file.unpack)
     rows = _beside(path, "rows", ["features", "genes"], n_rows)
     columns = _beside(path, "columns", ["barcodes"], n_columns)
-    return {"": with_names(unlabelled(whole), rows, columns)}
+    of_cells = columns is not None and "barcodes" in columns.path.name
+    return {"": with_names(unlabelled(whole, on_its_side=of_cells), rows, columns)}
 
 
 def _header(stream: IO[bytes]) -> bytes:

@@ -1,4 +1,4 @@
-"""NIfTI images, with the frame times of their BIDS sidecars."""
+"""NIfTI and Analyze images, with the frame times of their BIDS sidecars."""
 
 import json
 from dataclasses import replace
@@ -29,7 +29,7 @@ _TIMING = {"FrameTimesStart": "frame_start", "FrameDuration": "frame_duration"}
 
 def read(location: Location) -> Catalog:
     image = nibabel.load(location.url)
-    if not isinstance(image, nibabel.Nifti1Pair):
+    if not isinstance(image, nibabel.AnalyzeImage):
         raise InputError(
             f"{location} is a {type(image).__name__}. Pass its values, as get_fdata()."
         )
@@ -54,6 +54,9 @@ def _geometry(image: Any) -> dict[str, Any]:
     """Return what a result needs to overlay the image in any viewer."""
     header = image.header
     affine = header.get_best_affine() if image.affine is None else image.affine
+    if not isinstance(image, nibabel.Nifti1Pair):  # Analyze's header has no codes.
+        header = nibabel.Nifti1Header()
+        header.set_sform(affine, "aligned")
     try:
         qform, qform_code = header.get_qform(), int(header["qform_code"])
     except (ValueError, nibabel.spatialimages.HeaderDataError):  # Unused fields hold anything.
@@ -97,7 +100,7 @@ def _unpack(path: Path, spec: Spec, variable: Variable, scratch: Path) -> Variab
 
 
 def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
-    stem = path.name[: path.name.lower().rfind(".nii")]
+    stem = Path(path.name.removesuffix(".gz")).stem
     sidecar = path.with_name(f"{stem}.json")
     # A mask or a mean image often carries a copy of its scan's sidecar.
     if not sidecar.is_file() or (len(shape) < 4 and not stem.endswith("_pet")):

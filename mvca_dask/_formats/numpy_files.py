@@ -16,6 +16,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._formats.raw import RawArray
 from mvca_dask._formats.streams import drain, open_unpacked, spill, zip_members
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.stamp import FileStamp, stamp_of
 from mvca_dask._sources.stored import sound
 from mvca_dask._sources.variable import Catalog, Variable, attempt, unlabelled
 from mvca_dask._sources.whole import Whole
@@ -25,12 +26,18 @@ _SPARSE_INDICES = {"indptr", "offsets", "row", "coords"}
 
 def read(location: Location) -> Catalog:
     path = location.path
+    if str(location).lower().endswith(".npy"):
+        return {"": _mapped(stamp_of(location))}
     if path.suffix.lower() == ".npz":
         return _read_archive(path)
     whole = _whole(path, None)
-    if whole.dtype.hasobject:
-        raise InputError(f"{location} holds pickled objects, which could run code if read.")
-    return {"": _mapped(path) if path.suffix.lower() == ".npy" else unlabelled(whole)}
+    _refuse_objects(whole.dtype, location)
+    return {"": unlabelled(whole)}
+
+
+def _refuse_objects(dtype: np.dtype[Any], name: object) -> None:
+    if dtype.hasobject:
+        raise InputError(f"{name} holds pickled objects, which could run code if read.")
 
 
 def _read_archive(path: Path) -> Catalog:
@@ -56,10 +63,11 @@ def _whole(path: Path, member: str | None) -> Whole:
     return Whole(shape, dtype.newbyteorder("="), load, unpack=unpack)
 
 
-def _mapped(path: Path) -> Variable:
-    with path.open("rb") as stream:
+def _mapped(file: FileStamp) -> Variable:
+    with file.open() as stream:
         shape, fortran, dtype = _header(stream)
-        return unlabelled(RawArray(path, stream.tell(), shape, dtype, fortran=fortran))
+        _refuse_objects(dtype, file.path)
+        return unlabelled(RawArray(file, stream.tell(), shape, dtype, fortran=fortran))
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -81,7 +89,7 @@ def _load_sparse(path: Path) -> Any:
 
 def _unpack(path: Path, member: str | None, scratch: Path) -> Variable:
     with _opened(path, member) as stream:
-        return _mapped(spill(stream, scratch / "array.npy"))
+        return _mapped(FileStamp(spill(stream, scratch / "array.npy")))
 
 
 @contextmanager

@@ -20,15 +20,21 @@ _SLAB_BYTES = 2**14
 
 class RawArray(Stored):
     def __init__(
-        self, path: Path, offset: int, shape: tuple[int, ...], dtype: Any, *, fortran: bool
+        self,
+        file: Path | FileStamp,
+        offset: int,
+        shape: tuple[int, ...],
+        dtype: Any,
+        *,
+        fortran: bool,
     ) -> None:
-        self.path, self.offset, self.fortran = path, offset, fortran
+        self.offset, self.fortran = offset, fortran
         self.stored_dtype = np.dtype(dtype)
         self.shape, self.dtype = shape, self.stored_dtype.newbyteorder("=")
-        self.file = FileStamp(path)
+        self.file = file if isinstance(file, FileStamp) else FileStamp(file)
         needed = offset + math.prod(shape) * self.dtype.itemsize
-        if (size := self.file.status.st_size) < needed:
-            raise InputError(f"{path} is cut short: it has {size} of {needed} bytes.")
+        if (size := self.file.size) < needed:
+            raise InputError(f"{self.file.path} is cut short: it has {size} of {needed} bytes.")
 
     def read(self, box: Box) -> Array:
         return self.file.guard(lambda: self._read(box))
@@ -38,7 +44,7 @@ class RawArray(Stored):
         if values.size:
             step = -1 if self.fortran else 1
             target = np.atleast_1d(values.T if self.fortran else values)
-            with self.path.open("rb") as file:
+            with self.file.open() as file:
                 shape, box = self.shape[::step] or (1,), box[::step] or (slice(0, 1),)
                 self._copy(file, self.offset, shape, box, target)
         return values.astype(self.dtype, copy=False)

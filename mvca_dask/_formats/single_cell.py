@@ -115,7 +115,7 @@ def _cell_ranger(members: Catalog, path: str, name: str) -> Variable:
     n_genes, n_cells = map(int, read_all(members[_join(path, "shape")].data))
     cells = _lines({p: members[_join(path, p)] for p in _PARTS}, (n_cells, n_genes), name)
     return with_names(
-        unlabelled(Compressed(cells, by_rows=False)),
+        unlabelled(Compressed(cells, by_rows=False), on_its_side=True),
         _first(members, path, "features/id", "genes"),
         _first(members, path, "barcodes"),
     )
@@ -128,7 +128,7 @@ def _loom(catalog: Catalog, members: Catalog) -> Catalog:
     for path, variable in catalog.items():
         sides = {"matrix": names, "layers": names, "row_attrs": names[:1], "col_attrs": names[1:]}
         variable = with_names(variable, *sides.get(path.partition("/")[0], ()))
-        catalog[path] = replace(variable, auxiliary=path != "matrix")
+        catalog[path] = replace(variable, auxiliary=path != "matrix", on_its_side=path == "matrix")
     return catalog
 
 

@@ -17,6 +17,8 @@ from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_aligned, kinship
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
 from mvca_dask._matrix.origin import open_variable
+from mvca_dask._matrix.unflattening import unflatten
+from mvca_dask._sources.arrays import MemorySource
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.making import check_loadable, make_source
 from mvca_dask._sources.variable import Variable, shape_text
@@ -25,7 +27,8 @@ from mvca_dask._sources.variable import Variable, shape_text
 def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | None) -> Matrix:
     """Leave out rows or columns, whichever the mask has the shape and labels of. Rows win a tie."""
     variable, mask_origin = open_variable(mask, storage_options=storage_options)
-    samples, features = samples_of(matrix), recipe_of(matrix).features
+    samples, features = samples_of(matrix), recipe_of(matrix).raw
+    variable = _broadcast(_broadcast(variable, samples, "The mask"), features, "The mask")
     fitting = [
         (axes, order, Axes.of(variable, order))
         for axes in (samples, features)
@@ -48,7 +51,7 @@ def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | N
         return Matrix(
             selection_of(matrix).source, samples.narrowed(keep), recipe_of(matrix), origin
         )
-    recipe = replace(recipe_of(matrix), features=features.narrowed(keep))
+    recipe = replace(recipe_of(matrix), raw=features.narrowed(keep))
     return Matrix(selection_of(matrix).source, samples, recipe, origin)
 
 
@@ -65,7 +68,7 @@ def column_values(
         return matrix.frame_durations.astype(np.float64)
     variable, _ = open_variable(values, storage_options=storage_options)
     features = recipe_of(matrix).features
-    found = _over_columns(variable, features, name, samples_of(matrix))
+    found = _over_columns(_broadcast(variable, features, name), features, name, samples_of(matrix))
     if found is None or found.size != features.n_kept:
         raise InputError(
             f"{name} needs one value for each of the {features.n_kept} columns, "
@@ -117,6 +120,12 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
             raise InputError(f"{name} must have the source's {samples.size} rows, and be unscaled.")
     else:
         variable, origin = open_variable(values, None, _like(features))
+        if n_columns == 1:
+            variable = _broadcast(variable, samples, name)
+        if samples.keep is not None and variable.shape == (samples.n_kept,) and n_columns == 1:
+            check_aligned(samples.kept(), Axes.of(variable, [0]), name, across=features)
+            spread = unflatten(_load(variable, [0], name).astype(np.float64), samples)
+            return Selection(MemorySource(spread.reshape(-1, 1)), samples.keep)
         rows, columns = _side_axes(variable, matrix, name, n_columns)
         given = Axes.of(variable, rows), Axes.of(variable, columns)
         source, address = make_source(variable.data, rows, columns, name), origin.address
@@ -130,10 +139,26 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
         and width == features.size
         and n_columns in (None, features.n_kept)
     ):
-        return Selection(source, samples.keep, selection_of(matrix).columns, address=address)
+        return Selection(source, samples.keep, np.flatnonzero(features.keep), address=address)
     if n_columns is not None and width != n_columns:
         raise InputError(f"{name} must have {n_columns} column(s) for each row, but has {width}.")
     return Selection(source, samples.keep, address=address)
+
+
+def _broadcast(variable: Variable, axes: Axes, name: str) -> Variable:
+    """Repeat values along the axes that they lack, if their own are some of these by name."""
+    if not variable.dims or not set(variable.dims) < set(axes.dims):
+        return variable
+    sizes = dict(zip(axes.dims, axes.shape, strict=True))
+    if variable.shape != (shape := tuple(sizes[dim] for dim in variable.dims)):
+        raise InputError(
+            f"{name} has the shape {shape_text(variable.shape)} along "
+            f"{', '.join(variable.dims)}, where the matrix has {shape_text(shape)}."
+        )
+    order = [variable.dims.index(dim) for dim in axes.dims if dim in variable.dims]
+    own = [size if dim in variable.dims else 1 for dim, size in sizes.items()]
+    values = np.broadcast_to(_load(variable, order, name).reshape(own), axes.shape)
+    return replace(variable, data=values, dims=axes.dims)
 
 
 def _may_have_labels(values: Any) -> bool:

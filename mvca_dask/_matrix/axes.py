@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mvca_dask._core.block import Array
-from mvca_dask._sources.coordinates import Coordinate, Counting, is_text
-from mvca_dask._sources.stored import read_all
+from mvca_dask._sources.coordinates import IDENTIFIERS, Coordinate, Counting, is_text
+from mvca_dask._sources.picking import Picked
+from mvca_dask._sources.stored import Stored, read_all
 from mvca_dask._sources.variable import Variable
 
 SPACE = ("x", "y", "z")
@@ -57,7 +58,10 @@ class Axes:
     def names(self) -> Array | None:
         """The text that names each kept place of a single axis, as an object array."""
         labels = self.labels(self.dims[0]) if len(self.dims) == 1 else None
-        return labels.astype(object) if labels is not None and is_text(labels) else None
+        if labels is None or is_text(labels):
+            return None if labels is None else labels.astype(object)
+        named = self.coordinates[self.dims[0]].attrs == IDENTIFIERS
+        return labels.astype(str).astype(object) if named else None
 
     @property
     def headings(self) -> list[str]:
@@ -75,6 +79,8 @@ class Axes:
     def spread(self, name: str) -> Coordinate:
         """Return a coordinate with a value for each place, whether it is kept or not."""
         coordinate = self.coordinates[name]
+        if coordinate.dims == self.dims[:1] == self.dims:
+            return coordinate
         order = [coordinate.dims.index(dim) for dim in self.dims if dim in coordinate.dims]
         spread = tuple(slice(None) if dim in coordinate.dims else None for dim in self.dims)
         values = np.broadcast_to(read_all(coordinate.values).transpose(order)[spread], self.shape)
@@ -90,15 +96,27 @@ class Axes:
         combined[self.keep] = keep
         return replace(self, keep=combined)
 
+    def chosen(self, places: Array) -> "Axes":
+        """Return some of the kept places. In their own order, they keep the source's shape."""
+        if (np.diff(places) <= 0).any():
+            return self.kept().taken(places)
+        keep = np.zeros(self.n_kept, bool)
+        keep[places] = True
+        return self.narrowed(keep)
+
     def kept(self) -> "Axes":
         """Return the kept places alone, as one axis."""
-        if self.keep is None:
-            return self
+        return self if self.keep is None else self.taken(np.flatnonzero(self.keep))
+
+    def taken(self, places: Array) -> "Axes":
+        """Return any places, kept or not, as one axis."""
         dim = "_".join(self.dims)
-        labels = {name: (self.labels(name), c.attrs) for name, c in self.coordinates.items()}
-        labels |= {dim: (np.flatnonzero(self.keep), {})} if self.counted else {}
-        coordinates = {n: Coordinate((dim,), np.asarray(v), a) for n, (v, a) in labels.items()}
-        return Axes((dim,), (self.n_kept,), coordinates)
+        coordinates = {dim: Coordinate((dim,), places)} if self.counted else {}
+        for name in self.coordinates:
+            values = (spread := self.spread(name)).values
+            some = Picked(values, places) if isinstance(values, Stored) else values[places]
+            coordinates[name] = replace(spread, values=some)
+        return Axes((dim,), places.shape, coordinates)
 
     def loaded(self) -> "Axes":
         if not self.coordinates:

@@ -1,7 +1,7 @@
 """Open any source as a matrix, and prepare it in the way that a fit's was."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,18 +15,25 @@ from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._formats.options import ReadOptions
+from mvca_dask._matrix import stacking
 from mvca_dask._matrix.aligned import apply_mask, column_values
+from mvca_dask._matrix.joining import index_of, is_named, listed, places_of
+from mvca_dask._matrix.lineage import with_lineage
 from mvca_dask._matrix.matching import check_columns
-from mvca_dask._matrix.matrix import Matrix, recipe_of, revised, samples_of, selection_of
-from mvca_dask._matrix.origin import open_variable
+from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, revised, samples_of, selection_of
+from mvca_dask._matrix.origin import Origin, open_variable
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.scaling import Scaling
 from mvca_dask._matrix.splitting import as_raw_matrix, feature_axes, feature_axes_like
+from mvca_dask._sources.location import redact
+from mvca_dask._sources.stack import Part, Stack
+from mvca_dask._sources.variable import Variable
 
 
 def open_matrix(
     source: Any,
     *,
+    join: str = "exact",
     variable: str | None = None,
     features: int | str | Sequence[int | str] | None = None,
     mask: Any = None,
@@ -52,10 +59,13 @@ def open_matrix(
 
     Parameters
     ----------
-    source : path, URL or array
-        A zarr store, or a NumPy, HDF5, anndata, netCDF, MATLAB, NIfTI, Matrix Market, Parquet or
-        CSV file; or an object of NumPy, SciPy, dask, zarr, pandas, xarray, anndata, h5py or
-        nibabel.
+    source : path, URL or array, or several
+        A zarr store, a file in one of the manual's formats, or an object of NumPy, SciPy, dask,
+        zarr, pandas, xarray, anndata, h5py or nibabel. A list, a glob or a folder of them is
+        stacked by rows, and never copied.
+    join : {"exact", "inner", "outer"}, default "exact"
+        The named columns of several sources must be the same, in any order; or are those of all;
+        or of any, where an absent one is 0 in sparse data and NaN in dense.
     variable : str, optional
         The array to read, where the source holds several.
     features : int, str or a sequence of them, optional
@@ -63,6 +73,7 @@ def open_matrix(
         table. The other axes become rows, in C order.
     mask : array or path, optional
         True, or non-zero, for what is kept. It has the shape of the rows or of the columns.
+        Several sources may have a list or a glob of masks, one each.
     dropna : {"rows", "columns"}, optional
         Leave out the rows, or the columns, that have a missing value. This reads the data once.
     feature_scale : array or path, optional
@@ -113,21 +124,69 @@ def open_matrix(
     options = ReadOptions(delimiter, decimal, header, skip_rows, encoding, row_names, drop_columns)
     if isinstance(source, Matrix):
         steps = (variable, features, mask, dropna, feature_scale, storage_options)
-        unchanged = all(step is None for step in steps) and options == ReadOptions()
+        unchanged = all(step is None for step in steps) and (options, join) == (
+            ReadOptions(),
+            "exact",
+        )
         if unchanged and not (strict or scaling.changes_values):
             return source
         raise InputError("This Matrix is open already. Give every option with its source.")
 
-    found, origin = open_variable(source, variable, options, storage_options, strict=strict)
-    matrix = as_raw_matrix(found, origin, feature_axes(found, origin, features), options)
-    if mask is not None:
-        matrix = apply_mask(matrix, mask, storage_options)
+    def open_one(one: Any, stacked: bool) -> Matrix:
+        found, origin = open_variable(one, variable, options, storage_options, strict=strict)
+        turned = stacked and found.on_its_side and features is None
+        columns = feature_axes(found, origin, 0 if turned else features)
+        return with_lineage(as_raw_matrix(found, origin, columns, options), one)
+
+    matrix = _opened(source, open_one, join, mask, storage_options)
     if dropna is not None:
         matrix = _without_missing(matrix, dropna)
     if feature_scale is not None:
         factors = column_values(feature_scale, matrix, "feature_scale", storage_options)
         scaling = replace(scaling, feature_scale=factors)
-    return revised(matrix, scaling=scaling)
+    return revised(matrix, steps=(scaling,)) if scaling.changes_values else matrix
+
+
+def _opened(
+    source: Any,
+    open_one: Callable[[Any, bool], Matrix],
+    join: str,
+    mask: Any,
+    storage_options: Mapping[str, Any] | None,
+    finish: Callable[[Matrix], Matrix] = lambda matrix: matrix,
+) -> Matrix:
+    """Open one source or a stack, and mask it. Each source goes through `finish`."""
+    if join not in stacking.JOINS:
+        raise InputError(f"join must be 'exact', 'inner' or 'outer', not {join!r}.")
+    if (sources := stacking.sources_in(source, storage_options)) is None:
+        try:
+            matrix = open_one(source, False)
+        except InputError:
+            if not (sources := stacking.remote_sources_in(source, storage_options)):
+                raise
+        else:
+            matrix = finish(matrix)
+            return matrix if mask is None else apply_mask(matrix, mask, storage_options)
+    masks = stacking.sources_in(mask, storage_options)
+    if masks is None and isinstance(mask, list | tuple) and mask and np.ndim(mask[0]):
+        masks = list(mask)
+    if masks is not None and len(masks) != len(sources):
+        raise InputError(f"There are {len(sources)} sources, but {len(masks)} masks.")
+    shared = mask is not None and masks is None
+
+    def open_part(number: int) -> Matrix:
+        nonlocal shared, masks
+        part = finish(open_one(sources[number], True))
+        if shared and len(samples_of(part).dims) > 1:  # One mask for images on one grid.
+            shared, masks = False, [mask] * len(sources)
+        try:
+            return part if masks is None else apply_mask(part, masks[number], storage_options)
+        except InputError as error:
+            raise InputError(f"{origin_of(part).description}: {error}") from None
+
+    named = redact(str(source)) if stacking.is_path(source) else "a list"
+    matrix = stacking.stack(sources, open_part, join, f"{named} of {len(sources):,} sources")
+    return apply_mask(matrix, mask, storage_options) if shared else matrix
 
 
 def as_matrix(X: Any, recipe: Recipe | None = None, *, owner: str = "the model") -> Matrix:
@@ -137,7 +196,7 @@ def as_matrix(X: Any, recipe: Recipe | None = None, *, owner: str = "the model")
     """
     if recipe is None:
         return X if isinstance(X, Matrix) else open_matrix(X)
-    if isinstance(X, Matrix):
+    if isinstance(X, Matrix) and not (recipe.by_name and _is_raw(X)):
         recipe.check_prepared(recipe_of(X), owner)
         return X
     return open_like(X, recipe, owner=owner)
@@ -154,40 +213,80 @@ def open_like(
     dropna: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     strict: bool = False,
+    missing: str | None = None,
     **table: Any,
 ) -> Matrix:
-    """Open a raw source with a fit's columns and scaling. The options are `open_matrix`'s."""
+    """Open a raw source with a fit's columns and steps. The options are `open_matrix`'s.
+
+    With `missing`, "raise" or "zero", names are matched even if the recipe does not ask for that.
+    """
+    if missing not in (None, "raise", "zero"):
+        raise InputError(f"missing must be 'raise' or 'zero', not {missing!r}.")
+    if isinstance(source, Matrix) and not _is_raw(source):
+        return as_matrix(source, recipe, owner=owner)
+    recipe = recipe if missing is None else replace(recipe, by_name=True)
     if dropna not in (None, "rows"):
         raise InputError("The columns are those of the fit, so dropna can only be 'rows'.")
-    options = ReadOptions(
-        **table, dropped_before=recipe.dropped, kept_before=recipe.features.headings
-    )
-    found, origin = open_variable(
-        source, variable, options, storage_options, preferred=recipe.variable, strict=strict
-    )
-    if features is None:
-        columns = feature_axes_like(found, origin, recipe)
-    else:
-        columns = feature_axes(found, origin, features)
-    matrix = as_raw_matrix(found, origin, columns, options)
-    if origin.locations and matrix.shape[0] == recipe.features.size != matrix.shape[1]:
-        raise InputError(
-            f"{origin.description} has {matrix.shape[1]} features, but {owner} is expecting "
-            f"{matrix.shape[0]}, as many as it has rows. If it lies the other way round, choose "
-            "the columns' axes with `features` (--features 0 transposes a table)."
+    options = ReadOptions(**table, dropped_before=recipe.dropped, kept_before=recipe.raw.headings)
+
+    def open_one(one: Any, stacked: bool) -> Matrix:
+        found, origin = open_variable(
+            one, variable, options, storage_options, preferred=recipe.variable, strict=strict
         )
-    check_columns(recipe.features, recipe_of(matrix).features, owner)
-    if mask is not None:
-        matrix = apply_mask(matrix, mask, storage_options)
-        masked = recipe_of(matrix).features.keep
-        if masked is not None and not np.array_equal(masked, np.asarray(recipe.features.keep)):
-            raise InputError("The columns are those of the fit, so a mask can only choose rows.")
-    matrix = revised(
-        matrix, features=replace(recipe_of(matrix).features, keep=recipe.features.keep)
-    )
+        return with_lineage(as_raw_matrix(found, origin, columns_of(found, origin), options), one)
+
+    def columns_of(found: Variable, origin: Origin) -> tuple[int, ...]:
+        if features is None:
+            return feature_axes_like(found, origin, recipe)
+        return feature_axes(found, origin, features)
+
+    def matched(matrix: Matrix) -> Matrix:
+        return _in_columns_of(recipe, matrix, owner, fill=missing == "zero")
+
+    if isinstance(source, Matrix):
+        matrix = matched(source)
+    else:
+        matrix = _opened(source, open_one, "exact", mask, storage_options, matched)
+    masked = recipe_of(matrix).raw.keep
+    if masked is not None and not np.array_equal(masked, np.asarray(recipe.raw.keep)):
+        raise InputError("The columns are those of the fit, so a mask can only choose rows.")
+    matrix = revised(matrix, raw=replace(recipe_of(matrix).raw, keep=recipe.raw.keep))
     if dropna is not None:
         matrix = _without_missing(matrix, dropna)
-    return revised(matrix, scaling=recipe.scaling)
+    return revised(matrix, steps=recipe.steps, by_name=recipe.by_name)
+
+
+def _is_raw(matrix: Matrix) -> bool:
+    return not recipe_of(matrix).steps and recipe_of(matrix).raw.keep is None
+
+
+def _in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, *, fill: bool) -> Matrix:
+    """Return a raw matrix in the columns that a fit's source had, or refuse it."""
+    fitted, given, origin = recipe.raw, recipe_of(matrix).raw, origin_of(matrix)
+    if not (recipe.by_name and is_named(fitted) and is_named(given)):
+        if origin.locations and matrix.shape[0] == fitted.size != matrix.shape[1]:
+            raise InputError(
+                f"{origin.description} has {matrix.shape[1]} features, but {owner} is expecting "
+                f"{matrix.shape[0]}, as many as it has rows. If it lies the other way round, "
+                "choose the columns' axes with `features` (--features 0 transposes a table)."
+            )
+        check_columns(fitted, given, owner)
+        return matrix
+    wanted = index_of(fitted)
+    places = places_of(wanted, index_of(given), origin.description, fitted.keep)
+    if places is None:
+        return matrix
+    absent = wanted[(places < 0) & (True if fitted.keep is None else fitted.keep)]
+    if len(absent) == fitted.n_kept:
+        raise InputError(f"{origin.description} has none of the columns of {owner}.")
+    if len(absent) and not fill:
+        raise InputError(
+            f"{origin.description} lacks {len(absent):,} of the columns of {owner}: "
+            f"{listed(absent)}. align(X, missing='zero') (--missing zero) fills them with zeros."
+        )
+    source = Stack([Part(selection_of(matrix).source, places)], fitted.size)
+    own = replace(recipe_of(matrix), raw=replace(fitted, keep=None))
+    return Matrix(source, samples_of(matrix), own, origin)
 
 
 def _without_missing(matrix: Matrix, side: str) -> Matrix:
@@ -210,7 +309,7 @@ def _without_missing(matrix: Matrix, side: str) -> Matrix:
         )
     if side == "rows":
         return revised(matrix, samples_of(matrix).narrowed(keep))
-    return revised(matrix, features=recipe_of(matrix).features.narrowed(keep))
+    return revised(matrix, raw=recipe_of(matrix).raw.narrowed(keep))
 
 
 def _columns_with_nan(block: Block) -> Array:

@@ -7,8 +7,19 @@ from typing import Any
 
 from mvca_dask._formats import read_source
 from mvca_dask._formats.options import ReadOptions
+from mvca_dask._matrix.axes import Axes
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Variable, choose
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """One source of a stack."""
+
+    name: str
+    #: The axes of its own rows, and where they lie in space.
+    samples: Axes
+    geometry: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +34,8 @@ class Origin:
     address: str | None = None
     #: The variable's name, or None if the source is a single array.
     name: str | None = None
+    #: Empty unless the source is a stack.
+    files: tuple[File, ...] = ()
 
 
 def open_variable(

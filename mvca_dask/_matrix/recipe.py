@@ -1,50 +1,53 @@
-"""How a matrix's columns were chosen and scaled, which a model remembers."""
+"""How a matrix's columns were chosen and prepared, which a model remembers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_columns
-from mvca_dask._matrix.scaling import Scaling
+from mvca_dask._matrix.steps import Choice, Step, differences
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
     """All that turns a raw source into the columns of a fit. It holds nothing of the rows."""
 
-    #: The axes that became columns, their labels, and which places were kept.
-    features: Axes
+    #: The source's axes that became columns, their labels, and which places are read.
+    raw: Axes
     #: Where those axes were in the source, counted from its end: -1 is the last.
     positions: tuple[int, ...] = (-1,)
-    scaling: Scaling = field(default_factory=Scaling)
+    steps: tuple[Step, ...] = ()
     #: The variable that was read, which is looked for first in a source of several.
     variable: str | None = None
     #: The columns of a table that were left out by name.
     dropped: tuple[str, ...] = ()
+    #: Whether new data may have the named columns in any order, and others besides.
+    by_name: bool = False
+
+    @cached_property
+    def features(self) -> Axes:
+        """The columns that the steps leave."""
+        axes = self.raw
+        for step in self.steps:
+            axes = axes.chosen(step.columns) if isinstance(step, Choice) else axes
+        return axes
+
+    @property
+    def words(self) -> str:
+        return ", then ".join(word for step in self.steps for word in step.words)
 
     def check_prepared(self, other: "Recipe", owner: str) -> None:
         """Refuse a matrix that was prepared in another way."""
-        check_columns(self.features, other.features, owner)
-        fitted, given = self.scaling, other.scaling
-        steps = {
-            "the columns that are kept": _same(self.features.keep, other.features.keep),
-            "feature_scale": _same(fitted.feature_scale, given.feature_scale),
-            "normalize": fitted.normalize == given.normalize,
-            "row_total": fitted.row_total == given.row_total,
-            "log1p": fitted.log1p == given.log1p,
-        }
-        if different := [step for step, same in steps.items() if not same]:
+        check_columns(self.raw, other.raw, owner)
+        different = differences(self.steps, other.steps)
+        if not np.array_equal(np.asarray(self.raw.keep), np.asarray(other.raw.keep)):
+            different.insert(0, "the columns that are kept")
+        if different:
             raise InputError(
                 f"This Matrix was not prepared like the one that {owner} was fitted to: they "
                 f"differ in {' and '.join(different)}. Open it in the same way, or pass the raw "
                 "source, which is then prepared for you."
             )
-
-
-def _same(first: Array | None, second: Array | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return np.array_equal(first, second)

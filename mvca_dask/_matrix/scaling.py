@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Rows
+from mvca_dask._core.block import Array, Rows, view_rows
 from mvca_dask._core.errors import InputError
+from mvca_dask._kernels.tiles import runs, with_values
+from mvca_dask._sources.stack import with_columns
 
 _TILE_VALUES = 2**16
 
@@ -32,10 +34,10 @@ class Scaling:
 
     @property
     def changes_values(self) -> bool:
-        return bool(self.steps)
+        return bool(self.words)
 
     @property
-    def steps(self) -> list[str]:
+    def words(self) -> list[str]:
         """What is done, in words."""
         done = {
             "feature_scale": self.feature_scale is not None,
@@ -49,6 +51,13 @@ class Scaling:
         with np.errstate(all="ignore"):
             return self._sparse(rows) if sp.issparse(rows) else self._dense(rows)
 
+    def of_columns(self, rows: Rows, columns: Array) -> Rows:
+        """Return some columns of the scaled rows. The others count only towards the norms."""
+        if not sp.issparse(rows) or self.feature_scale is not None:
+            return with_columns(self(rows), columns)
+        with np.errstate(all="ignore"):
+            return self._sparse(with_columns(rows, columns), rows)
+
     def _dense(self, rows: Array) -> Array:
         result = np.empty(rows.shape, rows.dtype)
         step = max(1, _TILE_VALUES // max(1, rows.shape[1]))
@@ -61,24 +70,25 @@ class Scaling:
             result[start : start + step] = np.log1p(tile, out=tile) if self.log1p else tile
         return result
 
-    def _sparse(self, rows: Rows) -> Rows:
-        data = np.empty_like(rows.data)
-        step = max(1, _TILE_VALUES * rows.shape[0] // max(1, rows.nnz))
-        for start in range(0, rows.shape[0], step):
-            offsets = rows.indptr[start : start + step + 1]
-            entries = slice(offsets[0], offsets[-1])
-            tile = rows.data[entries].astype(np.float64)
+    def _sparse(self, rows: Rows, whole: Rows | None = None) -> Rows:
+        data, ones = np.empty_like(rows.data), np.ones((rows if whole is None else whole).shape[1])
+        for place in runs((rows if whole is None else whole).indptr, _TILE_VALUES):
+            tile = view_rows(rows, place)
+            values = tile.data.astype(np.float64)
             if self.feature_scale is not None:
-                tile *= self.feature_scale[rows.indices[entries]]
+                values *= self.feature_scale[tile.indices]
             if self.normalize is not None:
-                row = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-                tile *= self._row_factors(np.bincount(row, self._sizes(tile)))[row]
-            data[entries] = np.log1p(tile, out=tile) if self.log1p else tile
-        return sp.csr_array((data, rows.indices, rows.indptr), shape=rows.shape)
+                full = tile if whole is None else view_rows(whole, place)
+                full.data = self._sizes(values if whole is None else full.data.astype(np.float64))
+                totals = full @ ones
+                values *= self._row_factors(totals).repeat(np.diff(tile.indptr))
+            entries = slice(rows.indptr[place.start], rows.indptr[place.stop])
+            data[entries] = np.log1p(values, out=values) if self.log1p else values
+        return with_values(rows, data)
 
     def _sizes(self, values: Array) -> Array:
         sizes = np.abs(values) if self.normalize == "l1" else np.square(values)
-        return np.where(np.isfinite(values), sizes, 0.0)
+        return sizes if np.isfinite(sizes.sum()) else np.where(np.isfinite(values), sizes, 0.0)
 
     def _row_factors(self, totals: Array) -> Array:
         lengths = totals if self.normalize == "l1" else np.sqrt(totals)

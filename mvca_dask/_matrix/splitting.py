@@ -8,6 +8,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.remedies import convert_command
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.joining import index_of, is_named
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
@@ -40,8 +41,13 @@ def feature_axes(variable: Variable, origin: Origin, features: Features) -> tupl
 def feature_axes_like(variable: Variable, origin: Origin, recipe: Recipe) -> tuple[int, ...]:
     """Return the axes of a new source that answer to a fit's columns."""
     dims = variable.dims
-    if set(recipe.features.dims) < set(dims):
-        return feature_axes(variable, origin, recipe.features.dims)
+    if set(recipe.raw.dims) < set(dims):
+        return feature_axes(variable, origin, recipe.raw.dims)
+    if recipe.by_name and len(dims) == 2 and is_named(recipe.raw):
+        sides = [Axes.of(variable, [axis]) for axis in (0, 1)]
+        shared = [index_of(s).isin(index_of(recipe.raw)).sum() if is_named(s) else 0 for s in sides]
+        if shared[0] != shared[1]:
+            return (int(shared[1] > shared[0]),)
     if len(dims) > len(recipe.positions) and -min(recipe.positions) <= len(dims):
         return feature_axes(variable, origin, recipe.positions)
     return feature_axes(variable, origin, -1)

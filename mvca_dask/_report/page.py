@@ -88,7 +88,9 @@ def write_report(
         },
         table=table,
         n_more=n_more,
-        figures=figures_of(model, result),
+        figures=[
+            f for one in (*result.earlier, result) for f in figures_of(estimator_of(one), one)
+        ],
         has_rows=bool(result.rows),
     )
     with writing_file(target.path, overwrite=overwrite) as path:
@@ -96,19 +98,15 @@ def write_report(
 
 
 def _data(result: Result) -> dict[str, str]:
-    recipe, scaling = result.recipe, result.recipe.scaling
-    steps = {
-        "columns scaled": scaling.feature_scale is not None,
-        f"rows scaled to an {scaling.normalize} norm of {scaling.row_total:g}": scaling.normalize,
-        "log(1 + x)": scaling.log1p,
-    }
+    recipe = (*result.earlier, result)[0].recipe
     found = {
         "source": result.origin and result.origin.description,
         "variable": recipe.variable,
         "rows": result.samples and _extent(result.samples),
         "columns": _extent(recipe.features),
         "columns dropped": ", ".join(map(str, recipe.dropped)),
-        "prepared": ", then ".join(step for step, taken in steps.items() if taken),
+        "prepared": recipe.words,
+        "pipeline": ", then ".join(one.method for one in (*result.earlier, result) if result.names),
         "saved for each row": ", ".join(result.rows),
     }
     return {word: text for word, text in found.items() if text}

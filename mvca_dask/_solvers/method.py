@@ -40,7 +40,9 @@ class Totals:
         both = self.sums.keys() & other.sums.keys()
         return Totals(
             self.objective + other.objective,
-            self.sums | other.sums | {name: add(self.sums[name], other.sums[name]) for name in both},
+            self.sums
+            | other.sums
+            | {name: add(self.sums[name], other.sums[name]) for name in both},
             max(self.change, other.change),
             self.floor + other.floor,
             self.weight + other.weight,
@@ -104,6 +106,10 @@ class Method(ABC):
     def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
         """Return a model whose least useful part is given over to rows that it fits badly."""
         return None
+
+    def restate(self, totals: Totals, then: State, model: State) -> Totals:
+        """Return the totals that rows would have under a model if they kept their old part in it."""
+        raise NotImplementedError
 
     def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
         """Make one pass."""

@@ -1,5 +1,6 @@
 """The labels along an array's axes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,9 @@ from mvca_dask._sources.stored import Box, Stored, read_all
 
 if TYPE_CHECKING:
     import xarray as xr
+
+#: The attributes of labels that are names, even if they are numbers.
+IDENTIFIERS = {"long_name": "identifier"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,34 @@ class Counting(Stored):
 
     def read(self, box: Box) -> Array:
         return np.arange(box[0].start, box[0].stop, dtype=self.dtype)
+
+
+class Spread(Stored):
+    """A coordinate's value at each place, in C order, of axes with these sizes."""
+
+    def __init__(self, coordinate: Coordinate, sizes: Mapping[str, int]) -> None:
+        self._coordinate, self._sizes = coordinate, sizes
+        self.shape, self.dtype = (math.prod(sizes.values()),), coordinate.values.dtype
+
+    def read(self, box: Box) -> Array:
+        places = np.unravel_index(np.arange(box[0].start, box[0].stop), [*self._sizes.values()])
+        along = dict(zip(self._sizes, places, strict=True))
+        values = read_all(self._coordinate.values)[tuple(along[d] for d in self._coordinate.dims)]
+        return np.broadcast_to(values, places[0].shape)
+
+
+def in_units_of(first: Coordinate, other: Coordinate) -> Coordinate:
+    """Count times from the same date as the first's, since each year's file may have its own."""
+    units = [str(coordinate.attrs.get("units")) for coordinate in (first, other)]
+    if units[0] == units[1] or not all(" since " in unit for unit in units):
+        return other
+    import xarray as xr
+
+    coder = xr.coders.CFDatetimeCoder()
+    times = coder.decode(xr.Variable(other.dims, read_all(other.values), dict(other.attrs)))
+    encoding = {**times.encoding, "units": units[0], "dtype": np.dtype(np.float64)}
+    numbers = coder.encode(xr.Variable(other.dims, times.to_numpy(), encoding=encoding))
+    return replace(first, values=numbers.to_numpy())
 
 
 def is_text(values: Array | Stored) -> bool:

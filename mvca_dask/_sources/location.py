@@ -63,6 +63,14 @@ class Location:
         filesystem.invalidate_cache()
         return filesystem, path
 
+    def sibling(self, path: str) -> "Location":
+        """Return another path of this one's file system, with the same keys."""
+        if self.local:
+            return Location(os.path.abspath(path))
+        own = self.filesystem()[1].strip("/")
+        head, _, tail = self.url.rpartition(own)
+        return Location(head + path.strip("/") + tail, self.storage_options)
+
     def store(self, *, read_only: bool) -> Any:
         """Return the zarr store here."""
         from zarr.storage import FsspecStore, LocalStore

@@ -47,7 +47,9 @@ def make_source(
         check_loadable(data.nbytes, name, remedy)
         if data.n_entries is not None:
             return LoadedCsr(data, name, transpose=transpose)
-        data = LoadedArray(data, name)
+        source = FlatSource(LoadedArray(data, name), rows, columns)
+        source.loaded_bytes = data.nbytes
+        return source
     return FlatSource(data, rows, columns)
 
 

@@ -4,9 +4,11 @@ import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mvca_dask._core.errors import InputError
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.retrying import retrying
 
 T = TypeVar("T")
 
@@ -21,6 +23,13 @@ class FileStamp:
     def __init__(self, path: str | Path, *, least_size: int | None = None) -> None:
         self.path, self.least_size = os.path.abspath(path), least_size
         self.host, self.status = platform.node(), os.stat(path)
+
+    @property
+    def size(self) -> int:
+        return self.status.st_size
+
+    def open(self) -> Any:
+        return open(self.path, "rb")
 
     def check(self) -> None:
         try:
@@ -42,6 +51,35 @@ class FileStamp:
             return read()
         finally:
             self.check()
+
+
+class RemoteStamp(FileStamp):
+    """The same for a file behind a URL."""
+
+    def __init__(self, location: Location) -> None:
+        self.path, self._location = str(location), location
+        self._version = self._look()
+
+    @property
+    def size(self) -> int:
+        return int(self._version[0])
+
+    def open(self) -> Any:
+        filesystem, path = self._location.filesystem()
+        return filesystem.open(path, "rb", cache_type="none")
+
+    def check(self) -> None:
+        if self._look() != self._version:
+            raise changed(self.path)
+
+    def _look(self) -> list[Any]:
+        filesystem, path = self._location.filesystem()
+        facts = retrying(lambda: filesystem.info(path), self.path, self._location.scrub)
+        return [facts.get(key) for key in ("size", "ETag", "etag", "mtime")]
+
+
+def stamp_of(location: Location) -> FileStamp:
+    return FileStamp(location.url) if location.local else RemoteStamp(location)
 
 
 def changed(name: object) -> InputError:

@@ -26,6 +26,8 @@ class Variable:
     auxiliary: bool = False
     #: The axes that become columns unless `features` says otherwise.
     feature_axes: tuple[int, ...] = (-1,)
+    #: Whether its format keeps the samples in columns, as Cell Ranger's does. A study turns it.
+    on_its_side: bool = False
     #: Where an image lies in space, as JSON values. It has at least an `affine`.
     geometry: Mapping[str, Any] | None = None
     #: The names of a table's columns that are not in `data`.

@@ -21,7 +21,7 @@ from mvca_dask._sources.variable import Variable
 
 # Tasks that overlap in one process share a copy, which goes when the last of them does.
 _SHARED: WeakValueDictionary[str, Any] = WeakValueDictionary()
-_LOADING = threading.RLock()
+_LOADING = [threading.RLock() for _ in range(16)]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class _Copy:
     array: Any = None
 
     def get(self) -> Any:
-        with _LOADING:
+        with _LOADING[hash(self.key) % len(_LOADING)]:
             if self.array is None:
                 self.array = _SHARED.get(self.key)
             if self.array is None:
@@ -107,6 +107,11 @@ class LoadedCsr(Source):
         n_rows, n_columns = whole.shape[::-1] if transpose else whole.shape
         self.shape, self.dtype = (n_rows, n_columns), whole.dtype
         self.copy = _Copy(_LoadRows(whole.load, transpose), self.shape, name)
+        self.loaded_bytes, self._n_entries = whole.nbytes, whole.n_entries or 0
+
+    @property
+    def entries_per_row(self) -> float:
+        return self._n_entries / max(self.shape[0], 1)
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
         part = self.copy.get()[rows]

@@ -7,6 +7,7 @@ last, and is what makes the group exist. Zarr has two ways to name chunks, ``c/0
 stay as they are until the new root has taken over.
 """
 
+import copy
 import json
 import re
 import uuid
@@ -93,6 +94,12 @@ class GroupWriter:
         self._root = zarr.create_group(zarr.storage.MemoryStore(self._documents))
         taken = {node["chunk_key_encoding"]["name"] for node in arrays_of(self._earlier).values()}
         self._naming = "v2" if "default" in taken else "default"
+
+    def within(self, name: str) -> "GroupWriter":
+        """Return what declares arrays in a subgroup."""
+        inner = copy.copy(self)
+        inner._root = self._root.require_group(name)
+        return inner
 
     def group(self, name: str, attributes: Mapping[str, Any]) -> None:
         """Declare a subgroup, or with the name "" add to the root's attributes."""

@@ -30,3 +30,10 @@ class Result:
     origin: Origin | None = None
     #: The version of the package that wrote a result that was read.
     package_version: str | None = None
+    #: What `partial_fit` needs of the rows so far.
+    memory: dict[str, Array] = field(default_factory=dict)
+    #: Whether the first release would apply this model wrongly, or not know it.
+    is_new: bool = False
+    #: For the last model of a pipeline: the names of all its steps, and the models before it.
+    names: tuple[str, ...] = ()
+    earlier: tuple["Result", ...] = ()

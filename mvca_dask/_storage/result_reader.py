@@ -1,7 +1,9 @@
 """Read a stored result back into plain data."""
 
+import copy
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -17,6 +19,7 @@ from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.scaling import Scaling
+from mvca_dask._matrix.steps import KINDS, Step
 from mvca_dask._matrix.unflattening import flatten
 from mvca_dask._sources.coordinates import Coordinate
 from mvca_dask._sources.flat import FlatSource
@@ -56,10 +59,24 @@ class ResultReader:
         # The root is read once, so that all is of one write even if another replaces it meanwhile.
         root = _finished_root(location)
         self.record, self.arrays = root["attributes"], arrays_of(root)
-        self.store = location.store(read_only=True)
+        self.store, self.prefix = location.store(read_only=True), ""
 
     def result(self) -> Result:
         record = self.record
+        samples = record["samples"] and read_axes(record["samples"], self._coordinate)
+        source, pipeline = record["source"], record.get("pipeline", {"names": [], "earlier": []})
+        places = enumerate(pipeline["earlier"])
+        return replace(
+            self.model(record),
+            rows={name: _flat_rows(self._member(name), samples) for name in record["rows"]},
+            samples=samples,
+            origin=source and Origin(source["description"], geometry=source["geometry"]),
+            package_version=record["package_version"],
+            names=tuple(pipeline["names"]),
+            earlier=tuple(self._within(f"pipeline/{at}").model(own) for at, own in places),
+        )
+
+    def model(self, record: Mapping[str, Any]) -> Result:
         recipe = self._recipe(record["recipe"])
         arrays = {}
         for name, dims in record["arrays"].items():
@@ -67,29 +84,34 @@ class ResultReader:
             if "feature" in dims:
                 values = flatten(values, recipe.features, dims.index("feature"))
             arrays[name] = (tuple(dims), values)
-        samples = record["samples"] and read_axes(record["samples"], self._coordinate)
-        source = record["source"]
-        return Result(
-            method=record["method"],
-            parameters=self._from_json(record["parameters"]),
-            arrays=arrays,
-            values=self._from_json(record["values"]),
-            recipe=recipe,
-            rows={name: _flat_rows(self._member(name), samples) for name in record["rows"]},
-            samples=samples,
-            origin=source and Origin(source["description"], geometry=source["geometry"]),
-            package_version=record["package_version"],
-        )
+        parameters, values = (self._from_json(record[key]) for key in ("parameters", "values"))
+        memory = {n: np.asarray(v) for n, v in self._from_json(record.get("memory", {})).items()}
+        return Result(record["method"], parameters, arrays, values, recipe, memory=memory)
+
+    def axes(self, record: Mapping[str, Any]) -> Axes:
+        return read_axes(record, self._coordinate).loaded()
+
+    def _within(self, group: str) -> "ResultReader":
+        inner = copy.copy(self)
+        inner.prefix = f"{self.prefix}{group}/"
+        return inner
 
     def _recipe(self, record: Mapping[str, Any]) -> Recipe:
-        features = read_axes(record["features"], self._coordinate).loaded()
-        scale = record["feature_scale"] and flatten(self._load(record["feature_scale"]), features)
-        scaling = Scaling(scale, record["normalize"], record["row_total"], record["log1p"])
+        steps: list[Step]
+        if "steps" in record:
+            raw = self._within("recipe/raw").axes(record["raw"])
+            steps = [KINDS[own.pop("kind")](**own) for own in self._from_json(record["steps"])]
+        else:
+            raw = self.axes(record["features"])
+            scale = record["feature_scale"] and flatten(self._load(record["feature_scale"]), raw)
+            scaling = Scaling(scale, record["normalize"], record["row_total"], record["log1p"])
+            steps = [scaling] * scaling.changes_values
         positions, dropped = tuple(record["positions"]), tuple(record["dropped"])
-        return Recipe(features, positions, scaling, record["variable"], dropped)
+        by_name = record.get("by_name", False)
+        return Recipe(raw, positions, tuple(steps), record["variable"], dropped, by_name)
 
     def _member(self, name: str) -> _Member:
-        if name not in self.arrays:
+        if (name := self.prefix + name) not in self.arrays:
             raise InputError(f"{self.location} is damaged: {name} is not an array.")
         array = zarr.Array.from_dict(StorePath(self.store, name), self.arrays[name])
         member = _Member(array, self.location, self.record["id"])

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import dask.array as da
@@ -11,11 +12,13 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.outputs import write_chunks
-from mvca_dask._formats.zarr.version import FORMAT_VERSION
+from mvca_dask._formats.zarr.version import FIRST_VERSION, FORMAT_VERSION
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, origin_of, samples_of
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.scaling import Scaling
+from mvca_dask._matrix.steps import KINDS
 from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
@@ -26,6 +29,7 @@ __all__ = ["Result", "check_output", "read_result", "write_result"]
 
 _MASKS = ("sample_mask", "feature_mask")
 _SCALE = "feature_scale"
+_GROUPS = ("parameters", "memory", "recipe", "pipeline")
 
 PathLike = str | os.PathLike[str]
 
@@ -61,24 +65,20 @@ def write_result(
         samples = Axes(("sample",), (len(next(iter(result.rows.values()))),))
 
     with writing_group(Location.of(path, storage_options), "result", overwrite=overwrite) as writer:
-        taken = {"component", _SCALE, *_MASKS, *result.arrays, *result.rows}
-        taken.update(dim for dims, _ in result.arrays.values() for dim in dims if dim != "feature")
-        recipe = _write_recipe(writer, result.recipe, taken)
-        features = recipe["features"]
-        taken.update(features["dims"], features["coordinates"])
-        for name, (dims, values) in result.arrays.items():
-            _write_fitted(writer, name, dims, np.asarray(values), result.recipe, features["dims"])
+        model, taken = _write_model(writer, result)
+        features = model["recipe"]["features"]
+        is_new = result.is_new or result.names or "steps" in model["recipe"]
         attributes = {
-            "format_version": FORMAT_VERSION,
-            "method": result.method,
-            "parameters": _write_parameters(writer, result.parameters),
-            "values": _to_json(result.values),
-            "arrays": {name: list(dims) for name, (dims, _) in result.arrays.items()},
+            "format_version": FORMAT_VERSION if is_new else FIRST_VERSION,
+            **model,
             "rows": list(result.rows),
-            "recipe": recipe,
             "source": _source_record(origin, samples, result.recipe),
             "samples": None,
         }
+        if result.names:
+            places = (writer.within(f"pipeline/{index}") for index in range(len(result.earlier)))
+            earlier = [_write_model(*pair)[0] for pair in zip(places, result.earlier, strict=True)]
+            attributes["pipeline"] = {"names": list(result.names), "earlier": earlier}
         coordinates = [*features["coordinates"], features["mask"]]
         if samples is not None and result.rows:
             record = write_axes(writer, samples, samples.avoiding(taken), "sample_mask")
@@ -100,21 +100,46 @@ def read_result(path: PathLike, storage_options: Mapping[str, Any] | None = None
         return ResultReader(location).result()
 
 
+def _write_model(writer: GroupWriter, result: Result) -> tuple[dict[str, Any], set[str]]:
+    """Return the model's record, and the names that it has taken."""
+    taken = {"component", _SCALE, *_MASKS, *_GROUPS, *result.arrays, *result.rows}
+    taken.update(dim for dims, _ in result.arrays.values() for dim in dims if dim != "feature")
+    recipe = _write_recipe(writer, result.recipe, taken)
+    features = recipe["features"]
+    for name, (dims, values) in result.arrays.items():
+        _write_fitted(writer, name, dims, np.asarray(values), result.recipe, features["dims"])
+    record = {
+        "method": result.method,
+        "parameters": _write_values(writer, "parameters", result.parameters),
+        "values": _to_json(result.values),
+        "arrays": {name: list(dims) for name, (dims, _) in result.arrays.items()},
+        "recipe": recipe,
+        "memory": _write_values(writer, "memory", result.memory),
+    }
+    return record, {*taken, *features["dims"], *features["coordinates"]}
+
+
 def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[str, Any]:
-    features, scaling = recipe.features, recipe.scaling
-    record = write_axes(writer, features, features.avoiding(taken), "feature_mask")
-    if scaling.feature_scale is not None:
-        write_array(writer, _SCALE, unflatten(scaling.feature_scale, features), record["dims"])
-    return {
-        "features": record,
+    features, (first, *others) = recipe.features, recipe.steps or (Scaling(),)
+    axes = write_axes(writer, features, features.avoiding(taken), "feature_mask")
+    record = {
+        "features": axes,
         "positions": list(recipe.positions),
         "variable": recipe.variable,
         "dropped": list(recipe.dropped),
-        "feature_scale": None if scaling.feature_scale is None else _SCALE,
-        "normalize": scaling.normalize,
-        "row_total": scaling.row_total,
-        "log1p": scaling.log1p,
+        "by_name": recipe.by_name,
     }
+    if isinstance(first, Scaling) and not others:
+        if first.feature_scale is not None:
+            write_array(writer, _SCALE, unflatten(first.feature_scale, features), axes["dims"])
+        return record | asdict(first) | {_SCALE: None if first.feature_scale is None else _SCALE}
+    kinds, raw = {kind: name for name, kind in KINDS.items()}, recipe.raw
+    steps = [
+        {"kind": kinds[type(step)], **_write_values(writer, f"recipe/{index}", asdict(step))}
+        for index, step in enumerate(recipe.steps)
+    ]
+    inner = writer.within("recipe/raw")
+    return record | {"raw": write_axes(inner, raw, raw.avoiding(_MASKS), _MASKS[1]), "steps": steps}
 
 
 def _write_fitted(
@@ -132,14 +157,14 @@ def _write_fitted(
     write_array(writer, name, values, dims)
 
 
-def _write_parameters(writer: GroupWriter, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the parameters as JSON, with arrays in a subgroup that xarray passes over."""
+def _write_values(writer: GroupWriter, group: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values as JSON, with arrays in a subgroup that xarray passes over."""
     record = {}
-    for name, value in parameters.items():
-        if isinstance(value, np.ndarray):
+    for name, value in values.items():
+        if isinstance(value, np.ndarray) and value.ndim:
             dims = [f"{name}_{axis}" for axis in range(value.ndim)]
-            write_array(writer, f"parameters/{name}", value, dims)
-            record[name] = {"array": f"parameters/{name}"}
+            write_array(writer, f"{group}/{name}", value, dims)
+            record[name] = {"array": f"{group}/{name}"}
         else:
             record[name] = _to_json(value)
     return record

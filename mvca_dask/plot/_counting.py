@@ -59,7 +59,8 @@ class Cloud:
             selection = replace(selection, columns=kept[list(columns)])
         else:
             # A row is normalised by all its columns.
-            selection = replace(selection, prepare=partial(_narrow, selection.prepare, columns))
+            narrow = partial(_narrow, selection.prepare, columns)
+            selection = replace(selection, prepare=narrow, n_prepared=len(columns))
         sides, names = {}, None
         if labels is not None:
             numbers, names = _numbered(labels)

@@ -51,7 +51,10 @@ def test_a_fit_in_a_task_on_every_thread_finishes(path):
 
 def test_an_adaptive_cluster_starts_a_worker(path):
     places = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=0, processes=False, protocol="tcp", **places) as cluster, Client(cluster):
+    with (
+        LocalCluster(n_workers=0, processes=False, protocol="tcp", **places) as cluster,
+        Client(cluster),
+    ):
         cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1000)
         assert_allclose(md.PCA(2).fit(path).explained_variance_, VARIANCES)
 

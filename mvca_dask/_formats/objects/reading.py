@@ -44,7 +44,7 @@ def read_object(source: Any, options: ReadOptions) -> Catalog:
         from mvca_dask._formats.hdf5 import read_node as read_hdf5_node
 
         return read_hdf5_node(source)
-    if is_instance(source, "nibabel", "Nifti1Pair"):
+    if is_instance(source, "nibabel", "AnalyzeImage"):
         from mvca_dask._formats.nifti import read_image
 
         return {"": read_image(source)}
@@ -68,7 +68,7 @@ def location_of(source: Any) -> Location | None:
         path = source.encoding.get("source")
     elif is_instance(source, "h5py", "Dataset", "Group"):
         path = source.file.filename
-    elif is_instance(source, "nibabel", "Nifti1Pair"):
+    elif is_instance(source, "nibabel", "AnalyzeImage"):
         path = source.get_filename()
     elif isinstance(source, np.memmap) or is_instance(source, "anndata", "AnnData"):
         path = source.filename

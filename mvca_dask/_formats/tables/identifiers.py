@@ -64,6 +64,11 @@ def is_identifier(label: str, cells: Iterable[Any], *, first: bool) -> bool:
     return _is_serial(numbers) and bool(_COUNTER.fullmatch(words))
 
 
+def is_key(label: str) -> bool:
+    """Return whether a heading says that its column identifies the rows."""
+    return any(pattern.fullmatch(_words(label)) for pattern in (_ID, _NAME))
+
+
 def _may_be_serial(label: str, numbers: list[int]) -> bool:
     """Times, years and short series often step by one too, but seldom from 1."""
     from_one = len(numbers) >= 8 and min(numbers) == 1

@@ -1,26 +1,26 @@
 """Parquet files, and folders of them, read by row groups."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.dataset
 import pyarrow.parquet
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats.listing import in_natural_order
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._formats.tables.columns import assign_roles
-from mvca_dask._formats.tables.identifiers import HEAD_ROWS
-from mvca_dask._sources.coordinates import Coordinate, as_labels
+from mvca_dask._formats.tables.columns import assign_roles, dropped_positions, position_of
+from mvca_dask._formats.tables.identifiers import HEAD_ROWS, is_key
+from mvca_dask._sources.coordinates import IDENTIFIERS, Coordinate, as_labels
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stamp import FileStamp
+from mvca_dask._sources.stamp import FileStamp, stamp_of
 from mvca_dask._sources.stored import Box, Stored, box_shape
 from mvca_dask._sources.variable import Catalog, Variable, unnamed_dims
 
@@ -47,15 +47,20 @@ class ParquetArray(Stored):
         start, stop = box[0].start, box[0].stop
         columns = self.columns[box[1]] if len(box) == 2 else self.columns
         values = np.empty((stop - start, len(columns)), self.dtype)
-        for stamp, _, _ in self.groups[:1]:
+        for group, skip, place in self._pieces(box[0]):
+            self._copy(group, columns, skip, values[place])
+        return values.reshape(box_shape(box))
+
+    def _pieces(self, rows: slice) -> Iterator[tuple[Group, int, slice]]:
+        """Yield each group of a range, the rows of it to skip, and its place in the range."""
+        start, stop = rows.start, rows.stop
+        for stamp, _, _ in self.groups[: start == stop]:
             stamp.check()
         for index in np.flatnonzero((self.edges[1:] > start) & (self.edges[:-1] < stop)).tolist():
             top = int(self.edges[index])
             first, last = max(start, top), min(stop, int(self.edges[index + 1]))
-            self._copy(
-                self.groups[index], columns, first - top, values[first - start : last - start]
-            )
-        return values.reshape(box_shape(box))
+            if first < last:
+                yield self.groups[index], first - top, slice(first - start, last - start)
 
     def _copy(self, group: Group, columns: Sequence[str], skip: int, target: Array) -> None:
         stamp, index, length = group
@@ -75,6 +80,32 @@ class ParquetArray(Stored):
         if pa.types.is_decimal(column.type):
             column = column.cast(pa.string())  # Arrow's direct cast is not correctly rounded.
         return np.asarray(column.cast(pa.from_numpy_dtype(self.dtype), safe=False).to_numpy())
+
+
+class _Lists(ParquetArray):
+    """A column of lists of one length, as a matrix. A chunk is one row group."""
+
+    def __init__(self, groups: Sequence[Group], column: str, dtype: Any) -> None:
+        super().__init__(groups, column, dtype)
+        width = len(next(filter(None, _head(groups[:1], [column], 0, 2)), ()))
+        longest = max((length for _, _, length in groups), default=1)
+        self.shape, self.chunks = (self.shape[0], width), (longest, width)
+
+    def read(self, box: Box) -> Array:
+        values, name = np.empty(box_shape(box), self.dtype), self.columns[0]
+        for group, skip, place in self._pieces(box[0]):
+            with _opened(group[0]) as file:
+                lists = file.read_row_group(group[1], [name], use_threads=False)[name]
+            lists = lists.slice(skip, place.stop - place.start)
+            lengths = pa.compute.list_value_length(lists).fill_null(0).to_numpy()
+            if len(odd := np.flatnonzero(lengths != self.shape[1])):
+                raise InputError(
+                    f"In {group[0].path}, row {skip + odd[0]} of row group {group[1]} has "
+                    f"{lengths[odd[0]]} values in {name!r}, where others have {self.shape[1]}."
+                )
+            flat = pa.compute.list_flatten(lists).to_numpy()
+            values[place] = flat.reshape(len(lengths), -1)[:, box[1]]
+        return values
 
 
 class _Ranges(Stored):
@@ -102,8 +133,8 @@ class _Survey:
     index: dict[str, bool] = field(default_factory=dict)
     ranges: list[range] = field(default_factory=list)
 
-    def add(self, path: str) -> None:
-        with _opened(stamp := FileStamp(path)) as file:
+    def add(self, path: Location) -> None:
+        with _opened(stamp := stamp_of(path)) as file:
             schema = file.schema_arrow
             lengths = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
             own = dict(zip(schema.names, schema.types, strict=True))
@@ -130,17 +161,18 @@ class _Survey:
 def read(location: Location, options: ReadOptions) -> Catalog:
     options.refuse_table_options(str(location), has_columns=True)
     # Given a schema, Arrow only lists the files.
-    paths = pyarrow.dataset.dataset(location.url, pa.schema([]), "parquet").files
+    filesystem, root = (None, location.url) if location.local else location.filesystem()
+    paths = pyarrow.dataset.dataset(root, pa.schema([]), "parquet", filesystem).files
     if not paths:
         raise InputError(f"{location} holds no Parquet file.")
     survey = _Survey()
-    for path in sorted(paths, key=_in_natural_order):
-        survey.add(path)
+    for path in sorted(paths, key=in_natural_order):
+        survey.add(location.sibling(path))
     groups, types = survey.groups, survey.types
     index = [name for name in survey.index if name in types]
-    folders = {
-        part for path in paths for part in Path(path).relative_to(location.path).parent.parts
-    }
+    if lists := _list_columns(survey, options, str(location)):
+        return lists
+    folders = {part for path in paths for part in path[len(root) :].split("/")[:-1]}
     keys = sorted({folder.split("=")[0] for folder in folders if "=" in folder} - types.keys())
     # A folder's keys are not in its files, so count as text.
     labels = [name for name in (*types, *keys) if name not in index]
@@ -168,11 +200,41 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     return {"": Variable(values, dims, coordinates, dropped=roles.dropped)}
 
 
+def _list_columns(survey: _Survey, options: ReadOptions, source: str) -> Catalog:
+    """Return each column of lists of numbers as a matrix, named by the table's identifiers."""
+    groups, types, labels = survey.groups, survey.types, list(survey.types)
+    nested = {name for name in labels if any(map(pa.types.is_nested, types[name]))}
+    values = {
+        name: {getattr(kind, "value_type", pa.string()) for kind in types[name]} for name in nested
+    }
+    lists = [name for name in labels if name in nested and _are_numbers(values[name])]
+    if lists:
+        dropped = {labels[place] for place in dropped_positions(labels, options, source)}
+        lists = [name for name in lists if name not in {*dropped, *options.dropped_before}]
+    if not lists:
+        return {}
+    keys = [name for name in labels if name not in nested and is_key(name)]
+    key = next(iter(sorted(keys, key=len) or survey.index), None)
+    if options.row_names is not None:
+        given = 0 if options.row_names is True else options.row_names
+        key = None if given is False else labels[position_of(given, labels, source)]
+    rows, coordinates = key or "sample", {}
+    if key is not None:
+        dtype = np.int64 if all(map(pa.types.is_signed_integer, types[key])) else object
+        coordinates[rows] = Coordinate((rows,), ParquetArray(groups, key, dtype), IDENTIFIERS)
+    single = {name: values[name] <= {pa.float32(), pa.float16()} for name in lists}
+    arrays = {n: _Lists(groups, n, np.float32 if single[n] else np.float64) for n in lists}
+    return {name: Variable(array, (rows, "feature"), coordinates) for name, array in arrays.items()}
+
+
 @contextmanager
 def _opened(stamp: FileStamp) -> Iterator[Any]:
     stamp.check()
     try:
-        with pyarrow.parquet.ParquetFile(stamp.path, page_checksum_verification=True) as file:
+        with (
+            stamp.open() as stream,
+            pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True) as file,
+        ):
             yield file
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         if getattr(error, "errno", None) is not None:  # The disk's failure, which may pass.
@@ -181,24 +243,20 @@ def _opened(stamp: FileStamp) -> Iterator[Any]:
     stamp.check()
 
 
-def _head(groups: Sequence[Group], labels: Sequence[str], position: int) -> list[Any]:
+def _head(
+    groups: Sequence[Group], labels: Sequence[str], position: int, count: int = HEAD_ROWS
+) -> list[Any]:
     cells: list[Any] = []
     for stamp, index, _ in groups:
         with _opened(stamp) as file:
-            batch = next(file.iter_batches(HEAD_ROWS, [index], [labels[position]], False))
+            batch = next(file.iter_batches(count, [index], [labels[position]], False))
             cells += batch.to_pydict().get(labels[position], [])
-        if len(cells) >= HEAD_ROWS:
+        if len(cells) >= count:
             break
-    return cells[:HEAD_ROWS]
+    return cells[:count]
 
 
 def _are_numbers(kinds: set[Any]) -> bool:
     """A file in which a column is all missing gives it the type null."""
     tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
     return all(kind == pa.null() or any(test(kind) for test in tests) for kind in kinds)
-
-
-def _in_natural_order(path: str) -> list[Any]:
-    """Put part.2 before part.10, as the programs that number their parts mean."""
-    pieces = re.split(r"(\d+)", Path(path).as_posix())
-    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)]

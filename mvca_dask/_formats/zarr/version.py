@@ -5,8 +5,10 @@ from typing import Any
 
 from mvca_dask._core.errors import InputError
 
-#: Of results and of converted matrices alike. docs/format.md describes it.
-FORMAT_VERSION = 1
+#: The newest, of results and of converted matrices alike. docs/format.md describes them.
+FORMAT_VERSION = 2
+#: What an older release would read rightly is written in the version that it knows.
+FIRST_VERSION = 1
 
 
 def check_version(attributes: Mapping[str, Any], store: object) -> None:

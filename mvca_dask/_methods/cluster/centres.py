@@ -1,7 +1,7 @@
 """What k-means and fuzzy c-means share: how their centres start, and how one is moved."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,13 @@ class CentreMethod(Method):
             gains += list(misfits.counts @ np.maximum(now - then, 0))
         centres[losses.argmin()] = dense(misfits.rows[[np.argmax(gains)]])
         return {"centres": centres}
+
+    def restate(self, totals: Totals, then: State, model: State) -> Totals:
+        steps, weights = model["centres"] - then["centres"], totals.sums["weights"]
+        offsets = totals.sums["offsets"]
+        rise = weights @ np.vecdot(steps, steps) - 2 * np.vdot(steps, offsets)
+        sums = totals.sums | {"offsets": offsets - weights[:, None] * steps}
+        return replace(totals, objective=totals.objective + float(rise), sums=sums)
 
     def _means(self, model: State, totals: Totals) -> Array:
         weights = totals.sums["weights"][:, None]

@@ -24,7 +24,7 @@ class KMeansMethod(CentreMethod):
         centres = as_centres(model["centres"])
         k = len(centres)
         # Sums are worth keeping only if they are smaller than the rows.
-        keeps_sums = not sp.issparse(block.rows) and len(block) >= k
+        keeps_sums = not sp.issparse(block.rows) and len(block) >= 2 * k
         state = block.memo.take(f"lloyd-{k}") if block.memo and costs is None else None
         if state is not None:
             state.assign(block.rows, block.weights, centres)

@@ -35,7 +35,9 @@ class Offsets:
         _add_rows(other.values, other.clusters, 1.0, self.values)
         return self
 
-    def __add__(self, other: "Offsets") -> "Offsets":
+    def __add__(self, other: "Offsets | Array") -> "Offsets":
+        if isinstance(other, np.ndarray):
+            other = Offsets(self.k, np.arange(self.k), other)
         total = Offsets(self.k, np.arange(self.k), np.array(self))
         total += other
         return total

@@ -155,6 +155,16 @@ class Alternating(Method):
                 H[idle[: len(worst)]] = self._from_rows(worst, H)
         return {"H": H}
 
+    def restate(self, totals: Totals, then: State, model: State) -> Totals:
+        H, old, sums, objective = model["H"], then["H"], dict(totals.sums), self.objective
+        loss = Divergence if objective.divergence else Squares
+        rise = float(objective.weighted(loss.restate(sums, old, H)).sum())
+        sums["error"] = max(float(sums["error"]) + rise, 0.0)
+        dearer = penalty(objective.h_penalty, H).sum() - penalty(objective.h_penalty, old).sum()
+        return replace(
+            totals, objective=totals.objective + rise + totals.weight * dearer, sums=sums
+        )
+
     def next_components(self, H: Array, totals: Totals, *, exact: bool) -> Array:
         l1, l2 = self.objective.column_penalties(totals.weight, H.shape[1])
         if not self.free.any():

@@ -89,6 +89,14 @@ class Divergence:
         return with_values(self._counts, self._counts.data / self._fit(W))
 
     @staticmethod
+    def restate(sums: dict[str, Any], old: Array, H: Array) -> Array:
+        """Likewise, with each count shared among the components as it was. `sums` is changed."""
+        counts = sums["above"] * old.T
+        ratios = np.divide(old.T, np.maximum(H.T, 1e-300), np.ones(counts.shape), where=counts > 0)
+        sums["above"] = sums["above"] * ratios * (counts > 0)
+        return np.asarray((counts * np.log(ratios) + sums["below"] * (H - old).T).sum(axis=1))
+
+    @staticmethod
     def multiply_columns(H: Array, sums: dict[str, Any], l1: Array, l2: Array) -> Array:
         return _multiplied(H.T, sums["above"], sums["below"], l1, l2).T
 

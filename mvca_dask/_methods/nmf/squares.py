@@ -150,6 +150,12 @@ class Squares:
         return solved
 
     @staticmethod
+    def restate(sums: dict[str, Any], old: Array, H: Array) -> Array:
+        """Return how much more each column costs under H than it did, W being the same."""
+        slopes = nnls.multiply(sums["grams"], (H + old).T / 2) - sums["targets"]
+        return np.asarray(np.vecdot((H - old).T, slopes))
+
+    @staticmethod
     def multiply_columns(H: Array, sums: dict[str, Any], l1: Array, l2: Array) -> Array:
         return _multiplied(H.T, nnls.multiply(sums["grams"], H.T), sums["targets"], l1, l2).T
 

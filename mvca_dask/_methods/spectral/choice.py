@@ -17,6 +17,7 @@ SOLVERS = ("auto", "tall", "wide", "krylov")
 # A dense eigenproblem of this side takes some ten seconds, and grows with the cube.
 LARGEST_DIRECT = 4096
 LARGEST_BASIS = 1024
+LARGEST_KEPT = 2048
 #: The default `tol` where every pass reads a large matrix again.
 LOOSE_TOL = 1e-5
 
@@ -35,10 +36,8 @@ class Workload:
     threads: int = 1
     #: Whether the tasks share the driver's process.
     local: bool = True
-
-    @property
-    def entries(self) -> float:
-        return self.nbytes / (self.itemsize + 4) if self.sparse else math.prod(self.shape)
+    #: The values that a pass is given, once columns have been chosen.
+    entries: float = 0
 
     @property
     def is_reread(self) -> bool:
@@ -84,6 +83,14 @@ def candidates(
             found[:0] = [_hedged(problem, work, limits, seed, best) for limits in every]
         found[:0] = direct.values()
     return sorted(found, key=lambda candidate: candidate.nanoseconds)
+
+
+def moments_are_cheap(work: Workload, candidate: Candidate) -> bool:
+    """Whether forming the d×d matrix besides, for rows to come, would go unnoticed."""
+    side = work.shape[1]
+    pairs = work.entries**2 / work.shape[0] * (1 if work.sparse else 0.03) + 10 * side**2
+    roomy = work.cached and side <= LARGEST_KEPT and 400 * side**2 <= work.budget
+    return roomy and pairs <= max(0.1 * candidate.nanoseconds, 2e7)
 
 
 def _tall(problem: Problem, work: Workload) -> Candidate:

@@ -1,10 +1,10 @@
 """What a spectral solver is asked for, what it returns, and how the axes are chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, State
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,8 @@ class Solution:
     n_proved: int
     shortfall: str = ""
     n_steps: int = 1
+    #: The rows' weight, mean and scatter, where the solver formed them.
+    memory: State = field(default_factory=dict)
 
 
 def signed(axes: Array, along_mean: Array | None) -> Array:

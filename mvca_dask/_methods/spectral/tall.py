@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from mvca_dask._core.block import State
 from mvca_dask._core.reduction import Context, Needs, Reduction, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._methods.spectral import eigen
@@ -25,14 +26,22 @@ def needs(n_columns: int) -> Needs:
     )
 
 
+def memory_of(moments: Moments) -> State:
+    return {name: np.asarray(value) for name, value in vars(moments).items()}
+
+
 def solve(context: Context, problem: Problem) -> Solver[Solution]:
+    return from_moments((yield from accumulate(context, problem)), problem)
+
+
+def accumulate(context: Context, problem: Problem) -> Solver[Moments]:
     n_rows, n_columns = context.shape
     n_accurate = None
     if n_rows * n_columns**2 > LARGE_PRODUCT and not problem.scaled:
         # MVCA may keep any axis, and a share may reach any.
         n_accurate = n_columns if problem.by_mean else problem.count or n_columns
-    moments = yield Reduction(partial(full_moments, n_accurate), phase="accumulating")
-    return from_moments(moments, problem)
+    moments: Moments = yield Reduction(partial(full_moments, n_accurate), phase="accumulating")
+    return moments
 
 
 def from_moments(moments: Moments, problem: Problem) -> Solution:
@@ -54,4 +63,5 @@ def from_moments(moments: Moments, problem: Problem) -> Solution:
         axes,
         residuals / (pairs.values[0] or 1),
         len(chosen),
+        memory=memory_of(moments),
     )

@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
 from nibabel.openers import Opener
 
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._storage.exports.pieces import pieces
+from mvca_dask._storage.exports.pieces import Export, pieces
 
 _LONGEST_NIFTI1_AXIS = 2**15 - 1
 
 
-def write(
-    results: Mapping[str, Any], axes: Axes, geometry: Mapping[str, Any], files: Mapping[str, Path]
-) -> None:
+def write(export: Export) -> None:
+    results, axes, files, geometry = export.results, export.axes, export.files, export.geometry
+    assert geometry is not None
     # Few viewers read 64-bit integers.
     dtypes = {n: np.dtype(v.dtype if v.dtype.kind == "f" else np.int32) for n, v in results.items()}
     # Rows come with z fastest and a file has x fastest, so each volume is gathered first.

@@ -1,18 +1,13 @@
 """Parquet, written a row group at a time."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-
 import pyarrow as pa
 import pyarrow.parquet
 
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._storage.exports.pieces import tables
+from mvca_dask._storage.exports.pieces import Export, tables
 
 
-def write(results: Mapping[str, Any], axes: Axes, _: Any, files: Mapping[str, Path]) -> None:
-    (path,) = set(files.values())
+def write(export: Export) -> None:
+    path, results, axes = export.file, export.results, export.axes
     groups = (pa.Table.from_pandas(table, preserve_index=False) for table in tables(results, axes))
     first = next(groups)
     with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +23,33 @@ if TYPE_CHECKING:
 # A piece is copied a few times on its way to a file, while Dask's tasks need most of the budget.
 _SHARE = 1 / 32
 _LABEL_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What formats that can hold more than the rows' results take of the model."""
+
+    #: Its name in an AnnData.
+    key: str
+    #: The components or centres, (k, d), if it has any, and their columns.
+    vectors: Array | None
+    features: Axes
+
+
+@dataclass(frozen=True)
+class Export:
+    results: Mapping[str, Any]
+    axes: Axes
+    geometry: Mapping[str, Any] | None
+    #: Where each result goes.
+    files: Mapping[str, Path]
+    fit: Fit | None = None
+
+    @property
+    def file(self) -> Path:
+        """The one file of a format that holds all the results."""
+        (path,) = set(self.files.values())
+        return path
 
 
 def pieces(results: Mapping[str, Any], axes: Axes) -> Iterator[tuple[Box, dict[str, Array]]]:
@@ -46,13 +75,13 @@ def tables(results: Mapping[str, Any], axes: Axes) -> Iterator["pd.DataFrame"]:
     }
     axes = axes.renamed(axes.avoiding({heading for own in headings.values() for heading in own}))
     for box, values in pieces(results, axes):
-        columns = _labels(axes, box)
+        columns = labels_in(axes, box)
         for name, own in headings.items():
             columns |= dict(zip(own, values[name].reshape(-1, len(own)).T, strict=True))
         yield pd.DataFrame(columns)
 
 
-def _labels(axes: Axes, box: Box) -> dict[str, Array]:
+def labels_in(axes: Axes, box: Box) -> dict[str, Array]:
     """Return every coordinate at each place of a box. An axis with none gives its positions."""
     sides = dict(zip(axes.dims, box, strict=True))
     coordinates = {d: Coordinate((d,), np.arange(s.start, s.stop)) for d, s in sides.items()}

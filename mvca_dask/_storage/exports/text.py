@@ -1,12 +1,8 @@
 """CSV and TSV, with names that a spreadsheet leaves as they are."""
 
 import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._storage.exports.pieces import tables
+from mvca_dask._storage.exports.pieces import Export, tables
 
 _MONTH = (
     "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
@@ -23,8 +19,8 @@ _VALUE = re.compile(
 _UNHARMED = re.compile(r"0|[1-9]\d{0,10}|\d{4}-\d\d-\d\d(?: \d\d:\d\d:\d\d)?")
 
 
-def write(results: Mapping[str, Any], axes: Axes, _: Any, files: Mapping[str, Path]) -> None:
-    (path,) = set(files.values())
+def write(export: Export) -> None:
+    path, results, axes = export.file, export.results, export.axes
     delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
     with path.open("w", encoding="utf-8", newline="") as file:
         for index, table in enumerate(tables(results, axes)):

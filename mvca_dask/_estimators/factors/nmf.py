@@ -13,18 +13,20 @@ from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.combining import counted
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.reduction import Solver
-from mvca_dask._estimators import nmf_options as options
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow, numeric
+from mvca_dask._estimators.factors import options
+from mvca_dask._estimators.factors.iterated import Iterated
 from mvca_dask._estimators.iterative import IterativeEstimator, RowResults, Setup, cheap_rows
-from mvca_dask._estimators.nmf_iterated import Iterated
 from mvca_dask._matrix.aligned import match_columns, open_aligned
-from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.lineage import labelled_like
+from mvca_dask._matrix.matrix import Matrix, selection_of
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.nmf.alternating import MANY_ENTRIES, Alternating
 from mvca_dask._methods.nmf.multiplicative import Multiplicative, first_model
 from mvca_dask._methods.nmf.objective import Objective
 from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers.updating import memory_of
 
 SAMPLE_SIZE = 2**14
 
@@ -264,7 +266,7 @@ class NMF(IterativeEstimator):
         needs, start = options.needs_of(k, objective, dataset), None
         kind = Multiplicative if self.solver == "mu" else Alternating
         method = kind(objective, k, self.init, prior, fixed, self.max_passes is not None)
-        source, extra = dataset.selection.source, 0.0
+        source, extra = selection_of(matrix), 0.0
         if method.works_at_hand(source.sparse, objective.gaps or entry_weight is not None):
             extra = 12 * k + source.entries_per_row * (4 if source.sparse else 16)
         schedule = self._schedule(dataset, k, max(SAMPLE_SIZE, cheap_rows(dataset)), extra=extra)
@@ -277,6 +279,12 @@ class NMF(IterativeEstimator):
             if prior is not None and len(prior) == k:
                 start = first_model(prior, 0)
         return Setup(matrix, dataset, method, schedule, needs, start, {"H": prior, "f": weights})
+
+    def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:
+        dataset = options.dataset_of(self, matrix, sample_weight, None)
+        method = replace(self._exact_method(matrix), fixed=options.fixed_rows(self), frugal=True)
+        needs = options.needs_of(self._width, method.objective, dataset)
+        return Setup(matrix, dataset, method, self._schedule(dataset, self._width, 0), needs)
 
     def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
         method, usage = setup.method, run.totals.sums["usage"]
@@ -295,6 +303,7 @@ class NMF(IterativeEstimator):
             "n_components": len(H),
             "feature_weight": np.ones(H.shape[1]) if weights is None else weights,
             "reconstruction_err": float(np.sqrt(2 * run.totals.sums["error"])),
+            "memory": memory_of({"H": run.model["H"]}, run.totals),
         }
         if isinstance(method, Multiplicative):
             if setup.dataset.selection.in_memory:
@@ -327,7 +336,9 @@ class NMF(IterativeEstimator):
         method, H = setup.method, model["H"]
         if not isinstance(method, Alternating) or isinstance(method, Multiplicative):
             return None
-        return RowResults(partial(_named_scores, method, H), {"scores": (setup.matrix.dtype, len(H))})
+        return RowResults(
+            partial(_named_scores, method, H), {"scores": (setup.matrix.dtype, len(H))}
+        )
 
     def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
         """Return the order of the components, and what each is divided by."""
@@ -356,7 +367,8 @@ class NMF(IterativeEstimator):
         dataset = options.dataset_of(self, matrix, None, entry_weight)
         method, H = self._exact_method(matrix), self.components_
         needs = replace(options.needs_of(len(H), method.objective, dataset), driver=0, summary=0)
-        return self._per_row(dataset, partial(method.scores, H), len(H), needs=needs)
+        scores = self._per_row(dataset, partial(method.scores, H), len(H), needs=needs)
+        return labelled_like(matrix, scores)
 
     def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
         iterated = getattr(self, "_iterated", None)

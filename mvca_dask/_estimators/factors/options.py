@@ -118,9 +118,7 @@ def prior_of(
     if prior is not None and (prior < 0).any():
         row, column = np.argwhere(prior < 0)[0]
         raise InputError(f"H is negative at row {row}, column {column}.")
-    listed = model.fixed_components
-    listed = [] if listed is None else list(listed) if np.iterable(listed) else [listed]
-    fixed = tuple(sorted({parameters.count("fixed_components", row, 0) for row in listed}))
+    fixed = fixed_rows(model)
     n_given = 0 if prior is None else len(prior)
     if fixed and fixed[-1] >= n_given:
         raise InputError(
@@ -128,6 +126,12 @@ def prior_of(
             "them as fit(X, H=...), with init='custom'."
         )
     return prior, fixed
+
+
+def fixed_rows(model: Options) -> tuple[int, ...]:
+    listed = model.fixed_components
+    listed = [] if listed is None else list(listed) if np.iterable(listed) else [listed]
+    return tuple(sorted({parameters.count("fixed_components", row, 0) for row in listed}))
 
 
 def needs_of(k: int, objective: Objective, dataset: Dataset) -> Needs:

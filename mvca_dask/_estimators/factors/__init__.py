@@ -1,0 +1,1 @@
+"""The estimators that write rows as sums of non-negative parts."""

@@ -1,0 +1,165 @@
+"""Several sources, one below another, of which each may have its own order of columns."""
+
+import copy
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mvca_dask._core.block import EVERY, Array, Rows, stack_rows
+from mvca_dask._core.source import Cuts, Source
+from mvca_dask._sources.stored import Box, Stored, bounds_of, box_shape, read_box
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    source: Source
+    #: For each of the stack's columns, this source's or −1. None if they are the same.
+    columns: Array | None = None
+
+
+class Stack(Source):
+    """An absent column holds `fill`, which for sparse rows is always 0."""
+
+    def __init__(self, parts: Sequence[Part], n_columns: int, fill: float = 0.0) -> None:
+        # A copy of a source that loads its file whole holds nothing until it is read.
+        self._parts = [_unloaded(part) for part in parts]
+        sources = [part.source for part in self._parts]
+        self._edges = [0, *accumulate(source.shape[0] for source in sources)]
+        self._densities = [source.entries_per_row for source in sources]
+        self.shape = (self._edges[-1], n_columns)
+        self.sparse = any(source.sparse for source in sources)
+        self._fill = 0.0 if self.sparse else fill
+        maps = {id(part.columns): part.columns for part in parts if part.columns is not None}
+        gaps = math.isnan(self._fill) and any(columns.min() < 0 for columns in maps.values())
+        self.dtype = np.result_type(*{source.dtype for source in sources})
+        if (gaps or self.sparse) and self.dtype.kind != "f":
+            self.dtype = np.dtype(np.float64)
+        self.dtype = np.promote_types(self.dtype, np.float32) if self.sparse else self.dtype
+        self.in_memory = all(source.in_memory for source in sources)
+        self.computed = any(source.computed for source in sources)
+        self._carried = any(source.in_memory or source.computed for source in sources)
+        self.chunk_bytes = max(max(s.chunk_bytes, s.loaded_bytes) for s in sources)
+        self.grid = (1, n_columns if maps else max(source.grid[1] for source in sources))
+        self._attached: dict[int, Part] = {}
+        self._loaded: tuple[int, Part] | None = None
+
+    @property
+    def entries_per_row(self) -> float:
+        stored = float(np.diff(self._edges) @ self._densities) / max(self.shape[0], 1)
+        return stored if self.sparse else max(stored, self.shape[1])
+
+    def cuts(self, n_rows: int) -> Cuts:
+        starts, filled, mean = [0], 0.0, self.entries_per_row
+        for part, top, density in zip(self._parts, self._edges, self._densities, strict=False):
+            source, weight = part.source, max((density + 1) / (mean + 1), 1)
+            size, step = source.shape[0], max(int(n_rows / weight), 1)
+            if size > step:
+                own = Cuts.every(step, size) if source.loaded_bytes else source.cuts(step)
+                starts += [top + start for start in own.starts if top + start]
+                filled = n_rows
+            elif filled + size * weight > n_rows:
+                starts, filled = [*starts, top], size * weight
+            else:  # Small files share a span.
+                filled += size * weight
+        return Cuts.at(starts, self.shape[0])
+
+    def read(self, rows: slice, columns: slice = EVERY) -> Rows:
+        start, stop = bounds_of(rows, self.shape[0])
+        pieces = list(_pieces(self._edges, start, stop)) or [(0, 0, 0)]
+        return stack_rows([self._read(index, slice(a, b), columns) for index, a, b in pieces])
+
+    def graph(self) -> dict[Any, Any]:
+        return {key: task for part in self._parts for key, task in part.source.graph().items()}
+
+    def inputs(self, start: int, stop: int) -> tuple[Any, ...]:
+        if not self._carried:
+            return ()
+        pieces = _pieces(self._edges, start, stop)
+        inputs = [self._parts[index].source.inputs(a, b) for index, a, b in pieces]
+        return np.array([*map(len, inputs)]), *(item for own in inputs for item in own)
+
+    def detached(self) -> Source:
+        other = copy.copy(self)
+        other._loaded = None
+        if self._carried:
+            other._parts = [replace(part, source=part.source.detached()) for part in self._parts]
+        return other
+
+    def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
+        """Return a copy for one task, which keeps one file loaded at a time."""
+        other, rest = copy.copy(self), iter(inputs[1:])
+        other._attached = {}
+        pieces = _pieces(self._edges, start, stop)
+        for (index, a, b), count in zip(pieces, inputs[0] if inputs else (), strict=False):
+            part = self._parts[index]
+            source = part.source.attached(a, b, list(islice(rest, count)))
+            other._attached[index] = replace(part, source=source)
+        return other
+
+    def _read(self, index: int, rows: slice, columns: slice) -> Rows:
+        part = self._attached.get(index, self._parts[index])
+        if part.source.loaded_bytes and rows.start < rows.stop:
+            if (loaded := self._loaded) is None or loaded[0] != index:
+                loaded = self._loaded = index, _unloaded(part)
+            part = loaded[1]
+        if part.columns is None:
+            values = part.source.read(rows, columns)
+        else:
+            values = with_columns(self._typed(part.source.read(rows)), part.columns[columns])
+            if self._fill and not sp.issparse(values):
+                values[:, part.columns[columns] < 0] = self._fill
+        return self._typed(values)
+
+    def _typed(self, rows: Rows) -> Rows:
+        if not sp.issparse(rows):
+            rows = rows.astype(self.dtype, copy=False)
+            return sp.csr_array(rows) if self.sparse else rows
+        # SciPy's own `astype` would sort the entries.
+        values = rows.data.astype(self.dtype, copy=False)
+        return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
+
+
+def with_columns(rows: Rows, columns: Array) -> Rows:
+    """Return a copy with these columns, and zeros where one is −1."""
+    if not sp.issparse(rows):
+        chosen = rows.take(columns, axis=1)
+        chosen[:, columns < 0] = 0
+        return chosen
+    from mvca_dask._kernels.columns import renumbered  # Dense rows need not wait for numba.
+
+    return renumbered(rows, columns)
+
+
+class Joined(Stored):
+    """Vectors end to end, such as the names of a stack's rows."""
+
+    def __init__(self, vectors: Sequence[Stored | Array], dtype: Any) -> None:
+        self._vectors = vectors
+        self._edges = [0, *accumulate(vector.shape[0] for vector in vectors)]
+        self.shape, self.dtype = (self._edges[-1],), np.dtype(dtype)
+
+    def read(self, box: Box) -> Array:
+        values, filled = np.empty(box_shape(box), self.dtype), 0
+        for index, a, b in _pieces(self._edges, box[0].start, box[0].stop):
+            own = read_box(self._vectors[index], (slice(a, b),))
+            spelt = self.dtype.kind == "O" and own.dtype.kind != "O"
+            values[filled : filled + b - a] = own.astype(str) if spelt else own
+            filled += b - a
+        return values
+
+
+def _pieces(edges: list[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each part that a range touches, and the range within it."""
+    for index in range(bisect_right(edges, start) - 1, bisect_left(edges, stop) * (start < stop)):
+        top = edges[index]
+        yield index, max(start, top) - top, min(stop, edges[index + 1]) - top
+
+
+def _unloaded(part: Part) -> Part:
+    return replace(part, source=copy.deepcopy(part.source)) if part.source.loaded_bytes else part
