@@ -9,7 +9,9 @@ from mvca_dask._version import __version__
 if TYPE_CHECKING:
     from mvca_dask import extend, metrics, plot
     from mvca_dask._cluster import start_cluster
+    from mvca_dask._estimators.factors.consensus import ConsensusNMF
     from mvca_dask._estimators.factors.nmf import NMF
+    from mvca_dask._estimators.factors.unmixing import Unmixing
     from mvca_dask._estimators.fcm import FuzzyCMeans
     from mvca_dask._estimators.keca import KernelECA
     from mvca_dask._estimators.kmeans import KMeans
@@ -29,6 +31,7 @@ __all__ = [
     "BudgetError",
     "CheckpointFolder",
     "ClusterError",
+    "ConsensusNMF",
     "FitWarning",
     "FuzzyCMeans",
     "InputError",
@@ -36,6 +39,7 @@ __all__ = [
     "KernelECA",
     "Matrix",
     "SweepResult",
+    "Unmixing",
     "__version__",
     "extend",
     "fit_many",
@@ -52,6 +56,7 @@ __all__ = [
 _SUBMODULES = ("extend", "metrics", "plot")
 _HOMES = {
     "CheckpointFolder": "_storage.checkpoint",
+    "ConsensusNMF": "_estimators.factors.consensus",
     "FuzzyCMeans": "_estimators.fcm",
     "KMeans": "_estimators.kmeans",
     "KernelECA": "_estimators.keca",
@@ -60,6 +65,7 @@ _HOMES = {
     "NMF": "_estimators.factors.nmf",
     "PCA": "_estimators.pca",
     "SweepResult": "_estimators.sweep",
+    "Unmixing": "_estimators.factors.unmixing",
     "fit_many": "_estimators.many",
     "load": "_estimators.loading",
     "open_matrix": "_matrix.opening",

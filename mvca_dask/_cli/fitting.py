@@ -9,7 +9,14 @@ import click
 
 import mvca_dask as md
 from mvca_dask._cli import flags
-from mvca_dask._cli.methods import ENTRY_WEIGHT, METHODS, RESCALE, SAMPLE_WEIGHT, MethodCommand
+from mvca_dask._cli.methods import (
+    BLOOD,
+    ENTRY_WEIGHT,
+    METHODS,
+    RESCALE,
+    SAMPLE_WEIGHT,
+    MethodCommand,
+)
 from mvca_dask._cli.program import Command
 from mvca_dask._core.errors import InputError
 
@@ -46,22 +53,24 @@ def fit_command(method: MethodCommand) -> click.Command:
         with Job(method, options) as job:
             model = job.estimator()
             matrix = job.open()
-            started = time.perf_counter()
+            rescaling, started = job.rescaling(matrix), time.perf_counter()
             job.fit(model, matrix)
             show_fit(model, matrix, time.perf_counter() - started)
-            job.save(model, matrix)
+            job.save(job.rescaled(model, rescaling), matrix)
 
     return Command(
         method.command,
         callback=fit,
-        help=f"{method.help}\n\nINPUT is a store, a file or a URL whose rows are samples, or several "
-        f"as a folder, a glob or a list. A flag that is left out takes the default of mvca_dask.{method.estimator}.",
+        help=f"{method.help}\n\nINPUT is a store, a file or a URL whose rows are samples, or a "
+        "folder, glob or list of them. A flag that is left out takes the default of "
+        f"mvca_dask.{method.estimator}.",
         params=[
             INPUTS,
             *(method.size, *method.parameters, *method.fit_parameters),
             _output("Where the model and the rows' results go."),
             *flags.SAVING,
             *[flags.DISTANCES] * ("labels" in method.rows),
+            *[BLOOD] * method.factorises,
             _MODEL_ONLY,
             *flags.OPENING,
             *flags.STEPS,
@@ -84,8 +93,10 @@ def _loaded(options: Mapping[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
         md.load(options["model"], storage_options=options["storage_options"])
     )
     (method,) = (method for method in METHODS if method.estimator == type(model).__name__)
-    if not hasattr(model, "rescale") and (options.get("rescale") or options.get("entry_weight")):
-        raise InputError(f"--rescale and --entry-weight are for NMF, not {method.estimator}.")
+    if not method.factorises and any(map(options.get, ("blood", "rescale", "entry_weight"))):
+        raise InputError(
+            f"--blood, --rescale and --entry-weight are for NMF, not {method.estimator}."
+        )
     with Job(method, options, earlier, name) as job:
         yield job, model, job.open(model)
 
@@ -95,7 +106,7 @@ def _loaded(options: Mapping[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
     params=[
         *(click.Argument(["model"]), INPUTS, ENTRY_WEIGHT),
         _output("Where the rows' results go, with a copy of the model."),
-        *(*flags.SAVING, flags.DISTANCES, RESCALE, *_APPLYING),
+        *(*flags.SAVING, flags.DISTANCES, RESCALE, BLOOD, *_APPLYING),
     ],
 )
 def apply(**options: Any) -> None:
@@ -105,8 +116,7 @@ def apply(**options: Any) -> None:
     """
     _require_an_output(options)
     with _loaded(options) as (job, model, matrix):
-        rescaling = job.rescaling(matrix)
-        job.save(model.rescale(*rescaling) if rescaling else model, matrix)
+        job.save(job.rescaled(model, job.rescaling(matrix)), matrix)
 
 
 @click.command(

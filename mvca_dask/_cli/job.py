@@ -33,7 +33,7 @@ _NAMED_STARTS = ("k-means++", "random")
 _PER_ROW = ("sample_weight", "entry_weight", "W")
 #: The options that may name a file that is read.
 _INPUTS = (
-    *("after", "model", "mask", "feature_scale", "cluster", "init", "feature_weight", "H"),
+    *("after", "blood", "model", "mask", "feature_scale", "cluster", "init", "feature_weight", "H"),
     *_PER_ROW,
 )
 
@@ -158,11 +158,21 @@ class Job(ExitStack):
             parameters["feature_weight"] = values
         return parameters
 
-    def rescaling(self, matrix: Matrix) -> tuple[int, Array] | None:
-        if not self._options.get("rescale"):
-            return None
-        component, path = self._options["rescale"]
-        return component, column_values(path, matrix, "--rescale", self._storage)
+    def rescaling(self, matrix: Matrix) -> tuple[int | str, Array] | None:
+        blood, given = self._options.get("blood"), self._options.get("rescale")
+        if blood and given:
+            raise InputError("Give either --blood or --rescale, not both.")
+        if blood:
+            return "closest", matrix.sampled_blood(blood)
+        return given and (given[0], column_values(given[1], matrix, "--rescale", self._storage))
+
+    def rescaled(self, model: Any, rescaling: tuple[int | str, Array] | None) -> Any:
+        if rescaling is None:
+            return model
+        scaled, self._remembered.rows = model.rescale(*rescaling), {}
+        for index in np.flatnonzero((scaled.components_ != model.components_).any(axis=1)):
+            say(f"Scaled component {index} to the curve")
+        return scaled
 
     def save(self, model: Any, matrix: Matrix) -> None:
         from mvca_dask._estimators.base import fit_of, results_of

@@ -25,6 +25,10 @@ class MethodCommand:
     rows: tuple[str, ...] = ("scores",)
     sweeps: bool = True
 
+    @property
+    def factorises(self) -> bool:
+        return _FEATURE_WEIGHT in self.fit_parameters
+
 
 def _axes(whole: str) -> Flag:
     return _model(
@@ -59,6 +63,12 @@ RESCALE = Flag(
     metavar="COMPONENT FILE",
     help="Scale an NMF component, counted from 0, to a curve: a value a column, NaN if unsampled.",
 )
+BLOOD = Flag(
+    "--blood",
+    section="Output",
+    metavar="FILE.tsv",
+    help="Scale the component most like a BIDS file's sampled blood to it.",
+)
 
 _COMPONENTS = _model("-k", "--n-components", type=int, required=True, help="How many components.")
 _CLUSTERS = _model("-k", "--n-clusters", type=int, required=True, help="How many clusters.")
@@ -79,6 +89,15 @@ _CENTRES = (
     _model("--init", metavar="k-means++|random|FILE", help="The starting centres."),
     _model("--sample-size", type=int, help="How many rows the starts are found on."),
 )
+_LOSS = _model("--beta-loss", metavar="LOSS", help="frobenius, or kullback-leibler for counts.")
+_MISSING = _model("--missing", type=click.Choice(["raise", "ignore"]), help="What to do at NaN.")
+_NEGATIVE = _model("--negative", type=click.Choice(["raise", "allow"]), help="What to do below 0.")
+_SUM_TO_ONE = _model("--sum-to-one/--no-sum-to-one", help="Whether each row's scores add up to 1.")
+_FEATURE_WEIGHT = _fit(
+    "--feature-weight",
+    metavar="FILE|duration|decay",
+    help="A weight for each column, or a BIDS scan's frame lengths, or those less decay.",
+)
 
 METHODS = (
     MethodCommand(
@@ -98,6 +117,8 @@ METHODS = (
             _model("--center/--no-center", help="Whether to subtract the mean."),
             _model("--scale/--no-scale", help="Whether to give every column unit variance."),
             _model("--whiten/--no-whiten", help="Whether to give the scores unit variance."),
+            _MISSING,
+            _model("--rotation", type=click.Choice(["varimax", "promax"]), help="Of the loadings."),
             *_EIGENSOLVER,
         ),
         (SAMPLE_WEIGHT,),
@@ -123,9 +144,7 @@ METHODS = (
         _COMPONENTS,
         (
             _model("--solver", type=click.Choice(["auto", "mu"]), help="mu is Lee and Seung's."),
-            _model(
-                "--beta-loss", metavar="LOSS", help="frobenius, or kullback-leibler for counts."
-            ),
+            _LOSS,
             _model(
                 "--init",
                 metavar="NAME",
@@ -146,22 +165,41 @@ METHODS = (
                 metavar="I,J",
                 help="The rows of --H, counted from 0, that stay as they are.",
             ),
-            _model("--missing", type=click.Choice(["raise", "ignore"]), help="What to do at NaN."),
-            _model("--negative", type=click.Choice(["raise", "allow"]), help="What to do below 0."),
-            _model("--sum-to-one/--no-sum-to-one", help="Whether each row's scores add up to 1."),
+            _MISSING,
+            _NEGATIVE,
+            _SUM_TO_ONE,
             *_RESTARTED,
         ),
         (
             SAMPLE_WEIGHT,
-            _fit(
-                "--feature-weight",
-                metavar="FILE|duration",
-                help="A weight for each column, or the frame durations of a BIDS sidecar.",
-            ),
+            _FEATURE_WEIGHT,
             ENTRY_WEIGHT,
             _fit("--W", "W", metavar="FILE", help="Starting scores, one row for each of INPUT's."),
             _fit("--H", "H", metavar="FILE", help="Starting components, one a row."),
         ),
+    ),
+    MethodCommand(
+        "cnmf",
+        "ConsensusNMF",
+        "Find the non-negative parts that recur over many starts.",
+        _COMPONENTS,
+        (_LOSS, _MISSING, _NEGATIVE, *_RESTARTED),
+        (SAMPLE_WEIGHT, _FEATURE_WEIGHT),
+    ),
+    MethodCommand(
+        "unmix",
+        "Unmixing",
+        "Find the pure sources of which the rows are mixtures.",
+        _COMPONENTS,
+        (
+            _model(
+                "--method",
+                type=click.Choice(["auto", "anchors", "purified", "min-volume"]),
+                help="For sources that are steady, that vary, or that no row shows pure.",
+            ),
+            *(_NEGATIVE, _SUM_TO_ONE, CHECKPOINT, SEED),
+        ),
+        (SAMPLE_WEIGHT, _FEATURE_WEIGHT),
     ),
     MethodCommand(
         "kmeans",
@@ -182,7 +220,12 @@ METHODS = (
         "Give each row a membership in each of k clusters.",
         _CLUSTERS,
         (
-            _model("--m", type=float, help="The fuzziness, above 1. Many columns need a low one."),
+            _model(
+                "--m",
+                type=values.number_or_auto,
+                metavar="FLOAT|auto",
+                help="The fuzziness, above 1. Many columns need a low one.",
+            ),
             *_CENTRES,
             _model("--membership-tol", type=float, help="Stop when no membership moves further."),
             *_RESTARTED,

@@ -15,7 +15,7 @@ from mvca_dask._cli.program import printable
 _CRITERIA = {
     "retained": "the elbow of what is retained",
     "within_variance": "the elbow of the within-cluster variance",
-    "xie_beni": "the lowest Xie-Beni index",
+    "xie_beni": "the Xie-Beni index",
     "held_out_error": "the error on held-out entries",
 }
 

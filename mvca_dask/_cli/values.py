@@ -48,5 +48,9 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def number_or_auto(text: str) -> float | str:
+    return text if text == "auto" else float(text)
+
+
 def number_or_same(text: str) -> float | str:
     return text if text == "same" else float(text)

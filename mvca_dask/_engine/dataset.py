@@ -10,7 +10,10 @@ from mvca_dask._sources.arrays import MemorySource
 
 MAIN = "X"
 WEIGHTS = "sample_weight"
-LEAVE_OUT = "open_matrix leaves such places out with `mask` or `dropna` (--dropna rows or columns)."
+LEAVE_OUT = (
+    "open_matrix leaves such places out with `mask` or `dropna` (--dropna rows or columns). PCA "
+    "and NMF can fit around scattered gaps, with missing='ignore'."
+)
 
 
 @dataclass(frozen=True)

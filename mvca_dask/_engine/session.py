@@ -196,7 +196,7 @@ class Session(ExitStack):
         batches = self._batches(reduction.rows)
         advance = self._progress.start(reduction.phase, self._dataset.selection.shape[0])
         advance(reduction.rows.start if reduction.rows else 0)
-        executor, merge = self._executor, partial(merge_summaries, reduction.merge)
+        executor = self._executor
         if isinstance(executor, Threads) and not self._graph and len(batches) <= executor.count:
             # With a thread for each batch there is nothing to schedule, and a small fit makes
             # many passes that are shorter than a scheduler's start.

@@ -64,6 +64,8 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     n_components_: int
     #: Its command, and its name in an AnnData, if not the class's name in lower case.
     _KEY: ClassVar[str] = ""
+    #: Parameters that release 0.1.0 lacks, and their defaults, at which a result leaves them out.
+    _ADDED: ClassVar[dict[str, Any]] = {"max_passes": None, "sample_size": None}
     _memory: State
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -354,8 +356,11 @@ def _conclude(model: Estimator, recipe: Recipe, fitted: Fitted) -> None:
 def result_of(model: Estimator, rows: dict[str, PerRow]) -> Result:
     """Return a model as it is saved."""
     values = {name: getattr(model, f"{name}_") for name in (*model._VALUES, "n_passes", "warnings")}
-    saved = *saving.identity_of(model), model._saved_arrays(), values, model._recipe, rows
-    return Result(*saved, memory=model._memory, is_new=model._is_new())
+    method, given = saving.identity_of(model)
+    given = {n: v for n, v in given.items() if n not in model._ADDED or v != model._ADDED[n]}
+    is_new = model._is_new() or bool(given.keys() & model._ADDED.keys())
+    saved = method, given, model._saved_arrays(), values, model._recipe, rows
+    return Result(*saved, memory=model._memory, is_new=is_new)
 
 
 def fit_of(model: Estimator, key: str | None = None) -> Fit:

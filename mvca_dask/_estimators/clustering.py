@@ -14,7 +14,7 @@ from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PerRow, weighted
-from mvca_dask._estimators.iterative import IterativeEstimator, Setup
+from mvca_dask._estimators.iterative import Setup, Updatable
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import match_columns
 from mvca_dask._matrix.matrix import Matrix, recipe_of
@@ -28,7 +28,7 @@ SAMPLE_SIZE = 2**15
 MOST_SEEDS, MOST_SEEDED_VALUES = 32, 2**15
 
 
-class ClusterEstimator(ClusterMixin, IterativeEstimator):  # type: ignore[misc]
+class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
     def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
         """Cluster X, which is whatever :func:`open_matrix` takes, or its result."""
         return self._fit(X, sample_weight=sample_weight)

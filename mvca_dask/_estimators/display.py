@@ -15,6 +15,8 @@ _FACTS = {
     "columns": "n_features_in_",
     "components": "n_components_",
     "solver": "solver_",
+    "method": "method_",
+    "fuzziness": "m_",
     "axes proved": "n_proved_",
     "iterations": "n_iter_",
     "converged": "converged_",
@@ -31,6 +33,7 @@ _PER_COMPONENT = {
     "mean vector value": "mean_vector_values_",
     "share of the mean": "mean_vector_ratio_",
     "entropy value": "entropy_values_",
+    "stability": "stability_",
     "variance": "explained_variance_",
     "share of the variance": "explained_variance_ratio_",
 }

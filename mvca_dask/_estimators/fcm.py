@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.errors import FitWarning
+from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow
@@ -27,9 +27,9 @@ class FuzzyCMeans(ClusterEstimator):
     Parameters
     ----------
     n_clusters : int, default 8
-    m : float, default 2.0
+    m : float or "auto", default 2.0
         The fuzziness, above 1. In many dimensions the centres collapse onto the mean unless it is
-        low, such as 1.3; the fit warns if they do.
+        low; the fit warns if they do. "auto" takes the largest, up to 2, that keeps them apart.
     init, n_init, sample_size, tol, max_iter, max_passes, checkpoint, random_state
         As in :class:`KMeans`.
     membership_tol : float, optional
@@ -39,7 +39,7 @@ class FuzzyCMeans(ClusterEstimator):
     Attributes
     ----------
     cluster_centers_ : ndarray of shape (k, d)
-    objective_ : float
+    m_, objective_ : float
     partition_coefficient_ : float
         The mean of a row's Σuᵢⱼ²: 1 if the clusters are crisp, and 1/k if they say nothing.
     labels_ : array of shape (n,)
@@ -61,13 +61,13 @@ class FuzzyCMeans(ClusterEstimator):
         "history": ("iteration",),
     }
     _KEY = "fcm"
-    _VALUES = ("objective", "partition_coefficient", "n_iter", "converged")
+    _VALUES = ("m", "objective", "partition_coefficient", "n_iter", "converged")
 
     def __init__(
         self,
         n_clusters: int = 8,
         *,
-        m: float = 2.0,
+        m: float | str = 2.0,
         init: Any = "k-means++",
         n_init: int = 3,
         sample_size: int | None = None,
@@ -100,11 +100,17 @@ class FuzzyCMeans(ClusterEstimator):
         return self._per_row(self._dataset(matrix), memberships, self._width)
 
     def _method(self, k: int, seeding: str, shape: tuple[int, int]) -> FuzzyMethod:
-        m = parameters.number("m", self.m, 1, above=True)
+        m = getattr(self, "m_", 2.0) if self.m == "auto" else self.m
+        m = parameters.number("m", m, 1, above=True)
         return FuzzyMethod(k, seeding, least_precision(shape), m, self.membership_tol is not None)
 
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         setup = super()._setup(matrix, sample_weight=sample_weight)
+        if self.m == "auto":
+            if setup.start is not None:
+                raise InputError("m='auto' is chosen with the start, so init cannot be an array.")
+            assert isinstance(setup.method, FuzzyMethod)
+            setup = replace(setup, method=replace(setup.method, m=None))
         if self.membership_tol is None:
             return setup
         bound = parameters.number("membership_tol", self.membership_tol)
@@ -112,16 +118,19 @@ class FuzzyCMeans(ClusterEstimator):
 
     def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
         centres, totals = run.model["centres"], run.totals
+        assert isinstance(setup.method, FuzzyMethod)
+        m = setup.method.fuzziness(run.model)
         notes: list[Warning] = []
         if n_coincident := count_coincident(centres, totals):
             notes.append(
                 FitWarning(
                     f"{n_coincident} of the {len(centres)} centres coincide with another. A lower "
-                    f"m than {self.m:g} may help, or fewer clusters, or fewer dimensions."
+                    f"m than {m:g} may help, as m='auto' finds, or fewer clusters or dimensions."
                 )
             )
         fitted = {
             "cluster_centers": centres,
+            "m": m,
             "objective": totals.objective,
             "partition_coefficient": float(totals.sums["sharpness"] / totals.weight),
             "memory": memory_of({"centres": centres}, totals),
@@ -129,9 +138,16 @@ class FuzzyCMeans(ClusterEstimator):
         labels = yield from self._fitted_labels(setup, centres)
         return Fitted({**fitted, "labels": labels}, 0, notes)
 
+    def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
+        return {"m": self.m, **fitted}
+
+    def _is_new(self) -> bool:
+        return bool(self.m == "auto")
+
     def _row_results(self, setup: Setup, model: State) -> RowResults:
         k, dtype = len(model["centres"]), setup.dataset.selection.dtype
-        method = self._method(k, "random", setup.matrix.shape)
+        assert isinstance(setup.method, FuzzyMethod)
+        method = replace(setup.method, m=setup.method.fuzziness(model))
         both = partial(_memberships_and_labels, method, Centres(model["centres"]), dtype)
         return RowResults(both, {"memberships": (dtype, k), "labels": (np.int32, None)})
 

@@ -26,7 +26,7 @@ from mvca_dask._solvers.schedule import Schedule
 from mvca_dask._solvers.spilled import PIECE_BYTES
 from mvca_dask._solvers.updating import Updating, recalled
 
-__all__ = ["IterativeEstimator", "RowResults", "Setup", "finished", "setup_of"]
+__all__ = ["IterativeEstimator", "RowResults", "Setup", "Updatable", "finished", "setup_of"]
 
 # A sample on disk is worth having if it is this many times the one in memory.
 LEAST_SPILL = 2
@@ -71,35 +71,6 @@ class Setup:
 
 
 class IterativeEstimator(Estimator):
-    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Add rows to the model, or fit it if it is new. No checkpoint is kept.
-
-        The old rows count by their sums, with the memberships or scores that they had. So the
-        objective, which is that of all the rows, is an upper bound. `labels_` are the new rows'.
-        """
-        if not hasattr(self, "n_passes_"):
-            return self._fit(X, sample_weight=sample_weight)
-        then, old = recalled(self._remembered())
-        matrix = self._matrix_like_fit(X)
-        setup = self._update_setup(matrix, sample_weight)
-
-        def solver() -> Solver[Fitted]:
-            method, schedule = Updating(setup.method, then, old), setup.schedule
-            # The new rows can move the objective only by their own share of it.
-            share = matrix.shape[0] / (matrix.shape[0] + old.weight)
-            tol = setup.method.default_tols.passes if schedule.tol is None else schedule.tol
-            schedule = replace(schedule, tol=tol * share)
-            fit = fitting.fit(setup.context, method, schedule, np.random.default_rng(), then)
-            run, n_passes = yield from counted(fit, matrix.shape[0])
-            return (yield from finished(self, setup, run, n_passes))
-
-        needs = replace(setup.needs, driver=setup.needs.driver + 3 * setup.needs.summary)
-        return self._updated(run_job(Job(type(self).__name__, setup.dataset, needs, solver())))
-
-    def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:
-        """Plan passes over new rows, for a model that is fitted."""
-        raise NotImplementedError
-
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         """Plan a fit, given the arguments of `fit`."""
         raise NotImplementedError
@@ -147,13 +118,13 @@ class IterativeEstimator(Estimator):
         # The sample, the parts that it is joined from or a scaled copy, and one for repairs.
         row_bytes = (2 + repairs) * dataset.row_bytes + 128 + extra
         affordable = memory_budget() / 4 // row_bytes
-        most = getattr(self, "max_passes", None)
+        most, tol = getattr(self, "max_passes", None), getattr(self, "tol", None)
         # Resuming takes one pass to know the data and one to go on from the saved model.
         least = 1 if self.checkpoint is None else 2
         return Schedule(
-            parameters.count("n_init", self.n_init),
-            None if self.tol is None else parameters.number("tol", self.tol),
-            parameters.count("max_iter", self.max_iter),
+            parameters.count("n_init", getattr(self, "n_init", 1)),
+            None if tol is None else parameters.number("tol", tol),
+            parameters.count("max_iter", getattr(self, "max_iter", 1)),
             int(max(min(sample_size, affordable), (4 if repairs else 2) * k)),
             max_passes=None if most is None else parameters.count("max_passes", most, least),
             n_wanted=sample_size,
@@ -163,6 +134,37 @@ class IterativeEstimator(Estimator):
     def _totals(self, dataset: Dataset, method: Method, model: State, needs: Needs) -> Totals:
         scoring, needs = method.evaluate(model, "scoring"), replace(needs, driver=0)
         return run_job(Job(type(self).__name__, dataset, needs, scoring, rereads=False))
+
+
+class Updatable(IterativeEstimator):
+    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Add rows to the model, or fit it if it is new. No checkpoint is kept.
+
+        The old rows count by their sums, with the memberships or scores that they had. So the
+        objective, which is that of all the rows, is an upper bound. `labels_` are the new rows'.
+        """
+        if not hasattr(self, "n_passes_"):
+            return self._fit(X, sample_weight=sample_weight)
+        then, old = recalled(self._remembered())
+        matrix = self._matrix_like_fit(X)
+        setup = self._update_setup(matrix, sample_weight)
+
+        def solver() -> Solver[Fitted]:
+            method, schedule = Updating(setup.method, then, old), setup.schedule
+            # The new rows can move the objective only by their own share of it.
+            share = matrix.shape[0] / (matrix.shape[0] + old.weight)
+            tol = setup.method.default_tols.passes if schedule.tol is None else schedule.tol
+            schedule = replace(schedule, tol=tol * share)
+            fit = fitting.fit(setup.context, method, schedule, np.random.default_rng(), then)
+            run, n_passes = yield from counted(fit, matrix.shape[0])
+            return (yield from finished(self, setup, run, n_passes))
+
+        needs = replace(setup.needs, driver=setup.needs.driver + 3 * setup.needs.summary)
+        return self._updated(run_job(Job(type(self).__name__, setup.dataset, needs, solver())))
+
+    def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:
+        """Plan passes over new rows, for a model that is fitted."""
+        raise NotImplementedError
 
 
 def setup_of(model: IterativeEstimator, matrix: Matrix, **fit_params: Any) -> Setup:
@@ -190,6 +192,8 @@ def cheap_rows(dataset: Dataset) -> int:
 def finished(model: IterativeEstimator, setup: Setup, run: Run, n_passes: int) -> Solver[Fitted]:
     """Return all that a fit found, given where its iterations ended and how many passes it made."""
     own = yield from model._fitted(setup, run)
+    if not setup.schedule.max_iter:
+        return replace(own, n_passes=n_passes + own.n_passes)
     notes = list(own.notes)
     if run.estimated:
         notes.append(

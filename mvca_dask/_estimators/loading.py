@@ -17,7 +17,9 @@ from mvca_dask._estimators.base import (
     result_of,
     results_of,
 )
+from mvca_dask._estimators.factors.consensus import ConsensusNMF
 from mvca_dask._estimators.factors.nmf import NMF
+from mvca_dask._estimators.factors.unmixing import Unmixing
 from mvca_dask._estimators.fcm import FuzzyCMeans
 from mvca_dask._estimators.keca import KernelECA
 from mvca_dask._estimators.kmeans import KMeans
@@ -28,7 +30,8 @@ from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._storage.results import Result, check_output, read_result, write_result
 
 ESTIMATORS: dict[str, type[Estimator]] = {
-    kind.__name__: kind for kind in (MVCA, PCA, KernelECA, KMeans, FuzzyCMeans, NMF)
+    kind.__name__: kind
+    for kind in (MVCA, PCA, KernelECA, KMeans, FuzzyCMeans, NMF, ConsensusNMF, Unmixing)
 }
 
 

@@ -140,6 +140,13 @@ class MVCA(SpectralEstimator):
         """Return the rows, (n, d), in the span of the axes that have the scores X."""
         return self._expand(self._scores(X), self.components_)
 
+    def residual_norms(self, X: Any) -> PerRow:
+        """Return each row's distance from the span of the axes."""
+        dataset = Dataset(selection_of(self._matrix_like_fit(X)))
+        project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
+        norms = partial(linear.residual_norms, project, self.components_, None)
+        return self._per_row(dataset, norms, None)
+
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
         """Return the share of the squared length of X's mean that the axes keep."""
         matrix = self._matrix_like_fit(X)

@@ -1,6 +1,7 @@
 """Principal component analysis."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -8,18 +9,25 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._core.reduction import Needs, Reduction
-from mvca_dask._engine.dataset import Dataset
+from mvca_dask._core.errors import InputError
+from mvca_dask._core.reduction import Needs, Reduction, Solver
+from mvca_dask._engine.checks import Rule
+from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.session import reduce_rows
-from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import PathLike, PerRow, weighted
+from mvca_dask._engine.sharing import Job
+from mvca_dask._estimators import gappy, parameters
+from mvca_dask._estimators.base import Fitted, PathLike, PerRow, weighted
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over
-from mvca_dask._kernels.tiles import SCRATCH_BYTES
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
 from mvca_dask._matrix.matrix import Matrix, selection_of, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral.centring import Origin
+from mvca_dask._methods.spectral.gappy import Gappy
 from mvca_dask._methods.spectral.problem import Problem, Solution
+from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation
 from mvca_dask._solvers.sampling import no_weight
+
+GAPS = {MAIN: Rule(missing=True)}
 
 
 class PCA(SpectralEstimator):
@@ -37,13 +45,23 @@ class PCA(SpectralEstimator):
         root mean square if not centred. A constant column is left as it is.
     whiten : bool, default False
         Give the scores unit variance.
+    missing : {"raise", "ignore"}, default "raise"
+        "ignore" fits the entries that are not NaN, by least squares, in a pass for each iteration.
+        `inverse_transform` fills the gaps. `tol` then bounds the error's relative change.
+    rotation : {"varimax", "promax"}, optional
+        Rotate the loadings, so that each leans on few columns. Promax's power is 4.
     solver, tol, max_iter, checkpoint, random_state
         As in :class:`MVCA`.
 
     Attributes
     ----------
     components_ : ndarray of shape (k, d)
-        The axes. The largest entry of each is positive.
+        The axes, of unit length. The largest entry of each is positive. Rotated ones need not be
+        at right angles.
+    loadings_ : ndarray of shape (k, d)
+        The axes times their scores' standard deviations.
+    rotation_matrix_ : ndarray of shape (k, k)
+        With `rotation`: the loadings are its transpose times those before the rotation.
     explained_variance_, explained_variance_ratio_, singular_values_ : ndarray of shape (k,)
     mean_, scale_ : ndarray of shape (d,)
         What is subtracted from the columns, and what they are then divided by. Without `center`
@@ -74,6 +92,7 @@ class PCA(SpectralEstimator):
         "mean": ("feature",),
         "scale": ("feature",),
     }
+    _ADDED: ClassVar[dict[str, Any]] = {"missing": "raise", "rotation": None}
     _VALUES = (
         "n_components",
         "solver",
@@ -90,6 +109,8 @@ class PCA(SpectralEstimator):
         center: bool = True,
         scale: bool = False,
         whiten: bool = False,
+        missing: str = "raise",
+        rotation: str | None = None,
         solver: str = "auto",
         tol: float | None = None,
         max_iter: int | None = None,
@@ -100,6 +121,8 @@ class PCA(SpectralEstimator):
         self.center = center
         self.scale = scale
         self.whiten = whiten
+        self.missing = missing
+        self.rotation = rotation
         self.solver = solver
         self.tol = tol
         self.max_iter = max_iter
@@ -110,19 +133,54 @@ class PCA(SpectralEstimator):
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
         return self._fit(X, sample_weight=sample_weight)
 
+    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        if self._has_gaps:
+            raise InputError("partial_fit cannot honour missing='ignore'. Fit all the rows anew.")
+        return super().partial_fit(X, sample_weight=sample_weight)
+
+    @property
+    def loadings_(self) -> Array:
+        return np.asarray(self.components_ * np.sqrt(self.explained_variance_)[:, None])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing == "ignore"
+        return tags
+
+    @property
+    def _has_gaps(self) -> bool:
+        return parameters.choice("missing", self.missing, ("raise", "ignore")) == "ignore"
+
+    def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+        if not self._has_gaps:
+            return super()._job(matrix, sample_weight=sample_weight)
+        problem = self._problem(matrix.shape, matrix.dtype)
+        dataset = weighted(matrix, sample_weight, rules=GAPS)
+        needs, solving = gappy.plan(self, dataset, problem)
+
+        def solver() -> Solver[Fitted]:
+            solution, spreads, n_passes = yield from solving
+            # The solution is in standard units already.
+            plain = replace(problem, scaled=False)
+            fitted = self._concluded(matrix.shape, plain, solution, n_passes)
+            return replace(fitted, values={**fitted.values, "scale": spreads})
+
+        return Job("PCA", dataset, needs, solver())
+
     def _problem(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Problem:
         most = min(shape)
         wanted: int | float = most
         if self.n_components is not None:
             wanted = parameters.count_or_share(self.n_components, shape)
         parameters.flag("whiten", self.whiten)
+        if self.rotation is not None:
+            parameters.choice("rotation", self.rotation, ROTATIONS)
         centred = parameters.flag("center", self.center)
         return Problem(wanted, most, centred, parameters.flag("scale", self.scale))
 
     def _fitted(
         self, shape: tuple[int, int], problem: Problem, solution: Solution
     ) -> tuple[dict[str, Any], list[Warning]]:
-
         columns, k, most = solution.columns, len(solution.chosen), problem.most
         # Weights that sum to one are shares, not repeats, and leave no N − 1 to divide by.
         correction = columns.weight / (columns.weight - 1) if columns.weight > 1 + 1e-6 else 1.0
@@ -140,6 +198,17 @@ class PCA(SpectralEstimator):
             "noise_variance": truncation_error / max(most - k, 1),
             "n_samples": shape[0],
         }
+        if self.rotation is not None:
+            loadings = solution.axes.T * np.sqrt(kept)
+            turn = rotation(loadings, self.rotation)
+            turned = (loadings @ turn).T
+            variances = np.vecdot(turned, turned)
+            fitted |= {
+                "components": unit_rows(turned),
+                "explained_variance": factor * variances,
+                "explained_variance_ratio": variances / (total or 1),
+                "rotation_matrix": turn,
+            }
         return fitted, []
 
     def transform(self, X: Any) -> PerRow:
@@ -148,9 +217,13 @@ class PCA(SpectralEstimator):
 
     def inverse_transform(self, X: Any) -> PerRow:
         """Return the rows, (n, d), that have the scores X."""
-        scores = self._scores(X)
-        components = self.components_ * self.scale_ * self._score_spreads()[:, None]
-        return self._expand(scores, components, self.mean_)
+        return self._expand(self._scores(X), self._patterns(), self.mean_)
+
+    def residual_norms(self, X: Any) -> PerRow:
+        """Return each row's distance from its reconstruction, over its known entries."""
+        dataset, offset, score, needs = self._scoring(self._matrix_like_fit(X))
+        norms = partial(linear.residual_norms, score, self._patterns(), self._origin(offset))
+        return self._per_row(dataset, norms, None, needs=needs)
 
     def score_samples(self, X: Any) -> PerRow:
         """Return each row's log-likelihood under probabilistic PCA."""
@@ -170,8 +243,8 @@ class PCA(SpectralEstimator):
     def get_covariance(self) -> Array:
         """Return the covariance of the columns under probabilistic PCA, (d, d)."""
         check_is_fitted(self)
-        axes, noise = self.components_, self.noise_variance_
-        scaled = (axes.T * (self.explained_variance_ - noise)) @ axes + noise * np.eye(len(axes.T))
+        (axes, variances), noise = self._principal(), self.noise_variance_
+        scaled = (axes.T * (variances - noise)) @ axes + noise * np.eye(len(axes.T))
         return np.asarray(scaled * np.outer(self.scale_, self.scale_))
 
     def get_precision(self) -> Array:
@@ -180,10 +253,44 @@ class PCA(SpectralEstimator):
         return np.asarray(np.linalg.pinv(covariance / scales, hermitian=True) / scales)
 
     def _transform(self, matrix: Matrix) -> PerRow:
-        axes = np.ascontiguousarray((self.components_ / self.scale_).T / self._score_spreads())
+        dataset, _, score, needs = self._scoring(matrix)
+        return self._per_row(dataset, score, self._width, needs=needs)
+
+    def _scoring(
+        self, matrix: Matrix
+    ) -> tuple[Dataset, Array | float, Callable[[Block], Array], Needs | None]:
+        """Return the rows less an offset, the offset, what scores them, and what that takes."""
+        if self._has_gaps:
+            method = Gappy(self._width, self.mean_, self.scale_)
+            model = {"axes": self._patterns() / self.scale_, "shift": np.zeros(len(self.mean_))}
+            needs = replace(gappy.needs_of(*self.components_.shape), driver=0, summary=0)
+            return (
+                Dataset(selection_of(matrix), rules=GAPS),
+                0,
+                partial(method.scores, model),
+                needs,
+            )
+        duals = self.components_ if self.rotation is None else np.linalg.pinv(self.components_).T
+        axes = np.ascontiguousarray((duals / self.scale_).T / self._score_spreads())
         selection, offset = unshifted(matrix)
-        project = partial(linear.project, self._origin(offset), axes)
-        return self._per_row(Dataset(selection), project, self._width)
+        return Dataset(selection), offset, partial(linear.project, self._origin(offset), axes), None
+
+    def _patterns(self) -> Array:
+        """Return what one unit of each score adds to a row."""
+        return np.asarray(self.components_ * self.scale_ * self._score_spreads()[:, None])
+
+    def _principal(self) -> tuple[Array, Array]:
+        """Return the axes and their variances, as they were before any rotation."""
+        if self.rotation is None:
+            return self.components_, self.explained_variance_
+        loadings = np.linalg.pinv(self.rotation_matrix_).T @ self.loadings_
+        return unit_rows(loadings), np.vecdot(loadings, loadings)
+
+    def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
+        arrays = super()._saved_arrays()
+        if self.rotation is not None:
+            arrays["rotation_matrix"] = ("principal", "component"), self.rotation_matrix_
+        return arrays
 
     def _left_over(self) -> Array:
         return left_over(self.explained_variance_, self.truncation_error_)
@@ -210,18 +317,9 @@ class PCA(SpectralEstimator):
         return np.sqrt(np.where(variances > 1e-14 * variances[0] * self.center, variances, 1))
 
     def _log_density(self) -> Callable[[Block], Array]:
-        variances, noise = (
-            self._floored(self.explained_variance_),
-            self._floored(self.noise_variance_),
-        )
-        return partial(
-            linear.log_density,
-            self._origin(),
-            self.scale_,
-            self.components_,
-            variances,
-            float(noise),
-        )
+        axes, variances = self._principal()
+        floors = self._floored(variances), float(self._floored(self.noise_variance_))
+        return partial(linear.log_density, self._origin(), self.scale_, axes, *floors)
 
     def _scoring_needs(self) -> Needs:
         return Needs(task=SCRATCH_BYTES + 3 * self.components_.nbytes, row=16 * self._width + 32)

@@ -115,7 +115,14 @@ class SpectralEstimator(Estimator):
         self, shape: tuple[int, int], problem: Problem, solution: Solution, n_passes: int
     ) -> Fitted:
         fitted, notes = self._fitted(shape, problem, solution)
-        if solution.shortfall:
+        if solution.shortfall == "iterations":
+            notes.append(
+                NotConverged(
+                    f"PCA had not converged after {solution.n_steps} iterations. "
+                    "Raise max_iter, or tol."
+                )
+            )
+        elif solution.shortfall:
             notes.append(
                 NotConverged(
                     f"Only {solution.n_proved} of the {len(solution.chosen)} axes are proved to "
@@ -123,7 +130,7 @@ class SpectralEstimator(Estimator):
                     f"{REMEDIES[solution.shortfall]}, or use solver='tall' or 'wide' if one fits."
                 )
             )
-        fitted |= {
+        common = {
             "components": solution.axes,
             "n_components": len(solution.axes),
             "solver": solution.solver,
@@ -131,7 +138,7 @@ class SpectralEstimator(Estimator):
             "n_iter": solution.n_steps,
             "memory": solution.memory and {**solution.memory, "n_rows": np.array(shape[0])},
         }
-        return Fitted(fitted, n_passes, notes)
+        return Fitted(common | fitted, n_passes, notes)
 
     def _solver(self, dataset: Dataset, problem: Problem) -> tuple[Candidate, bool]:
         """Return the solver, and whether the moments are worth forming if it does not."""
@@ -166,7 +173,7 @@ class SpectralEstimator(Estimator):
             except BudgetError as refusal:
                 refusals.append((solver.needs.driver, refusal))
             else:
-                return solver, self.solver == "auto" and moments_are_cheap(work, solver)
+                return solver, moments_are_cheap(work, solver)
         raise min(refusals, key=lambda pair: pair[0])[1]
 
 

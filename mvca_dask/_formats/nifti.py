@@ -25,6 +25,8 @@ Spec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, float, float]
 
 _DIMS = ("x", "y", "z", "frame", "u", "v", "w")
 _TIMING = {"FrameTimesStart": "frame_start", "FrameDuration": "frame_duration"}
+# In seconds.
+_HALF_LIVES = {"O15": 122.2, "N13": 598.0, "C11": 1220.0, "GA68": 4063.0, "F18": 6586.0}
 
 
 def read(location: Location) -> Catalog:
@@ -99,6 +101,14 @@ def _unpack(path: Path, spec: Spec, variable: Variable, scratch: Path) -> Variab
         return replace(variable, data=_mapped(spill(stream, scratch / "image.nii"), spec))
 
 
+def _half_life(fields: dict[str, Any]) -> dict[str, str]:
+    """BIDS spells a nuclide as C11, 11C or [11C]."""
+    nuclide = str(fields.get("TracerRadionuclide")).upper()
+    name = "".join([*filter(str.isalpha, nuclide), *filter(str.isdigit, nuclide)])
+    seconds = fields.get("RadionuclideHalfLife", _HALF_LIVES.get(name))
+    return {"half_life": str(seconds)} if isinstance(seconds, int | float) and seconds > 0 else {}
+
+
 def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
     stem = Path(path.name.removesuffix(".gz")).stem
     sidecar = path.with_name(f"{stem}.json")
@@ -118,5 +128,6 @@ def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
                 )
             if not np.isfinite(seconds).all():
                 raise InputError(f"{key} in {sidecar} holds something that is not a number.")
-            coordinates[_TIMING[key]] = Coordinate(("frame",), seconds, {"units": "s"})
+            attributes = {"units": "s"} | (_half_life(fields) if key == "FrameDuration" else {})
+            coordinates[_TIMING[key]] = Coordinate(("frame",), seconds, attributes)
     return dict(sorted(coordinates.items(), reverse=True)) if len(shape) > 3 else {}

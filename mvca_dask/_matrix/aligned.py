@@ -14,6 +14,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.source import EVERY, Selection
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.frames import decayed_durations
 from mvca_dask._matrix.matching import check_aligned, kinship
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
 from mvca_dask._matrix.origin import open_variable
@@ -58,7 +59,9 @@ def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | N
 def column_values(
     values: Any, matrix: Matrix, name: str, storage_options: Mapping[str, Any] | None = None
 ) -> Array:
-    """Return (d,) floats from an array, a file, or "duration" for the frames' durations."""
+    """Return (d,) floats from an array, a file, or a scan's "duration" or "decay" weights."""
+    if isinstance(values, str) and values == "decay":
+        return decayed_durations(recipe_of(matrix).features, origin_of(matrix).description)
     if isinstance(values, str) and values in ("duration", "durations"):
         if matrix.frame_durations is None:
             raise InputError(

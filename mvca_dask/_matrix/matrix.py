@@ -17,6 +17,7 @@ from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.mapping import map_rows
 from mvca_dask._matrix import statistics
 from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.frames import blood_by_frame
 from mvca_dask._matrix.joining import chosen_places
 from mvca_dask._matrix.matching import check_aligned
 from mvca_dask._matrix.origin import File, Origin, open_variable
@@ -105,6 +106,10 @@ class Matrix:
         edges = np.cumsum([0, *(file.samples.n_kept for file in files)])
         names = [file.name for file in files]
         return pd.DataFrame({"source": names, "start": edges[:-1], "stop": edges[1:]})
+
+    def sampled_blood(self, path: Any) -> Array:
+        """Return the mean of a BIDS file's whole-blood samples in each frame, or else NaN."""
+        return blood_by_frame(path, self._recipe.features, self._origin.description)
 
     def __getitem__(self, key: Any) -> "Matrix":
         rows, *columns = key if isinstance(key, tuple) and key else (key,)

@@ -1,22 +1,16 @@
 """Open any source as a matrix, and prepare it in the way that a fit's was."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.reduction import Needs, Reduction
-from mvca_dask._engine.checks import Rule
-from mvca_dask._engine.dataset import MAIN, Dataset
-from mvca_dask._engine.session import reduce_rows
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix import stacking
 from mvca_dask._matrix.aligned import apply_mask, column_values
+from mvca_dask._matrix.gaps import without_missing
 from mvca_dask._matrix.joining import index_of, is_named, listed, places_of
 from mvca_dask._matrix.lineage import with_lineage
 from mvca_dask._matrix.matching import check_columns
@@ -140,7 +134,7 @@ def open_matrix(
 
     matrix = _opened(source, open_one, join, mask, storage_options)
     if dropna is not None:
-        matrix = _without_missing(matrix, dropna)
+        matrix = without_missing(matrix, dropna)
     if feature_scale is not None:
         factors = column_values(feature_scale, matrix, "feature_scale", storage_options)
         scaling = replace(scaling, feature_scale=factors)
@@ -252,7 +246,7 @@ def open_like(
         raise InputError("The columns are those of the fit, so a mask can only choose rows.")
     matrix = revised(matrix, raw=replace(recipe_of(matrix).raw, keep=recipe.raw.keep))
     if dropna is not None:
-        matrix = _without_missing(matrix, dropna)
+        matrix = without_missing(matrix, dropna)
     return revised(matrix, steps=recipe.steps, by_name=recipe.by_name)
 
 
@@ -287,40 +281,3 @@ def _in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, *, fill: bool) ->
     source = Stack([Part(selection_of(matrix).source, places)], fitted.size)
     own = replace(recipe_of(matrix), raw=replace(fitted, keep=None))
     return Matrix(source, samples_of(matrix), own, origin)
-
-
-def _without_missing(matrix: Matrix, side: str) -> Matrix:
-    if selection_of(matrix).source.dtype.kind != "f":
-        return matrix
-    n_rows, n_columns = matrix.shape
-    dataset = Dataset(selection_of(matrix), rules={MAIN: Rule(missing=True)})
-    needs = Needs(summary=n_columns, row=1 if selection_of(matrix).source.sparse else n_columns)
-    phase = "finding missing values"
-    if side == "columns":
-        keep = ~reduce_rows(dataset, Reduction(_columns_with_nan, operator.or_, phase=phase), needs)
-    else:
-        packed = reduce_rows(dataset, Reduction(_rows_with_nan, phase=phase), needs)
-        keep = ~np.concatenate([np.unpackbits(bits, count=n).view(bool) for bits, n in packed])
-    if not keep.any():
-        other = "columns" if side == "rows" else "rows"
-        raise InputError(
-            f"All {n_rows if side == 'rows' else n_columns} {side} have a missing value, so "
-            f"dropna={side!r} leaves none. Try dropna={other!r}, or a mask."
-        )
-    if side == "rows":
-        return revised(matrix, samples_of(matrix).narrowed(keep))
-    return revised(matrix, raw=recipe_of(matrix).raw.narrowed(keep))
-
-
-def _columns_with_nan(block: Block) -> Array:
-    rows = block.rows
-    if sp.issparse(rows):
-        return np.bincount(rows.indices[np.isnan(rows.data)], minlength=rows.shape[1]) > 0
-    return np.asarray(np.isnan(rows).any(axis=0))
-
-
-def _rows_with_nan(block: Block) -> list[tuple[Array, int]]:
-    """Return a bit for each row, and the count of them."""
-    rows = block.rows
-    missing = np.isnan(rows.sum(axis=1)) if sp.issparse(rows) else np.isnan(rows).any(axis=1)
-    return [(np.packbits(missing), len(block))]

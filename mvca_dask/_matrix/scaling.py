@@ -40,9 +40,9 @@ class Scaling:
     def words(self) -> list[str]:
         """What is done, in words."""
         done = {
-            "feature_scale": self.feature_scale is not None,
+            "scale the columns": self.feature_scale is not None,
             f"normalize {self.normalize} to {self.row_total:g}": self.normalize is not None,
-            "log1p": self.log1p,
+            "log(1 + x)": self.log1p,
         }
         return [step for step, wanted in done.items() if wanted]
 

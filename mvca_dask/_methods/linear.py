@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._kernels.tiles import tile_rows, tiles, with_values
+from mvca_dask._kernels.tiles import dense, tile_rows, tiles, with_values
 from mvca_dask._methods.spectral.centring import Origin
 
 
@@ -35,6 +35,26 @@ def expand(components: Array, origin: Array | None, block: Block) -> Array:
     if origin is not None:
         rows += origin
     return np.asarray(rows)
+
+
+def residual_norms(
+    score: Callable[[Block], Array], components: Array, origin: Origin | None, block: Block
+) -> Array:
+    """Return each row's distance from origin + scores @ components, leaving NaN out."""
+    rows, scores, n_columns = block.rows, score(block), components.shape[1]
+    origin = origin or Origin.at(np.zeros(n_columns), np.ones(n_columns))
+    squares, doubtful = np.empty(len(block)), np.arange(len(block))
+    if sp.issparse(rows):
+        whole = _squared_distances(block, origin, np.ones(n_columns))
+        along = project(origin, components.T, block)
+        squares = whole + np.vecdot(scores, scores @ (components @ components.T) - 2 * along)
+        # A close fit cancels in that, and a gap spoils it.
+        doubtful = np.flatnonzero(~(squares >= 1e-8 * whole))
+    for place in tiles(len(doubtful), tile_rows(8 * n_columns, 1)):
+        some = doubtful[place]
+        errors = dense(rows[some]) - origin.point - scores[some] @ components
+        squares[some] = np.nansum(np.square(errors, out=errors), axis=1)
+    return np.sqrt(squares)
 
 
 def log_density(

@@ -18,6 +18,7 @@ N_FOLDS = 5
 # With more held-out rows than this, each hides one fold of its columns, not each fold in turn.
 MANY_ROWS = 20_000
 SILHOUETTE_ROWS = 2000
+LEAST_BEND = 0.05
 
 
 def cluster_sums(method: Method, model: State, block: Block) -> Array:
@@ -87,9 +88,21 @@ def xie_beni(mean_objective: float, centres: Array) -> float:
     return mean_objective / separation if separation else float("inf")
 
 
-def elbow(ks: Sequence[int], left_over: Array, eligible: Sequence[int]) -> int:
-    """Return the k after which what is left over stops falling fast, on a log scale."""
+def bends(ks: Sequence[int], left_over: Array, eligible: Sequence[int]) -> Array:
+    """Return how much more slowly what is left over falls after each k, on a log scale."""
     floor = max(1e-12 * left_over.max(), np.finfo(float).tiny)
     slopes = np.diff(np.log(np.maximum(left_over, floor))) / np.diff(ks)
-    bends = dict(zip(ks[1:-1], np.diff(slopes), strict=True))
-    return max(eligible, key=lambda k: bends.get(k, -np.inf))
+    found = dict(zip(ks[1:-1], np.diff(slopes), strict=True))
+    return np.array([found.get(k, -np.inf) for k in eligible])
+
+
+def is_sharp(bends: Array) -> bool:
+    """Whether one bend is real, and well ahead of the others."""
+    *_, second, first = np.sort(np.append(bends, 0))
+    return bool(first > max(LEAST_BEND, 1.5 * second))
+
+
+def shared_span(first: Array, second: Array) -> float:
+    """Return the mean squared cosine of the angles between the spans of two sets of columns."""
+    bases = [np.linalg.qr(scores)[0] for scores in (first, second)]
+    return float(np.square(bases[0].T @ bases[1]).sum() / first.shape[1])

@@ -36,6 +36,15 @@ _METHODS = {
         "Non-negative matrix factorisation",
         "It writes each row as a sum of non-negative components. A row's scores are the amounts.",
     ),
+    "ConsensusNMF": (
+        "Consensus NMF",
+        "It writes each row as a sum of the non-negative components that recur over many starts. "
+        "A stability near 1 marks a component that every start finds.",
+    ),
+    "Unmixing": (
+        "Unmixing",
+        "It finds the pure sources of which the rows are mixtures. A row's scores are the amounts.",
+    ),
     "KMeans": ("k-means", "It puts each row in the cluster whose centre is nearest."),
     "FuzzyCMeans": (
         "Fuzzy c-means",

@@ -108,7 +108,7 @@ class Method(ABC):
         return None
 
     def restate(self, totals: Totals, then: State, model: State) -> Totals:
-        """Return the totals that rows would have under a model if they kept their old part in it."""
+        """Return the totals that rows would have under a new model, keeping their part in it."""
         raise NotImplementedError
 
     def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:

@@ -30,7 +30,7 @@ def n_read(monkeypatch):
     counts, read = [], reading._read
 
     def counting(source, rows, columns):
-        counts.append(rows.stop - rows.start)
+        counts.append((rows.stop - rows.start) * (not source.in_memory))
         return read(source, rows, columns)
 
     monkeypatch.setattr(reading, "_read", counting)
@@ -54,14 +54,14 @@ def fit_and_check(run, command, name, rows):
 )
 def test_saving_reads_nothing(run, rows, n_read, command, name):
     fit_and_check(run, command, name, rows)
-    # The matrix fits the cache, so the fit decodes it once. The check reads its copy in memory.
-    assert sum(n_read) == 2 * N_ROWS
+    # The matrix fits the cache, so the fit decodes it once.
+    assert sum(n_read) == N_ROWS
 
 
 def test_results_that_are_lost_are_found_again(run, rows, n_read, monkeypatch):
     monkeypatch.setattr(remembering, "_write", lambda folder, function, block: [block.stop])
     fit_and_check(run, "kmeans", "labels", rows)
-    assert sum(n_read) == 4 * N_ROWS
+    assert sum(n_read) == 3 * N_ROWS
 
 
 def test_workers_leave_them_too(run, rows, two_workers):

@@ -14,6 +14,8 @@ ESTIMATORS = [
     md.KMeans(3),
     md.FuzzyCMeans(3),
     md.NMF(2),
+    md.ConsensusNMF(2, 3),
+    md.Unmixing(2),
     md.NMF(2, solver="mu", tol=1e-9, max_iter=300),
 ]
 
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::mvca_dask.FitWarning")
 
 
 def excused(estimator):
-    if isinstance(estimator, md.KMeans | md.FuzzyCMeans):
+    if isinstance(estimator, md.KMeans | md.FuzzyCMeans | md.ConsensusNMF):
         reason = "starts are drawn by row; from a given start, weights are tested against repeats"
         return {
             f"check_sample_weight_equivalence_on_{kind}_data": reason

@@ -146,8 +146,10 @@ def test_sides_index_the_sources_rows(tmp_path, rng, values_of):
     for given in (entries, sp.csr_array(entries.reshape(20, 6)), np.delete(entries, 2, 2)):
         side = open_aligned(given, matrix, "entry_weight", n_columns=5)
         assert_array_equal(values_of(side), np.delete(entries[mask], 2, 1))
+    kept = open_aligned(weights[mask], matrix, "w", n_columns=1)
+    assert_array_equal(values_of(kept)[:, 0], weights[mask])
     with pytest.raises(InputError, match="source's 20 rows, those that are left out included"):
-        open_aligned(weights[mask], matrix, "w", n_columns=1)
+        open_aligned(weights[mask][1:], matrix, "w", n_columns=1)
     with pytest.raises(InputError, match="W must have 3 column"):
         open_aligned(np.ones((20, 2)), matrix, "W", n_columns=3)
 

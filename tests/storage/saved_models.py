@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse as sp
 import xarray as xr
+from sklearn.pipeline import make_pipeline
 
 import mvca_dask as md
 from mvca_dask._formats.zarr.version import FORMAT_VERSION
@@ -40,6 +41,12 @@ def fits(rng):
     yield "kmeans-cosine", md.KMeans(3, metric="cosine"), plain
     yield "fcm", md.FuzzyCMeans(3, m=1.5), scaled
     yield "nmf", md.NMF(3), masked
+    stepped = plain.normalize("l1", "median").log1p()[:, ["z", "v", "w"]]
+    yield "cnmf", md.ConsensusNMF(2, 3), stepped
+    yield "unmix", md.Unmixing(3), masked
+    yield "rotated", md.PCA(2, rotation="promax", missing="ignore"), stepped.standardize(2)
+    yield "fcm-auto", md.FuzzyCMeans(3, m="auto"), plain
+    yield "pipeline", make_pipeline(md.MVCA(2), md.KMeans(3, metric="cosine")), plain.tfidf()
 
 
 def main():
@@ -52,8 +59,9 @@ def main():
         zipfile.ZipFile(FOLDER / f"version-{FORMAT_VERSION}.zip", "x", zipfile.ZIP_DEFLATED) as out,
     ):
         for name, estimator, matrix in fits(rng):
-            model = estimator.set_params(random_state=0).fit(matrix)
-            model.save(Path(scratch, name), matrix)
+            seeds = {key: 0 for key in estimator.get_params() if key.endswith("random_state")}
+            model = estimator.set_params(**seeds).fit(matrix)
+            md.save(model, Path(scratch, name), matrix)
             record = {"class": type(model).__name__, "transform": model.transform(new).tolist()}
             if hasattr(model, "labels_"):
                 record |= {"predict": model.predict(new).tolist(), "labels": model.labels_.tolist()}

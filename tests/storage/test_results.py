@@ -357,9 +357,9 @@ def test_what_is_no_whole_result_of_this_version_is_refused(tmp_path):
     with pytest.raises(InputError, match="components/c/0/0 is absent"):
         read_result(tmp_path / "out")
     root = json.loads((tmp_path / "out/zarr.json").read_text())
-    root["attributes"]["format_version"] = 2
+    root["attributes"]["format_version"] = 99
     (tmp_path / "out/zarr.json").write_text(json.dumps(root))
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"version 99.*Upgrade"):
         read_result(tmp_path / "out")
 
 

@@ -27,9 +27,9 @@ def test_every_estimator_of_every_version_opens(tmp_path, version):
         if "predict" in then:
             assert_array_equal(model.predict(rows), then["predict"], name)
             assert_array_equal(model.labels_, then["labels"], name)
-        assert xr.open_zarr(tmp_path / name).attrs["format_version"] == version
+        assert xr.open_zarr(tmp_path / name).attrs["format_version"] <= version
     if version == FORMAT_VERSION:
-        assert {then["class"] for then in expected["models"].values()} == set(ESTIMATORS)
+        assert {then["class"] for then in expected["models"].values()} == {*ESTIMATORS, "Pipeline"}
 
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path, X):

@@ -265,4 +265,4 @@ def test_each_scene_gets_a_tiff():
         tifffile.imwrite(f"{name}.tif", scene.transpose(2, 0, 1), photometric="minisblack")
     model = md.PCA(2).fit(["east.tif", "west.tif"])
     model.export("maps.tif", ["east.tif", "west.tif"])
-    assert_allclose(tifffile.imread("maps_west.tif").reshape(-1, 2), model.transform(CUBE[:3, :4]))
+    assert_allclose(tifffile.imread("maps_west.tif").reshape(-1, 2), model.transform("west.tif"))

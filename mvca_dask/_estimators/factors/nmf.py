@@ -1,37 +1,28 @@
 """Non-negative matrix factorisation."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
-import numpy as np
-from sklearn.utils.validation import check_is_fitted
-
-from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.combining import counted
-from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._core.errors import InputError
 from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow, numeric
 from mvca_dask._estimators.factors import options
+from mvca_dask._estimators.factors.base import Factorisation
 from mvca_dask._estimators.factors.iterated import Iterated
-from mvca_dask._estimators.iterative import IterativeEstimator, RowResults, Setup, cheap_rows
-from mvca_dask._matrix.aligned import match_columns, open_aligned
-from mvca_dask._matrix.lineage import labelled_like
-from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._estimators.iterative import Setup, Updatable
+from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._methods.nmf.alternating import MANY_ENTRIES, Alternating
+from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.multiplicative import Multiplicative, first_model
-from mvca_dask._methods.nmf.objective import Objective
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.updating import memory_of
 
-SAMPLE_SIZE = 2**14
 
-
-class NMF(IterativeEstimator):
+class NMF(Factorisation, Updatable):
     """Non-negative matrix factorisation X ≈ WH, with weights, gaps and priors.
 
     Without a prior or a penalty, the components have unit length (unless `sum_to_one` sets their
@@ -155,7 +146,8 @@ class NMF(IterativeEstimator):
         y : ignored
         sample_weight, feature_weight, entry_weight : of shape (n,), (d,) and (n, d), optional
             They multiply the loss of rows, columns and entries. Those with n rows may be lazy,
-            and index the source's rows. "duration" gives a BIDS image's frames their durations.
+            and index the source's rows. "duration" gives a BIDS image's frames their durations,
+            and "decay" those shortened by the tracer's decay.
         W : of shape (n, k), optional
             A start, which may be lazy.
         H : array of shape (at most k, d), optional
@@ -173,72 +165,6 @@ class NMF(IterativeEstimator):
             return scores
         return self._solved(matrix, fit_params.get("entry_weight"))
 
-    def transform(self, X: Any, *, entry_weight: Any = None) -> PerRow:
-        """Return the best W for X, (n, k), under the fit's column weights and penalties."""
-        return self._solved(self._matrix_like_fit(X), entry_weight)
-
-    def inverse_transform(self, X: Any) -> PerRow:
-        """Return WH, (n, d), for the scores W = X. It has no gaps."""
-        return self._expand(self._scores(X), self.components_)
-
-    def score(
-        self, X: Any, y: None = None, *, sample_weight: Any = None, entry_weight: Any = None
-    ) -> float:
-        """Return the negative of the reconstruction error on X."""
-        matrix = self._matrix_like_fit(X)
-        dataset = options.dataset_of(self, matrix, sample_weight, entry_weight)
-        method = self._exact_method(matrix)
-        needs = options.needs_of(self._width, method.objective, dataset)
-        totals = self._totals(dataset, method, {"H": self.components_}, needs)
-        return -float(np.sqrt(2 * totals.sums["error"]))
-
-    def rescale(self, component: int, curve: Any) -> "NMF":
-        """Return a copy in which one component has the scale of an outside curve.
-
-        The factor is that of least squares. The component's scores take its inverse, so that WH
-        does not change.
-
-        Parameters
-        ----------
-        component : int
-        curve : array of shape (d,)
-            NaN where it was not sampled. It may include columns that `dropna` left out.
-        """
-        check_is_fitted(self)
-        if self.sum_to_one or self.alpha_W or self.alpha_H not in (0, "same"):
-            raise InputError("rescale would change a fit with sum_to_one or penalties.")
-        if parameters.count("component", component, 0) >= self._width:
-            raise InputError(f"There is no component {component}: the model has {self._width}.")
-        features = self._recipe.features
-        curve = np.asarray(match_columns(curve, features, "The curve"), dtype=np.float64)
-        if features.keep is not None and curve.shape == (features.size,):
-            curve = curve[features.keep]
-        if curve.shape != (self.n_features_in_,) or np.isinf(curve).any():
-            raise InputError(
-                f"The curve must be {self.n_features_in_} finite values, NaN where not sampled; "
-                f"it has the shape {curve.shape}."
-            )
-        sampled = ~np.isnan(curve)
-        own = self.components_[component, sampled]
-        if not own @ curve[sampled] > 0:
-            raise InputError(
-                f"No positive factor takes component {component} to the curve, at the "
-                f"{sampled.sum()} places where that is sampled."
-            )
-        factors = np.ones(self._width)
-        factors[component] = own @ curve[sampled] / (own @ own)
-        model = copy.deepcopy(self)
-        model.components_ = self.components_ * factors[:, None]
-        if iterated := getattr(self, "_iterated", None):
-            model._iterated = replace(iterated, W=iterated.W / factors.astype(iterated.W.dtype))
-        return model
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.positive_only = self.negative != "allow"
-        tags.input_tags.allow_nan = self.missing == "ignore"
-        return tags
-
     def _setup(
         self,
         matrix: Matrix,
@@ -249,7 +175,6 @@ class NMF(IterativeEstimator):
         feature_weight: Any = None,
         entry_weight: Any = None,
     ) -> Setup:
-        n_rows = matrix.shape[0]
         weights = options.feature_weights(feature_weight, matrix)
         objective = options.objective_of(self, matrix.shape, weights)
         prior, fixed = options.prior_of(self, W, H, matrix)
@@ -266,14 +191,7 @@ class NMF(IterativeEstimator):
         needs, start = options.needs_of(k, objective, dataset), None
         kind = Multiplicative if self.solver == "mu" else Alternating
         method = kind(objective, k, self.init, prior, fixed, self.max_passes is not None)
-        source, extra = selection_of(matrix), 0.0
-        if method.works_at_hand(source.sparse, objective.gaps or entry_weight is not None):
-            extra = 12 * k + source.entries_per_row * (4 if source.sparse else 16)
-        schedule = self._schedule(dataset, k, max(SAMPLE_SIZE, cheap_rows(dataset)), extra=extra)
-        if extra and source.entries_per_row * n_rows >= MANY_ENTRIES:
-            tols = method.default_tols
-            tol = tols.passes if objective.divergence else tols.sample
-            method = replace(method, default_tols=tols._replace(whole=tol, sample=tol))
+        method, schedule = self._planned(method, dataset, entry_weight is not None)
         if kind is Multiplicative:
             needs = options.with_trail(needs, k, matrix.shape, schedule.max_iter)
             if prior is not None and len(prior) == k:
@@ -287,66 +205,21 @@ class NMF(IterativeEstimator):
         return Setup(matrix, dataset, method, self._schedule(dataset, self._width, 0), needs)
 
     def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
-        method, usage = setup.method, run.totals.sums["usage"]
-        assert isinstance(method, Alternating)
-        objective = method.objective
-        refit = method.with_unweighted_columns(run.model, run.totals)
-        H, n_passes = yield from counted(refit, setup.matrix.shape[0])
-        order, factors = self._arrangement(H, usage, objective)
-
-        def arrange(W: PerRow) -> PerRow:
-            return (W * factors.astype(W.dtype))[:, order]
-
-        weights = objective.feature_weight
-        fitted: dict[str, Any] = {
-            "components": (H / factors[:, None])[order],
-            "n_components": len(H),
-            "feature_weight": np.ones(H.shape[1]) if weights is None else weights,
-            "reconstruction_err": float(np.sqrt(2 * run.totals.sums["error"])),
-            "memory": memory_of({"H": run.model["H"]}, run.totals),
-        }
+        own, method = (yield from super()._fitted(setup, run)), setup.method
+        fitted = {**own.values, "memory": memory_of({"H": run.model["H"]}, run.totals)}
+        k, arrange = len(run.model["H"]), own.arrange
+        assert arrange is not None
         if isinstance(method, Multiplicative):
             if setup.dataset.selection.in_memory:
                 W: PerRow = yield from method.gather(run.model)
             else:
                 replay: Any = partial(method.iterated, run.model)
-                W = self._per_row(
-                    setup.dataset, replay, len(H), needs=replace(setup.needs, driver=0)
-                )
+                W = self._per_row(setup.dataset, replay, k, needs=replace(setup.needs, driver=0))
             if self.init != "custom":
                 W = arrange(W)
             W = W.astype(setup.matrix.dtype, copy=False)
             fitted["iterated"] = Iterated.of(W, setup.matrix, setup.dataset)
-        notes: list[Warning] = []
-        if n_idle := np.count_nonzero((usage * H.any(axis=1) == 0) & method.free):
-            notes.append(
-                FitWarning(f"{n_idle} of the {len(H)} components are zero, or are used by no row.")
-            )
-        if run.totals.sums.get("unexplained"):
-            fitted["converged"] = False
-            notes.append(
-                FitWarning(
-                    "Some counts lie where every component is zero, so the divergence is infinite "
-                    "and reconstruction_err_ understates it. Give H no column of zeros."
-                )
-            )
-        return Fitted(fitted, n_passes, notes, arrange)
-
-    def _row_results(self, setup: Setup, model: State) -> RowResults | None:
-        method, H = setup.method, model["H"]
-        if not isinstance(method, Alternating) or isinstance(method, Multiplicative):
-            return None
-        return RowResults(
-            partial(_named_scores, method, H), {"scores": (setup.matrix.dtype, len(H))}
-        )
-
-    def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
-        """Return the order of the components, and what each is divided by."""
-        lengths = np.linalg.norm(H, axis=1)
-        if self.init == "custom" or objective.penalised:
-            return np.arange(len(H)), np.ones(len(H))
-        order = np.argsort(-usage * lengths**2, kind="stable")
-        return order, np.where((lengths > 0) & (not objective.sum_to_one), lengths, 1)
+        return replace(own, values=fitted)
 
     def _become(
         self, recipe: Any, fitted: Mapping[str, Any], n_passes: int, notes: list[str]
@@ -358,25 +231,9 @@ class NMF(IterativeEstimator):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_iterated": None}
 
-    def _exact_method(self, matrix: Matrix) -> Alternating:
-        return Alternating(
-            options.objective_of(self, matrix.shape, self.feature_weight_), self._width
-        )
-
-    def _solved(self, matrix: Matrix, entry_weight: Any) -> PerRow:
-        dataset = options.dataset_of(self, matrix, None, entry_weight)
-        method, H = self._exact_method(matrix), self.components_
-        needs = replace(options.needs_of(len(H), method.objective, dataset), driver=0, summary=0)
-        scores = self._per_row(dataset, partial(method.scores, H), len(H), needs=needs)
-        return labelled_like(matrix, scores)
-
     def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
         iterated = getattr(self, "_iterated", None)
         dataset = options.dataset_of(self, matrix, None, entry_weight)
         if iterated is not None and iterated.belongs_to(matrix, dataset):
             return {"scores": iterated.W}
         return {"scores": self._solved(matrix, entry_weight)}
-
-
-def _named_scores(method: Alternating, H: Array, block: Block) -> dict[str, Array]:
-    return {"scores": method.scores(H, block)}

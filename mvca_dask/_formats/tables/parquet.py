@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,8 @@ from mvca_dask._formats.tables.identifiers import HEAD_ROWS, is_key
 from mvca_dask._sources.coordinates import IDENTIFIERS, Coordinate, as_labels
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stamp import FileStamp, stamp_of
-from mvca_dask._sources.stored import Box, Stored, box_shape
-from mvca_dask._sources.variable import Catalog, Variable, unnamed_dims
+from mvca_dask._sources.stored import Box, Stored, Unreadable, box_shape
+from mvca_dask._sources.variable import Catalog, Variable, unlabelled, unnamed_dims
 
 #: A file, the index of one of its row groups, and that group's length.
 Group = tuple[FileStamp, int, int]
@@ -168,11 +168,26 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     survey = _Survey()
     for path in sorted(paths, key=in_natural_order):
         survey.add(location.sibling(path))
+    folders = {part for path in paths for part in path[len(root) :].split("/")[:-1]}
+    if not (lists := _list_columns(survey, options, str(location))):
+        return {"": _table(survey, folders, options, location)}
+    named = {*survey.index, options.row_names}
+    others = [n for n, kinds in survey.types.items() if _are_numbers(kinds) and n not in named]
+    if all(map(is_key, others)):
+        return lists
+    reason = (
+        f"it has columns that are not numbers: the lists in {', '.join(map(repr, lists))}. Choose "
+        "one as the matrix with `variable` (--variable), or leave them out with `drop_columns`"
+    )
+    aside = {name: replace(variable, auxiliary=True) for name, variable in lists.items()}
+    return {"": unlabelled(Unreadable(str(location), reason)), **aside}
+
+
+def _table(
+    survey: _Survey, folders: set[str], options: ReadOptions, location: Location
+) -> Variable:
     groups, types = survey.groups, survey.types
     index = [name for name in survey.index if name in types]
-    if lists := _list_columns(survey, options, str(location)):
-        return lists
-    folders = {part for path in paths for part in path[len(root) :].split("/")[:-1]}
     keys = sorted({folder.split("=")[0] for folder in folders if "=" in folder} - types.keys())
     # A folder's keys are not in its files, so count as text.
     labels = [name for name in (*types, *keys) if name not in index]
@@ -197,7 +212,7 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     telling = any(rows != range(len(rows)) for rows in survey.ranges)
     if telling and not naming and ranges.shape == values.shape[:1]:
         coordinates[row_dim] = Coordinate((row_dim,), ranges)
-    return {"": Variable(values, dims, coordinates, dropped=roles.dropped)}
+    return Variable(values, dims, coordinates, dropped=roles.dropped)
 
 
 def _list_columns(survey: _Survey, options: ReadOptions, source: str) -> Catalog:

@@ -38,8 +38,8 @@ def read(location: Location) -> Catalog:
         raise InputError(
             f"{location} is not a zarr store: it has no zarr.json, .zarray or .zgroup."
             if location.local
-            else f"There is no zarr store at {location}. Formats other than .npy and Parquet are read "
-            "only from a disk."
+            else f"There is no zarr store at {location}. Formats other than .npy and Parquet "
+            "are read only from a disk."
         )
     return read_node(node, location)
 

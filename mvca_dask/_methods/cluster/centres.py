@@ -56,7 +56,7 @@ class CentreMethod(Method):
         return (yield from each(lambda own: self.starts(block, own, 1)[0], rng.spawn(count)))
 
     def evaluate(self, model: State, *arguments: Any, **options: Any) -> Solver[Totals]:
-        shared: dict[str, Any] = {name: Centres(array) for name, array in model.items()}
+        shared: dict[str, Any] = {name: Centres(a) if a.ndim else a for name, a in model.items()}
         return super().evaluate(shared, *arguments, **options)
 
     def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
@@ -73,7 +73,7 @@ class CentreMethod(Method):
             then = squared_distances(misfits.rows, dense(misfits.rows[place]))
             gains += list(misfits.counts @ np.maximum(now - then, 0))
         centres[losses.argmin()] = dense(misfits.rows[[np.argmax(gains)]])
-        return {"centres": centres}
+        return model | {"centres": centres}
 
     def restate(self, totals: Totals, then: State, model: State) -> Totals:
         steps, weights = model["centres"] - then["centres"], totals.sums["weights"]

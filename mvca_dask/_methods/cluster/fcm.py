@@ -1,12 +1,13 @@
 """Fuzzy c-means. Memberships live only for the length of a tile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State, view_rows
+from mvca_dask._core.reduction import Solver
 from mvca_dask._kernels.tiles import dense, tile_rows, tiles
 from mvca_dask._methods.cluster.centres import CentreMethod
 from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
@@ -14,15 +15,23 @@ from mvca_dask._methods.cluster.kmeans import nearest_labels
 from mvca_dask._methods.cluster.memberships import fuzzy_sums
 from mvca_dask._methods.cluster.packed import Centres, as_centres
 from mvca_dask._solvers.method import Totals
+from mvca_dask._solvers.rehearsal import rehearse
+from mvca_dask._solvers.sampling import Sample
+from mvca_dask._solvers.schedule import Schedule
 
 # Centres closer than this share of the clusters' radius describe the same cluster.
 COINCIDENT = 0.05
+LADDER = (1.01, 1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.4, 1.5, 1.7, 2.0)
+# The closest centres must keep this share of the distance that they have when nearly crisp.
+KEPT_APART = 0.7
+FEW_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class FuzzyMethod(CentreMethod):
     precision: np.dtype[Any]
-    m: float = 2.0
+    #: None if it is to be chosen. It is then part of the model.
+    m: float | None = 2.0
     #: Whether to measure how far the memberships moved, which takes the centres before too.
     tracks_change: bool = False
 
@@ -41,21 +50,48 @@ class FuzzyMethod(CentreMethod):
             centres[weights > 0] = dense(members @ sample.rows)[weights > 0]
         return starts
 
+    def find_starts(
+        self, sample: Sample, rng: np.random.Generator, schedule: Schedule
+    ) -> Solver[list[State]]:
+        """To choose m, raise it by steps from nearly crisp, until two centres draw together."""
+        starts = yield from super().find_starts(sample, rng, schedule)
+        if self.m is not None:
+            return starts
+        step = len(sample.block) // max(FEW_ROWS, 32 * self.n_clusters) + 1
+        some = np.flatnonzero(sample.block.counts)[::step]
+        few = Sample(sample.block.take(some), sample.index[some], False)
+        rough = replace(schedule, tol=1e-6, max_iter=200, change_tol=None)
+        chosen, crisp = None, 0.0
+        for m in LADDER:
+            trying = [start | {"m": np.array(m)} for start in starts]
+            starts = [(yield from rehearse(self, rough, few, trying)).model]
+            gaps = two_nearest(starts[0]["centres"], starts[0]["centres"])[2].min()
+            if chosen is not None and gaps < KEPT_APART**2 * crisp:
+                break
+            chosen, crisp = starts, crisp or gaps
+        assert chosen is not None
+        return chosen
+
+    def fuzziness(self, model: State) -> float:
+        return float(model["m"] if self.m is None else self.m)
+
     def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
         costs = np.empty(len(block)) if costs is None else costs
         # With a large m, uᵐ underflows in float32.
-        precision = self.precision if self.m <= 4 else np.dtype(np.float64)
+        precision = self.precision if self.fuzziness(model) <= 4 else np.dtype(np.float64)
         packed = as_centres(model["centres"]).packed_for(block.rows, precision)
-        sums = fuzzy_sums(block, packed, float(self.m), costs)
+        sums = fuzzy_sums(block, packed, self.fuzziness(model), costs)
         change = self._change(model, block) if "before" in model else np.inf
         return Totals(float(block.counts @ costs), sums, change)
 
     def update(self, model: State, totals: Totals) -> State:
         centres = self._means(model, totals)
-        return {"centres": centres, **({"before": model["centres"]} if self.tracks_change else {})}
+        before = {"before": model["centres"]} if self.tracks_change else {}
+        return model | {"centres": centres, **before}
 
     def memberships(self, centres: Centres, block: Block) -> Array:
         """Return (n, k) in float64. Centres that lie on a row share it equally."""
+        assert self.m is not None
         memberships = np.ones((len(block), len(centres)))
         for place in tiles(len(block), tile_rows(8 * len(centres))):
             distances = squared_distances(view_rows(block.rows, place), centres)
@@ -66,10 +102,11 @@ class FuzzyMethod(CentreMethod):
         return memberships
 
     def _change(self, model: State, block: Block) -> float:
+        plain = replace(self, m=self.fuzziness(model))
         change, both = 0.0, [as_centres(model[name]) for name in ("centres", "before")]
         for place in tiles(len(block), tile_rows(8 * self.n_clusters)):
             some = block.take(place)
-            now, before = (self.memberships(centres, some) for centres in both)
+            now, before = (plain.memberships(centres, some) for centres in both)
             change = max(change, np.abs(now - before)[some.counts > 0].max(initial=0))
         return float(change)
 

@@ -115,7 +115,7 @@ class Alternating(Method):
         at_all = self.works_at_hand(sp.issparse(rows), objective.per_entry(sample))
         if at_all and rows.size >= MANY_ENTRIES:
             found = yield from at_hand.converge(objective, model["H"], sample, stopping)
-            return {"H": found[0]}, found[1], found[2]
+            return model | {"H": found[0]}, found[1], found[2]
         few = self._few_of(sample)
         if few is sample or objective.divergence or not self.learns_from_sample:
             return model, [], False
@@ -135,14 +135,14 @@ class Alternating(Method):
         return sample.take(np.arange(0, len(sample), step))
 
     def generalise(self, model: State, sample: Block) -> State:
-        if not self.objective.divergence:
+        if not (self.objective.divergence and self.learns_from_sample):
             return model
         H = model["H"]
         share = min(len(H) * UNSEEN_COUNT / max(sample.rows.size, 1), UNSEEN_SHARE / H.shape[1])
-        return {"H": H + share * H.sum(axis=1, keepdims=True) * self.free[:, None]}
+        return model | {"H": H + share * H.sum(axis=1, keepdims=True) * self.free[:, None]}
 
     def update(self, model: State, totals: Totals) -> State:
-        return {"H": self.next_components(model["H"], totals, exact=True)}
+        return model | {"H": self.next_components(model["H"], totals, exact=True)}
 
     def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
         H = self.update(model, totals)["H"]
@@ -153,7 +153,8 @@ class Alternating(Method):
             if totals.objective > totals.floor:
                 worst = (yield from self.worst_rows(model, len(idle))).block
                 H[idle[: len(worst)]] = self._from_rows(worst, H)
-        return {"H": H}
+        masses = {"masses": np.asarray(totals.sums["below"])} if self.objective.divergence else {}
+        return model | {"H": H, **masses}
 
     def restate(self, totals: Totals, then: State, model: State) -> Totals:
         H, old, sums, objective = model["H"], then["H"], dict(totals.sums), self.objective
@@ -184,8 +185,13 @@ class Alternating(Method):
         if self.objective.divergence:
             # H moves by factors here, and an entry that reached zero could never leave it.
             factors = np.divide(H, old, out=np.ones(H.shape), where=old > 0)
-            return {"H": H * np.clip(factors, 0.25, 4) ** stride}
-        return {"H": np.maximum(H + stride * (H - old), 0)}
+            bold = H * np.clip(factors, 0.25, 4) ** stride
+            if "masses" in model and self.free.all():
+                # A step leaves each column's fitted total right, so only its shares go further.
+                now, then = (np.vecdot(each.T, model["masses"]) for each in (bold, H))
+                bold *= np.divide(then, now, out=np.ones(len(now)), where=now > 0)
+            return model | {"H": bold}
+        return model | {"H": np.maximum(H + stride * (H - old), 0)}
 
     def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
         H = model["H"].copy()
@@ -199,7 +205,7 @@ class Alternating(Method):
         self.summarise(model, misfits, costs)
         worst = misfits.take(np.array([costs.argmax()]))
         H[(usage / np.linalg.inv(gram).diagonal()).argmin()] = self._from_rows(worst, H)[0]
-        return {"H": H}
+        return model | {"H": H}
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
         has_w, prior = GIVEN_W in sample.sides, self.prior

@@ -150,7 +150,6 @@ def converge(
     stride, ceiling, last, settled, best = 0.5, 1.0, np.inf, False, start.T
     while not settled and len(history) < stopping.max_iter:
         yield from by_row.step(by_column, stride, False)
-        scored = by_column.bold[:, : len(H)].copy()
         now = constant + (yield from by_column.step(by_row, stride, True))
         if now <= last:
             stride, ceiling = min(1.05 * stride, ceiling), min(1.01 * ceiling, 1.0)
@@ -160,7 +159,7 @@ def converge(
             by_column.drop_momentum()
         last, least = now, history[-1] if history else np.inf
         if now < least:
-            best = scored
+            best = by_column.plain[:, : len(H)].copy()
         history.append(min(now, least))
         if len(history) > WINDOW:
             settled = history[-WINDOW - 1] - history[-1] <= WINDOW * stopping.tol * history[-1]

@@ -1,0 +1,217 @@
+"""What every factorisation X ≈ WH shares, once it has its components H."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.combining import counted
+from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._core.reduction import Solver
+from mvca_dask._engine.dataset import Dataset
+from mvca_dask._estimators import parameters
+from mvca_dask._estimators.base import Fitted, PerRow
+from mvca_dask._estimators.factors import options
+from mvca_dask._estimators.iterative import IterativeEstimator, RowResults, Setup, cheap_rows
+from mvca_dask._kernels.tiles import unit_rows
+from mvca_dask._matrix.aligned import match_columns
+from mvca_dask._matrix.lineage import labelled_like
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._methods import linear
+from mvca_dask._methods.nmf.alternating import MANY_ENTRIES, Alternating
+from mvca_dask._methods.nmf.multiplicative import Multiplicative
+from mvca_dask._methods.nmf.objective import Objective
+from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers.schedule import Schedule
+
+SAMPLE_SIZE = 2**14
+
+Kind = TypeVar("Kind", bound=Alternating)
+
+
+class Factorisation(IterativeEstimator):
+    # NMF's parameters, for the estimators that do not take them all.
+    solver: str = "auto"
+    beta_loss: Any = "frobenius"
+    init: str | None = None
+    alpha_W: float = 0.0
+    alpha_H: float | str = "same"
+    l1_ratio: float = 0.0
+    fixed_components: Sequence[int] | None = None
+    missing: str = "raise"
+    negative: str = "raise"
+    sum_to_one: bool = False
+
+    def fit(
+        self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Self:
+        """Fit to X. The arguments are those of :meth:`NMF.fit`."""
+        return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
+
+    def transform(self, X: Any, *, entry_weight: Any = None) -> PerRow:
+        """Return the best W for X, (n, k), under the fit's column weights and penalties."""
+        return self._solved(self._matrix_like_fit(X), entry_weight)
+
+    def inverse_transform(self, X: Any) -> PerRow:
+        """Return WH, (n, d), for the scores W = X. It has no gaps."""
+        return self._expand(self._scores(X), self.components_)
+
+    def residual_norms(self, X: Any) -> PerRow:
+        """Return each row's Euclidean distance from its reconstruction, over its known entries."""
+        matrix = self._matrix_like_fit(X)
+        dataset = options.dataset_of(self, matrix, None, None)
+        method, H = self._exact_method(matrix), self.components_
+        needs = replace(options.needs_of(len(H), method.objective, dataset), driver=0, summary=0)
+        norms = partial(linear.residual_norms, partial(method.scores, H), H, None)
+        return self._per_row(dataset, norms, None, needs=needs)
+
+    def score(
+        self, X: Any, y: None = None, *, sample_weight: Any = None, entry_weight: Any = None
+    ) -> float:
+        """Return the negative of the reconstruction error on X."""
+        matrix = self._matrix_like_fit(X)
+        dataset = options.dataset_of(self, matrix, sample_weight, entry_weight)
+        method = self._exact_method(matrix)
+        needs = options.needs_of(self._width, method.objective, dataset)
+        totals = self._totals(dataset, method, {"H": self.components_}, needs)
+        return -float(np.sqrt(2 * totals.sums["error"]))
+
+    def rescale(self, component: int | str, curve: Any) -> Self:
+        """Return a copy in which one component has the scale of an outside curve.
+
+        The factor is that of least squares. The component's scores take its inverse, so that WH
+        does not change.
+
+        Parameters
+        ----------
+        component : int or "closest"
+            "closest" is the one at the least angle to the curve.
+        curve : array of shape (d,)
+            NaN where it was not sampled. It may include columns that `dropna` left out.
+        """
+        check_is_fitted(self)
+        if self.sum_to_one or self.alpha_W or self.alpha_H not in (0, "same"):
+            raise InputError("rescale would change a fit with sum_to_one or penalties.")
+        features = self._recipe.features
+        curve = np.asarray(match_columns(curve, features, "The curve"), dtype=np.float64)
+        if features.keep is not None and curve.shape == (features.size,):
+            curve = curve[features.keep]
+        if curve.shape != (self.n_features_in_,) or np.isinf(curve).any():
+            raise InputError(
+                f"The curve must be {self.n_features_in_} finite values, NaN where not sampled; "
+                f"it has the shape {curve.shape}."
+            )
+        sampled = ~np.isnan(curve)
+        if component == "closest":
+            component = int((unit_rows(self.components_[:, sampled]) @ curve[sampled]).argmax())
+        if (component := parameters.count("component", component, 0)) >= self._width:
+            raise InputError(f"There is no component {component}: the model has {self._width}.")
+        own = self.components_[component, sampled]
+        if not own @ curve[sampled] > 0:
+            raise InputError(
+                f"No positive factor takes component {component} to the curve, at the "
+                f"{sampled.sum()} places where that is sampled."
+            )
+        factors = np.ones(self._width)
+        factors[component] = own @ curve[sampled] / (own @ own)
+        model = copy.deepcopy(self)
+        model.components_ = self.components_ * factors[:, None]
+        if iterated := getattr(self, "_iterated", None):
+            model._iterated = replace(iterated, W=iterated.W / factors.astype(iterated.W.dtype))
+        return model
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self.negative != "allow"
+        tags.input_tags.allow_nan = self.missing == "ignore"
+        return tags
+
+    def _planned(
+        self, method: Kind, dataset: Dataset, entry_weights: bool
+    ) -> tuple[Kind, Schedule]:
+        """Size the sample. Large sparse rows, and counts, settle for a looser tolerance."""
+        selection, objective, k, extra = (
+            dataset.selection,
+            method.objective,
+            method.n_components,
+            0.0,
+        )
+        if method.works_at_hand(selection.sparse, objective.gaps or entry_weights):
+            extra = 12 * k + selection.entries_per_row * (4 if selection.sparse else 16)
+        if extra and selection.entries_per_row * selection.shape[0] >= MANY_ENTRIES:
+            tols = method.default_tols
+            tol = tols.passes if objective.divergence else tols.sample
+            method = replace(method, default_tols=tols._replace(whole=tol, sample=tol))
+        return method, self._schedule(
+            dataset, k, max(SAMPLE_SIZE, cheap_rows(dataset)), extra=extra
+        )
+
+    def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
+        method, usage = setup.method, run.totals.sums["usage"]
+        assert isinstance(method, Alternating)
+        refit = method.with_unweighted_columns(run.model, run.totals)
+        H, n_passes = yield from counted(refit, setup.matrix.shape[0])
+        order, factors = self._arrangement(H, usage, method.objective)
+        weights = method.objective.feature_weight
+        fitted: dict[str, Any] = {
+            "components": (H / factors[:, None])[order],
+            "n_components": len(H),
+            "feature_weight": np.ones(H.shape[1]) if weights is None else weights,
+            "reconstruction_err": float(np.sqrt(2 * run.totals.sums["error"])),
+        }
+        if "stability" in run.model:
+            fitted["stability"] = run.model["stability"][order]
+        notes = []
+        if n_idle := np.count_nonzero((usage * H.any(axis=1) == 0) & method.free):
+            notes.append(f"{n_idle} of the {len(H)} components are zero, or are used by no row.")
+        if run.totals.sums.get("unexplained"):
+            fitted["converged"] = False
+            notes.append(
+                "Some counts lie where every component is zero, so the divergence is infinite and "
+                "reconstruction_err_ understates it. Give H no column of zeros."
+            )
+
+        def arrange(W: PerRow) -> PerRow:
+            return (W * factors.astype(W.dtype))[:, order]
+
+        return Fitted(fitted, n_passes, [FitWarning(note) for note in notes], arrange)
+
+    def _row_results(self, setup: Setup, model: State) -> RowResults | None:
+        method, H = setup.method, model["H"]
+        if not isinstance(method, Alternating) or isinstance(method, Multiplicative):
+            return None
+        return RowResults(
+            partial(_named_scores, method, H), {"scores": (setup.matrix.dtype, len(H))}
+        )
+
+    def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
+        """Return the order of the components, and what each is divided by."""
+        lengths = np.linalg.norm(H, axis=1)
+        if self.init == "custom" or objective.penalised:
+            return np.arange(len(H)), np.ones(len(H))
+        order = np.argsort(-usage * lengths**2, kind="stable")
+        return order, np.where((lengths > 0) & (not objective.sum_to_one), lengths, 1)
+
+    def _exact_method(self, matrix: Matrix) -> Alternating:
+        return Alternating(
+            options.objective_of(self, matrix.shape, self.feature_weight_), self._width
+        )
+
+    def _solved(self, matrix: Matrix, entry_weight: Any) -> PerRow:
+        dataset = options.dataset_of(self, matrix, None, entry_weight)
+        method, H = self._exact_method(matrix), self.components_
+        needs = replace(options.needs_of(len(H), method.objective, dataset), driver=0, summary=0)
+        scores = self._per_row(dataset, partial(method.scores, H), len(H), needs=needs)
+        return labelled_like(matrix, scores)
+
+    def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
+        return {"scores": self._solved(matrix, entry_weight)}
+
+
+def _named_scores(method: Alternating, H: Array, block: Block) -> dict[str, Array]:
+    return {"scores": method.scores(H, block)}

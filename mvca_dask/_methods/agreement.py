@@ -1,0 +1,47 @@
+"""How far the components or centres of separate fits agree."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from mvca_dask._core.block import Array
+from mvca_dask._kernels.tiles import squared_lengths
+
+ROUNDS = 3
+
+
+def matched(reference: Array, other: Array) -> Array:
+    """Return the other's vectors in the order that pairs them best with the reference's."""
+    return np.asarray(other[linear_sum_assignment(_distances(reference, other) ** 2)[1]])
+
+
+def stability(reference: Array, others: Sequence[Array]) -> Array:
+    """Return a value for each vector of the reference, from 0 to 1.
+
+    It is 1 less the distance to its partner in another fit, as a share of the distance to its
+    nearest neighbour in its own: 1 if it always recurs, and 0 if it could as well be another.
+    """
+    gaps = _distances(reference, reference) + np.diag(np.full(len(reference), np.inf))
+    room = gaps.min(axis=1) if len(reference) > 1 else np.sqrt(squared_lengths(reference))
+    moves = np.sqrt([squared_lengths(matched(reference, other) - reference) for other in others])
+    return np.asarray(np.maximum(1 - moves / np.maximum(room, 1e-300), 0).mean(axis=0) * (room > 0))
+
+
+def consensus(fits: Sequence[Array]) -> Array:
+    """Return the median of matched vectors, beginning from the fit that is most like the rest."""
+    centre = min(fits, key=lambda one: sum(_mismatch(one, other) for other in fits))
+    for _ in range(ROUNDS):
+        centre = np.median([matched(centre, fit) for fit in fits], axis=0, overwrite_input=True)
+    return centre
+
+
+def _mismatch(first: Array, second: Array) -> float:
+    distances = _distances(first, second)
+    return float(distances[linear_sum_assignment(distances)].sum())
+
+
+def _distances(first: Array, second: Array) -> Array:
+    first, second = first - first.mean(axis=0), second - first.mean(axis=0)
+    squares = squared_lengths(first)[:, None] + squared_lengths(second) - 2 * first @ second.T
+    return np.asarray(np.sqrt(np.maximum(squares, 0)))

@@ -1,0 +1,1 @@
+"""The pure sources of mixed rows."""

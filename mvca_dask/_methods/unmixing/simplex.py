@@ -1,0 +1,136 @@
+"""Finding the corners of a cloud of rows, once they have been projected on k axes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+
+from mvca_dask._core.block import Array
+from mvca_dask._methods.nmf import nnls
+
+# An anchor is the mean of this share of the rows, and of at least so many where noise calls for it.
+ANCHOR_SHARE, FEWEST_AVERAGED = 1e-3, 8
+# A row counts as pure if it is this much of one source.
+PURITY = 0.85
+MOST_PURIFYINGS = 50
+MOST_ENCLOSED = 20_000
+
+
+@dataclass(frozen=True)
+class Cloud:
+    #: (n, k) the rows, and (n,) their weights.
+    points: Array
+    counts: Array
+    #: (n, k) the rows with a constant column beside them, projected anew. A dark source, which is
+    #: near the origin in `points`, stands out here.
+    lifted: Array
+    #: How far the rows spread along the first axis that was left out.
+    noise: float
+
+    def mean_of(self, weights: Array) -> Array:
+        """Return the (k, k) sources that (n, k) weights make of the rows."""
+        return np.asarray(weights.T @ self.points)
+
+
+def shares_of(points: Array, sources: Array) -> Array:
+    """Return each point's shares of the sources, once those have unit length."""
+    units = sources / np.maximum(np.linalg.norm(sources, axis=1, keepdims=True), 1e-300)
+    amounts = nnls.solve(nnls.pack(units @ units.T), points @ units.T)
+    return np.asarray(amounts / np.maximum(amounts.sum(axis=1, keepdims=True), 1e-300))
+
+
+def anchors(cloud: Cloud) -> Array:
+    """Smoothed successive projection (Nadisic, Gillis and Kervazo). Return the rows' weights."""
+    left, counts = cloud.lifted.copy(), cloud.counts
+    weights = np.zeros(left.shape)
+    for source in range(left.shape[1]):
+        lengths = np.vecdot(left, left) * (counts > 0)
+        along = left @ left[lengths.argmax()] / (np.sqrt(lengths.max()) or 1)
+        # Averaging is for noise, so rows that are plainly less pure take no part.
+        near = counts * (
+            along >= along[lengths.argmax()] - 6 * cloud.noise - 1e-9 * np.abs(along).max()
+        )
+        order = np.argsort(-along, kind="stable")
+        wanted = max(
+            ANCHOR_SHARE * counts.sum(), FEWEST_AVERAGED * min(counts[counts > 0].min(), 1)
+        )
+        taken = np.diff(np.minimum(np.cumsum(near[order]), wanted), prepend=0)
+        weights[order, source] = taken / taken.sum()
+        direction = weights[:, source] @ left
+        left -= np.outer(left @ direction, direction / (direction @ direction or 1))
+    return weights
+
+
+def purified(cloud: Cloud, weights: Array) -> Array:
+    """Make each source the mean of the rows that are nearly all of it, until they settle."""
+    for _ in range(MOST_PURIFYINGS):
+        pure = (shares_of(cloud.points, cloud.mean_of(weights)) >= PURITY) * cloud.counts[:, None]
+        sizes = pure.sum(axis=0)
+        before, weights = weights, np.where(sizes > 0, pure / np.maximum(sizes, 1e-300), weights)
+        if np.array_equal(before, weights):
+            break
+    return weights
+
+
+def outside(cloud: Cloud, sources: Array) -> float:
+    """Return how far the rows reach beyond the sources and their noise, as a share of a row."""
+    inverse = np.linalg.pinv(sources)
+    amounts = cloud.points @ inverse
+    beyond = (-amounts - 3 * cloud.noise * np.linalg.norm(inverse, axis=0)).max(axis=1)
+    beyond /= np.maximum(np.abs(amounts).sum(axis=1), 1e-300)
+    return float(np.quantile(beyond, 0.98, weights=cloud.counts, method="inverted_cdf"))
+
+
+def has_faces(cloud: Cloud, sources: Array) -> bool:
+    """Whether rows crowd up to every face, without which many simplices fit about as well."""
+    k, amounts = len(sources), cloud.points @ np.linalg.pinv(sources)
+    near = amounts < 0.05 / k * amounts.sum(axis=1, keepdims=True)
+    # An even spread would put 5% of the rows so near.
+    return k == 1 or bool((cloud.counts @ near).min() > 0.015 * cloud.counts.sum())
+
+
+def least_simplex(cloud: Cloud, start: Array) -> Array:
+    """Return the likeliest sources for rows that fill their simplex evenly, and then get noise.
+
+    A row's density is the inverse of the volume, times the chance for each face that noise took it
+    no farther out. So the noise sets how tightly the simplex fits, and no penalty has to be chosen.
+    """
+    k, step = len(start), len(cloud.points) // MOST_ENCLOSED + 1
+    points, counts = cloud.points[::step], cloud.counts[::step]
+    # Rows are brought to one plane, since their brightness says nothing of their mixture.
+    normal = np.linalg.lstsq(points * np.sqrt(counts)[:, None], np.sqrt(counts))[0]
+    sizes, heights = points @ normal, start @ normal
+    usable = (sizes > 0.05) & (counts > 0)
+    if k == 1 or (heights <= 0).any() or np.linalg.cond(start) > 1e10:
+        return start
+    # In these coordinates the start is the identity, and a row's shares sum to 1.
+    basis = np.linalg.inv(start / heights[:, None])
+    shares, sizes = points[usable] @ basis / sizes[usable, None], sizes[usable, None]
+    counts = counts[usable] / counts[usable].sum()
+
+    def completed(free: Array) -> Array:
+        columns = free.reshape(k, k - 1)
+        return np.column_stack([columns, 1 - columns.sum(axis=1)])
+
+    def cost(free: Array, noise: float) -> tuple[float, Array]:
+        turn = completed(free)
+        faces = basis @ turn
+        lengths = np.linalg.norm(faces, axis=0)
+        depths = shares @ turn * sizes / (noise * lengths)
+        near = depths < 6
+        logs, slopes = np.zeros((2, *depths.shape))
+        logs[near] = scipy.special.log_ndtr(depths[near])
+        slopes[near] = np.sqrt(2 / np.pi) / scipy.special.erfcx(-depths[near] / np.sqrt(2))
+        slopes *= counts[:, None]
+        gradient = np.linalg.inv(turn).T + shares.T @ (slopes * sizes) / (noise * lengths)
+        gradient -= basis.T @ faces * (np.vecdot(slopes, depths, axis=0) / lengths**2)
+        value = np.linalg.slogdet(turn)[1] + (counts @ logs).sum()
+        return -value, (gradient[:, -1:] - gradient[:, :-1]).ravel()
+
+    # A sharp boundary has many optima, so the noise comes down to its own size by steps.
+    scale, free = 1 / np.linalg.norm(basis, axis=0).max(), np.eye(k, k - 1).ravel()
+    least = max(cloud.noise, 1e-4 * scale)
+    for noise in np.geomspace(max(0.03 * scale, least), least, 4):
+        free = scipy.optimize.minimize(cost, free, (noise,), "L-BFGS-B", jac=True).x
+    return np.asarray(np.linalg.inv(basis @ completed(free)))
