@@ -23,7 +23,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse as sp
 
-from benchmarks import rscript
+from benchmarks.races import rscript
 from benchmarks.racing import Unavailable
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

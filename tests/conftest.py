@@ -17,6 +17,14 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Killing processes and running whole examples take a third of the time of all the tests."""
+    for item in items:
+        if item.path.parent.name in ("examples", "faults"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def no_progress():
     with dask.config.set({"mvca.progress": False}):

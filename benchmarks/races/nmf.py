@@ -7,7 +7,8 @@ import numpy as np
 import sklearn.decomposition
 
 import mvca_dask as md
-from benchmarks import quality, rscript
+from benchmarks import quality
+from benchmarks.races import rscript
 from benchmarks.racing import SAME_QUALITY, Quality, Race
 
 MU_STEPS = 20

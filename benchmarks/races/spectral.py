@@ -11,7 +11,8 @@ import sklearn.decomposition
 from scipy.sparse.linalg import svds
 
 import mvca_dask as md
-from benchmarks import quality, rscript
+from benchmarks import quality
+from benchmarks.races import rscript
 from benchmarks.races.peers import DECOMPOSITIONS
 from benchmarks.racing import Fit, Quality, Race
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from examples.pet.scoring import angles, percent_error
 
 SCAN = "pet/ds004869/sub-01_ses-baseline"
 KS = range(2, 8)
+K = 4
 
 
 def analyse(data: Path):
@@ -44,8 +46,8 @@ def analyse(data: Path):
     labels = np.asarray(kmeans.best_estimator.labels_)
 
     free = {
-        "Plain": md.NMF(nmf.best_k, random_state=0).fit(regions),
-        "Weighted": nmf.best_estimator,
+        "NMF": nmf.best_estimator,
+        "Unmixing": md.Unmixing(K).fit(regions, feature_weight=weights),
     }
     minutes = (starts + durations / 2) / 60
     figure, (left, middle, right) = panels(1, 3, width=3.7, height=3.4)
@@ -55,7 +57,7 @@ def analyse(data: Path):
         apart = angles(blood[None], model.components_)[0]
         curve = model.rescale(apart.argmin(), blood).components_[apart.argmin()]
         closest[name] = {"angle (degrees)": apart.min(), "error (%)": percent_error(curve, blood)}
-        middle.plot(minutes, curve, c=colour, label=f"{name} NMF")
+        middle.plot(minutes, curve, c=colour, label=name)
 
     # A fixed component keeps its units, so its score is a share of blood, like a blood volume.
     held = md.NMF(nmf.best_k + 1, init="custom", fixed_components=[0], random_state=0)
@@ -76,6 +78,12 @@ def analyse(data: Path):
     kinds = np.where(names.str.startswith("ctx-"), "cerebral cortex", "other")
     return figure, {
         "best k": pd.Series({name: result.best_k for name, result in sweeps.items()}),
+        "warnings": pd.Series(
+            [w for r in sweeps.values() for w in r.warnings] + [*free["Unmixing"].warnings_]
+        ),
+        "the region richest in each source": names[
+            np.asarray(free["Unmixing"].transform(regions)).argmax(axis=0)
+        ],
         "PCA": pca.table,
         "NMF": nmf.table,
         "regions in each cluster": pd.crosstab(labels, kinds, rownames=["cluster"], colnames=[""]),
@@ -93,7 +101,8 @@ def main(arguments=None):
     args = parser.parse_args(arguments)
     if not (folder := (args.data / SCAN).parent).is_dir():
         parser.error(f"{folder} is not a folder; docs/pet.md says what goes in it")
-    with quiet():
+    with quiet(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No k|The best k|These rows", md.FitWarning)
         publish(args.out / "pet-regional", *analyse(args.data))
         publish(args.out / "pet-retest", *retest.analyse(args.data))
 

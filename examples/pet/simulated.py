@@ -1,7 +1,9 @@
 """Analyse a simulated PET scan, and score every result against its truth."""
 
 import argparse
+import itertools
 import tempfile
+import warnings
 from pathlib import Path
 
 import dask.array as da
@@ -56,9 +58,12 @@ def choose_k(phantom, store):
             KS,
             feature_weight=frame_weights(),
         ),
+        "Unmixing": md.sweep(
+            md.Unmixing(random_state=0), open_scan(store), KS, feature_weight=frame_weights()
+        ),
     }
-    shown = ("truncation_error", "within_variance", "xie_beni", "held_out_error")
-    figure, axes = panels(1, 4, width=2.8, height=2.7)
+    shown = ("truncation_error", "within_variance", "xie_beni", *["held_out_error"] * 2)
+    figure, axes = panels(1, 5, width=2.4, height=2.7)
     for ax, column, (name, result) in zip(axes, shown, sweeps.items(), strict=True):
         values = result.table[column]
         ax.plot(values, "o-", c=COLOURS[0], ms=4)
@@ -68,6 +73,7 @@ def choose_k(phantom, store):
     # Xie–Beni divides by the distance between the closest centres, which may all but coincide.
     axes[2].set(yscale="log", ylabel="Xie–Beni index")
     findings = {"best k": pd.Series({name: result.best_k for name, result in sweeps.items()})}
+    findings |= {f"{n}'s warnings": pd.Series(r.warnings) for n, r in sweeps.items() if r.warnings}
     return figure, findings | {name: result.table for name, result in sweeps.items()}
 
 
@@ -118,13 +124,13 @@ def cluster(phantom, store):
 
 
 def factorise(phantom, store):
-    """Source curves by NMF, with the one most like the sampled blood scaled to it."""
+    """Source curves, with the one most like the sampled blood scaled to it."""
     scan, truth, samples = open_scan(store), tissue_curves(), phantom.sampled_blood()
     sampled = ~np.isnan(samples)
     models = {
-        "Plain": fit_nmf(scan, weighted=False),
-        "Weighted": fit_nmf(scan, weighted=True),
-        "Weighted, from pure rows": fit_nmf(scan, weighted=True, init="rows"),
+        "Unmixing": md.Unmixing(K).fit(scan, feature_weight=frame_weights()),
+        "NMF": fit_nmf(scan, weighted=True),
+        "NMF from pure rows": fit_nmf(scan, weighted=True, init="rows"),
     }
     figure, axes = panels(1, K, width=2.8, height=3.1, sharex=True)
     for ax, tissue, curve in zip(axes, TISSUES, truth, strict=True):
@@ -167,6 +173,35 @@ def factorise(phantom, store):
     }
 
 
+def unmix(phantom):
+    """Return the worst angle to a true curve in degrees, and the error in blood's area in %."""
+    truth, voxels = tissue_curves(), phantom.activity().compute()[phantom.mask().compute()]
+    model = md.Unmixing(K).fit(voxels, feature_weight=frame_weights())
+    curves = model.rescale("closest", phantom.sampled_blood()).components_
+    curves = curves[scoring.matching(truth, curves)]
+    area = curves[0] @ FRAME_DURATIONS / (truth[0] @ FRAME_DURATIONS)
+    return scoring.angles(truth, curves).diagonal().max(), 100 * (area - 1)
+
+
+def vary(shape, n_seeds):
+    """Unmixing on a coarser grid and a finer one, at three levels of noise."""
+    grids = [tuple(round(size * factor) for size in shape) for factor in (2 / 3, 1, 4 / 3)]
+    found = pd.DataFrame(
+        [
+            (grid[0], noise, *unmix(Phantom(grid, noise, seed)))
+            for grid, noise, seed in itertools.product(grids, (0.5, 1, 2), range(n_seeds))
+        ],
+        columns=["grid", "noise", "worst angle", "area (%)"],
+    )
+    figure, axes = panels(1, 2, width=4.2)
+    for ax, column in zip(axes, found.columns[2:], strict=True):
+        for colour, (grid, own) in zip(COLOURS, found.groupby("grid"), strict=False):
+            ax.plot(own["noise"], own[column], "o", c=colour, label=f"{grid} voxels across")
+        ax.set(xlabel="Noise", ylabel=column.capitalize())
+    axes[0].legend()
+    return figure, {"over the seeds": found.groupby(["grid", "noise"]).agg(["min", "max"])}
+
+
 def compare_weights(shape, seeds):
     """Return plain and weighted NMF's error against the noise-free scan, for each seed."""
     rows = []
@@ -200,14 +235,17 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m examples.pet.simulated", description=__doc__)
     parser.add_argument("out", type=Path, help="a folder for the figures and findings")
     parser.add_argument("--shape", nargs=3, type=int, default=Phantom.shape, help="in voxels")
-    parser.add_argument("--seeds", type=int, default=10, help="to compare weights over, or 0")
+    parser.add_argument("--seeds", type=int, default=10, help="of the noise, or 0")
     args = parser.parse_args(arguments)
     phantom = Phantom(tuple(args.shape))
-    with quiet(), tempfile.TemporaryDirectory() as folder:
+    with quiet(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+        # Doubts are part of the findings.
+        warnings.filterwarnings("ignore", "No k|The best k|These rows|.* coincide", md.FitWarning)
         phantom.write(store := Path(folder, "phantom.zarr"))
         for name, step in {"k": choose_k, "classes": cluster, "curves": factorise}.items():
             publish(args.out / f"pet-{name}", *step(phantom, store))
         if args.seeds:
+            publish(args.out / "pet-unmixing", *vary(phantom.shape, args.seeds))
             publish(args.out / "pet-weights", *weigh(phantom.shape, args.seeds))
 
 

@@ -160,4 +160,5 @@ def nearest(**options: Any) -> None:
 
         if not hasattr(model, "nearest"):
             raise InputError(f"{type(model).__name__} has no centres.")
-        show_nearest(*model.nearest(matrix, options["n"]), job.source.row_names)
+        distances, rows = model.nearest(matrix, options["n"])
+        show_nearest(distances, rows, job.source.row_names)

@@ -90,7 +90,10 @@ class IterativeEstimator(Estimator):
         rng = np.random.default_rng(parameters.seed_from(self.random_state))
         checkpoint = checkpoint_of(self, **setup.fit_arrays)
 
+        offered: list[State] = []
+
         def last_pass(model: State) -> Solver[None]:
+            offered.append(model)
             if remembered is not None and (results := self._row_results(setup, model)):
                 needs = replace(setup.needs, driver=0, summary=0)
                 yield from remembered.write(setup.dataset, needs, results)
@@ -102,6 +105,8 @@ class IterativeEstimator(Estimator):
             with checkpoint or nullcontext():
                 run, n_passes = yield from counted(fit, matrix.shape[0])
             fitted = yield from finished(self, setup, run, n_passes)
+            if remembered is not None and offered and offered[-1] is not run.model:
+                remembered.rows = {}  # The last pass tried a repair, which lost.
             if remembered is not None and fitted.arrange is not None:
                 remembered.rows = {n: fitted.arrange(rows) for n, rows in remembered.rows.items()}
             return fitted

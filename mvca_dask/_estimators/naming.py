@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import dask
+import dask.array as da
 import numpy as np
 import pandas as pd
 
@@ -53,7 +53,7 @@ def variable_in(annotated: Any, recipe: Recipe) -> str | None:
 
 
 def annotate(annotated: Any, rows: dict[str, Any], fit: Fit, *, of_genes: bool) -> None:
-    for name, values in dask.compute(rows)[0].items():
+    for name, values in da.compute(rows)[0].items():
         if name == "labels":
             assert fit.vectors is not None
             values = pd.Categorical.from_codes(values, np.arange(len(fit.vectors)).astype(str))

@@ -49,11 +49,10 @@ if TYPE_CHECKING:
 
 # Of held-out errors this close to the least, the one with the fewest components wins.
 CLOSE_ENOUGH = 1.01
-# Xie–Beni indices this close to the least are as good as it, and the largest such k wins.
-TIED = 1.25
+# A Xie–Beni index this close to the least is as good as it.
+TIED = 1.1
 # Each k is also fitted to so many random halves of the sample, of at most so many rows.
 N_HALVES, HALF_ROWS = 4, 4096
-STABLE = 0.8
 
 
 class _Verdict(NamedTuple):
@@ -96,7 +95,7 @@ def sweep(estimator: Estimator, X: Any, ks: Iterable[int], **fit_params: Any) ->
     Estimator    Criterion             Best k
     ===========  ====================  ======================================================
     KMeans       within_variance       its elbow; a sampled ``silhouette`` stands beside it
-    FuzzyCMeans  xie_beni              the largest stable k within 25% of the least
+    FuzzyCMeans  xie_beni              the least; ``partition_coefficient`` stands beside it
     NMF and kin  held_out_error        the smallest k within 1% of the least
     PCA, MVCA    retained              the elbow of the rest; for MVCA, after the first axis
     ===========  ====================  ======================================================
@@ -344,7 +343,8 @@ def _compare_clusters(
         )
     table["objective"], table["partition_coefficient"] = objectives, sharpness / weights
     table["xie_beni"] = list(map(selection.xie_beni, objectives / weights, centres))
-    stable = table["xie_beni"].where(table["stability"] >= STABLE).dropna()
-    index = stable if len(stable) else table["xie_beni"].dropna()
-    tied = index.index[index <= TIED * index.min()]
-    return _Verdict(table, "xie_beni", int(tied[-1]), len(tied) == 1 and len(stable) > 0)
+
+    index = table["xie_beni"]
+    return _Verdict(
+        table, "xie_beni", int(index.idxmin()), (index <= TIED * index.min()).sum() == 1
+    )

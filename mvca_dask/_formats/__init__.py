@@ -34,7 +34,7 @@ _READERS = {
     ),
 }
 SUFFIXES = tuple(suffix for suffixes in _READERS.values() for suffix in suffixes)
-_REMOTE = {"numpy_files": ".npy", "tables.parquet": (".parquet", ".pq")}
+_REMOTE = {"numpy_files": (".npy",), "tables.parquet": (".parquet", ".pq")}
 _EXTRAS = {
     "h5py": "hdf5",
     "netCDF4": "netcdf",

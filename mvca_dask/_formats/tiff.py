@@ -36,7 +36,7 @@ class _Pages(Stored):
         if not values.size:
             return values
         with Location(self.file.path).explaining("read"), tifffile.TiffFile(self.file.path) as file:
-            pages = file.series[self.number]
+            pages: Any = file.series[self.number]
             for index in itertools.product(*(range(side.start, side.stop) for side in outer)):
                 number = (
                     int(np.ravel_multi_index(index, self.shape[: self.n_outer])) if index else 0
@@ -53,7 +53,7 @@ def read(location: Location) -> Catalog:
         last = file.pages[-1]
         ends = np.add(last.dataoffsets, last.databytecounts)
         # tifffile only logs a chain of pages that breaks off.
-        file.filehandle.seek(file.pages.next_page_offset)
+        file.filehandle.seek(file.pages.next_page_offset or stamp.size)
         if ends.max() > stamp.size or any(file.filehandle.read(file.tiff.offsetsize)):
             raise InputError(f"{location} is cut short.")
         found = [

@@ -5,7 +5,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels.compiled import inlined, kernel
-from mvca_dask._kernels.layouts import read_only
+from mvca_dask._kernels.layouts import Csr, for_kernel, read_only
 
 #: What `tally` keeps of a column. The sums are about its first value, so that they do not cancel.
 FIRST, COUNT, SUM, SQUARES, NONZERO, LEAST, MOST, MISSING = range(8)
@@ -17,8 +17,7 @@ def renumbered(rows: Rows, columns: Array) -> Rows:
     places[columns[columns >= 0]] = np.flatnonzero(columns >= 0)
     ends = np.zeros(len(rows.indptr), rows.indptr.dtype)
     indices, values = np.empty(rows.nnz + 1, ends.dtype), np.empty(rows.nnz + 1, rows.dtype)
-    given = map(read_only, (rows.indptr, rows.indices, rows.data))
-    _renumber(*given, places, ends, indices, values)
+    _renumber(for_kernel(rows), places, ends, indices, values)
     # SciPy copies what is left of these arrays if that is under half of them.
     kept = slice(ends[-1])
     return sp.csr_array((values[kept], indices[kept], ends), (rows.shape[0], len(columns)))
@@ -38,15 +37,13 @@ def tally(rows: Rows, values: Array | None = None) -> Array:
 
 @kernel
 def _renumber(
-    indptr: Array,
-    indices: Array,
-    values: Array,
+    rows: Csr,
     places: Array,
     ends: Array,
     new_indices: Array,
     new_values: Array,
 ) -> None:
-    count = np.uint64(0)
+    (indptr, indices, values), count = rows, np.uint64(0)
     for row in range(1, len(indptr)):
         for entry in range(np.uint64(indptr[row - 1]), np.uint64(indptr[row])):
             place = places[np.uint32(indices[entry])]

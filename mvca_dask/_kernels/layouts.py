@@ -41,7 +41,9 @@ def by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable
     def either(*arguments: Any) -> Any:
         raise NotImplementedError("This runs only inside a kernel.")
 
-    @overload(either, jit_options={**OPTIONS, "forceinline": True}, strict=False)
+    options: Any = {**OPTIONS, "forceinline": True}
+
+    @overload(either, jit_options=options, strict=False)
     def choose(*arguments: Any) -> Callable[..., Any]:
         return dense if isinstance(arguments[0], types.Array) else sparse
 

@@ -61,7 +61,7 @@ def loader(count: int) -> Callable[..., Any]:
 
 def width_of(array: Any) -> tuple[int, ...]:
     """Return an array's width for `load_row`, as a value whose type tells it to the compiler."""
-    return (0,) * (array.shape[1] // ROW_MULTIPLE)
+    return (0,) * int(array.shape[1] // ROW_MULTIPLE)
 
 
 def _load_row(_: Any, array: Any, row: Any, width: Any) -> Any:
@@ -132,7 +132,7 @@ def _parts(context: Any, builder: Any, value: Any, given: Any, kind: _Vector) ->
     parts, index = context.get_value_type(kind), ir.IntType(32)
     blank = parts.element(ir.Undefined)
     first = builder.insert_element(blank, context.cast(builder, value, given, kind.dtype), index(0))
-    return parts.count * [
+    return int(parts.count) * [
         builder.shuffle_vector(first, blank, ir.VectorType(index, kind.part)(None))
     ]
 

@@ -76,7 +76,7 @@ def _squared_distances(block: Block, origin: Origin, spreads: Array) -> Array:
             with_values(tile, tile.data * (tile.data - 2 * rest[tile.indices])) @ weights
             for _, tile in origin.shifted(rows)
         )
-        return np.concatenate(list(excess)) + rest**2 @ weights
+        return np.asarray(np.concatenate(list(excess)) + rest**2 @ weights)
     places = tiles(len(rows), tile_rows(8 * len(spreads)))
     return np.concatenate([np.square(rows[place] - origin.point) @ weights for place in places])
 

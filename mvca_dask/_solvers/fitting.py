@@ -102,7 +102,7 @@ def checked(loop: Loop, schedule: Schedule, sample: Sample, best: Rehearsal) -> 
     run = Run(model, (yield from method.evaluate(model, "checking the sample's model", n_misfits)))
     better = yield from repaired(method, schedule, sample, run, loop.allowance.left > 1)
     if better is not None:
-        trial = yield from loop.begin(method.generalise(better, sample.block), offer=False)
+        trial = yield from loop.begin(method.generalise(better, sample.block))
         return trial if trial.totals.objective < run.totals.objective else run
     return run
 

@@ -49,9 +49,8 @@ class Loop:
     phase: str = "iteration"
     allowance: Allowance = field(default_factory=Allowance)
 
-    def begin(self, model: State, *, offer: bool = True) -> Solver[Run]:
-        evaluating = self._evaluate if offer else self.method.evaluate
-        return Run(model, (yield from evaluating(model, f"{self.phase} 0")))
+    def begin(self, model: State) -> Solver[Run]:
+        return Run(model, (yield from self._evaluate(model, f"{self.phase} 0")))
 
     def resumed(self, state: State) -> Solver[Run]:
         model, before = (

@@ -7,7 +7,8 @@ import scipy.sparse as sp
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
-from benchmarks import data, quality, real, rscript
+from benchmarks import data, quality, real
+from benchmarks.races import rscript
 from benchmarks.racing import Unavailable
 
 RNG = np.random.default_rng(0)

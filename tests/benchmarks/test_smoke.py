@@ -77,6 +77,14 @@ def test_the_largest_jobs(table, tiny):
     assert clusters["Result"].startswith("0 empty")
 
 
+@linux
+def test_the_atlas(table, tiny, tmp_path):
+    pytest.importorskip("scanpy")
+    real.save(simulated.topics(300, 150, per_row=60).ceil(), tmp_path / "pbmc_facs")
+    (row,) = table("atlas", *tiny, "--cells", "2000", "--least-genes", "1")
+    assert "genes alike" in row["Result"]
+
+
 def test_two_checkouts_are_compared(table, tiny):
     rows = table("regression", ROOT, *tiny, "--seconds", "0", "--only", "mixtures|stored|Samson")
     assert len(rows) == 18

@@ -111,6 +111,7 @@ def test_a_program_that_logs_gets_the_lines_itself(fit_until, caplog, capsys):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_one_output_that_updates_and_is_then_emptied(store, two_workers):  # noqa: F811
     address = two_workers.scheduler_address
     fit = f"md.FuzzyCMeans(4, m=1.5, init=START, tol=0, max_iter=10**9).fit({str(store)!r})"

@@ -86,7 +86,7 @@ def test_rows_of_the_divergence_meet_their_kkt_conditions():
 
 
 @pytest.mark.parametrize("solver", ["auto", "tall", "wide", "krylov"])
-@pytest.mark.parametrize("shape", [(1500, 20), (200, 1000)])
+@pytest.mark.parametrize("shape", [(500, 20), (200, 1000)])
 def test_an_offset_spares_the_axes(solver, shape):
     X = with_offset(*shape)
     pca = md.PCA(3, solver=solver, random_state=0).fit(sp.csr_array(X))

@@ -157,6 +157,7 @@ def test_tall_input_takes_one_pass(kind, tmp_path, scheduler):
     assert_allclose(model.components_, kind(3).fit(X).components_, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_very_wide_input_forms_no_matrix_of_columns(tmp_path):
     X = graded(200, 50_000).astype("float32")
     with dask.config.set({"mvca.memory": "100MB"}):

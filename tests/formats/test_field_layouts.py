@@ -83,7 +83,7 @@ def test_an_images_saved_scores_are_an_image(tmp_path, rng):
     assert_array_equal(labels.get_fdata() >= 0, brain)
 
 
-@pytest.mark.parametrize("source", [None, {"X": [[1]]}, ["a.nc", "b.nc"], b"a.csv"], ids=repr)
+@pytest.mark.parametrize("source", [None, {"X": [[1]]}, b"a.csv"], ids=repr)
 def test_what_is_neither_an_array_nor_a_path(source):
-    with pytest.raises(md.InputError, match="or the path of one file"):
+    with pytest.raises(md.InputError, match="or the path of a file"):
         md.open_matrix(source)

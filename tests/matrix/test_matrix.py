@@ -19,7 +19,7 @@ def test_a_matrix_says_what_it_is():
         "  rows:    y (40) × x (50), with 820 left out",
         "  columns: band (3)",
         "  names:   'r', 'g', 'b'",
-        "  steps:   normalize l1 to 1, then log1p",
+        "  steps:   normalize l1 to 1, then log(1 + x)",
     ]
 
 

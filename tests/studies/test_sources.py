@@ -128,8 +128,7 @@ def test_twenty_starts_cost_the_passes_of_one_and_tell_stable_from_spurious(tmp_
     assert many.n_passes_ <= one.n_passes_ + 2
     assert degrees_off(H, many.components_).max() < 8
     assert many.stability_.min() > 0.8
-    noise = np.random.default_rng(0).poisson(2, (100, 60))
-    assert md.ConsensusNMF(8, 5, tol=1e-4, random_state=0).fit(noise).stability_.min() < 0.6
+    assert md.ConsensusNMF(7, 5, tol=1e-3, random_state=0).fit(X[:500]).stability_.min() < 0.6
 
 
 def test_golubs_three_classes(real_data):

@@ -121,8 +121,6 @@ class Factorisation(IterativeEstimator):
         factors[component] = own @ curve[sampled] / (own @ own)
         model = copy.deepcopy(self)
         model.components_ = self.components_ * factors[:, None]
-        if iterated := getattr(self, "_iterated", None):
-            model._iterated = replace(iterated, W=iterated.W / factors.astype(iterated.W.dtype))
         return model
 
     def __sklearn_tags__(self) -> Any:
@@ -177,7 +175,8 @@ class Factorisation(IterativeEstimator):
             )
 
         def arrange(W: PerRow) -> PerRow:
-            return (W * factors.astype(W.dtype))[:, order]
+            arranged: PerRow = (W * factors.astype(W.dtype))[:, order]
+            return arranged
 
         return Fitted(fitted, n_passes, [FitWarning(note) for note in notes], arrange)
 

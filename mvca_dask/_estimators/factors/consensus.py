@@ -87,6 +87,9 @@ class ConsensusNMF(Factorisation):
         dataset = options.dataset_of(self, matrix, sample_weight, None)
         method = Consensus(objective, k, "random", frugal=self.max_passes is not None)
         method, schedule = self._planned(method, dataset, False)
+        # The starts need only find their optima. Seeds agree if the last fit reaches the bottom.
+        tols = method.default_tols
+        method = replace(method, default_tols=tols._replace(whole=tols.whole / 100))
         needs = options.needs_of(k, objective, dataset)
         # Every start's components, and their matched copies.
         held = 24 * schedule.n_init * k * matrix.shape[1]

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import parameters
@@ -164,6 +166,14 @@ class NMF(Factorisation, Updatable):
             scores: PerRow = self._iterated.W
             return scores
         return self._solved(matrix, fit_params.get("entry_weight"))
+
+    def rescale(self, component: int | str, curve: Any) -> Self:
+        model = super().rescale(component, curve)
+        if iterated := getattr(self, "_iterated", None):
+            now, before = (one.components_.sum(axis=1) for one in (model, self))
+            factors = np.divide(before, now, out=np.ones(len(now)), where=now > 0)
+            model._iterated = replace(iterated, W=iterated.W * factors.astype(iterated.W.dtype))
+        return model
 
     def _setup(
         self,

@@ -47,7 +47,7 @@ def as_array(source: Any) -> Any:
         raise InputError(f"The input is not an array of numbers: {error}") from error
     if array.ndim < 2 and array.dtype.kind in "OSUV":
         raise InputError(
-            f"Expected an array of numbers, or the path of one file or store, but this "
+            f"Expected an array of numbers, or the path of a file or store, but this "
             f"{type(source).__name__} is neither."
         )
     return array

@@ -176,8 +176,8 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     if all(map(is_key, others)):
         return lists
     reason = (
-        f"it has columns that are not numbers: the lists in {', '.join(map(repr, lists))}. Choose "
-        "one as the matrix with `variable` (--variable), or leave them out with `drop_columns`"
+        f"it has columns that are not numbers: {', '.join(map(repr, lists))}. Choose one of "
+        "lists as the matrix with `variable` (--variable), or leave them out with `drop_columns`"
     )
     aside = {name: replace(variable, auxiliary=True) for name, variable in lists.items()}
     return {"": unlabelled(Unreadable(str(location), reason)), **aside}

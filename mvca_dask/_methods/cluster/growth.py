@@ -150,7 +150,8 @@ class _Grower:
         groups = [group for group in _groups(index, labels, k) if len(group)]
         centres, sizes = self._as_centres(clusters)
         pairs = np.flatnonzero(filled & filled[neighbours] & (neighbours != np.arange(k)))
-        places, merges = np.cumsum(filled) - 1, []
+        places = np.cumsum(filled) - 1
+        merges: list[tuple[float, int, int]] = []
         for piece in tiles(len(pairs), max(1, 2**17 // centres.shape[1])):
             a, b = pairs[piece], neighbours[pairs[piece]]
             costs = squared_lengths(centres[a] - centres[b]) / (1 / sizes[a] + 1 / sizes[b])

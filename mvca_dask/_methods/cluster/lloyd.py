@@ -5,7 +5,7 @@ that is skipped is not touched at all. The labels are those of float64 direct di
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -178,7 +178,7 @@ def _assign(
             _two_smallest(packed, tiler, place, error, found)
         old, new, square = bounds.labels[row], int(found[0, within]), tiler.squares[0, place]
         own = found[1, within] + 2 * error * (square + packed.squares[new])
-        other = np.float64(found[2, within])
+        other: Any = np.float64(found[2, within])
         if not other > own:
             # Too close to call: measure every centre that may be the nearest.
             ceiling, own, other = own, np.inf, np.inf

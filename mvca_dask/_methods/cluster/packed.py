@@ -97,7 +97,7 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
 
 
 @inlined
-def round_row(rows: Array, row: int, shift: Array, whole: Array, place: int) -> tuple[float, float]:
+def round_row(rows: Array, row: Any, shift: Array, whole: Array, place: int) -> tuple[float, float]:
     """Round a row, less the shift, into `whole[place]`. Return its squared length and its unit."""
     square = shift.dtype.type(0)
     for column in range(len(shift)):

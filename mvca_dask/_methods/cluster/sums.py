@@ -30,14 +30,14 @@ class Offsets:
         whole[self.clusters] = self.values
         return whole
 
-    def __iadd__(self, other: "Offsets") -> Self:
+    def __iadd__(self, other: "Offsets | Array") -> Self:
+        if isinstance(other, np.ndarray):
+            other = Offsets(self.k, np.arange(self.k), other)
         self.values, self.clusters = np.asarray(self), np.arange(self.k)
         _add_rows(other.values, other.clusters, 1.0, self.values)
         return self
 
     def __add__(self, other: "Offsets | Array") -> "Offsets":
-        if isinstance(other, np.ndarray):
-            other = Offsets(self.k, np.arange(self.k), other)
         total = Offsets(self.k, np.arange(self.k), np.array(self))
         total += other
         return total

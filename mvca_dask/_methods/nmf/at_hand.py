@@ -65,7 +65,7 @@ class _Side:
         """Improve this factor. Return the objective before the step, less a constant."""
         step = self._em_step if self._divergence else self._descent
         found = yield from each(partial(step, other, stride, scored), self._pieces)
-        before, self.moments = self.moments, sum(moments for _, moments in found)
+        before, self.moments = self.moments, np.asarray(sum(moments for _, moments in found))
         weight = 1 if self._divergence else 0.5
         return float(weight * np.vdot(before, other.moments) - sum(gain for gain, _ in found))
 
@@ -78,7 +78,7 @@ class _Side:
         left = np.ones((1, len(factor)), np.float32) if self._divergence else factor.T
         # Long sums lose digits in float32.
         parts = [left[:, at] @ factor[at] for at in tiles(len(factor), 2048)]
-        return np.sum(parts, axis=0, dtype=np.float64)
+        return np.asarray(np.sum(parts, axis=0, dtype=np.float64))
 
     def _em_step(
         self, other: "_Side", stride: float, scored: bool, piece: tuple[slice, Csr]
@@ -125,7 +125,8 @@ def converge(
 
     def weighted(place: slice) -> Array:
         some = view_rows(rows, place)
-        return np.repeat(factors[place], np.diff(some.indptr)) * some.data * columns[some.indices]
+        by_row = np.repeat(factors[place], np.diff(some.indptr))
+        return np.asarray(by_row * some.data * columns[some.indices])
 
     if not (size := float(sum(np.sum(np.abs(weighted(place)) ** degree) for place in pieces))):
         return H, [], False

@@ -5,6 +5,7 @@ The basis begins with the mean and always spans it, so the Ritz pairs say where 
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -209,7 +210,7 @@ def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solv
                 break
         step += 1
         yield from search.step(step, rng)
-        context.save(lambda step=step: search.state(step, seed))
+        context.save(partial(search.state, step, seed))
     context.save(lambda: search.state(step, seed), force=True)
 
     n_known = min(max(ritz.n_converged, problem.count or 1), problem.most)

@@ -68,7 +68,7 @@ class OverRows(_Operator):
 
     @property
     def lead(self) -> Array:
-        return np.eye(1, self._n_rows + 1)[0] * self._mean.any()
+        return np.asarray(np.eye(1, self._n_rows + 1)[0] * self._mean.any())
 
     def random(self, count: int, rng: np.random.Generator) -> Array:
         return rng.standard_normal((count, self._n_rows + 1))

@@ -36,7 +36,7 @@ class Unresolved:
         """Bound |u·m| for all unit eigenvectors u whose eigenvalues are in each interval."""
         places = tiles(len(lows), tile_rows(self.residuals.nbytes + 64 * len(self.values), 1))
         lengths = [self._lengths(lows[place, None], highs[place, None]) for place in places]
-        return np.concatenate(lengths) * (np.sqrt(highs) if self.rooted else 1)
+        return np.asarray(np.concatenate(lengths) * (np.sqrt(highs) if self.rooted else 1))
 
     def largest(self, levels: Array) -> float:
         """Bound |u·m| for all eigenvalues, tightly enough to tell which of the levels it is below.

@@ -90,7 +90,7 @@ class Corners(Alternating):
         scores = _times(rows, roots * basis)
         values, turn = np.linalg.eigh(scores.T @ (scores * shares[:, None]))
         points = scores @ turn[:, : -k - 1 : -1]
-        n_known = min(k + N_NEXT + 1, np.count_nonzero(roots))
+        n_known = min(k + N_NEXT + 1, int(np.count_nonzero(roots)))
         values = np.maximum(values[::-1][: max(n_known, k)], 0)
         values = values if n_known > k else np.append(values, 0)
         constant = np.full(len(points), np.sqrt(shares @ squared_lengths(scores)))

@@ -124,7 +124,7 @@ def least_simplex(cloud: Cloud, start: Array) -> Array:
         slopes[near] = np.sqrt(2 / np.pi) / scipy.special.erfcx(-depths[near] / np.sqrt(2))
         slopes *= counts[:, None]
         gradient = np.linalg.inv(turn).T + shares.T @ (slopes * sizes) / (noise * lengths)
-        gradient -= basis.T @ faces * (np.vecdot(slopes, depths, axis=0) / lengths**2)
+        gradient -= basis.T @ faces * ((slopes * depths).sum(axis=0) / lengths**2)
         value = np.linalg.slogdet(turn)[1] + (counts @ logs).sum()
         return -value, (gradient[:, -1:] - gradient[:, :-1]).ravel()
 

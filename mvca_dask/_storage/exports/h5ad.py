@@ -48,7 +48,9 @@ def _frame(axes: Axes, box: Any, taken: Any = ()) -> dict[str, Array]:
     columns = labels_in(axes, box)
     if len(axes.dims) == 1:
         return {"_index": columns.pop(axes.dims[0]).astype(str), **columns}
-    joined = ["_".join(map(str, row)) for row in zip(*map(columns.get, axes.dims), strict=True)]  # type: ignore[call-overload]
+    joined = [
+        "_".join(map(str, row)) for row in zip(*(columns[dim] for dim in axes.dims), strict=True)
+    ]
     return {"_index": np.array(joined), **columns}
 
 
