@@ -10,6 +10,7 @@ import scipy.sparse as sp
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.model_selection import GridSearchCV
 
 import mvca_dask as md
 from tests.estimators.simulated import counts, csr_store
@@ -157,3 +158,11 @@ def test_steps_are_repeated_unchanged_by_a_saved_model(tmp_path, model):
         loaded.transform(new.drop(columns="c"))
     aligned = loaded.align(new.drop(columns="c"), missing="zero")
     assert_allclose(loaded.transform(aligned), scores[:5], atol=1e-9)
+
+
+def test_a_search_cuts_a_stored_matrix_into_folds(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    search = GridSearchCV(md.PCA(), {"n_components": [1, 3]}, cv=3)
+    expected = search.fit(X).cv_results_["mean_test_score"]
+    found = search.fit(md.open_matrix(tmp_path / "x.npy")).cv_results_["mean_test_score"]
+    assert_allclose(found, expected)
