@@ -345,6 +345,6 @@ def _compare_clusters(
     table["xie_beni"] = list(map(selection.xie_beni, objectives / weights, centres))
 
     index = table["xie_beni"]
-    return _Verdict(
-        table, "xie_beni", int(index.idxmin()), (index <= TIED * index.min()).sum() == 1
-    )
+    # Above 1, the clusters' spread is more than their separation.
+    stands_out = index.min() < 1 and (index <= TIED * index.min()).sum() == 1
+    return _Verdict(table, "xie_beni", int(index.idxmin()), stands_out)

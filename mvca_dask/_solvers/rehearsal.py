@@ -73,7 +73,9 @@ def repaired(
     drawn = replace(sample.block, weights=counts * (totals.weight / counts.sum()))
     enlarged = stack_blocks([drawn, misfits.block])
     stopping = schedule.on_sample(method.default_tols, whole=False)
-    best = yield from on(enlarged, _settled(method, run.model, enlarged, False, stopping))
+    best = unmended = yield from on(
+        enlarged, _settled(method, run.model, enlarged, False, stopping)
+    )
     for _ in range(MOST_REPAIRS):
         start = method.repair(best.model, enlarged, misfits.block)
         if start is None:
@@ -82,7 +84,7 @@ def repaired(
         if trial.totals.objective > (1 - MISFIT_SHARE / 4) * best.totals.objective:
             break
         best = trial
-    return best.model
+    return best.model if passes_to_spare or best is not unmended else None
 
 
 def _settled(

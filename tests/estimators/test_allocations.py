@@ -17,8 +17,8 @@ MB = 10**6
 pytestmark = pytest.mark.filterwarnings("ignore::mvca_dask.FitWarning")
 
 
-def peak(estimator, X):
-    clone(estimator).fit(X)  # imports and compiles
+def peak(estimator, X, smaller=None):
+    clone(estimator).fit(X if smaller is None else smaller)  # imports and compiles
     tracemalloc.start()
     try:
         clone(estimator).fit(X)

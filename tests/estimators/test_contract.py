@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::mvca_dask.FitWarning")
 
 
 def excused(estimator):
-    if isinstance(estimator, md.KMeans | md.FuzzyCMeans | md.ConsensusNMF):
+    if isinstance(estimator, md.KMeans | md.FuzzyCMeans):
         reason = "starts are drawn by row; from a given start, weights are tested against repeats"
         return {
             f"check_sample_weight_equivalence_on_{kind}_data": reason

@@ -141,7 +141,7 @@ def test_a_few_full_rows_stay_within_the_budget(estimator):
     heavy = sp.csr_array(rng.random((400, 50_000), "f4"))
     X = sp.vstack([light[:100_000], heavy, light[100_000:]], format="csr")
     with dask.config.set({"mvca.memory": "64MB"}):
-        assert peak(estimator, X) < 64 * MB
+        assert peak(estimator, X, X[:30_000]) < 64 * MB
 
 
 def test_a_trail_that_outgrows_the_budget_names_max_iter():

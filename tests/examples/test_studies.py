@@ -10,6 +10,7 @@ def test_the_studies_run(real_data, tmp_path):
     assert "45, 95, 3" in (tmp_path / "scenes.txt").read_text()
 
 
+@pytest.mark.filterwarnings("ignore:These rows may not")
 @pytest.mark.parametrize("step", [sources.unmix_samson, sources.compare_residuals])
 def test_the_sources_run(real_data, step):
     for table in step(real_data)[1].values():

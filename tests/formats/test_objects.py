@@ -156,9 +156,9 @@ def test_an_option_that_would_do_nothing_is_refused(X):
 
 def test_what_numpy_would_unwrap_for_ever_is_refused_at_once():
     cells = anndata.AnnData(np.ones((700, 700), "f4"))
-    for source in (anndata.experimental.AnnCollection([cells]), [[cells]]):
-        with pytest.raises(InputError, match="items are not rows of numbers"):
-            open_matrix(source)
+    with pytest.raises(InputError, match="items are not rows of numbers"):
+        open_matrix(anndata.experimental.AnnCollection([cells]))
+    assert open_matrix([cells, cells]).shape == (1400, 700)
 
 
 @pytest.mark.filterwarnings("ignore:the matrix subclass")

@@ -54,6 +54,7 @@ def test_convergence_draws_the_history_and_says_how_it_ended(digits):
 
 
 @pytest.mark.parametrize("kind", [md.KMeans, md.FuzzyCMeans, md.PCA, md.NMF])
+@pytest.mark.filterwarnings("ignore:The best k")
 def test_a_sweep_marks_its_best_k(kind):
     X = np.repeat(9 * np.eye(3, 6), 60, axis=0) + np.random.default_rng(0).random((180, 6))
     found = md.sweep(kind(random_state=0), X, range(2, 5))
@@ -62,6 +63,7 @@ def test_a_sweep_marks_its_best_k(kind):
     assert list(ring.get_xdata()) == [found.best_k]
 
 
+@pytest.mark.filterwarnings("ignore:No k stands out", "ignore:The best k")
 def test_shares_near_one_are_ticked_in_full(digits):
     ax = md.sweep(md.MVCA(), digits, range(2, 6)).plot()
     ax.figure.draw_without_rendering()

@@ -188,9 +188,9 @@ def _krylov(problem: Problem, work: Workload, limits: krylov.Limits, seed: int) 
     # Over the rows, the axes are one more sum over the blocks.
     summary = 8 * n_columns * max(limits.width, n_axes * limits.over_rows)
     # The basis is freed before the axes are signed, which copies them twice.
-    held = 8 * dimension * (limits.capacity + n_axes + 4 * limits.width) + block
+    held = 8 * dimension * (limits.capacity + n_axes + 4 * limits.width) + 2 * block
     needs = Needs(
-        task=SCRATCH_BYTES // 2 + 192 * n_columns + block * (1 if work.sparse else 3),
+        task=SCRATCH_BYTES // 2 + 192 * n_columns + block * (2 if work.sparse else 3),
         summary=summary,
         row=200 + 16 * max(limits.width, n_axes) * limits.over_rows,
         driver=max(held, 24 * n_columns * n_axes) + 40 * limits.capacity**2,
