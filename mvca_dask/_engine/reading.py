@@ -22,6 +22,8 @@ from mvca_dask._sources.retrying import retrying
 
 # The rest of a cache is left for what methods keep about the blocks.
 BLOCK_SHARE = 0.9
+# What Python takes for a block besides its values, which tells where blocks are tiny.
+BLOCK_OBJECTS = 2048
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class _Reading:
                 if rows is not None
                 and not any(np.may_share_memory(_values(rows), view) for view in views)
             )
-            cache.put((start, stop), block, nbytes, share=BLOCK_SHARE)
+            cache.put((start, stop), block, nbytes + BLOCK_OBJECTS, share=BLOCK_SHARE)
         return block
 
     def _stored(self, name: str, rows: slice) -> Rows:

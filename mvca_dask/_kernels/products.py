@@ -4,9 +4,11 @@ With so few vectors, repacking the tile takes longer than multiplying it. OpenBL
 for products of up to a million multiplications, and NumPy runs a whole stack of them in one call.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 from mvca_dask._core.block import Array
 
@@ -78,7 +80,14 @@ def whole_pieces(n_rows: int, n_columns: int) -> int:
 
 def _gram_step(n_columns: int) -> int:
     step = min(SMALL_PRODUCT // (STRIP * n_columns), 512)
-    return step if step > 2 * n_columns else 0
+    return step if step > 2 * n_columns and _skips_packing() else 0
+
+
+@cache
+def _skips_packing() -> bool:
+    """OpenBLAS does so only with AVX-512. Elsewhere strips take half as long again as one call."""
+    cores = {library.get("architecture") for library in threadpool_info()}
+    return bool(cores & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
 
 def _pieces(tile: Array, step: int) -> tuple[Array, int]:

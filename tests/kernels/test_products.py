@@ -1,5 +1,7 @@
 """Products taken in pieces, against the same products taken whole."""
 
+from unittest import mock
+
 import numpy as np
 import scipy.sparse as sp
 from hypothesis import given, settings
@@ -24,7 +26,8 @@ def test_pieces_add_up_to_the_whole(n_rows, n_columns, k, order):
     assert_allclose(products.Factors(vectors, tile.dtype).times(tile, out), vectors @ tile.T)
     assert_allclose(products.weighted_sums(out, tile), out @ tile)
     total = np.ones((n_columns, n_columns))
-    products.add_lower_gram(tile, total)
+    with mock.patch.object(products, "_skips_packing", return_value=True):
+        products.add_lower_gram(tile, total)
     assert_allclose(np.tril(total), np.tril(1 + tile.T @ tile))
 
 
