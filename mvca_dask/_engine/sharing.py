@@ -49,6 +49,8 @@ def run_jobs(jobs: Sequence[Job[T]]) -> list[T]:
 
 
 def _fit_together(jobs: list[Job[T]]) -> bool:
+    if len({job.dataset.selection.fills for job in jobs}) > 1:
+        return False  # PCA takes standardized rows sparse, and the others take them dense.
     try:
         make_plan(_shared_dataset(jobs), _shared_needs(jobs))
     except BudgetError:

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import skfuzzy
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
 
@@ -11,6 +10,7 @@ from tests.estimators.simulated import blobs
 
 def scikit_fuzzy(X, centres, m, n_steps):
     """Return its centres, memberships and partition coefficient, from the same centres."""
+    skfuzzy = pytest.importorskip("skfuzzy")
     start = skfuzzy.cmeans_predict(X.T, centres, m, 0, 1, seed=0)[0]
     # It counts one step fewer than `maxiter` in some releases, so take them one by one.
     for _ in range(n_steps):
@@ -20,6 +20,7 @@ def scikit_fuzzy(X, centres, m, n_steps):
     return centres, start.T, coefficient
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [1.1, 1.3, 2.0, 3.5])
 @pytest.mark.parametrize("n_steps", [1, 5])
 def test_from_one_start_it_takes_scikit_fuzzys_steps(m, n_steps):
@@ -37,6 +38,7 @@ def test_from_one_start_it_takes_scikit_fuzzys_steps(m, n_steps):
     assert model.n_iter_ == n_steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [1.05, 1.3, 2.0, 3.0])
 def test_large_float32_input_takes_the_same_steps(m):
     X = blobs(70_001, 64, 5, spread=2)[0].astype("float32") + 100

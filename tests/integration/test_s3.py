@@ -7,6 +7,7 @@ import uuid
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -160,3 +161,22 @@ def test_the_keys_open_weights_and_priors_too(bucket, options, store, tmp_path):
 def test_racing_processes_leave_the_whole_result_of_a_winner(bucket, s3, options):
     race("result", [f"{bucket}/{number}.zarr" for number in range(6)], storage_options=options)
     assert not [name for name in s3.find(bucket) if "/." in name]
+
+
+def test_shards_of_embeddings_are_labelled_beside_their_ids(bucket, s3, options, tmp_path):
+    X = np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32)
+    ids = [f"doc-{row}" for row in range(300)]
+    for number, rows in enumerate(np.split(np.arange(300), 3)):
+        with s3.open(f"{bucket}/tables/{number}.parquet", "wb") as file:
+            pd.DataFrame({"id": np.take(ids, rows), "embedding": list(X[rows])}).to_parquet(file)
+        with s3.open(f"{bucket}/arrays/{number}.npy", "wb") as file:
+            np.save(file, X[rows])
+    expected = md.KMeans(3, random_state=0).fit(X).labels_
+    for shards in ("arrays/*.npy", "tables"):
+        matrix = md.open_matrix(f"{bucket}/{shards}", storage_options=options)
+        model = md.KMeans(3, random_state=0).fit(matrix)
+        np.testing.assert_array_equal(model.predict(matrix), expected)
+    model.export(tmp_path / "labels.parquet", matrix)
+    table = pd.read_parquet(tmp_path / "labels.parquet").reset_index()
+    assert table["id"].tolist() == ids
+    assert table["labels"].tolist() == expected.tolist()

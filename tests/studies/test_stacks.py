@@ -166,3 +166,9 @@ def test_a_search_cuts_a_stored_matrix_into_folds(tmp_path):
     expected = search.fit(X).cv_results_["mean_test_score"]
     found = search.fit(md.open_matrix(tmp_path / "x.npy")).cv_results_["mean_test_score"]
     assert_allclose(found, expected)
+
+
+def test_methods_that_share_standardized_rows_each_get_them_right():
+    matrix = md.open_matrix(sp.csr_array(X)).standardize()
+    pca, kmeans = md.fit_many([md.PCA(2), md.KMeans(1)], matrix)
+    assert_allclose([pca.mean_, kmeans.cluster_centers_[0]], 0, atol=1e-12)
