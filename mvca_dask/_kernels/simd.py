@@ -233,5 +233,5 @@ prefetch: Callable[..., None] = intrinsic(_prefetch)
 #: ``if_less(left, right, then, otherwise)``, element by element.
 if_less: Callable[..., Any] = intrinsic(_if_less)
 sqrt: Callable[..., Any] = intrinsic(_sqrt)
-#: ``power(vector, number)``, for results of at most 1. It is 0 where either is subnormal.
+#: ``power(vector, number)``, for results that do not overflow. It is 0 where either is subnormal.
 power: Callable[..., Any] = intrinsic(_power)
