@@ -41,6 +41,7 @@ def test_a_subclass_that_would_answer_otherwise_once_loaded_is_refused(tmp_path,
 
 @pytest.mark.parametrize("estimator", [md.MVCA(2), md.FuzzyCMeans(2, m=1.2)], ids=repr)
 def test_a_result_goes_to_netcdf_as_the_manual_says(estimator, tmp_path, rng):
+    pytest.importorskip("xarray", "2026.4", "an older xarray cannot write NumPy's strings")
     coordinates = {"time": xr.date_range("2000", periods=4), "band": list("abc")}
     cube = xr.DataArray(rng.random((4, 5, 3)), coordinates, ("time", "x", "band"))
     matrix = md.open_matrix(cube, mask=rng.random((4, 5)) > 0.3)
