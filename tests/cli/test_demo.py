@@ -1,8 +1,11 @@
 from pathlib import Path
 
+import pytest
+
 import mvca_dask as md
 
 
+@pytest.mark.slow
 def test_the_demo_runs_five_methods_and_writes_a_report(run):
     result = run("demo -o tour")
     assert "Warning" not in result.stderr

@@ -32,6 +32,7 @@ def peak_of_pca(path):
         return peak(md.PCA(3), path)
 
 
+@pytest.mark.slow
 def test_pca_of_four_times_the_rows_takes_the_same(tmp_path):
     rows = np.random.default_rng(0).random((400_000, 32), "float32")
     stores = [store(tmp_path, rows[:n], (4000, 32)) for n in (100_000, None)]

@@ -39,6 +39,7 @@ def test_chunks_do_not_matter(estimator, chunks):
 
 
 @estimators
+@pytest.mark.slow
 def test_many_blocks_of_a_sharded_integer_store(estimator, tmp_path, scheduler, monkeypatch):
     monkeypatch.setattr("mvca_dask._engine.plan.SMALLEST_BLOCK", 1)
     path = simulated.store(tmp_path, X.astype("uint8"), (20, 8), shards=(60, 16))

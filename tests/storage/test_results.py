@@ -221,6 +221,7 @@ write_result(result, path, overwrite=True)
 @pytest.mark.parametrize(
     ("earlier", "changes"), [(False, 3), (False, 6), (True, 2), (True, 3), (True, 4), (True, 6)]
 )
+@pytest.mark.slow
 def test_a_kill_leaves_the_old_result_or_the_new(tmp_path, earlier, changes):
     out = tmp_path / "out"
     if earlier:

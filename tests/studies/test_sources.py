@@ -119,6 +119,7 @@ def test_a_scan_its_sidecar_and_its_blood_give_maps_and_curves(tmp_path):
     run("report m.zarr -o m.html")
 
 
+@pytest.mark.slow
 def test_twenty_starts_cost_the_passes_of_one_and_tell_stable_from_spurious(tmp_path, scheduler):
     X, _, H = mixtures(20_000, 20, 3)
     path = store(tmp_path, X, (5000, 20))
