@@ -131,9 +131,15 @@ class KMeans(ClusterEstimator):
         usual = super()._needs(k, n_columns)
         if usual.summary <= MANY_VALUES * 8:
             return usual
-        # A block's sums are no larger than its rows, and the threads share the packed centres.
+        # The threads share the packed centres.
         shared = 15 * usual.summary // 8
-        task, row = SCRATCH_BYTES + 56 * n_columns + 64 * k, usual.row + 8 * n_columns
+        task, row = SCRATCH_BYTES + 56 * n_columns + 64 * k, usual.row
+        # A block's sums have a dense row for each cluster that it meets. Charging wide rows for
+        # that would leave so few in a block that handling the sums took longer than the rows.
+        if k <= n_columns:
+            task += usual.summary
+        else:
+            row += 8 * n_columns
         return replace(usual, task=task, row=row, driver=shared, shared=shared, absorbs=True)
 
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:

@@ -10,6 +10,7 @@ from sklearn import cluster
 from sklearn.preprocessing import normalize
 
 import mvca_dask as md
+from mvca_dask._methods.cluster.kmeans import KMeansMethod
 from tests.estimators.simulated import blobs, counts, store
 from tests.estimators.test_allocations import MB, peak
 
@@ -68,3 +69,17 @@ def test_a_large_fuzziness_leaves_its_seeds():
         weights = (shares / shares.sum(axis=1, keepdims=True)) ** 20
         centres = weights.T @ X / weights.sum(axis=0)[:, None]
     assert_allclose(model.objective_, (weights * distances).sum(), rtol=0.01)
+
+
+def test_wide_sparse_rows_come_in_few_blocks(monkeypatch):
+    X = sp.random_array((20_000, 100_000), density=1e-4, format="csr", rng=0)
+    sizes, summarise = [], KMeansMethod.summarise
+
+    def counted(self, model, block, *rest):
+        sizes.append(len(block))
+        return summarise(self, model, block, *rest)
+
+    monkeypatch.setattr(KMeansMethod, "summarise", counted)
+    with dask.config.set({"mvca.memory": "300MB", "num_workers": 2}):
+        md.KMeans(16, init=X[:16].toarray(), tol=0, max_iter=1).fit(X)
+    assert max(sizes) >= 5000
