@@ -4,6 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
+from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums, panels
 from mvca_dask._kernels.tiles import dense, squared_lengths, with_values
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT, Objective
 
@@ -33,9 +34,9 @@ def nndsvd(rows: Rows, counts: Array, k: int, rng: np.random.Generator) -> Array
     """Boutsidis and Gallopoulos's start: the heavier signed half of each singular pair."""
     right = rng.standard_normal((rows.shape[1], min(k + 10, rows.shape[1])))
     for _ in range(5):
-        scores = rows @ right.astype(rows.dtype) * counts[:, None].astype(rows.dtype)
-        right = np.linalg.qr((rows.T @ (scores / (np.abs(scores).max() or 1))).astype(float))[0]
-    scores = rows @ right.astype(rows.dtype) * np.sqrt(counts)[:, None]
+        scores = _times(rows, right) * counts[:, None].astype(rows.dtype)
+        right = np.linalg.qr(_transpose_times(rows, scores / (np.abs(scores).max() or 1)))[0]
+    scores = _times(rows, right) * np.sqrt(counts)[:, None]
     turn = np.linalg.eigh(scores.T @ scores)[1][:, ::-1][:, :k]
     H = np.zeros((k, rows.shape[1]))
     for index, (u, v) in enumerate(zip((scores @ turn).T, (right @ turn).T, strict=True)):
@@ -44,6 +45,28 @@ def nndsvd(rows: Rows, counts: Array, k: int, rng: np.random.Generator) -> Array
         half = halves[int(np.argmax(sizes))][1]
         H[index] = np.sqrt(max(sizes)) * half / (np.linalg.norm(half) or 1)
     return H
+
+
+def _times(rows: Rows, columns: Array) -> Array:
+    """Return rows @ columns, in the rows' type. SciPy takes several times as long on wide rows."""
+    if not sp.issparse(rows):
+        return np.asarray(rows @ columns.astype(rows.dtype))
+    scores = np.empty((rows.shape[0], columns.shape[1]), rows.dtype)
+    for some in panels(columns.shape[1]):
+        scores[:, some] = SparseFactors(columns[:, some]).times(rows)
+    return scores
+
+
+def _transpose_times(rows: Rows, scores: Array) -> Array:
+    """Return rowsᵀ @ scores, in float64."""
+    if not sp.issparse(rows):
+        return np.asarray(rows.T @ scores, float)
+    total = np.empty((rows.shape[1], scores.shape[1]))
+    for some in panels(scores.shape[1]):
+        sums = SparseSums(*total[:, some].shape)
+        sums.add(rows, scores[:, some])
+        total[:, some] = sums.total
+    return total
 
 
 def pure_rows(
