@@ -12,12 +12,13 @@ class Plain:
         self.whole, self.step, self.n_read = Block(X, weights=weights), step, 0
 
     def __call__(self, wanted):
-        pieces = wanted.items
-        if pieces is None:
-            whole = self.whole if wanted.sample is None else wanted.sample
-            rows = wanted.rows or range(len(whole))
-            self.n_read += len(rows) * wanted.reads
-            starts = range(rows.start, rows.stop, self.step)
-            pieces = (whole.take(slice(at, min(at + self.step, rows.stop))) for at in starts)
-        summary = reduce(wanted.merge, map(wanted.summarise, pieces))
+        if wanted.items is not None:
+            return reduce(wanted.merge, map(wanted.summarise, wanted.items))
+        whole = self.whole if wanted.sample is None else wanted.sample
+        rows = wanted.rows or range(len(whole))
+        self.n_read += len(rows) * wanted.reads
+        accumulator = wanted.new_accumulator()
+        for start in range(rows.start, rows.stop, self.step):
+            accumulator.add(whole.take(slice(start, min(start + self.step, rows.stop))))
+        summary = accumulator.summary()
         return summary if wanted.finish is None else wanted.finish(summary)

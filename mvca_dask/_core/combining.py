@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic
 
 from mvca_dask._core.block import Block
-from mvca_dask._core.reduction import Needs, Reduction, Solver, T
+from mvca_dask._core.reduction import Accumulator, Needs, Reduction, Solver, T
 
 _numbers = itertools.count()
 
@@ -111,7 +111,7 @@ def together(solvers: Iterable[Solver[T]], n_rows: int) -> Solver[list[T]]:
             sharing, rows = _sharing_with(lead, wanted, n_rows)
             summaries = yield replace(
                 wanted[lead],
-                summarise=partial(_summarise_all, {s.name: wanted[s].summarise for s in sharing}),
+                accumulator=partial(_Several, {s.name: wanted[s].new_accumulator for s in sharing}),
                 merge=partial(_merge_all, [wanted[one].merge for one in sharing]),
                 absorb=partial(_merge_all, [wanted[s].absorb or wanted[s].merge for s in sharing]),
                 finish=None,
@@ -171,11 +171,18 @@ def _sharing_with(
     return [one for one, rows in left.items() if rows.start == start], range(start, stop)
 
 
-def _summarise_all(functions: dict[str, Callable[[Block], Any]], block: Block) -> list[Any]:
-    return [
-        summarise(replace(block, memo=block.memo and block.memo.scoped(name)))
-        for name, summarise in functions.items()
-    ]
+class _Several:
+    """The accumulators of the solvers that share a read, by the solvers' names."""
+
+    def __init__(self, makers: dict[str, Callable[[], Accumulator]]) -> None:
+        self._accumulators = {name: make() for name, make in makers.items()}
+
+    def add(self, block: Block) -> None:
+        for name, accumulator in self._accumulators.items():
+            accumulator.add(replace(block, memo=block.memo and block.memo.scoped(name)))
+
+    def summary(self) -> list[Any]:
+        return [accumulator.summary() for accumulator in self._accumulators.values()]
 
 
 def _merge_all(

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from mvca_dask._core.block import Block, State
@@ -20,7 +21,7 @@ class Needs:
     summary: int = 0
     #: For each row of a block at work: its results and temporaries.
     row: int = 0
-    #: Held by the driver: the model, a sample, a basis.
+    #: Held by the driver during a pass: the model, a sample, a basis.
     driver: int = 0
     #: What takes this memory, and how to take less, for the message that refuses a job.
     advice: str = ""
@@ -28,20 +29,50 @@ class Needs:
     sticky: bool = False
     #: Held once by each worker, however many tasks it runs. On threads it is part of `driver`.
     shared: int = 0
-    #: Whether a task holds just one summary, to which it adds in place.
-    absorbs: bool = False
+    #: Whether `task` includes the task's only summary, to which it adds each block in place.
+    accumulates: bool = False
+    #: The most that the driver holds between passes, when the memory of their tasks is free.
+    peak: int = 0
 
     def __add__(self, other: "Needs") -> "Needs":
-        """Return the needs of two solvers that share their reads, and take turns at a block."""
+        """Return the needs of two solvers that share their reads, and otherwise take turns."""
+        # An accumulator keeps its memory from block to block. Other scratch is used in turn.
+        kept = [one.task if one.accumulates else one.summary for one in (self, other)]
         return Needs(
-            max(self.task + other.summary, other.task + self.summary),
+            max(self.task + kept[1], other.task + kept[0]),
             self.summary + other.summary,
             max(self.row, other.row),
             self.driver + other.driver,
             self.advice,
             self.sticky or other.sticky,
             self.shared + other.shared,
+            self.accumulates and other.accumulates,
+            max(self.peak + other.driver, other.peak + self.driver),
         )
+
+
+class Accumulator(Protocol):
+    """One task's running summary. Adding a block costs nothing that grows with the model."""
+
+    def add(self, block: Block) -> None: ...
+
+    def summary(self) -> Any:
+        """Return the summary of all the blocks. It is called once, after at least one block."""
+
+
+class Merging:
+    """The accumulator that summarises each block apart, and merges it with those before."""
+
+    def __init__(self, summarise: Callable[[Block], Any], merge: Callable[[Any, Any], Any]) -> None:
+        self._summarise, self._merge = summarise, merge
+        self._so_far: list[Any] = []
+
+    def add(self, block: Block) -> None:
+        summary = self._summarise(block)
+        self._so_far = [self._merge(self._so_far[0], summary) if self._so_far else summary]
+
+    def summary(self) -> Any:
+        return self._so_far[0]
 
 
 @dataclass(frozen=True)
@@ -51,12 +82,14 @@ class Reduction:
     The functions must pickle and leave their arguments alone, since a task may run twice.
     """
 
-    summarise: Callable[[Block], Any]
+    summarise: Callable[[Any], Any] | None = None
     merge: Callable[[Any, Any], Any] = operator.add
     #: Applied to the last summary where it lies.
     finish: Callable[[Any], Any] | None = None
-    #: Like `merge`, but it may change its first argument. A task uses it on its own summaries.
+    #: Like `merge`, but it may change its first argument. It is used where no task runs twice.
     absorb: Callable[[Any, Any], Any] | None = None
+    #: In place of `summarise`, where a summary is too large to make one for every block.
+    accumulator: Callable[[], Accumulator] | None = None
     #: What the progress display says meanwhile.
     phase: str = "pass"
     objective: float | None = None
@@ -73,6 +106,14 @@ class Reduction:
     @property
     def reads(self) -> bool:
         return self.sample is None and self.items is None
+
+    @property
+    def new_accumulator(self) -> Callable[[], Accumulator]:
+        """What each task calls before its first block."""
+        if self.accumulator is not None:
+            return self.accumulator
+        assert self.summarise is not None
+        return partial(Merging, self.summarise, self.absorb or self.merge)
 
 
 Solver: TypeAlias = Generator[Reduction, Any, T]

@@ -102,6 +102,7 @@ class Source(ABC):
         return self
 
     def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> "Source":
+        """Return the source as one task reads it, in order. That may keep what it has decoded."""
         return self
 
 

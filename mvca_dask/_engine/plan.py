@@ -14,7 +14,11 @@ from mvca_dask._engine.executors import Capacity, current_executor
 
 MiB = 2**20
 LARGEST_BLOCK = 32 * MiB
+# A block of this size is still in the CPU's last cache when it has been decoded and checked.
+LARGEST_DECODED = 8 * MiB
 SMALLEST_BLOCK = MiB // 2
+# With blocks below this size, another thread would only queue for the GIL.
+TINY_BLOCK = MiB // 16
 # A read holds the encoded bytes, the decoded chunk and the block.
 READ_COPIES = 3
 LARGE_SUMMARY = 2 * MiB
@@ -58,25 +62,34 @@ def make_plan(
     row_cost = READ_COPIES * row + needs.row + output_row
 
     driver_budget = capacity.budget if capacity.local else memory_budget()
-    if needs.driver > driver_budget:
-        raise _refusal(needs.driver, driver_budget, needs.advice)
+    if (most_held := max(needs.driver, needs.peak)) > driver_budget:
+        raise _refusal(most_held, driver_budget, needs.advice)
     room = capacity.budget - (needs.driver if capacity.local else needs.shared)
-    copies = 8 if needs.summary <= LARGE_SUMMARY else 1 if needs.absorbs and capacity.local else 2
+    if needs.summary <= LARGE_SUMMARY:
+        copies = 8  # A thread has several batches, whose summaries wait to be merged.
+    else:
+        copies = 0 if needs.accumulates and capacity.local else 2
     fixed = needs.task + needs.summary * copies
     if fixed + row_cost > room:
         raise _refusal(capacity.budget - room + fixed + row_cost, capacity.budget, needs.advice)
 
-    # Half of the room is for the blocks at work, which leaves half for the cache.
-    slots = max(1, min(threads, int(room // (2 * (fixed + row_cost)))))
-    allowance = max(room / (2 * slots) - fixed, (room / slots - fixed) / 4)
-    even_share = max(n_rows * row / (4 * capacity.threads), SMALLEST_BLOCK, needs.summary)
+    chunk = max(part.source.chunk_bytes for part in dataset.parts.values())
+    # Sparse blocks are cut from decoded chunks, which a task keeps until it has passed them.
+    held: float = READ_COPIES * chunk * (source.sparse and not source.computed)
+    # Every core gets a task first. The blocks and the cache share what that leaves.
+    least_task = fixed + held + row_cost * max(TINY_BLOCK / row, 1)
+    slots = max(1, min(threads, int(room // least_task)))
+    allowance = (room / slots - fixed - held) / 2
+    # Blocks that each make a summary must be large beside it.
+    per_block = 0 if needs.accumulates else needs.summary
+    even_share = max(n_rows * row / (4 * capacity.threads), SMALLEST_BLOCK, per_block)
     if source.in_memory and capacity.local:
         even_share = max(n_rows * row / capacity.threads, SMALLEST_BLOCK)
-    wanted_bytes = min(even_share, max(LARGEST_BLOCK, 4 * needs.summary))
+    largest = LARGEST_DECODED if source.sparse and not source.in_memory else LARGEST_BLOCK
+    wanted_bytes = min(even_share, max(largest, 4 * per_block))
     block_rows = max(1, min(int(allowance / row_cost), int(-(-wanted_bytes // row)), n_rows))
 
     stage_columns = None
-    chunk = max(part.source.chunk_bytes for part in dataset.parts.values())
     cuts = source.cuts(block_rows)
     band = cuts.longest
     if source.computed:
@@ -87,7 +100,7 @@ def make_plan(
         elif held:
             held += band * output_row
     elif source.sparse:
-        held = READ_COPIES * chunk
+        pass
     elif band <= block_rows or fixed + band * row_cost <= room:
         block_rows = band
         held = 2 * chunk if chunk > block_rows * row else 0
@@ -107,8 +120,9 @@ def make_plan(
             "that. Store the matrix in smaller chunks."
         )
         raise _refusal(capacity.budget - room + task_bytes, capacity.budget, advice)
-    work_bytes = task_bytes * min(threads, room // task_bytes)
-    cache_bytes = int(CACHE_SHARE * (room - work_bytes))
+    work_bytes = task_bytes * min(slots, room // task_bytes)
+    spare = min(room - work_bytes, capacity.budget - needs.peak * capacity.local)
+    cache_bytes = int(CACHE_SHARE * spare)
     matrix_bytes = int(row * dataset.selection.shape[0])
     return Plan(
         cuts=cuts,

@@ -13,7 +13,7 @@ from dask.task_spec import Task, TaskRef
 from mvca_dask._core.block import Block
 from mvca_dask._core.combining import drive, once
 from mvca_dask._core.errors import ClusterError
-from mvca_dask._core.reduction import Needs, Reduction, Solver, T
+from mvca_dask._core.reduction import Accumulator, Needs, Reduction, Solver, T
 from mvca_dask._core.settings import memory_budget, temporary_directory
 from mvca_dask._engine.admission import admitted, reserved
 from mvca_dask._engine.batches import Batch, Loaded, deal, graph_of, span_bounds
@@ -36,8 +36,7 @@ class _Job:
 
     reader: Reader
     cache: CacheKey
-    summarise: Callable[[Block], Any]
-    absorb: Callable[[Any, Any], Any]
+    new_accumulator: Callable[[], Accumulator]
     columns: slice | None
     task_bytes: int
     work_bytes: int
@@ -45,15 +44,14 @@ class _Job:
 
 def summarise_batch(job: _Job, batch: Batch, *inputs: Any) -> Outcome:
     cache = open_cache(job.cache)
-    summaries: list[Any] = []
     with admitted(job.task_bytes, job.work_bytes):
-        # `map` lets go of a block before the next is read, which a loop variable would not.
-        for summary in map(job.summarise, job.reader.blocks(batch, inputs, cache, job.columns)):
+        accumulator = job.new_accumulator()
+        for block in job.reader.blocks(batch, inputs, cache, job.columns):
+            accumulator.add(block)
+            del block  # Before the next is read.
             if cache.cleared:
                 raise ClusterError("The fit has ended.")
-            summaries = [reduce(job.absorb, [*summaries, summary])]
-            del summary
-    return summaries[0], cache.readings.news()
+        return accumulator.summary(), cache.readings.news()
 
 
 def merge_summaries(
@@ -135,7 +133,7 @@ class Session(ExitStack):
     def solve(self, solver: Solver[T]) -> T:
         """Run a solver, once the other fits of this process have left it room."""
         here = self._executor.shares_process
-        nbytes = self._needs.driver + self._plan.work_bytes * here
+        nbytes = max(self._needs.driver + self._plan.work_bytes * here, self._needs.peak)
         with reserved(nbytes, self._plan.budget if here else memory_budget()):
             return drive(solver, self.run)
 
@@ -145,6 +143,7 @@ class Session(ExitStack):
             self.report(reduction.objective)
         if reduction.items is not None:
             self._progress.start(reduction.phase, None)
+            assert reduction.summarise is not None
             calls = [partial(reduction.summarise, item) for item in reduction.items]
             return reduce(reduction.merge, self._threads.call(calls))
         if self._sample is not None and self._sample[0] is not reduction.sample:
@@ -154,8 +153,8 @@ class Session(ExitStack):
             return session.run(replace(reduction, sample=None, objective=None))
         plan = self._plan
         job = _Job(
-            self._reader, self._cache, reduction.summarise, reduction.absorb or reduction.merge,
-            reduction.columns, plan.task_bytes, plan.work_bytes,
+            self._reader, self._cache, reduction.new_accumulator, reduction.columns,
+            plan.task_bytes, plan.work_bytes,
         )  # fmt: skip
         for _ in range(TRIES):
             try:
@@ -174,7 +173,7 @@ class Session(ExitStack):
         if self._sample is None:
             session = Session(
                 Dataset.of(sample),
-                replace(needs or self._needs, driver=0),
+                replace(needs or self._needs, driver=0, peak=0),
                 name=self._name,
                 executor=self._threads,
                 progress=self._progress,
@@ -197,11 +196,13 @@ class Session(ExitStack):
         advance = self._progress.start(reduction.phase, self._dataset.selection.shape[0])
         advance(reduction.rows.start if reduction.rows else 0)
         executor = self._executor
+        # A cluster may need a summary again, so only threads merge in place.
+        merge = (self._capacity.local and reduction.absorb) or reduction.merge
         if isinstance(executor, Threads) and not self._graph and len(batches) <= executor.count:
             # With a thread for each batch there is nothing to schedule, and a small fit makes
             # many passes that are shorter than a scheduler's start.
             calls = [partial(summarise_batch, job, batch, *inputs) for batch, inputs in batches]
-            return merge_summaries(job.absorb, reduction.finish, *executor.call(calls))
+            return merge_summaries(merge, reduction.finish, *executor.call(calls))
         # Dask's dashboard groups tasks by the words before the token.
         words = (word for word in reduction.phase.split() if word.isalpha())
         label, token = "-".join([self._name, *words]).lower(), uuid.uuid4().hex
@@ -220,7 +221,7 @@ class Session(ExitStack):
             level = [(f"{label}-merge-{token}", len(graph) + i) for i in range(len(groups))]
             last = reduction.finish if len(groups) == 1 else None
             for key, group in zip(level, groups, strict=True):
-                graph[key] = Task(key, merge_summaries, reduction.merge, last, *map(TaskRef, group))
+                graph[key] = Task(key, merge_summaries, merge, last, *map(TaskRef, group))
             if len(level) == 1:
                 outcome: Outcome = executor.run(graph, level[0], rows, advance)
                 return outcome
@@ -261,7 +262,12 @@ class Session(ExitStack):
         if self._dataset.selection.in_memory:
             return threads * min(max(n_spans // (8 * threads), 1), 8)
         # Enough to balance the load and move the progress bar, whatever the number of rows.
-        return threads * min(max(n_spans // (2 * threads), 2), 8)
+        per_thread = min(max(n_spans // (2 * threads), 2), 8)
+        if (source := self._dataset.selection.source).sparse and source.chunk_bytes:
+            # Sparse rows straddle chunks, so two tasks decode the chunk where their batches meet.
+            n_chunks = self._plan.matrix_bytes // source.chunk_bytes
+            per_thread = min(per_thread, max(n_chunks // (32 * threads), 1))
+        return threads * per_thread
 
     def _hold_chunks(self) -> None:
         """Have Dask keep as many computed chunks as fit the cache."""

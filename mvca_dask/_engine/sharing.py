@@ -9,7 +9,7 @@ from typing import Any, Generic
 from mvca_dask._core.block import Block
 from mvca_dask._core.combining import amended, together
 from mvca_dask._core.errors import BudgetError
-from mvca_dask._core.reduction import Needs, Reduction, Solver, T
+from mvca_dask._core.reduction import Accumulator, Needs, Reduction, Solver, T
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Session
@@ -91,10 +91,17 @@ def _shared_dataset(jobs: list[Job[T]]) -> Dataset:
 def _adapted(adapt: Callable[[Block], Block], reduction: Reduction) -> Reduction:
     if not reduction.reads:
         return reduction
-    return replace(reduction, summarise=partial(_summarise_adapted, adapt, reduction.summarise))
+    return replace(reduction, accumulator=partial(_Adapting, adapt, reduction.new_accumulator))
 
 
-def _summarise_adapted(
-    adapt: Callable[[Block], Block], summarise: Callable[[Block], Any], block: Block
-) -> Any:
-    return summarise(adapt(block))
+class _Adapting:
+    """Gives an accumulator its method's own view of each block."""
+
+    def __init__(self, adapt: Callable[[Block], Block], make: Callable[[], Accumulator]) -> None:
+        self._adapt, self._accumulator = adapt, make()
+
+    def add(self, block: Block) -> None:
+        self._accumulator.add(self._adapt(block))
+
+    def summary(self) -> Any:
+        return self._accumulator.summary()

@@ -140,7 +140,8 @@ class KMeans(ClusterEstimator):
             task += usual.summary
         else:
             row += 8 * n_columns
-        return replace(usual, task=task, row=row, driver=shared, shared=shared, absorbs=True)
+        task += usual.summary
+        return replace(usual, task=task, row=row, driver=shared, shared=shared, accumulates=True)
 
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
         dataset = super()._dataset(matrix, sample_weight)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -50,6 +50,15 @@ class Totals:
         )
 
 
+class Summing(Protocol):
+    """One task's running totals under a model."""
+
+    def add(self, block: Block, costs: Array | None) -> None:
+        """Add a block. If `costs` is given, fill it with each row's own."""
+
+    def totals(self) -> Totals: ...
+
+
 class Method(ABC):
     """A method holds its options and is sent to the workers. A model is a dict of arrays."""
 
@@ -75,6 +84,10 @@ class Method(ABC):
         """Return the next model."""
 
     # The rest is optional. A solver among them may make passes of its own.
+
+    def summing(self, model: State) -> Summing:
+        """Return empty totals for a task. A method with a large model adds to them in place."""
+        return _BlockByBlock(partial(self.summarise, model))
 
     def find_starts(
         self, sample: Sample, rng: np.random.Generator, schedule: Schedule
@@ -113,8 +126,8 @@ class Method(ABC):
 
     def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
         """Make one pass."""
-        summarise = partial(summarise_block, self, model, n_misfits)
-        totals: Totals = yield Reduction(summarise, absorb=Totals.absorb, phase=phase)
+        scoring = partial(_Scoring, self, model, n_misfits)
+        totals: Totals = yield Reduction(accumulator=scoring, absorb=Totals.absorb, phase=phase)
         if totals.weight == 0:
             raise no_weight()
         return totals
@@ -125,13 +138,34 @@ class Method(ABC):
         return misfits
 
 
-def summarise_block(method: Method, model: State, n_misfits: int, block: Block) -> Totals:
-    costs = np.empty(len(block)) if n_misfits else None
-    totals = method.summarise(model, block, costs)
-    if costs is not None and block.weights is not None:
-        costs[block.weights == 0] = 0
-    return replace(
-        totals,
-        weight=len(block) if block.weights is None else float(block.weights.sum()),
-        misfits=None if costs is None else Misfits.among(block, costs, n_misfits),
-    )
+class _BlockByBlock:
+    def __init__(self, summarise: Callable[[Block, Array | None], Totals]) -> None:
+        self._summarise, self._totals = summarise, Totals(0.0, {})
+
+    def add(self, block: Block, costs: Array | None) -> None:
+        self._totals = self._totals.absorb(self._summarise(block, costs))
+
+    def totals(self) -> Totals:
+        return self._totals
+
+
+class _Scoring:
+    """A task's totals under a model, with its rows' weight and those that are fitted worst."""
+
+    def __init__(self, method: Method, model: State, n_misfits: int) -> None:
+        self._summing, self._n_misfits = method.summing(model), n_misfits
+        self._weight = 0.0
+        self._misfits: Misfits | None = None
+
+    def add(self, block: Block) -> None:
+        costs = np.empty(len(block)) if self._n_misfits else None
+        self._summing.add(block, costs)
+        self._weight += len(block) if block.weights is None else float(block.weights.sum())
+        if costs is not None:
+            if block.weights is not None:
+                costs[block.weights == 0] = 0
+            worst = Misfits.among(block, costs, self._n_misfits)
+            self._misfits = worst if self._misfits is None else self._misfits + worst
+
+    def summary(self) -> Totals:
+        return replace(self._summing.totals(), weight=self._weight, misfits=self._misfits)

@@ -54,7 +54,9 @@ class SpilledSample(closing["SpilledSample"]):
 
         def moved(wanted: Reduction) -> Reduction:
             def summarise(offset: int) -> object:
-                return wanted.summarise(self._piece(offset))
+                accumulator = wanted.new_accumulator()
+                accumulator.add(self._piece(offset))
+                return accumulator.summary()
 
             if not wanted.reads:
                 return wanted

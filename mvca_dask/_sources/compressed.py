@@ -1,6 +1,7 @@
 """Sparse matrices: the canonical form of their rows, and CSR that is stored as three arrays."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.source import EVERY, Source
-from mvca_dask._sources.stored import Stored, bounds_of
+from mvca_dask._sources.stored import Sequential, Stored, bounds_of
 
 # Entries read at once where only some columns are wanted, or where a matrix is streamed.
 _STRIP_ENTRIES = 2**17
@@ -68,6 +69,11 @@ class CsrSource(Source):
             return whole if start < stop else whole[:, columns]
         strips = [strip[:, columns] for strip in self.strips(start, stop)]
         return canonical(sp.vstack(strips, format="csr"))
+
+    def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
+        own = copy.copy(self)
+        own.data, own.indices, own.indptr = map(Sequential.of, (own.data, own.indices, own.indptr))
+        return own
 
     def strips(self, start: int, stop: int) -> Iterator[Rows]:
         """Yield a range of rows in consecutive pieces of few entries."""

@@ -1,13 +1,14 @@
 """A dense stored array of any number of axes, seen as rows and columns."""
 
+import copy
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.source import EVERY, Source
-from mvca_dask._sources.stored import Box, Stored, bounds_of, box_shape, boxes_of_range
+from mvca_dask._sources.stored import Box, Sequential, Stored, bounds_of, box_shape, boxes_of_range
 
 
 class FlatSource(Source):
@@ -44,6 +45,12 @@ class FlatSource(Source):
                 part = result[row_range, column_range]
                 part[...] = self._read_box(row_box + column_box).reshape(part.shape)
         return result
+
+    def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
+        # Weights and other sides are read in the blocks of their matrix, whatever their own chunks.
+        own = copy.copy(self)
+        own.array = Sequential.of(self.array) if self.order[0] == 0 else self.array
+        return own
 
     def _read_box(self, box: Box) -> Array:
         stored_box = tuple(box[self.order.index(axis)] for axis in range(len(box)))

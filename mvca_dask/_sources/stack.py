@@ -46,7 +46,8 @@ class Stack(Source):
         self._carried = any(source.in_memory or source.computed for source in sources)
         self.chunk_bytes = max(max(s.chunk_bytes, s.loaded_bytes) for s in sources)
         self.grid = (1, n_columns if maps else max(source.grid[1] for source in sources))
-        self._attached: dict[int, Part] = {}
+        #: In a task's own copy, the parts whose rows it was given.
+        self._attached: dict[int, Part] | None = None
         self._loaded: tuple[int, Part] | None = None
 
     @property
@@ -94,7 +95,7 @@ class Stack(Source):
     def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
         """Return a copy for one task, which keeps one file loaded at a time."""
         other, rest = copy.copy(self), iter(inputs[1:])
-        other._attached = {}
+        other._attached, other._loaded = {}, None
         pieces = _pieces(self._edges, start, stop)
         for (index, a, b), count in zip(pieces, inputs[0] if inputs else (), strict=False):
             part = self._parts[index]
@@ -103,10 +104,14 @@ class Stack(Source):
         return other
 
     def _read(self, index: int, rows: slice, columns: slice) -> Rows:
-        part = self._attached.get(index, self._parts[index])
-        if part.source.loaded_bytes and rows.start < rows.stop:
+        part, in_task = self._parts[index], self._attached is not None
+        if self._attached and index in self._attached:
+            part = self._attached[index]
+        elif (in_task or part.source.loaded_bytes) and rows.start < rows.stop:
             if (loaded := self._loaded) is None or loaded[0] != index:
-                loaded = self._loaded = index, _unloaded(part)
+                source = _unloaded(part).source
+                source = source.attached(rows.start, source.shape[0], ()) if in_task else source
+                loaded = self._loaded = index, replace(part, source=source)
             part = loaded[1]
         if part.columns is None:
             values = part.source.read(rows, columns)

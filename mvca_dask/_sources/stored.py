@@ -55,6 +55,50 @@ class Unreadable(Stored):
         raise InputError(f"Cannot read {self.name}: {self.reason}.")
 
 
+class Sequential(Stored):
+    """An array that one task reads from top to bottom, in pieces that need not end with a chunk.
+
+    It keeps the chunk in which a piece ends, so that the next piece does not decode it again.
+    """
+
+    def __init__(self, array: Stored) -> None:
+        self._array = array
+        self.shape, self.dtype, self.chunks = array.shape, array.dtype, array.chunks
+        #: The box that is kept, and its values.
+        self._kept: tuple[Box, Array] | None = None
+
+    @classmethod
+    def of(cls, array: Stored) -> Stored:
+        """Wrap an array if a chunk spans all its other axes. Otherwise it would keep many."""
+        chunks = array.chunks
+        if not chunks or any(n < size for n, size in zip(chunks[1:], array.shape[1:], strict=True)):
+            return array
+        return cls(array)
+
+    def read(self, box: Box) -> Array:
+        assert self.chunks is not None
+        start, stop, step, others = box[0].start, box[0].stop, self.chunks[0], box[1:]
+        pieces = []
+        if self._kept is not None and start < stop:
+            (rows, *columns), values = self._kept
+            if tuple(columns) == others and rows.start <= start < rows.stop:
+                pieces.append(values[start - rows.start : stop - rows.start].copy())
+                start = min(stop, rows.stop)
+            del values
+        if pieces and start == stop:
+            return pieces[0]
+        self._kept = None
+        last_chunk = stop if stop == self.shape[0] or start == stop else stop - stop % step
+        if start < last_chunk or start == stop:
+            pieces.append(self._array.read((slice(start, last_chunk), *others)))
+        if last_chunk < stop:
+            kept = (slice(last_chunk, min(last_chunk + step, self.shape[0])), *others)
+            self._kept = kept, self._array.read(kept)
+            pieces.append(self._kept[1][max(start - last_chunk, 0) : stop - last_chunk])
+        # A view would keep the whole chunk alive, in a cache that counts only the view.
+        return pieces[0] if len(pieces) == 1 and self._kept is None else np.concatenate(pieces)
+
+
 def whole_box(shape: tuple[int, ...]) -> Box:
     return tuple(slice(0, size) for size in shape)
 

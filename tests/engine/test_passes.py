@@ -16,6 +16,10 @@ from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Session
 from mvca_dask._solvers.resuming import add_digests, digest_block
 from mvca_dask._sources.arrays import DaskSource, MemorySource
+from mvca_dask._sources.compressed import CsrSource
+from mvca_dask._sources.flat import FlatSource
+from mvca_dask._sources.stack import Part, Stack
+from mvca_dask._sources.stored import Stored
 
 X = np.random.default_rng(0).random((6000, 40))
 
@@ -89,6 +93,61 @@ def test_a_chunk_is_decoded_once_a_pass(grid, tmp_path):
         assert (source.decoded == 1).all()
         np.testing.assert_allclose(total(p, columns=slice(4, 9)), X.T[4:9] @ np.arange(len(X)))
     assert not os.listdir(tmp_path)
+
+
+class CountingVector(Stored):
+    def __init__(self, values, chunk):
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
+        self.chunks, self.decoded = (chunk,), np.zeros(-(-len(values) // chunk), int)
+
+    def read(self, box):
+        if box[0].start < box[0].stop:
+            self.decoded[box[0].start // self.chunks[0] : -(-box[0].stop // self.chunks[0])] += 1
+        return self.values[box].copy()
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("chunk", [97, 4096, 30_000])
+def test_chunks_that_blocks_straddle_are_decoded_once_a_task(chunk, stacked):
+    rows, weights = sp.csr_array(X * (X > 0.3)), np.linspace(1, 2, len(X))
+    vectors = [CountingVector(v, chunk) for v in (rows.data, rows.indices, rows.indptr, weights)]
+    source = CsrSource(*vectors[:3], rows.shape, "X")
+    source = Stack([Part(source)], X.shape[1]) if stacked else source
+    dataset = Dataset(Selection(source), Selection(FlatSource(vectors[3], [0], [])))
+    with (
+        dask.config.set({"mvca.memory": "2MB", "num_workers": 1}),
+        Session(dataset, Needs(), rereads=False) as passes,
+    ):
+        for vector in vectors:
+            vector.decoded[:] = 0
+        np.testing.assert_allclose(total(passes), rows.T @ (weights * np.arange(len(X))))
+        n_blocks = passes.run(Reduction(lambda _: 1))
+    n_tasks = 1 if chunk > 97 else 3
+    assert n_blocks > n_tasks
+    for vector in vectors:
+        assert vector.decoded.sum() <= 2 * (len(vector.decoded) + n_tasks - 1)
+
+
+@pytest.mark.parametrize("memory", ["130MB", "1GB"])
+def test_large_summaries_leave_no_core_idle_and_cost_a_block_nothing(memory):
+    made = []
+
+    class Counting:
+        def __init__(self):
+            made.append(self)
+            self.n_rows = 0
+
+        def add(self, block):
+            self.n_rows += len(block)
+
+        def summary(self):
+            return self.n_rows
+
+    needs = Needs(task=50 * 10**6, summary=40 * 10**6, accumulates=True)
+    with dask.config.set({"mvca.memory": memory, "num_workers": 2}):
+        with Session(Dataset(Selection(CountingSource(X, (100, 40)))), needs) as passes:
+            assert passes.run(Reduction(accumulator=Counting)) == len(X)
+    assert len(made) == 2
 
 
 @pytest.mark.parametrize(("memory", "rereads"), [("100MB", (0, 0)), ("2MB", (1, 59))])
