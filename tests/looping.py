@@ -15,6 +15,8 @@ class Plain:
         if wanted.items is not None:
             return reduce(wanted.merge, map(wanted.summarise, wanted.items))
         whole = self.whole if wanted.sample is None else wanted.sample
+        if not isinstance(whole, Block):
+            whole = Block(whole.rows.read(slice(0, whole.rows.shape[0])), weights=whole.weights)
         rows = wanted.rows or range(len(whole))
         self.n_read += len(rows) * wanted.reads
         accumulator = wanted.new_accumulator()

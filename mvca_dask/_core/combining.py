@@ -10,6 +10,7 @@ from typing import Any, Generic
 
 from mvca_dask._core.block import Block
 from mvca_dask._core.reduction import Accumulator, Needs, Reduction, Solver, T
+from mvca_dask._core.source import StoredRows
 
 _numbers = itertools.count()
 
@@ -47,7 +48,7 @@ def amended(solver: Solver[T], amend: Callable[[Reduction], Reduction]) -> Solve
     return running.result
 
 
-def on(sample: Block, solver: Solver[T], needs: Needs | None = None) -> Solver[T]:
+def on(sample: Block | StoredRows, solver: Solver[T], needs: Needs | None = None) -> Solver[T]:
     """Run a solver over rows that the driver holds. Its passes then read nothing."""
 
     def moved(reduction: Reduction) -> Reduction:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from mvca_dask._core.block import Block, State
+from mvca_dask._core.source import StoredRows
 
 T = TypeVar("T")
 
@@ -31,13 +32,14 @@ class Needs:
     shared: int = 0
     #: Whether `task` includes the task's only summary, to which it adds each block in place.
     accumulates: bool = False
-    #: The most that the driver holds between passes, when the memory of their tasks is free.
+    #: The most that the driver holds between passes, if that is more.
     peak: int = 0
 
     def __add__(self, other: "Needs") -> "Needs":
         """Return the needs of two solvers that share their reads, and otherwise take turns."""
-        # An accumulator keeps its memory from block to block. Other scratch is used in turn.
-        kept = [one.task if one.accumulates else one.summary for one in (self, other)]
+        # From block to block an accumulator keeps its sums, and at most three arrays of their size.
+        # The rest of a task's memory is used in turn.
+        kept = [min(x.task, 4 * x.summary) if x.accumulates else x.summary for x in (self, other)]
         return Needs(
             max(self.task + kept[1], other.task + kept[0]),
             self.summary + other.summary,
@@ -98,7 +100,7 @@ class Reduction:
     columns: slice | None = None
     #: Rows that the driver holds, to go over instead of the matrix, and what that takes if it
     #: is not what the fit was planned for.
-    sample: Block | None = None
+    sample: Block | StoredRows | None = None
     needs: Needs | None = None
     #: Anything else that the driver holds, for `summarise` to take in place of blocks.
     items: Sequence[Any] | None = None
@@ -144,6 +146,7 @@ class Context:
     weighted: bool = False
     checkpoint: Checkpoint | None = None
     #: Gives the starts of ranges that hold as much as so many average rows, and suit the source.
+    #: None where tasks share the driver's process, so that no rows have to be sent back.
     cuts: Callable[[int], Sequence[int]] | None = None
     #: The folder for scratch files, if not the system's.
     scratch: str | None = None

@@ -1,7 +1,7 @@
 """What the readers give and the engine takes: a 2-D array that can be read by rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from mvca_dask._core.block import EVERY, Array, Rows
 
-__all__ = ["EVERY", "Cuts", "Selection", "Source"]
+__all__ = ["EVERY", "Cuts", "Selection", "Source", "StoredRows"]
 
 INDEX_BYTES = 4
 OFFSETS_AT_ONCE = 2**18
@@ -104,6 +104,15 @@ class Source(ABC):
     def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> "Source":
         """Return the source as one task reads it, in order. That may keep what it has decoded."""
         return self
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Checked rows with their weights and sides, as in a block, but read as they are needed."""
+
+    rows: Source
+    weights: Array | None
+    sides: Mapping[str, Source]
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class CacheKey:
     #: The bytes that all the caches of a process may hold together, and its whole budget.
     capacity: int
     budget: int
-    #: Whether rows may be read more than once, and whether their blocks are kept meanwhile.
+    #: Whether rows could change before they are read again, and whether blocks are kept meanwhile.
     rereads: bool
     keeps_blocks: bool
     #: The client whose fit this is. None on threads, where no process can be lost.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from mvca_dask._core.block import Block
-from mvca_dask._core.source import Selection
+from mvca_dask._core.block import Block, Rows
+from mvca_dask._core.source import Selection, Source, StoredRows
 from mvca_dask._engine.checks import Rule
 from mvca_dask._sources.arrays import MemorySource
 
@@ -31,12 +31,14 @@ class Dataset:
     ordered: bool = True
 
     @classmethod
-    def of(cls, sample: Block) -> "Dataset":
-        weights = sample.weights
+    def of(cls, sample: Block | StoredRows) -> "Dataset":
+        def selection(rows: Rows) -> Selection:
+            return Selection(rows if isinstance(rows, Source) else MemorySource(rows))
+
         return cls(
-            Selection(MemorySource(sample.rows)),
-            None if weights is None else Selection(MemorySource(weights[:, None])),
-            {name: Selection(MemorySource(rows)) for name, rows in sample.sides.items()},
+            selection(sample.rows),
+            None if sample.weights is None else selection(sample.weights[:, None]),
+            {name: selection(rows) for name, rows in sample.sides.items()},
         )
 
     @property

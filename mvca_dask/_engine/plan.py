@@ -121,8 +121,9 @@ def make_plan(
         )
         raise _refusal(capacity.budget - room + task_bytes, capacity.budget, advice)
     work_bytes = task_bytes * min(slots, room // task_bytes)
-    spare = min(room - work_bytes, capacity.budget - needs.peak * capacity.local)
-    cache_bytes = int(CACHE_SHARE * spare)
+    # Work on a sample takes the tasks' memory while the driver holds its most.
+    spare = min(room, capacity.budget - needs.peak * capacity.local) - work_bytes
+    cache_bytes = int(CACHE_SHARE * max(spare, 0))
     matrix_bytes = int(row * dataset.selection.shape[0])
     return Plan(
         cuts=cuts,

@@ -10,11 +10,12 @@ from typing import Any, Self
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
-from mvca_dask._core.block import Block
+from mvca_dask._core.block import Block, size_of
 from mvca_dask._core.combining import drive, once
 from mvca_dask._core.errors import ClusterError
 from mvca_dask._core.reduction import Accumulator, Needs, Reduction, Solver, T
 from mvca_dask._core.settings import memory_budget, temporary_directory
+from mvca_dask._core.source import StoredRows
 from mvca_dask._engine.admission import admitted, reserved
 from mvca_dask._engine.batches import Batch, Loaded, deal, graph_of, span_bounds
 from mvca_dask._engine.cache import CacheKey, new_token, open_cache
@@ -94,7 +95,7 @@ class Session(ExitStack):
         self._rereads = rereads
         self._dealt: dict[range | None, list[Loaded]] = {}
         self._checksums: dict[Place, int] = {}
-        self._sample: tuple[Block, Session] | None = None
+        self._sample: tuple[Block | StoredRows, Session] | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
@@ -116,7 +117,8 @@ class Session(ExitStack):
                 # Chunks that Dask computes are kept by Dask.
                 plan.cache_bytes // 10 if self._graph else plan.cache_bytes,
                 plan.budget,
-                self._rereads,
+                # A sample cannot change, so it needs no checksums.
+                self._rereads and not self._is_sample,
                 self._rereads and not self._graph,
                 self._executor.client_id,
                 scratch,
@@ -169,11 +171,16 @@ class Session(ExitStack):
     def report(self, objective: float) -> None:
         self._progress.objective = objective
 
-    def _session_of(self, sample: Block, needs: Needs | None) -> "Session":
+    def _session_of(self, sample: Block | StoredRows, needs: Needs | None) -> "Session":
         if self._sample is None:
+            # The sample's tasks get what the driver leaves, but never too little for one.
+            needs = needs or self._needs
+            held = self._needs.driver + (size_of(sample.rows) if isinstance(sample, Block) else 0)
+            most = memory_budget() - 2 * (needs.task + 8 * min(needs.summary, LARGE_SUMMARY))
+            most = min(max(most, self._needs.driver), 3 * memory_budget() // 4)
             session = Session(
                 Dataset.of(sample),
-                replace(needs or self._needs, driver=0, peak=0),
+                replace(needs, driver=min(held, most), peak=0),
                 name=self._name,
                 executor=self._threads,
                 progress=self._progress,

@@ -75,6 +75,10 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
         """Return how many rows the sample should hold, if SAMPLE_SIZE is too few."""
         return 64 * method.n_clusters
 
+    def _rows_to_refine(self, method: CentreMethod, dataset: Dataset) -> int:
+        """Return the rows of a larger sample, on disk, that is worth iterating on."""
+        return 0
+
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
         return weighted(matrix, sample_weight)
 
@@ -100,9 +104,10 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
             method = replace(method, default_tols=tols._replace(whole=tols.passes))
         if self.sample_size is None:
             sample_size = max(SAMPLE_SIZE, self._rows_wanted(method, dataset))
+            n_larger = self._rows_to_refine(method, dataset)
         else:
-            sample_size = parameters.count("sample_size", self.sample_size)
-        schedule = self._schedule(dataset, k, sample_size, repairs=method.repairs)
+            sample_size, n_larger = parameters.count("sample_size", self.sample_size), 0
+        schedule = self._schedule(dataset, k, sample_size, repairs=False, n_larger=n_larger)
         return Setup(matrix, dataset, method, schedule, self._needs(k, n_columns), start)
 
     def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:

@@ -13,6 +13,7 @@ from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.reduction import Context, Needs, Solver
 from mvca_dask._core.settings import memory_budget, temporary_directory
 from mvca_dask._engine.dataset import Dataset
+from mvca_dask._engine.executors import Threads, current_executor
 from mvca_dask._engine.remembering import Remembered, RowResults
 from mvca_dask._engine.sharing import Job, run_job
 from mvca_dask._estimators import parameters
@@ -23,13 +24,16 @@ from mvca_dask._solvers import fitting
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.method import Method, Totals
 from mvca_dask._solvers.schedule import Schedule
-from mvca_dask._solvers.spilled import PIECE_BYTES
 from mvca_dask._solvers.updating import Updating, recalled
 
 __all__ = ["IterativeEstimator", "RowResults", "Setup", "Updatable", "finished", "setup_of"]
 
-# A sample on disk is worth having if it is this many times the one in memory.
+# A larger sample is worth having if it is this many times the one in memory.
 LEAST_SPILL = 2
+#: The most that a sample takes on disk, unless its size was asked for.
+LARGEST_SPILL = 2**31
+# A row on disk keeps its index and its weight in memory.
+SPILLED_ROW_BYTES = 16
 SPARSE_SAMPLE_BYTES = 2**25
 
 
@@ -48,10 +52,12 @@ class Setup:
 
     @property
     def context(self) -> Context:
+        selection = self.dataset.selection
+        local = isinstance(current_executor(selection.in_memory), Threads)
         return Context(
             self.matrix.shape,
             self.dataset.weights is not None,
-            cuts=self.dataset.selection.starts,
+            cuts=None if local else selection.starts,
             scratch=temporary_directory(),
         )
 
@@ -62,12 +68,14 @@ class Setup:
 
     @property
     def total_needs(self) -> Needs:
-        needs, others = self.needs, self.schedule.starts_at_once - 1
-        if self.method.repairs:
-            driver = needs.driver + self.sample_bytes
-        else:
-            driver = max(needs.driver, self.sample_bytes)
-        return replace(needs, driver=driver + others * _start_bytes(self))
+        """The method's needs with those of its sample, which passes see only if it has no file."""
+        needs, schedule = self.needs, self.schedule
+        held = self.sample_bytes + (schedule.starts_at_once - 1) * _start_bytes(self)
+        if not schedule.n_spilled:
+            return replace(needs, driver=needs.driver + held)
+        places = SPILLED_ROW_BYTES * schedule.n_spilled
+        peak = max(needs.peak, needs.driver + held) + places
+        return replace(needs, driver=needs.driver + places, peak=peak)
 
 
 class IterativeEstimator(Estimator):
@@ -114,25 +122,40 @@ class IterativeEstimator(Estimator):
         return Job(type(self).__name__, setup.dataset, setup.total_needs, solver())
 
     def _schedule(
-        self, dataset: Dataset, k: int, sample_size: int, *, repairs: bool = True, extra: float = 0
+        self,
+        dataset: Dataset,
+        k: int,
+        sample_size: int,
+        *,
+        repairs: bool = True,
+        extra: float = 0,
+        n_larger: int = 0,
     ) -> Schedule:
-        """Check the common parameters. The sample may take a quarter of the driver's budget.
+        """Check the common parameters, and size the samples as they would be in any budget.
 
-        `extra` is the bytes that the method holds for each row of the sample.
+        The start is found on `sample_size` rows, and refined on `n_larger` if the matrix has four
+        times as many. `extra` is the bytes that the method holds for each row of the sample.
         """
         # The sample, the parts that it is joined from or a scaled copy, and one for repairs.
         row_bytes = (2 + repairs) * dataset.row_bytes + 128 + extra
-        affordable = memory_budget() / 4 // row_bytes
+        n_rows, most_spilled = dataset.selection.shape[0], int(LARGEST_SPILL // dataset.row_bytes)
+        if getattr(self, "sample_size", None) is None:
+            sample_size = min(sample_size, most_spilled)
+        n_larger = min(
+            n_larger, n_rows // 4, most_spilled, memory_budget() // 16 // SPILLED_ROW_BYTES
+        )
         most, tol = getattr(self, "max_passes", None), getattr(self, "tol", None)
+        fewest = (4 if repairs else 2) * k
         # Resuming takes one pass to know the data and one to go on from the saved model.
         least = 1 if self.checkpoint is None else 2
         return Schedule(
             parameters.count("n_init", getattr(self, "n_init", 1)),
             None if tol is None else parameters.number("tol", tol),
             parameters.count("max_iter", getattr(self, "max_iter", 1)),
-            int(max(min(sample_size, affordable), (4 if repairs else 2) * k)),
+            max(sample_size, fewest),
             max_passes=None if most is None else parameters.count("max_passes", most, least),
-            n_wanted=sample_size,
+            n_spilled=n_larger if n_larger >= LEAST_SPILL * sample_size else 0,
+            fewest_rows=fewest,
             row_bytes=row_bytes,
         )
 
@@ -173,16 +196,35 @@ class Updatable(IterativeEstimator):
 
 
 def setup_of(model: IterativeEstimator, matrix: Matrix, **fit_params: Any) -> Setup:
-    """Plan a fit, with as many starts at once and as large a sample as the budget allows."""
+    """Plan a fit, and decide where its sample is kept and how many starts run at once."""
     setup = model._setup(matrix, **fit_params)
+    setup = replace(setup, schedule=_within_budget(setup))
+    at_once = 1 + min(setup.schedule.n_init - 1, memory_budget() // 8 // _start_bytes(setup))
+    return replace(setup, schedule=replace(setup.schedule, starts_at_once=at_once))
+
+
+def _within_budget(setup: Setup) -> Schedule:
+    """Move the sample to disk unless it is small beside the budget, and hold what fits of it."""
+    schedule, needs, budget = setup.schedule, setup.needs, memory_budget()
+    n_rows = setup.matrix.shape[0]
+    wanted, spare = min(schedule.sample_size, n_rows), budget - needs.driver - needs.task
+    # A sample on disk is out of memory during the passes, so it may take more between them.
+    on_disk = setup.method.learns_from_sample and setup.start is None
+    room = min(budget / 2, spare / 1.5) if on_disk else budget / 4
+    held = max(min(wanted, int(room // schedule.row_bytes)), schedule.fewest_rows)
+    if not on_disk or held >= n_rows:
+        return replace(schedule, sample_size=held, n_spilled=0)
+    if not schedule.n_spilled and held >= wanted and wanted * schedule.row_bytes <= spare / 8:
+        return schedule
+    return replace(schedule, sample_size=held, n_spilled=max(schedule.n_spilled, wanted, held))
+
+
+def holding_sample(setup: Setup) -> Setup:
+    """Return the plan with a sample that stays in memory, in at most a quarter of the budget."""
     schedule = setup.schedule
-    at_once = 1 + min(schedule.n_init - 1, memory_budget() // 8 // _start_bytes(setup))
-    n_spilled = min(schedule.n_wanted, matrix.shape[0] // 2)
-    spills = setup.method.learns_from_sample and setup.dataset.weights is None
-    spills &= n_spilled >= LEAST_SPILL * schedule.sample_size and setup.needs.summary <= PIECE_BYTES
-    return replace(
-        setup, schedule=replace(schedule, starts_at_once=at_once, n_spilled=n_spilled * spills)
-    )
+    affordable = max(int(memory_budget() / 4 // schedule.row_bytes), schedule.fewest_rows)
+    size = min(schedule.sample_size, affordable)
+    return replace(setup, schedule=replace(schedule, sample_size=size, n_spilled=0))
 
 
 def _start_bytes(setup: Setup) -> int:

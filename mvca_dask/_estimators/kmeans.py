@@ -27,6 +27,8 @@ from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.updating import memory_of
 
+ROWS_TO_REFINE = 2560
+
 
 class KMeans(ClusterEstimator):
     """k-means by Lloyd's iteration. Starts compete on a sample, and the best finishes on all rows.
@@ -129,19 +131,24 @@ class KMeans(ClusterEstimator):
 
     def _needs(self, k: int, n_columns: int) -> Needs:
         usual = super()._needs(k, n_columns)
-        if usual.summary <= MANY_VALUES * 8:
-            return usual
-        # The threads share the packed centres.
-        shared = 15 * usual.summary // 8
-        task, row = SCRATCH_BYTES + 56 * n_columns + 64 * k, usual.row
-        # A block's sums have a dense row for each cluster that it meets. Charging wide rows for
-        # that would leave so few in a block that handling the sums took longer than the rows.
-        if k <= n_columns:
-            task += usual.summary
-        else:
-            row += 8 * n_columns
-        task += usual.summary
-        return replace(usual, task=task, row=row, driver=shared, shared=shared, accumulates=True)
+        centres = usual.summary
+        if centres <= MANY_VALUES * 8:
+            return replace(usual, task=usual.task - 3 * centres, accumulates=True)
+        # The threads share the centres and their packed form. The driver also keeps the centres
+        # from before momentum was added, and holds two sets more while it updates them.
+        shared = 13 * centres // 8
+        task = SCRATCH_BYTES + 56 * n_columns + 64 * k + centres
+        return replace(
+            usual,
+            task=task,
+            driver=shared + centres,
+            shared=shared,
+            accumulates=True,
+            peak=4 * centres,
+        )
+
+    def _rows_to_refine(self, method: CentreMethod, dataset: Dataset) -> int:
+        return ROWS_TO_REFINE * method.n_clusters if method.seeding == "growth" else 0
 
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
         dataset = super()._dataset(matrix, sample_weight)

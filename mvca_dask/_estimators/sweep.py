@@ -29,7 +29,13 @@ from mvca_dask._estimators.base import (
 )
 from mvca_dask._estimators.factors.base import Factorisation
 from mvca_dask._estimators.fcm import FuzzyCMeans
-from mvca_dask._estimators.iterative import IterativeEstimator, Setup, finished, setup_of
+from mvca_dask._estimators.iterative import (
+    IterativeEstimator,
+    Setup,
+    finished,
+    holding_sample,
+    setup_of,
+)
 from mvca_dask._estimators.keca import KernelECA
 from mvca_dask._estimators.kmeans import KMeans
 from mvca_dask._estimators.mvca import MVCA
@@ -219,6 +225,7 @@ def _sweep_iterative(
     size = "n_clusters" if hasattr(estimator, "n_clusters") else "n_components"
     models = {k: clone(estimator).set_params(**{size: k}) for k in tried}
     setups = {k: setup_of(model, matrix, **fit_params) for k, model in models.items()}
+    setups = {k: holding_sample(setup) for k, setup in setups.items()}
     largest = replace(setups[tried[-1]], start=None)
     held = len(tried) * largest.needs.summary
     needs = largest.total_needs

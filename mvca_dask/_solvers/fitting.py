@@ -1,7 +1,9 @@
 """A whole iterative fit: choose among starts on a sample, then finish on all the rows."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,12 @@ from mvca_dask._solvers.iteration import Loop, Run
 from mvca_dask._solvers.method import Method
 from mvca_dask._solvers.rehearsal import Rehearsal, rehearse, repaired
 from mvca_dask._solvers.resuming import resume
-from mvca_dask._solvers.sampling import Sample, draw, random_rows
-from mvca_dask._solvers.schedule import Schedule, Stopping
+from mvca_dask._solvers.sampling import Sample, draw
+from mvca_dask._solvers.schedule import Schedule
 from mvca_dask._solvers.spilled import SpilledSample
 
-N_MISFITS = 256
 MOST_SPILLED_ITERATIONS = 50
+MOST_RELOCATIONS = 16
 
 
 def fit(
@@ -49,61 +51,109 @@ def loop_of(context: Context, method: Method, schedule: Schedule) -> Loop:
 def _first_run(
     loop: Loop, schedule: Schedule, rng: np.random.Generator, start: State | None
 ) -> Solver[Run]:
-    context, method, n_rows = loop.context, loop.method, loop.context.shape[0]
+    context, method = loop.context, loop.method
     with ExitStack() as files:
-        # One read identifies the data for a checkpoint, and draws the samples.
-        first: list[Solver[Any]] = [resume(context), immediately(None)]
+        # Drawing by weight takes a pass more.
+        drawing = replace(context, weighted=context.weighted and loop.allowance.left > 2)
+        sampling: Solver[Any] = immediately(None)
         spilled = None
-        if start is None:
-            # Drawing by weight takes a pass more.
-            drawing = replace(context, weighted=context.weighted and loop.allowance.left > 2)
-            first[1] = draw(drawing, schedule.sample_size, rng)
         if start is None and schedule.n_spilled:
-            spilled = files.enter_context(SpilledSample(context))
-            index = random_rows(n_rows, schedule.n_spilled, rng)
-            first.append(spilled.fill(index, schedule.sample_size))
-        state, sample, *_ = yield from together(first, n_rows)
+            spilled = files.enter_context(SpilledSample(drawing))
+            sampling = spilled.fill(schedule.n_spilled, schedule.sample_size, rng)
+        elif start is None:
+            sampling = draw(drawing, schedule.sample_size, rng)
+        # One read identifies the data for a checkpoint, and draws the sample.
+        state, sample = yield from together([resume(context), sampling], context.shape[0])
         if state is not None:
             return (yield from loop.resumed(state))
         if start is not None:
             return (yield from loop.begin(start))
-        starts = yield from on(sample.block, method.find_starts(sample, rng, schedule))
-        if len(starts) == 1 and _starts_over(method, schedule, sample) and loop.allowance.left:
-            return (yield from loop.begin(starts.pop()))
-        best = yield from rehearse(method, schedule, sample, starts)
-        del starts
         if spilled is not None:
-            stopping = Stopping(method.default_tols.passes, MOST_SPILLED_ITERATIONS)
-            larger = Loop(Context(context.shape), method, stopping, "on a larger sample, iteration")
-            best.model = (yield from spilled.running(larger.converge(best.model))).model
+            return (yield from _from_spilled(loop, schedule, spilled, rng))
+    starts = yield from on(sample.block, method.find_starts(sample, rng, schedule))
+    if len(starts) == 1 and _starts_over(method, schedule, sample) and loop.allowance.left:
+        return (yield from loop.begin(starts.pop()))
+    best = yield from rehearse(method, schedule, sample, starts)
     checking = checked(loop, schedule, sample, best)
-    del sample, best
+    del sample, starts, best
+    return (yield from checking)
+
+
+def _from_spilled(
+    loop: Loop, schedule: Schedule, spilled: SpilledSample, rng: np.random.Generator
+) -> Solver[Run]:
+    """Converge on some rows in memory, then on all those in the file, and check the result."""
+    method, rows = loop.method, spilled.stored.rows
+    subsample = partial(spilled.subsample, schedule.sample_size, int(rng.integers(2**63)))
+    sample = yield from subsample()
+    starts = yield from on(sample.block, method.find_starts(sample, rng, schedule))
+    model = (yield from rehearse(method, schedule, sample, starts)).model
+    n_values, is_all = sample.block.rows.size, len(sample.block) == rows.shape[0]
+    del sample, starts
+    if not is_all and schedule.max_iter:
+        stopping = schedule.on_spilled(method.default_tols, MOST_SPILLED_ITERATIONS)
+        larger = Loop(Context(rows.shape), method, stopping, "on a larger sample, iteration")
+        refining = larger.converge(method.generalise(model, n_values))
+        del model
+        model = (yield from on(spilled.stored, refining)).model
+    checking = _checked_on_all(
+        loop,
+        schedule,
+        subsample,
+        method.generalise(model, int(rows.shape[0] * rows.entries_per_row)),
+    )
+    del model
     return (yield from checking)
 
 
 def checked(loop: Loop, schedule: Schedule, sample: Sample, best: Rehearsal) -> Solver[Run]:
     """Return a rehearsed model with its totals on all the rows, repaired if they call for it."""
     method = loop.method
-    model = best.model if sample.whole else method.generalise(best.model, sample.block)
-    if sample.whole and not (_starts_over(method, schedule, sample) and loop.allowance.left):
+    if _starts_over(method, schedule, sample) and loop.allowance.left:
+        return (yield from loop.begin(best.start))
+    if sample.whole:
         assert best.run is not None
         return best.run
-    if not loop.allowance.left:
-        weights = sample.block.counts * (loop.context.shape[0] / len(sample.block))
+    model = method.generalise(best.model, sample.block.rows.size)
+    checking = _checked_on_all(loop, schedule, partial(immediately, sample), model)
+    del sample, best, model
+    return (yield from checking)
+
+
+def _checked_on_all(
+    loop: Loop, schedule: Schedule, get_sample: Callable[[], Solver[Sample]], model: State
+) -> Solver[Run]:
+    """Score a sample's model on all the rows, and mend what the rows that it fits worst show."""
+    method, allowance = loop.method, loop.allowance
+    if not allowance.left:
+        block = (yield from get_sample()).block
+        weights = block.counts * (loop.context.shape[0] / len(block))
         estimating = method.evaluate(model, "estimating the objective")
-        totals = yield from on(replace(sample.block, weights=weights), estimating)
+        totals = yield from on(replace(block, weights=weights), estimating)
         return Run(model, totals, estimated=True)
-    if _starts_over(method, schedule, sample):
-        return (yield from loop.begin(best.start))
-    if not method.repairs or loop.allowance.left < 2:
-        del sample, best
-        return (yield from loop.begin(model))
-    n_misfits = max(1, min(N_MISFITS, schedule.sample_size // 8))
-    run = Run(model, (yield from method.evaluate(model, "checking the sample's model", n_misfits)))
-    better = yield from repaired(method, schedule, sample, run, loop.allowance.left > 1)
-    if better is not None:
-        trial = yield from loop.begin(method.generalise(better, sample.block))
+    if not method.repairs:
+        del get_sample
+    n_misfits = min(method.n_misfits, max(schedule.sample_size // 8, 1))
+    checking = partial(loop.begin, phase="checking the sample's model", n_misfits=n_misfits)
+    run = yield from checking(model)
+    del model
+    if run.totals.misfits is None:
+        return run
+    if method.repairs:
+        better = yield from repaired(method, schedule, get_sample, run, allowance.left > 1)
+        trial = run if better is None else (yield from loop.begin(better))
         return trial if trial.totals.objective < run.totals.objective else run
+    for _ in range(MOST_RELOCATIONS):
+        if run.totals.misfits is None or (better := method.relocate(run.model, run.totals)) is None:
+            break
+        # The old sums are freed first, since they may take a fifth of the budget.
+        old, least = run.model, run.totals.objective
+        del run
+        run = yield from checking(better)
+        if run.totals.objective > least and allowance.left:
+            del run, better
+            return (yield from loop.begin(old))
+        del old
     return run
 
 

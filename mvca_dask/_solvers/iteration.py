@@ -49,8 +49,10 @@ class Loop:
     phase: str = "iteration"
     allowance: Allowance = field(default_factory=Allowance)
 
-    def begin(self, model: State) -> Solver[Run]:
-        return Run(model, (yield from self._evaluate(model, f"{self.phase} 0")))
+    def begin(self, model: State, phase: str = "", n_misfits: int = 0) -> Solver[Run]:
+        """Score a model. Misfits are collected only if a pass would be left to act on them."""
+        n_misfits *= self.allowance.left > 1
+        return Run(model, (yield from self._evaluate(model, phase or f"{self.phase} 0", n_misfits)))
 
     def resumed(self, state: State) -> Solver[Run]:
         model, before = (
@@ -62,7 +64,9 @@ class Loop:
         return Run(model, totals, history, converged, before or None, float(state["stride"]))
 
     def converge(self, model: State) -> Solver[Run]:
-        return (yield from self.iterate((yield from self.begin(model))))
+        run = yield from self.begin(model)
+        del model
+        return (yield from self.iterate(run))
 
     def iterate(self, run: Run) -> Solver[Run]:
         """Advance a run until it converges or reaches a limit."""
@@ -87,9 +91,11 @@ class Loop:
         advancing = method.advance(run.model, run.totals, self.context)
         plain = yield from self.allowance.unless_last(advancing)
         plain = method.update(run.model, run.totals) if plain is None else plain
-        bold = None
+        # With thousands of clusters, the old model and its sums would take half of the budget.
+        run.model, run.totals, bold = plain, replace(run.totals, sums={}, misfits=None), None
         if self.allowance.left > 1:
             bold = method.extrapolate(plain, run.before or plain, run.stride)
+        overshot = bold is not None
         if bold is not None:
             run.before = plain
             totals = yield from method.evaluate(bold, phase)
@@ -97,14 +103,13 @@ class Loop:
                 run.model, run.totals, run.stride = bold, totals, min(1.1 * run.stride, 1.0)
                 return False
             run.stride /= 1.5
-        # With thousands of clusters, the old model and its sums would take half of the budget.
-        run.model, run.totals = plain, replace(run.totals, sums={})
+            del bold, totals
         run.totals = yield from self._evaluate(plain, phase)
-        return bold is not None
+        return overshot
 
-    def _evaluate(self, model: State, phase: str) -> Solver[Totals]:
+    def _evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
         """Make a pass. If it is the last, it is offered to whoever waits for the final model."""
-        evaluating = self.method.evaluate(model, phase)
+        evaluating = self.method.evaluate(model, phase, n_misfits)
         if self.allowance.left != 1 or self.context.last_pass is None:
             return (yield from evaluating)
         both = [evaluating, self.context.last_pass(model)]

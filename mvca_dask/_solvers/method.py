@@ -68,8 +68,13 @@ class Method(ABC):
 
     @property
     def repairs(self) -> bool:
-        """Whether to keep the sample through the first pass, and look at the rows fitted worst."""
+        """Whether `repair` can mend a model on its sample, given the rows that it fits worst."""
         return True
+
+    @property
+    def n_misfits(self) -> int:
+        """How many of the rows fitted worst the first pass collects, to check a sample's model."""
+        return 256 * self.repairs
 
     @abstractmethod
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
@@ -104,8 +109,8 @@ class Method(ABC):
         """
         return immediately((model, [], False))
 
-    def generalise(self, model: State, sample: Block) -> State:
-        """Return a sample's model as it is to be tried on the rows that the sample lacks."""
+    def generalise(self, model: State, n_values: int) -> State:
+        """Return the model of a sample with so many stored values, made fit for other rows."""
         return model
 
     def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
@@ -118,6 +123,10 @@ class Method(ABC):
 
     def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
         """Return a model whose least useful part is given over to rows that it fits badly."""
+        return None
+
+    def relocate(self, model: State, totals: Totals) -> State | None:
+        """Like `repair`, but from the totals of all the rows and their misfits, with no sample."""
         return None
 
     def restate(self, totals: Totals, then: State, model: State) -> Totals:
@@ -164,7 +173,8 @@ class _Scoring:
         if costs is not None:
             if block.weights is not None:
                 costs[block.weights == 0] = 0
-            worst = Misfits.among(block, costs, self._n_misfits)
+            floor = -np.inf if self._misfits is None else self._misfits.floor
+            worst = Misfits.among(block, costs, self._n_misfits, floor)
             self._misfits = worst if self._misfits is None else self._misfits + worst
 
     def summary(self) -> Totals:

@@ -1,5 +1,6 @@
 """Work on a sample: converging the starts side by side, and mending what the sample missed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from mvca_dask._core.block import Block, State, stack_blocks
@@ -58,7 +59,11 @@ def rehearse(
 
 
 def repaired(
-    method: Method, schedule: Schedule, sample: Sample, run: Run, passes_to_spare: bool
+    method: Method,
+    schedule: Schedule,
+    get_sample: Callable[[], Solver[Sample]],
+    run: Run,
+    passes_to_spare: bool,
 ) -> Solver[State | None]:
     """Return a better model if the rows fitted worst show something that the sample missed."""
     totals, misfits = run.totals, run.totals.misfits
@@ -69,9 +74,10 @@ def repaired(
         or misfits.costs[0] <= MISFIT_RATIO * totals.objective / totals.weight
     ):
         return None
-    counts = sample.block.counts
-    drawn = replace(sample.block, weights=counts * (totals.weight / counts.sum()))
+    drawn = (yield from get_sample()).block
+    drawn = replace(drawn, weights=drawn.counts * (totals.weight / drawn.counts.sum()))
     enlarged = stack_blocks([drawn, misfits.block])
+    del drawn
     stopping = schedule.on_sample(method.default_tols, whole=False)
     best = unmended = yield from on(
         enlarged, _settled(method, run.model, enlarged, False, stopping)
@@ -84,7 +90,13 @@ def repaired(
         if trial.totals.objective > (1 - MISFIT_SHARE / 4) * best.totals.objective:
             break
         best = trial
-    return best.model if passes_to_spare or best is not unmended else None
+    if best is unmended:
+        # Converging anew on few rows loses what more rows taught, so it must gain on the misfits.
+        scoring = method.evaluate(best.model, "scoring the worst rows")
+        left = (yield from on(misfits.block, scoring)).objective
+        if not passes_to_spare or left > misfits.costs @ misfits.block.counts / 2:
+            return None
+    return method.generalise(best.model, enlarged.rows.size)
 
 
 def _settled(

@@ -44,32 +44,38 @@ def random_rows(n_rows: int, size: int, rng: np.random.Generator) -> Array:
     return np.sort(rng.choice(n_rows, size, replace=False, shuffle=False))
 
 
+def choose_rows(
+    context: Context, size: int, rng: np.random.Generator
+) -> Solver[tuple[Array, float]]:
+    """Return the places of a sample's rows, and the least weight that one of them counts for.
+
+    Rows with weights take a pass.
+    """
+    n_rows = context.shape[0]
+    if size >= n_rows:
+        return np.arange(n_rows), 0.0
+    if not context.weighted:
+        return random_rows(n_rows, size, rng), 0.0
+    # Priority sampling: keep the largest of weight/uniform, and count each row as at least the
+    # first priority left out. Sums over the sample are then unbiased.
+    index, priorities = yield Reduction(
+        accumulator=partial(_Priorities, size + 1, int(rng.integers(2**63))),
+        merge=lambda first, second: _highest(size + 1, [first, second]),
+        phase="weighing rows",
+    )
+    index = np.sort(index[priorities > priorities[-1]])
+    if not len(index):
+        raise no_weight()
+    return index, float(priorities[-1])
+
+
 def draw(context: Context, size: int, rng: np.random.Generator) -> Solver[Sample]:
     """Draw rows without replacement, in one pass, or two if they have weights."""
-    n_rows = context.shape[0]
-    threshold = 0.0
-    if size >= n_rows:
-        index = np.arange(n_rows)
-    elif not context.weighted:
-        index = random_rows(n_rows, size, rng)
-    else:
-        # Priority sampling: keep the largest of weight/uniform, and count each row as at least
-        # the first priority left out. Sums over the sample are then unbiased.
-        index, priorities = yield Reduction(
-            partial(_priorities, size + 1, int(rng.integers(2**63))),
-            partial(_merge_priorities, size + 1),
-            phase="weighing rows",
-        )
-        threshold = priorities[-1]
-        index = np.sort(index[priorities > threshold])
-        if not len(index):
-            raise no_weight()
-    block = stack_blocks((yield Reduction(partial(pick, index), phase="sampling")))
-    if block.weights is not None:
-        if not block.weights.any():
-            raise no_weight()
-        block = replace(block, weights=np.maximum(block.weights, threshold))
-    return Sample(block, index, whole=size >= n_rows)
+    index, least_weight = yield from choose_rows(context, size, rng)
+    block = stack_blocks((yield Reduction(partial(pick, index, least_weight), phase="sampling")))
+    if block.weights is not None and not block.weights.any():
+        raise no_weight()
+    return Sample(block, index, whole=size >= context.shape[0])
 
 
 def largest(values: Array, count: int) -> Array:
@@ -89,8 +95,10 @@ class Misfits:
     limit: int
 
     @classmethod
-    def among(cls, block: Block, costs: Array, limit: int) -> "Misfits":
+    def among(cls, block: Block, costs: Array, limit: int, floor: float = -np.inf) -> "Misfits":
+        """Keep at most `limit` rows, and none that costs no more than `floor`."""
         worst = largest(costs, limit)
+        worst = worst[~(costs[worst] <= floor)]
         if sp.issparse(block.rows):
             # The worst rows tend to be the fullest. Keeping the one that passes the limit makes
             # the result the same in any order of merging.
@@ -98,28 +106,49 @@ class Misfits:
             worst = worst[: entries.searchsorted(MISFIT_ENTRIES) + 1]
         return cls(costs[worst], block.take(worst), limit)
 
+    @property
+    def floor(self) -> float:
+        """The cost that a later row must exceed to be kept."""
+        rows = self.block.rows
+        full = len(self.costs) == self.limit or (sp.issparse(rows) and rows.nnz >= MISFIT_ENTRIES)
+        return float(self.costs[-1]) if full else -np.inf
+
     def __add__(self, other: "Misfits") -> "Misfits":
+        if not len(other.costs):
+            return self
         block = stack_blocks([self.block, other.block])
         return Misfits.among(block, np.concatenate([self.costs, other.costs]), self.limit)
 
 
-def pick(index: Array, block: Block) -> list[Block]:
+def pick(index: Array, least_weight: float, block: Block) -> list[Block]:
     first, last = index.searchsorted([block.start, block.stop])
-    if last - first == len(block):
-        return [replace(block, memo=None)]
-    return [block.take(index[first:last] - block.start)]
+    whole = last - first == len(block)
+    picked = replace(block, memo=None) if whole else block.take(index[first:last] - block.start)
+    if least_weight:
+        picked = replace(picked, weights=np.maximum(picked.counts, least_weight))
+    return [picked]
 
 
-def _priorities(count: int, seed: int, block: Block) -> tuple[Array, Array]:
-    index = np.arange(block.start, block.stop)
-    priorities = block.counts / uniform_by_index(index, seed)
-    top = largest(priorities, count)
-    return index[top], priorities[top]
+class _Priorities:
+    """The places and priorities of the rows with the highest weight/uniform."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, self._seed = count, seed
+        self._parts: list[tuple[Array, Array]] = []
+        self._n_held = 0
+
+    def add(self, block: Block) -> None:
+        index = np.arange(block.start, block.stop)
+        self._parts.append((index, block.counts / uniform_by_index(index, self._seed)))
+        self._n_held += len(block)
+        if self._n_held > 2 * self._count:
+            self._parts, self._n_held = [self.summary()], self._count
+
+    def summary(self) -> tuple[Array, Array]:
+        return _highest(self._count, self._parts)
 
 
-def _merge_priorities(
-    count: int, first: tuple[Array, Array], second: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    index, priorities = (np.concatenate(pair) for pair in zip(first, second, strict=True))
+def _highest(count: int, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    index, priorities = map(np.concatenate, zip(*parts, strict=True))
     top = largest(priorities, count)
     return index[top], priorities[top]

@@ -10,7 +10,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.reduction import Solver
-from mvca_dask._solvers.method import Method, Totals
+from mvca_dask._solvers.method import Method, Summing, Totals
 
 MODEL, SUM = "model_", "sum_"
 
@@ -45,6 +45,9 @@ class Updating(Method):
 
     def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
         return self.method.summarise(model, block, costs)
+
+    def summing(self, model: State) -> Summing:
+        return self.method.summing(model)
 
     def update(self, model: State, totals: Totals) -> State:
         return self.method.update(model, totals)

@@ -20,7 +20,8 @@ def test_each_is_the_model_that_it_would_be_alone(tmp_path, scheduler):
             assert_allclose(essence(model), essence(alone), rtol=1e-5, atol=1e-7)
 
 
-def test_three_methods_cost_at_most_one_read_more_than_the_dearest():
+@pytest.mark.parametrize("memory", ["16MB", "64MB"])
+def test_three_methods_cost_at_most_one_read_more_than_the_dearest(memory):
     X, taken = mixtures(300_000, 32, 6)[0], []
 
     def counting(block):
@@ -33,7 +34,7 @@ def test_three_methods_cost_at_most_one_read_more_than_the_dearest():
         return sum(taken) / len(X)
 
     models = [md.PCA(3), md.KMeans(4, random_state=0), md.NMF(3, random_state=0)]
-    with dask.config.set({"mvca.memory": "64MB"}):
+    with dask.config.set({"mvca.memory": memory}):
         alone = [reads([model]) for model in models]
         assert reads(models) <= max(alone) + 1 < sum(alone)
 

@@ -71,15 +71,10 @@ def test_a_large_fuzziness_leaves_its_seeds():
     assert_allclose(model.objective_, (weights * distances).sum(), rtol=0.01)
 
 
-def test_wide_sparse_rows_come_in_few_blocks(monkeypatch):
+def test_wide_centres_are_summed_once_for_each_thread_and_pass(monkeypatch):
     X = sp.random_array((20_000, 100_000), density=1e-4, format="csr", rng=0)
-    sizes, summarise = [], KMeansMethod.summarise
-
-    def counted(self, model, block, *rest):
-        sizes.append(len(block))
-        return summarise(self, model, block, *rest)
-
-    monkeypatch.setattr(KMeansMethod, "summarise", counted)
-    with dask.config.set({"mvca.memory": "300MB", "num_workers": 2}):
+    made, summing = [], KMeansMethod.summing
+    monkeypatch.setattr(KMeansMethod, "summing", lambda *given: made.append(1) or summing(*given))
+    with dask.config.set({"mvca.memory": "100MB", "num_workers": 2}):
         md.KMeans(16, init=X[:16].toarray(), tol=0, max_iter=1).fit(X)
-    assert max(sizes) >= 5000
+    assert len(made) == 2 * 2

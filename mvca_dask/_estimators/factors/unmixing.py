@@ -99,7 +99,7 @@ class Unmixing(Factorisation):
         dataset = options.dataset_of(self, matrix, sample_weight, None)
         method = Corners(objective, k, method=parameters.choice("method", self.method, METHODS))
         schedule = self._schedule(dataset, k, SAMPLE_SIZE, extra=120 * k + 200)
-        schedule = replace(schedule, max_iter=0, n_wanted=0)
+        schedule = replace(schedule, max_iter=0)
         needs = options.needs_of(k, objective, dataset)
         return Setup(matrix, dataset, method, schedule, needs, None, {"f": weights})
 

@@ -9,20 +9,21 @@ import numpy as np
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.combining import each
 from mvca_dask._core.reduction import Solver
-from mvca_dask._kernels.tiles import dense, tiles
-from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
+from mvca_dask._kernels.tiles import dense, unit_rows
+from mvca_dask._methods.cluster import relocation
+from mvca_dask._methods.cluster.distances import squared_distances
 from mvca_dask._methods.cluster.growth import grow
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.method import Method, Totals
 from mvca_dask._solvers.sampling import Sample
 from mvca_dask._solvers.schedule import Schedule, Tolerances
 
-# How many of the rows fitted worst are tried at once as a new centre.
-CANDIDATES_AT_ONCE = 16
 #: Centres with more values than this are held as few times as can be.
 MANY_VALUES = 2**20
-# Among more clusters than this, one that is misplaced costs too little to look for.
-MOST_REPAIRED = 256
+# The distances between all pairs of misfits are held.
+MOST_MISFITS = 512
+# Moving a centre is worth a pass if it gains this share of what an average cluster costs.
+LEAST_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,11 @@ class CentreMethod(Method):
 
     @property
     def repairs(self) -> bool:
-        return self.n_clusters <= MOST_REPAIRED
+        return False
+
+    @property
+    def n_misfits(self) -> int:
+        return min(max(4 * self.n_clusters, 256), MOST_MISFITS) * (self.n_clusters > 1)
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
         seed = _random_rows if self.seeding == "random" else _spread_rows
@@ -59,21 +64,17 @@ class CentreMethod(Method):
         shared: dict[str, Any] = {name: Centres(a) if a.ndim else a for name, a in model.items()}
         return super().evaluate(shared, *arguments, **options)
 
-    def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
-        centres = model["centres"].copy()
-        if len(centres) == 1:
+    def relocate(self, model: State, totals: Totals) -> State | None:
+        assert totals.misfits is not None
+        least = LEAST_GAIN * totals.objective / self.n_clusters
+        groups = relocation.far_groups(totals.misfits, least)
+        if not groups:
             return None
-        labels, first, second = two_nearest(sample.rows, centres)
-        losses = np.bincount(labels, sample.counts * (second - first), len(centres))
-        now = two_nearest(misfits.rows, centres)[1][:, None]
-        gains = []
-        for place in tiles(
-            min(4 * len(centres), len(misfits)), min(len(centres), CANDIDATES_AT_ONCE)
-        ):
-            then = squared_distances(misfits.rows, dense(misfits.rows[place]))
-            gains += list(misfits.counts @ np.maximum(now - then, 0))
-        centres[losses.argmin()] = dense(misfits.rows[[np.argmax(gains)]])
-        return model | {"centres": centres}
+        moved = self.update(model, totals)
+        n_moved = relocation.relocate(moved["centres"], totals.sums["weights"], groups, least)
+        if self.cosine:
+            moved["centres"] = unit_rows(moved["centres"])
+        return moved if n_moved else None
 
     def restate(self, totals: Totals, then: State, model: State) -> Totals:
         steps, weights = model["centres"] - then["centres"], totals.sums["weights"]

@@ -13,7 +13,7 @@ from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels.compiled import inlined, kernel
 from mvca_dask._kernels.layouts import KernelRows, for_kernel, read_only
 from mvca_dask._kernels.simd import if_less, store
-from mvca_dask._methods.cluster.distances import squared_distances
+from mvca_dask._methods.cluster.distances import nearest
 from mvca_dask._methods.cluster.packed import SIMD_WIDTH, Centres, Packed, direct_distance
 from mvca_dask._methods.cluster.sums import join
 from mvca_dask._methods.cluster.tiler import Tiler, fill, load, make_tiler, rounding_error
@@ -21,8 +21,8 @@ from mvca_dask._methods.cluster.tiler import Tiler, fill, load, make_tiler, roun
 # Sums that have shrunk by this factor have lost too many digits to be updated further.
 MOST_SHRINKAGE = 1e-4
 NEIGHBOURS = 16
-# With more centres than this, the distances between them take too much memory for what they save.
-MOST_COMPARED = 256
+# Centres with more values than this take too much memory to compare with each other.
+MOST_COMPARED = 2**20
 
 
 class Bounds(NamedTuple):
@@ -54,7 +54,7 @@ class Assignment:
 
     @property
     def nbytes(self) -> int:
-        return 20 * len(self.bounds.labels) + self.sums.offsets.nbytes + self._centres.nbytes
+        return 20 * len(self.bounds.labels) + self.sums.offsets.nbytes
 
     @property
     def accurate(self) -> bool:
@@ -62,7 +62,7 @@ class Assignment:
 
     def assign(self, rows: Rows, weights: Array | None, centres: Centres) -> None:
         """Bring the labels and sums up to date with new centres."""
-        stale = self._move(centres.values)
+        stale = self._move(centres)
         counts = read_only(np.empty(0) if weights is None else weights)
         for precision in (np.int16, np.float32):
             if len(stale):
@@ -78,46 +78,49 @@ class Assignment:
             for array in self.sums:
                 array[self.sums.members == 0] = 0
 
-    def _move(self, centres: Array) -> Array:
+    def _move(self, centres: Centres) -> Array:
         """Restate the sums about new centres, and return the rows that must be looked at."""
-        n_rows, k = len(self.bounds.labels), len(centres)
+        n_rows, before, self._centres = len(self.bounds.labels), self._centres, centres.values
         if self.bounds.labels[0] < 0:
             return np.arange(n_rows)
-        # For each centre: how far it moved, the most that any other did, the most that any of its
-        # neighbours did, and the distance to the nearest centre that is no neighbour.
-        moves = np.zeros((k, 4))
-        self._peak_cost = max(self._peak_cost, _restate(self._centres, centres, self.sums, moves))
-        self._centres = centres
-        if 2 * NEIGHBOURS < k <= min(n_rows // 32, MOST_COMPARED) and len(self.sums.weights):
-            gaps = squared_distances(centres, centres)
-            np.fill_diagonal(gaps, np.inf)
-            order = gaps.argpartition(NEIGHBOURS)
-            moves[:, 2] = moves[order[:, :NEIGHBOURS], 0].max(axis=1)
-            moves[:, 3] = np.sqrt(gaps[np.arange(k), order[:, NEIGHBOURS]]) * (1 - 1e-8)
+        if len(self.sums.weights):
+            self._peak_cost = max(self._peak_cost, _restate(before, centres.values, self.sums))
         stale = np.empty(n_rows, np.int64)
-        return stale[: _loosen(self.bounds, moves, stale)]
+        return stale[: _loosen(self.bounds, centres.since(before, _moves), stale)]
+
+
+def _moves(before: Array, centres: Array) -> Array:
+    """Return four distances for each centre, (k, 4).
+
+    They are how far it moved, the most that any other did, the most that any of its neighbours
+    did, and how far away the nearest centre is that is no neighbour.
+    """
+    k, moves = len(centres), np.zeros((len(centres), 4))
+    moves[:, 0] = moved = np.sqrt([step @ step for step in map(np.subtract, centres, before)])
+    second, most = np.sort(np.append(moved, 0))[-2:]
+    moves[:, 1] = moves[:, 2] = np.where(moved == most, second, most)
+    if k > 2 * NEIGHBOURS and centres.size <= MOST_COMPARED:
+        # The nearest of all is the centre itself, or a copy of it.
+        near, squares = nearest(centres, centres, NEIGHBOURS + 2)
+        moves[:, 2] = np.where(near[:-1] == np.arange(k), 0, moved[near[:-1]]).max(axis=0)
+        moves[:, 3] = np.sqrt(squares[-1]) * (1 - 1e-8)
+    return moves
 
 
 @kernel
-def _restate(before: Array, centres: Array, sums: Sums, moves: Array) -> float:
+def _restate(before: Array, centres: Array, sums: Sums) -> float:
     """Return the size of the terms from which the new costs were found."""
-    terms = most = second = 0.0
+    terms = 0.0
     for centre in range(len(centres)):
         square = along = 0.0
         for column in range(centres.shape[1]):
             step = centres[centre, column] - before[centre, column]
             square += step * step
-            if len(sums.weights):
-                along += step * sums.offsets[centre, column]
-                sums.offsets[centre, column] -= sums.weights[centre] * step
-        if len(sums.weights):
-            sums.costs[centre] += sums.weights[centre] * square
-            terms += sums.costs[centre]
-            sums.costs[centre] -= 2 * along
-        moves[centre, 0] = moved = math.sqrt(square)
-        most, second = max(most, moved), max(second, min(most, moved))
-    for centre in range(len(centres)):
-        moves[centre, 1] = moves[centre, 2] = second if moves[centre, 0] == most else most
+            along += step * sums.offsets[centre, column]
+            sums.offsets[centre, column] -= sums.weights[centre] * step
+        sums.costs[centre] += sums.weights[centre] * square
+        terms += sums.costs[centre]
+        sums.costs[centre] -= 2 * along
     return terms
 
 
@@ -141,14 +144,14 @@ def _loosen(bounds: Bounds, moves: Array, stale: Array) -> int:
 def _two_smallest(packed: Packed, tiler: Tiler, start: int, error: float, found: Array) -> None:
     """Fill `found` with some rows' nearest centres, and floors for their two least distances."""
     squares = load(tiler.squares, 0, start) * (1 - error)
-    nearest, best, second = if_less(0, 1, 0, squares), squares + np.inf, squares + np.inf
+    label, best, second = if_less(0, 1, 0, squares), squares + np.inf, squares + np.inf
     for centre in range(len(packed.squares)):
         score = packed.squares[centre] * (1 - error) - 2 * load(tiler.products, centre, start)
         loser = if_less(score, best, best, score)
         second = if_less(loser, second, loser, second)
-        nearest = if_less(score, best, centre, nearest)
+        label = if_less(score, best, centre, label)
         best = if_less(score, best, score, best)
-    store(found, 0, 0, nearest)
+    store(found, 0, 0, label)
     store(found, 1, 0, best + squares)
     store(found, 2, 0, second + squares)
 
@@ -200,7 +203,7 @@ def _assign(
         # The row leaves one cluster's sums, unless it had none, and joins the other's.
         for sign in range(1 if old < 0 else -1, 2, 2):
             cluster, weight = np.uint32(old if sign < 0 else new), sign * count
-            cost = join(rows, row, weight, packed, cluster, sums.offsets, cluster)
+            cost = join(rows, row, weight, packed, cluster, sums.offsets)
             sums.members[cluster] += sign
             sums.weights[cluster] += weight
             sums.costs[cluster] += weight * cost

@@ -7,7 +7,7 @@ from mvca_dask._kernels.tiles import tile_rows, tiles
 from mvca_dask._methods.cluster.distances import squared_distances
 from mvca_dask._methods.cluster.kmeans import nearest_labels
 from mvca_dask._methods.cluster.packed import Centres
-from mvca_dask._methods.cluster.sums import sum_by_label
+from mvca_dask._methods.cluster.sums import own_distances
 
 #: Squared distances and the rows' indices, each (k, n), nearest first.
 Nearest = tuple[Array, Array]
@@ -37,6 +37,6 @@ def merged(count: int, first: Nearest, second: Nearest) -> Nearest:
 
 def labels_and_distances(centres: Centres, block: Block) -> Array:
     """Return (n, 2). A row that has no angle has no distance."""
-    labels, costs = nearest_labels(centres, block), np.empty(len(block))
-    sum_by_label(block, labels, centres.packed_for(block.rows, np.int16), costs)
+    labels = nearest_labels(centres, block)
+    costs = own_distances(block, labels, centres.packed_for(block.rows, np.int16))
     return np.column_stack([labels, np.where(block.counts > 0, np.sqrt(costs), np.nan)])

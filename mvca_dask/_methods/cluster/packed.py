@@ -2,6 +2,8 @@
 
 import math
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +48,7 @@ class Centres:
     def __init__(self, values: Array) -> None:
         self.values = read_only(np.asarray(values, np.float64))
         self._packed: dict[tuple[bool, np.dtype[Any], bool], Packed] = {}
+        self._compared: dict[int, tuple[weakref.ref[Array], Array]] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[Array]]:
@@ -53,6 +56,15 @@ class Centres:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def since(self, before: Array, compare: Callable[[Array, Array], Array]) -> Array:
+        """Return ``compare(before, values)``, found once for all the blocks that last saw those."""
+        with self._lock:
+            known = self._compared.get(id(before))
+            if known is None or known[0]() is not before:
+                known = weakref.ref(before), compare(before, self.values)
+                self._compared[id(before)] = known
+            return known[1]
 
     def packed_for(self, rows: Rows, precision: Any) -> Packed:
         """Return the form for products with these rows, in their type or else in `precision`.

@@ -1,10 +1,6 @@
 """Each cluster's sum of offsets from its centre, Σw(x − c), for the rows of one label each."""
 
-from dataclasses import dataclass
-from typing import Any, Self
-
 import numpy as np
-import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block
 from mvca_dask._kernels.compiled import kernel
@@ -12,103 +8,73 @@ from mvca_dask._kernels.layouts import Csr, KernelRows, by_layout, for_kernel, r
 from mvca_dask._methods.cluster.packed import Packed, direct_distance
 
 
-@dataclass
-class Offsets:
-    """Some rows of a (k, d) array whose others are zero.
+def add_by_label(
+    block: Block, labels: Array, packed: Packed, weights: Array, offsets: Array, costs: Array
+) -> None:
+    """Add to each cluster's Σw and Σw(x − c), and fill `costs` with the squared distances.
 
-    A block with fewer rows than there are clusters would otherwise be dwarfed by its summary.
+    Sparse rows are added as they are. `take_centres` subtracts Σw·c from their sums afterwards.
     """
-
-    k: int
-    clusters: Array
-    values: Array
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if len(self.clusters) == self.k:
-            return np.array(self.values, dtype, copy=copy)
-        whole = np.zeros((self.k, self.values.shape[1]), dtype)
-        whole[self.clusters] = self.values
-        return whole
-
-    def __iadd__(self, other: "Offsets | Array") -> Self:
-        if isinstance(other, np.ndarray):
-            other = Offsets(self.k, np.arange(self.k), other)
-        self.values, self.clusters = np.asarray(self), np.arange(self.k)
-        _add_rows(other.values, other.clusters, 1.0, self.values)
-        return self
-
-    def __add__(self, other: "Offsets | Array") -> "Offsets":
-        total = Offsets(self.k, np.arange(self.k), np.array(self))
-        total += other
-        return total
+    rows, counts = for_kernel(block.rows), read_only(block.counts)
+    _add_by_label(rows, counts, labels, packed, weights, offsets, costs)
 
 
-def sum_by_label(block: Block, labels: Array, packed: Packed, costs: Array) -> tuple[Array, Any]:
-    """Return each cluster's Σw and Σw(x − c), and fill `costs` with the squared distances."""
-    k, n_columns = packed.centres.shape
-    weights = np.bincount(labels, block.counts, k)
-    clusters = np.flatnonzero(weights)
-    slots = np.zeros(k, np.int64)
-    slots[clusters] = np.arange(len(clusters))
-    values = np.zeros((len(clusters), n_columns))
-    _sum_by_label(
-        for_kernel(block.rows), read_only(block.counts), labels, slots, packed, values, costs
-    )
-    if sp.issparse(block.rows):
-        _take_centres(packed.centres, clusters, weights, values)
-    return weights, Offsets(k, clusters, values)
+def own_distances(block: Block, labels: Array, packed: Packed) -> Array:
+    """Return each row's squared distance from the centre that its label names."""
+    distances = np.empty(len(block))
+    _measure(for_kernel(block.rows), labels, packed, distances)
+    return distances
 
 
 def _join_dense(
-    rows: Array, row: int, weight: float, packed: Packed, centre: int, sums: Array, slot: int
+    rows: Array, row: int, weight: float, packed: Packed, centre: int, sums: Array
 ) -> float:
     cost = 0.0
     for column in range(rows.shape[1]):
         difference = rows[row, column] - packed.centres[centre, column]
-        sums[slot, column] += weight * difference
+        sums[centre, column] += weight * difference
         cost += difference * difference
     return cost
 
 
 def _join_sparse(
-    rows: Csr, row: int, weight: float, packed: Packed, centre: int, sums: Array, slot: int
+    rows: Csr, row: int, weight: float, packed: Packed, centre: int, sums: Array
 ) -> float:
     for entry in range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])):
-        sums[slot, np.uint64(rows.indices[entry])] += weight * rows.data[entry]
+        sums[centre, np.uint64(rows.indices[entry])] += weight * rows.data[entry]
     return float(direct_distance(rows, row, packed.centres, packed.lengths, centre))
 
 
-#: ``join(rows, row, weight, packed, centre, sums, slot)`` adds a row's offset from a centre to
-#: `sums[slot]`, and returns its squared length. A sparse row is added as it is.
+#: ``join(rows, row, weight, packed, centre, sums)`` adds a row's offset from a centre to
+#: `sums[centre]`, and returns its squared length. A sparse row is added as it is.
 join = by_layout(_join_dense, _join_sparse)
 
 
 @kernel
-def _sum_by_label(
+def _add_by_label(
     rows: KernelRows,
     counts: Array,
     labels: Array,
-    slots: Array,
     packed: Packed,
+    weights: Array,
     sums: Array,
     costs: Array,
 ) -> None:
     for row in range(len(labels)):
         label = np.uint32(labels[row])
-        costs[row] = (
-            join(rows, row, counts[row], packed, label, sums, slots[label]) if counts[row] else 0
-        )
+        weights[label] += counts[row]
+        costs[row] = join(rows, row, counts[row], packed, label, sums) if counts[row] else 0
 
 
 @kernel
-def _take_centres(centres: Array, clusters: Array, weights: Array, sums: Array) -> None:
-    for slot, cluster in enumerate(clusters):
+def _measure(rows: KernelRows, labels: Array, packed: Packed, distances: Array) -> None:
+    for row in range(len(labels)):
+        label = np.uint32(labels[row])
+        distances[row] = direct_distance(rows, row, packed.centres, packed.lengths, label)
+
+
+@kernel
+def take_centres(centres: Array, weights: Array, sums: Array) -> None:
+    for cluster in range(len(sums)):
         for column in range(sums.shape[1]):
-            sums[slot, column] -= weights[cluster] * centres[cluster, column]
-
-
-@kernel
-def _add_rows(values: Array, places: Array, factor: float, total: Array) -> None:
-    for row, place in enumerate(places):
-        for column in range(total.shape[1]):
-            total[place, column] += factor * values[row, column]
+            sums[cluster, column] -= weights[cluster] * centres[cluster, column]

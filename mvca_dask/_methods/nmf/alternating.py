@@ -134,11 +134,11 @@ class Alternating(Method):
             return sample
         return sample.take(np.arange(0, len(sample), step))
 
-    def generalise(self, model: State, sample: Block) -> State:
+    def generalise(self, model: State, n_values: int) -> State:
         if not (self.objective.divergence and self.learns_from_sample):
             return model
         H = model["H"]
-        share = min(len(H) * UNSEEN_COUNT / max(sample.rows.size, 1), UNSEEN_SHARE / H.shape[1])
+        share = min(len(H) * UNSEEN_COUNT / max(n_values, 1), UNSEEN_SHARE / H.shape[1])
         return model | {"H": H + share * H.sum(axis=1, keepdims=True) * self.free[:, None]}
 
     def update(self, model: State, totals: Totals) -> State:
