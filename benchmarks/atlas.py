@@ -23,13 +23,13 @@ import scipy.sparse as sp
 from sklearn.cluster import KMeans
 
 import mvca_dask as md
-from benchmarks import tables
+from benchmarks import blas, tables
 from benchmarks.data import Data, parser_for
 from benchmarks.resident import peak_in
 
 BUDGET = 512 * 10**6
 N_FILES, N_GENES, N_AXES, N_CLUSTERS, LEAST_GENES = 20, 2000, 50, 20, 200
-HEADER = ("Work", "Ours, s", "scanpy, s", "Ratio", "Added MB, ours and scanpy's", "Result", "Aim")
+HEADER = ("Work", "Ours, s", "scanpy, s", "Ratio", "Added MB, ours and scanpy's", "Result")
 
 
 def write_atlas(counts: Any, n_cells: int, folder: Path) -> None:
@@ -100,9 +100,8 @@ def measure(data: Data, options: argparse.Namespace) -> list[object]:
         f"{len(own[0] & peer[0]):,} of {len(peer[0]):,} genes alike; variances within "
         f"{np.abs(own[1] / peer[1] - 1).max():.1g}; inertia {own[2] / peer[2] - 1:+.1%}"
     )
-    aim = tables.aim("2× in 512 MB", peer_seconds >= 2 * seconds and peak <= BUDGET)
     times = f"{seconds:.1f}", f"{peer_seconds:.1f}", f"{peer_seconds / seconds:.1f}×"
-    return [*times, f"{peak // 10**6:,} and {peer_peak // 10**6:,}", result, aim]
+    return [*times, f"{peak // 10**6:,} and {peer_peak // 10**6:,}", result]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -115,4 +114,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    blas.restart_unpinned()
     main()

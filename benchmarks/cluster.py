@@ -18,7 +18,7 @@ import psutil
 from distributed import Client, LocalCluster
 
 import mvca_dask as md
-from benchmarks import simulated, tables
+from benchmarks import blas, simulated, tables
 from benchmarks.resident import peak_in
 from benchmarks.simulated import K
 
@@ -60,7 +60,7 @@ def speeds(store: Path, tiny: Path, repeats: int) -> str:
     with ExitStack() as stack, dask.config.set({"mvca.memory": "256MB"}):
         places = [*(stack.enter_context(workers(count)) for count in (1, 2)), "threads"]
         for name, model in MODELS.items():
-            for place in places:  # Imports and compilation are the cold start's matter.
+            for place in places:  # Imports and compilation are not timed.
                 timed(model, tiny, place)
             rounds = [[timed(model, store, place) for place in places] for _ in range(repeats)]
             one, two, threads = map(statistics.median, zip(*rounds, strict=True))
@@ -136,4 +136,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    blas.restart_unpinned()
     main()

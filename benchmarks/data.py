@@ -1,7 +1,6 @@
 """The matrices and stores of the benchmarks, kept in one folder from run to run."""
 
 import argparse
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,11 +11,12 @@ import numpy as np
 import scipy.sparse as sp
 import zarr
 
-from benchmarks import real, simulated
+from benchmarks import real
+from benchmarks.builders.writing import csr_store
 from benchmarks.racing import Unavailable
 
-CHUNK_BYTES = 2**22
-CHUNK_ENTRIES = 2**19
+# The rows of a fit that only loads the kernels.
+FEW_ROWS = 30_000
 
 
 @dataclass(frozen=True)
@@ -47,48 +47,46 @@ class Data:
         path = self.folder / f"made-{self.scale:g}" / name
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                write(Path(folder, name))
-                Path(folder, name).rename(path)
+            real.write_whole(path, write)
         return path
 
-    def store(self, name: str, order: Callable[[Any], Any] | None = None) -> Path:
-        """Return a store of a dense real matrix, with its rows in the order that `order` gives."""
+    def store(self, name: str) -> Path:
+        """Return the path of `code` or `patches`."""
+        path = self.folder / f"{name}.zarr"
+        if not path.exists():
+            raise _unbuilt(path)
+        if self.scale < 1:
+            return self.first_rows(path, self.rows(shape_of(path)[0]))
+        return path
+
+    def first_rows(self, store: Path, count: int = FEW_ROWS) -> Path:
+        """Return a store of another's first rows."""
 
         def write(path: Path) -> None:
-            X = self.real(name)
-            chunks = (max(CHUNK_BYTES // X[0].nbytes, 1), X.shape[1])
-            rows = X if order is None else X[order(X)]
-            zarr.create_array(path, data=rows, chunks=chunks, compressors=zarr.codecs.ZstdCodec())
+            X = read_rows(store, count)
+            if sp.issparse(X):
+                csr_store(path, X)
+            else:
+                zarr.create_array(path, data=X, chunks=zarr.open_array(store).chunks)
 
-        return self.kept(f"{name}-{order.__name__}.zarr" if order else f"{name}.zarr", write)
-
-    def mixture_store(self, n_rows: int, chunk_rows: int) -> Path:
-        def write(path: Path) -> None:
-            simulated.mixture_store(path, self.rows(n_rows), chunk_rows=chunk_rows)
-
-        return self.kept(f"mixtures-{n_rows}.zarr", write)
-
-    def topics(self) -> sp.csr_array:
-        shape = self.rows(1_000_000), self.rows(100_000)
-        return self.simulated("topics", lambda: simulated.topics(*shape))
+        return self.kept(f"{store.stem}-{count}.zarr", write)
 
 
-def csr_store(path: Path, matrix: sp.csr_array, copies: int = 1) -> Path:
-    """Write a CSR array's rows `copies` times over, in anndata's layout."""
-    shape = (copies * matrix.shape[0], matrix.shape[1])
-    layout = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape}
-    group = zarr.create_group(path, attributes=layout)
-    for name in ("data", "indices"):
-        values = getattr(matrix, name)
-        length = copies * matrix.nnz
-        array = group.create_array(name, shape=length, dtype=values.dtype, chunks=CHUNK_ENTRIES)
-        for start in range(0, length, 16 * CHUNK_ENTRIES):
-            stop = min(start + 16 * CHUNK_ENTRIES, length)
-            array[start:stop] = np.resize(np.roll(values, -start), stop - start)
-    ends = np.cumsum(np.tile(np.diff(matrix.indptr), copies), dtype=np.int64)
-    group.create_array("indptr", data=np.append(0, ends), chunks=(CHUNK_ENTRIES,))
-    return path
+def shape_of(store: Path) -> tuple[int, int]:
+    node = zarr.open(store, mode="r")
+    return node.shape if isinstance(node, zarr.Array) else tuple(node.attrs["shape"])
+
+
+def read_rows(store: Path, count: int | None = None) -> Any:
+    """Return the first `count` rows of a dense or sparse store, or all of them."""
+    node = zarr.open(store, mode="r")
+    if isinstance(node, zarr.Array):
+        return node[:count]
+    indptr = node["indptr"][: None if count is None else count + 1]
+    data, indices = (node[name][: indptr[-1]] for name in ("data", "indices"))
+    # SciPy would widen the indices to the type of indptr.
+    indptr = indptr.astype(sp.get_index_dtype(maxval=indptr[-1]))
+    return sp.csr_array((data, indices, indptr), (len(indptr) - 1, shape_of(store)[1]))
 
 
 def some_rows(X: Any, k: int) -> Any:
@@ -125,4 +123,8 @@ def _load(stem: Path) -> Any:
         return sp.csr_array(sp.load_npz(f"{stem}.npz"))
     if Path(f"{stem}.npy").exists():
         return np.load(f"{stem}.npy")
-    raise Unavailable(f"{stem.name} in {stem.parent}, which `python -m benchmarks.real` builds")
+    raise _unbuilt(stem)
+
+
+def _unbuilt(path: Path) -> Unavailable:
+    return Unavailable(f"{path.name} in {path.parent}, which `python -m benchmarks.real` builds")

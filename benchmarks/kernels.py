@@ -18,7 +18,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import mvca_dask as md
-from benchmarks import simulated, tables
+from benchmarks import blas, simulated, tables
 from benchmarks.simulated import K
 
 D = 128
@@ -76,8 +76,10 @@ def main(arguments: list[str] | None = None) -> None:
         f"Of the GEMM rate, {2 * rate / 1e9:.0f} GFLOP/s",
         f"Of the bandwidth, {bandwidth / 1e9:.0f} GB/s",
     ]
-    tables.publish(tables.markdown(header, rows), options.output, "kernels.md")
+    text = f"{tables.markdown(header, rows)}\n{tables.machine()}\n"
+    tables.publish(text, options.output, "kernels.md")
 
 
 if __name__ == "__main__":
+    blas.restart_unpinned()
     main()

@@ -20,13 +20,15 @@ def _pieces(X: Any) -> Iterator[tuple[slice, Any]]:
 
 
 def _squares(rows: Any) -> Array:
-    return np.asarray((rows * rows).sum(axis=1))
+    return (rows * rows).sum(axis=1) if sp.issparse(rows) else np.vecdot(rows, rows)
 
 
 def _distances(X: Any, centres: Array) -> Iterator[Array]:
     centres = np.asarray(centres, np.float64)
     for _, rows in _pieces(X):
-        yield np.maximum(_squares(rows)[:, None] - 2 * rows @ centres.T + _squares(centres), 1e-30)
+        yield np.maximum(
+            _squares(rows)[:, None] - 2 * (rows @ centres.T) + _squares(centres), 1e-30
+        )
 
 
 def left_by_axes(X: Any, axes: Array, centred: bool = True) -> float:
@@ -106,6 +108,16 @@ def mvca_ranks(X: Any, k: int, among: int = 64) -> Array:
     """Return the ranks, from 1, of the k eigenvectors with the largest mean vector values."""
     X = X.astype(np.float64)
     return ranks_by_mean(X, _eigenpairs(X, among, np.zeros(X.shape[1]))[1], k)
+
+
+def dense_mvca_ranks(X: sp.csr_array, k: int) -> Array:
+    """Return the same from every eigenpair of the smaller of XᵀX and XXᵀ."""
+    X = X.astype(np.float64)
+    if X.shape[1] <= X.shape[0]:
+        return ranks_by_mean(X, np.linalg.eigh((X.T @ X).toarray())[1].T[::-1], k)
+    # An eigenpair (λ, u) of XXᵀ has the axis Xᵀu/√λ, whose product with the mean is √λ·Σu/N.
+    values, vectors = np.linalg.eigh((X @ X.T).toarray())
+    return 1 + np.argsort(-(values * vectors.sum(axis=0) ** 2)[::-1])[:k]
 
 
 def ranks_by_mean(X: Any, axes: Array, k: int) -> Array:

@@ -1,17 +1,17 @@
 """A race: our fit and the peers', timed in turn, each with its quality recomputed."""
 
-import multiprocessing
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from typing import Any
 
 OURS = "mvca-dask"
 # float32 sums differ by this much from one summation order to the next.
 SAME_QUALITY = 1e-5
+# Local optima from different starts count as equal within this share.
+SAME_OPTIMUM = 1e-3
 # OpenMP's and OpenBLAS's threads spin for a while after their work.
 PAUSE_SECONDS = 0.2
 # An entrant that has used this much time varies too little to be worth running again.
@@ -52,8 +52,6 @@ class Race:
     peers: Mapping[str, Fit]
     #: None where the peer computes nothing to compare.
     quality: Quality | None
-    #: The least ratio of the fastest peer's time to ours that we aim for.
-    target: float = 1.0
     rounds: int = 3
     #: Whether a peer whose answer is worse than ours is out of the race. The best always stays.
     equal_peers_only: bool = False
@@ -67,7 +65,6 @@ class Race:
 
 @dataclass(frozen=True)
 class Outcome:
-    target: float
     rule: Quality | None
     #: The medians of every entrant.
     seconds: dict[str, float]
@@ -82,10 +79,6 @@ class Outcome:
     @property
     def good_enough(self) -> bool:
         return self.rule is None or self.rule.holds(self.quality[OURS], self.quality[self.peer])
-
-    @property
-    def met(self) -> bool:
-        return self.ratio >= self.target and self.good_enough
 
 
 @dataclass
@@ -142,37 +135,4 @@ def run(race: Race, pause: float = PAUSE_SECONDS) -> Outcome:
     if race.equal_peers_only or race.ladder:
         peers = list(filter(equals_ours, peers)) or [min(peers, key=quality.__getitem__)]
     fastest = min(peers, key=seconds.__getitem__)
-    return Outcome(race.target, race.quality, seconds, quality, fastest, note)
-
-
-def within(limit: float, prepare: Callable[[], Fit]) -> float | None:
-    """Time a fit in a child process, or return None if it is still running after `limit` seconds.
-
-    The child calls `prepare`, which must pickle, before the clock starts.
-    """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sklearn.base", "dask.array", "numba", "xarray"])
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_prepare_and_time, args=(prepare, sender))
-    with receiver:
-        with sender:
-            child.start()
-        try:
-            answer = receiver.recv()
-            if answer is None and receiver.poll(limit):
-                answer = receiver.recv()
-        finally:
-            child.kill()
-            child.join()
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
-
-
-def _prepare_and_time(prepare: Callable[[], Fit], sender: Connection) -> None:
-    try:
-        fit = prepare()
-        sender.send(None)
-        sender.send(timed(fit, 0).seconds)
-    except Exception as error:  # noqa: BLE001 - the parent raises it.
-        sender.send(error)
+    return Outcome(race.quality, seconds, quality, fastest, note)

@@ -2,19 +2,18 @@
 
     python -m benchmarks.real FOLDER [--data DATA] [--only NAME ...]
 
-It needs Debian's apt-get and dpkg-deb, and the peers extra. DATA is the folder of real data that
-the tests use. Without it, pbmc_facs comes from an R that has the package fastTopics, and Reuters,
-MNIST and Samson are left out. The matrices keep their makers' licences, so FOLDER gets a file of
-credits.
+It needs Debian's apt-get and dpkg-deb, and the peers extra. The stores `code` and `patches` take a
+few minutes and about 1 GB of disk. DATA is the folder of real data that the tests use. Without it,
+pbmc_facs comes from an R that has the package fastTopics, and Reuters is left out. The matrices
+keep their makers' licences, so FOLDER gets a file of credits.
 """
 
 import argparse
 import gzip
 import re
-import subprocess
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse as sp
 
+from benchmarks.builders import code, debian, patches
 from benchmarks.races import rscript
 from benchmarks.racing import Unavailable
 
@@ -31,16 +31,6 @@ ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 HEADWORD = re.compile(r"\S.*\\")
 # Square brackets hold etymologies and sources, such as [1913 Webster].
 NOT_PROSE = re.compile(r"\[[^]]*]|\\[^\n\\]*\\")
-
-
-@contextmanager
-def debian_package(name: str) -> Iterator[Path]:
-    """Unpack a package without installing it."""
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["apt-get", "-qq", "download", name], cwd=folder, check=True)
-        (archive,) = Path(folder).glob("*.deb")
-        subprocess.run(["dpkg-deb", "--extract", archive, folder], check=True)
-        yield Path(folder)
 
 
 def dictionary_entries(text: str) -> Iterator[str]:
@@ -56,7 +46,7 @@ def dictionary_entries(text: str) -> Iterator[str]:
 def gcide(_: Path | None) -> sp.csr_array:
     from sklearn.feature_extraction.text import CountVectorizer
 
-    with debian_package("dict-gcide") as root:
+    with debian.unpacked("dict-gcide") as root:
         text = gzip.decompress((root / "usr/share/dictd/gcide.dict.dz").read_bytes())
     words = CountVectorizer(token_pattern="[a-z]{3,}", stop_words="english", min_df=5)
     counts = sp.csr_array(words.fit_transform(dictionary_entries(text.decode("latin-1"))))
@@ -65,7 +55,7 @@ def gcide(_: Path | None) -> sp.csr_array:
 
 def fashion(_: Path | None) -> np.ndarray:
     parts = []
-    with debian_package("dataset-fashion-mnist") as root:
+    with debian.unpacked("dataset-fashion-mnist") as root:
         for part in ("train", "t10k"):
             (path,) = root.rglob(f"{part}-images-idx3-ubyte.gz")
             content = gzip.decompress(path.read_bytes())
@@ -94,21 +84,14 @@ def reuters(data: Path) -> sp.csr_array:
     return sp.csr_array(scipy.io.loadmat(data / "paper/Reuters21578.mat")["fea"], dtype=np.float32)
 
 
-def mnist(data: Path) -> np.ndarray:
-    with np.load(data / "paper/mnist012.npz") as arrays:
-        return arrays["X"].astype(np.float32)
-
-
-def samson(data: Path) -> np.ndarray:
-    return np.ascontiguousarray(scipy.io.loadmat(data / "hyperspectral/samson_1.mat")["V"].T)
-
-
 @dataclass(frozen=True)
 class Origin:
+    #: Takes the folder of real data and returns the matrix, or takes a store's path and writes it.
     build: Callable[[Any], Any]
     credit: str
     #: Whether it can be had only from the tests' folder of real data.
     from_data: bool = False
+    is_store: bool = False
 
 
 ORIGINS = {
@@ -131,8 +114,19 @@ ORIGINS = {
     "Reuters": Origin(
         reuters, "Reuters-21578, by Reuters Ltd. and David Lewis, as prepared by Deng Cai.", True
     ),
-    "MNIST": Origin(mnist, "Digits 0, 1 and 2 of MNIST, by LeCun, Cortes and Burges.", True),
-    "Samson": Origin(samson, "A hyperspectral scene, as prepared by Feiyun Zhu.", True),
+    "code": Origin(
+        code.build,
+        "Words and word pairs of the sources of Linux 6.1 (GPL-2.0), GCC 12 (GPL-3.0 or later) and "
+        "OpenJDK 17 (GPL-2.0 with the Classpath exception), from Debian's linux-source-6.1, "
+        "gcc-12-source and openjdk-17-source.",
+        is_store=True,
+    ),
+    "patches": Origin(
+        patches.build,
+        "Patches of the photographs in Debian's lomiri-wallpapers-16.04, mate-backgrounds and "
+        "plasma-workspace-wallpapers, whose copyright files name the photographers and licences.",
+        is_store=True,
+    ),
 }
 
 
@@ -144,10 +138,19 @@ def save(matrix: Any, stem: Path) -> None:
         np.save(f"{stem}.npy", matrix)
 
 
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    """Write under another name first, so that an interrupted run leaves nothing at `path`."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        write(Path(folder, path.name))
+        if path.is_dir():
+            shutil.rmtree(path)
+        Path(folder, path.name).rename(path)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--data", type=Path, help="for Reuters, MNIST, Samson and pbmc_facs")
+    parser.add_argument("--data", type=Path, help="for Reuters and pbmc_facs")
     parser.add_argument("--only", nargs="+", choices=ORIGINS, default=ORIGINS)
     options = parser.parse_args(arguments)
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -155,6 +158,10 @@ def main(arguments: list[str] | None = None) -> None:
     (options.folder / "CREDITS.md").write_text(credits, "utf-8")
     for name in options.only:
         origin = ORIGINS[name]
+        if origin.is_store:
+            write_whole(options.folder / f"{name}.zarr", origin.build)
+            print(f"{name}: written to {name}.zarr")
+            continue
         if origin.from_data and options.data is None:
             print(f"{name}: skipped, since it needs --data")
             continue

@@ -2,9 +2,9 @@
 
 python -m benchmarks.regression OTHER_CHECKOUT
 
-Each checkout has a process of its own, and each figure is its least time. A fit that seems over 5%
+Each checkout has a process of its own, and each figure is its least time. A fit that seems over 10%
 slower gets more rounds on both sides, since one slow run is more often the machine's doing. The
-matrices are simulated, but for MNIST and Samson.
+matrices are in memory, and real unless their names say otherwise.
 """
 
 import multiprocessing
@@ -21,13 +21,17 @@ from typing import Any
 import dask
 import numpy as np
 
-from benchmarks import racing, simulated, tables
+from benchmarks import blas, racing, simulated, tables
 from benchmarks.data import Data, parser_for, some_rows
-from benchmarks.simulated import K
 
-MOST = 1.05
+MOST = 1.1
 MOST_ROUNDS = 15
-HEADER = ("Work", "The other, s", "This, s", "Ratio", "Rounds", "Aim")
+# Kinds of matrix that none of the real ones is.
+SIMULATED = {
+    "simulated float64": (1_000_000, 128, np.float64),
+    "simulated 10,000,000×8": (10_000_000, 8, np.float32),
+}
+HEADER = ("Work", "The other, s", "This, s", "Ratio", "Rounds")
 
 
 @dataclass(frozen=True)
@@ -36,65 +40,40 @@ class Work:
 
     estimator: str
     k: int
-    #: The name of a matrix or store that `rows_of` knows.
+    #: The name of a matrix that `rows_of` knows.
     rows: str
     parameters: dict[str, Any] = field(default_factory=dict)
     #: How many textbook steps to take from a given start, in place of the default fit.
     steps: int | None = None
-    column_weights: bool = False
 
 
 def rows_of(data: Data, name: str) -> Any:
-    def mixtures(n_rows: int, n_columns: int, dtype: type = np.float32) -> Any:
-        shape = data.rows(n_rows), n_columns
-        return data.simulated(name, lambda: simulated.mixtures(*shape).astype(dtype))
-
-    side = data.rows(2000)
-    return {
-        "mixtures": lambda: mixtures(1_000_000, 128),
-        "float64": lambda: mixtures(1_000_000, 128, np.float64),
-        "10,000,000×8": lambda: mixtures(10_000_000, 8),
-        "100,000×2,000": lambda: mixtures(100_000, side),
-        "sparse 1,000,000×100,000": data.topics,
-        "sparse 200,000×2,000": lambda: data.simulated(
-            name, lambda: simulated.cells(data.rows(200_000), side)
-        ),
-        "stored": lambda: data.mixture_store(1_000_000, simulated.CHUNK_ROWS),
-        "10× the budget": lambda: data.mixture_store(5_000_000, 16_384),
-    }.get(name, lambda: data.real(name))()
+    if name not in SIMULATED:
+        return data.real(name)
+    n_rows, n_columns, dtype = SIMULATED[name]
+    return data.simulated(
+        name, lambda: simulated.mixtures(data.rows(n_rows), n_columns).astype(dtype)
+    )
 
 
-def catalogue() -> Iterator[tuple[str, Work]]:
-    for rows in ("mixtures", "stored"):
-        yield "MVCA", Work("MVCA", K, rows)
-        yield "PCA", Work("PCA", K, rows)
-        yield "30 Lloyd steps", Work("KMeans", K, rows, steps=30)
-    yield "30 Lloyd steps, k=128", Work("KMeans", 128, "mixtures", steps=30)
-    yield "Default k-means", Work("KMeans", K, "mixtures")
-    yield "k-means, tol=1e-9", Work("KMeans", K, "mixtures", {"tol": 1e-9})
-    for m in (2, 1.3):
-        yield f"10 FCM steps, m={m}", Work("FuzzyCMeans", K, "mixtures", {"m": m}, 10)
-    yield "Default NMF", Work("NMF", K, "mixtures")
-    yield "20 mu steps", Work("NMF", K, "mixtures", {"solver": "mu"}, 20)
-    yield "NMF with column weights", Work("NMF", K, "mixtures", steps=5, column_weights=True)
-    for estimator in ("MVCA", "KMeans", "NMF"):
-        yield f"Default {estimator}", Work(estimator, K, "10× the budget")
-    yield "Default FCM", Work("FuzzyCMeans", K, "10× the budget", {"m": 1.3})
-    shapes = {
-        "float64": (K, 30),
-        "10,000,000×8": (4, 30),
-        "100,000×2,000": (K, 30),
-        "sparse 1,000,000×100,000": (K, 15),
-        "MNIST": (10, 30),
-        "Samson": (3, 12),
-    }
-    for rows, (k, steps) in shapes.items():
-        yield "PCA", Work("PCA", k, rows)
-        yield f"{steps} Lloyd steps", Work("KMeans", k, rows, steps=steps)
-        if "sparse" not in rows:
-            yield "10 FCM steps", Work("FuzzyCMeans", k, rows, {"m": 1.3}, 10)
-        yield "Default NMF", Work("NMF", k, rows)
-    yield "PCA, k=50", Work("PCA", 50, "sparse 200,000×2,000")
+def catalogue(data: Data) -> Iterator[tuple[str, Work]]:
+    """Yield fits that take about a second or more."""
+    yield "MVCA(10)", Work("MVCA", 10, "gcide")
+    yield "PCA(50)", Work("PCA", 50, "gcide")
+    yield "KMeans(20)", Work("KMeans", 20, "gcide")
+    yield "Cosine KMeans(20)", Work("KMeans", 20, "gcide", {"metric": "cosine"})
+    for rows in ("gcide", "pbmc_facs"):
+        yield "NMF(20)", Work("NMF", 20, rows)
+        yield "KL NMF(20)", Work("NMF", 20, rows, {"beta_loss": "kullback-leibler"})
+    yield "KMeans(1024)", Work("KMeans", data.clusters(1024), "minilm")
+    yield "10 Lloyd steps, k=128", Work("KMeans", data.clusters(128), "minilm", steps=10)
+    yield "10 FCM steps, k=16, m=1.02", Work("FuzzyCMeans", 16, "minilm", {"m": 1.02}, 10)
+    yield "KMeans(100)", Work("KMeans", data.clusters(100), "fashion")
+    yield "NMF(20)", Work("NMF", 20, "fashion")
+    yield "20 mu steps, k=16", Work("NMF", 16, "fashion", {"solver": "mu"}, 20)
+    for rows, k in zip(SIMULATED, (16, 4), strict=True):
+        yield f"30 Lloyd steps, k={k}", Work("KMeans", k, rows, steps=30)
+        yield f"NMF({k})", Work("NMF", k, rows)
 
 
 def enter_checkout(checkout: Path) -> None:
@@ -114,12 +93,10 @@ def fit_of(data: Data, work: Work) -> Callable[[], object]:
     if work.steps is None:
         return partial(model.fit, X)
     model.set_params(tol=0, max_iter=work.steps)
-    start = some_rows(rows_of(data, "mixtures") if work.rows == "stored" else X, work.k)
+    start = some_rows(X, work.k)
     if work.estimator != "NMF":
         return partial(model.set_params(init=start).fit, X)
     model.set_params(init="custom")
-    if work.column_weights:
-        return partial(model.fit, X, H=start, feature_weight=np.linspace(0.5, 2, X.shape[1]))
     rng = np.random.default_rng(0)
     W, H = rng.random((len(X), work.k), X.dtype), rng.random(start.shape, X.dtype)
     return partial(model.fit_transform, X, W=W, H=H)
@@ -127,10 +104,8 @@ def fit_of(data: Data, work: Work) -> Callable[[], object]:
 
 def seconds_of(data: Data, work: Work) -> float:
     fit = fit_of(data, work)
-    memory = max(256e6 * data.scale, 64e6) if work.rows == "10× the budget" else None
     time.sleep(racing.PAUSE_SECONDS * min(data.scale, 0.25))
-    with dask.config.set({"mvca.memory": memory}):
-        return racing.timed(lambda _: fit(), 0).seconds
+    return racing.timed(lambda _: fit(), 0).seconds
 
 
 def compare(sides: list[Executor], data: Data, work: Work, allowed: float) -> list[object]:
@@ -147,8 +122,8 @@ def compare(sides: list[Executor], data: Data, work: Work, allowed: float) -> li
         ratio = least[1] / least[0]
         if spent >= allowed * (1 if ratio <= MOST else 4):
             break
-    aim = tables.aim(f"at most {MOST}", ratio <= MOST)
-    return [*(f"{seconds:.3g}" for seconds in least), f"{ratio:.2f}", n_rounds, aim]
+    said = f"{ratio:.2f}" if ratio <= MOST else f"**{ratio:.2f}**"
+    return [*(f"{seconds:.3g}" for seconds in least), said, n_rounds]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -166,10 +141,11 @@ def main(arguments: list[str] | None = None) -> None:
         ]
         entries = {
             f"{name}, {work.rows}": partial(compare, sides, data, work, options.seconds)
-            for name, work in catalogue()
+            for name, work in catalogue(data)
         }
         tables.measure_rows(entries, HEADER, options, "regression.md")
 
 
 if __name__ == "__main__":
+    blas.restart_unpinned()
     main()

@@ -28,9 +28,9 @@ def mixtures(n_rows: int, n_columns: int = 128) -> NDArray[np.float32]:
 
 
 def mixture_store(
-    path: Path, n_rows: int, n_columns: int = 128, chunk_rows: int = CHUNK_ROWS, gaps: float = 0
+    path: Path, n_rows: int, n_columns: int = 128, chunk_rows: int = CHUNK_ROWS
 ) -> Path:
-    """Write the mixtures with zstd, a chunk at a time. `gaps` is the share of NaN."""
+    """Write the mixtures with zstd, a chunk at a time."""
     array = zarr.create_array(
         path,
         shape=(n_rows, n_columns),
@@ -38,10 +38,7 @@ def mixture_store(
         dtype="float32",
         compressors=zarr.codecs.ZstdCodec(),
     )
-    rng = np.random.default_rng(1)
     for index, rows in enumerate(mixture_chunks(n_rows, n_columns, chunk_rows)):
-        if gaps:
-            rows[rng.random(rows.shape, np.float32) < gaps] = np.nan
         array.blocks[index] = rows
     return path
 
@@ -70,17 +67,3 @@ def topics(n_rows: int, n_words: int, per_row: int = 50) -> sp.csr_array:
     matrix = sp.vstack(parts, format="csr")
     matrix.sum_duplicates()
     return matrix
-
-
-def cells(n_rows: int, n_columns: int, density: float = 0.05) -> sp.csr_array:
-    """Return log counts in which 64 groups of rows each favour their own columns."""
-    rng = np.random.default_rng(0)
-    profiles = rng.gamma(1.0, size=(64, n_columns)).astype(np.float32)
-    profiles *= density / profiles.mean(axis=1, keepdims=True)
-    parts = []
-    for start in range(0, n_rows, 4096):
-        chances = profiles[rng.integers(64, size=min(4096, n_rows - start))]
-        part = sp.csr_array(rng.random(chances.shape, np.float32) < chances, dtype=np.float32)
-        part.data[:] = np.log1p(rng.geometric(0.5, part.nnz))
-        parts.append(part)
-    return sp.vstack(parts, format="csr")

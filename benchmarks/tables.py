@@ -13,11 +13,13 @@ from pathlib import Path
 import dask
 from dask.system import CPU_COUNT
 
+from benchmarks import blas
 from benchmarks.racing import Unavailable
 
 LIBRARIES = (
     "mvca-dask", "dask", "zarr", "numpy", "scipy", "numba", "pandas", "scikit-learn",
-    "scikit-learn-intelex", "faiss-cpu", "superkmeans", "dask-ml", "scikit-fuzzy",
+    "scikit-learn-intelex", "faiss-cpu", "superkmeans", "scikit-fuzzy", "scanpy", "crest-sc",
+    "pyplanc",
 )  # fmt: skip
 
 
@@ -29,10 +31,6 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def cells(table: str) -> list[list[str]]:
     lines = (line[1:-1] for line in table.splitlines() if line.startswith("|"))
     return [[cell.strip() for cell in line.split("|")] for line in lines]
-
-
-def aim(wanted: str, met: bool) -> str:
-    return wanted if met else f"{wanted}, **missed**"
 
 
 def publish(text: str, folder: Path | None, name: str) -> None:
@@ -64,11 +62,10 @@ def measure_rows(
     header: Sequence[str],
     options: Namespace,
     file_name: str,
-    illustrate: Callable[[list[Sequence[str]]], None] | None = None,
 ) -> None:
     """Measure the rows that `--only` chooses, and write the table anew after each.
 
-    A row that fails stops no other, but fails the run. `illustrate` gets the file's last rows.
+    A row that fails stops no other, but fails the run.
     """
     chosen = [name for name in entries if re.search(options.only, name)]
     if not chosen:
@@ -77,7 +74,7 @@ def measure_rows(
         print(*chosen, sep="\n")
         return
     print(*header, sep=" | ")
-    rows, failed = [], []
+    failed = []
     for name in chosen:
         try:
             with dask.config.set({"mvca.progress": False}):
@@ -91,9 +88,7 @@ def measure_rows(
             continue
         print(*row, sep=" | ", flush=True)
         if options.output is not None:
-            rows = update(options.output / file_name, header, row, list(entries))
-    if rows and illustrate is not None:
-        illustrate(rows)
+            update(options.output / file_name, header, row, list(entries))
     if failed:
         sys.exit(f"These failed: {'; '.join(failed)}.")
 
@@ -105,4 +100,7 @@ def machine() -> str:
     installed = {found.name: found.version for found in metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in LIBRARIES if name in installed)
     cpu = found[1] if found else platform.processor()
-    return f"{CPU_COUNT} cores of {cpu}; Python {platform.python_version()}, {versions}."
+    return (
+        f"{CPU_COUNT} cores of {cpu}; Python {platform.python_version()}, {versions}. "
+        f"OpenBLAS kernels: {blas.kernels()}."
+    )

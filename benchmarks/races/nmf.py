@@ -9,22 +9,12 @@ import sklearn.decomposition
 import mvca_dask as md
 from benchmarks import quality
 from benchmarks.races import rscript
-from benchmarks.racing import SAME_QUALITY, Quality, Race
-
-MU_STEPS = 20
-# Local optima from different starts count as equal within this share.
-SAME_OPTIMUM = 1e-3
+from benchmarks.racing import SAME_OPTIMUM, Quality, Race
 
 
-def least_squares(X: Any, k: int, target: float = 1, slack: float = SAME_QUALITY) -> Race:
+def least_squares(X: Any, k: int) -> Race:
     peers = {"scikit-learn cd": partial(_factors, sklearn.decomposition, X, k)}
-    return Race(partial(_factors, md, X, k), peers, _error(X, slack), target)
-
-
-def beside_60_steps(X: Any, k: int) -> Race:
-    """Race a peer that is stopped early, which on small data is far quicker than its default."""
-    peer = partial(_factors, sklearn.decomposition, X, k, tol=0, max_iter=60)
-    return Race(partial(_factors, md, X, k), {"scikit-learn cd, 60 steps": peer}, _error(X))
+    return Race(partial(_factors, md, X, k), peers, _error(X))
 
 
 def beside_rcppml(X: Any, k: int) -> Race:
@@ -33,10 +23,10 @@ def beside_rcppml(X: Any, k: int) -> Race:
         f"RcppML, tol={tol:g}": partial(rscript.nmf_factors, X, k, tol)
         for tol in (1e-3, 1e-4, 1e-5)
     }
-    return Race(partial(_factors, md, X, k), peers, _error(X, SAME_OPTIMUM), ladder=True)
+    return Race(partial(_factors, md, X, k), peers, _error(X), ladder=True)
 
 
-def divergence(X: Any, k: int, target: float) -> Race:
+def divergence(X: Any, k: int) -> Race:
     """An entry that WH misses makes our divergence infinite. The peer is forgiven it."""
     loss = {"beta_loss": "kullback-leibler"}
 
@@ -45,19 +35,7 @@ def divergence(X: Any, k: int, target: float) -> Race:
         return *factors, np.finfo(np.float32).eps
 
     rule = Quality(lambda result: quality.divergence(X, *result), SAME_OPTIMUM)
-    return Race(partial(_factors, md, X, k, **loss), {"scikit-learn mu": peer}, rule, target)
-
-
-def mu_steps(X: Any, k: int, target: float = 1) -> Race:
-    rng = np.random.default_rng(0)
-    W, H = rng.random((X.shape[0], k), X.dtype), rng.random((k, X.shape[1]), X.dtype)
-
-    def fitted(module: Any, _: int) -> Any:
-        model = module.NMF(k, solver="mu", init="custom", tol=0, max_iter=MU_STEPS)
-        return model.fit_transform(X, W=W.copy(), H=H.copy()), model.components_
-
-    peers = {"scikit-learn mu": partial(fitted, sklearn.decomposition)}
-    return Race(partial(fitted, md), peers, _error(X), target)
+    return Race(partial(_factors, md, X, k, **loss), {"scikit-learn mu": peer}, rule)
 
 
 def _factors(module: Any, X: Any, k: int, seed: int, **options: Any) -> tuple[Any, Any]:
@@ -65,5 +43,5 @@ def _factors(module: Any, X: Any, k: int, seed: int, **options: Any) -> tuple[An
     return np.asarray(model.fit_transform(X)), model.components_
 
 
-def _error(X: Any, slack: float = SAME_QUALITY) -> Quality:
-    return Quality(lambda factors: quality.squared_error(X, *factors), slack)
+def _error(X: Any) -> Quality:
+    return Quality(lambda factors: quality.squared_error(X, *factors), SAME_OPTIMUM)

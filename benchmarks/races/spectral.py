@@ -1,11 +1,8 @@
 """MVCA and PCA."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import dask.array as da
-import dask_ml.decomposition
 import numpy as np
 import sklearn.decomposition
 from scipy.sparse.linalg import svds
@@ -19,7 +16,7 @@ from benchmarks.racing import Fit, Quality, Race
 VARIANCE_ERROR = 1e-5
 
 
-def dense_pca(X: Any, k: int, target: float = 1) -> Race:
+def dense_pca(X: Any, k: int) -> Race:
     def fitted(module: Any, seed: int, **options: Any) -> Any:
         return module.PCA(k, random_state=seed, **options).fit(X).components_
 
@@ -29,18 +26,10 @@ def dense_pca(X: Any, k: int, target: float = 1) -> Race:
         peers["scikit-learn covariance_eigh"] = exact
     left = Quality(partial(quality.left_by_axes, X))
     wide = X.shape[1] > 500
-    return Race(partial(fitted, md), peers, left, target, rounds=5, equal_peers_only=wide)
+    return Race(partial(fitted, md), peers, left, rounds=5, equal_peers_only=wide)
 
 
-def stored_pca(X: Any, store: Path, k: int, target: float) -> Race:
-    def peer(seed: int) -> Any:
-        return dask_ml.decomposition.PCA(k, random_state=seed).fit(da.from_zarr(store)).components_
-
-    left = Quality(partial(quality.left_by_axes, X))
-    return Race(lambda _: md.PCA(k).fit(store).components_, {"dask-ml": peer}, left, target)
-
-
-def sparse_mvca(X: Any, k: int, target: float) -> Race:
+def sparse_mvca(X: Any, k: int) -> Race:
     """The error is how many axes are unproved, or have another rank than float64 gives them."""
     ranks = quality.mvca_ranks(X, k)
 
@@ -56,17 +45,16 @@ def sparse_mvca(X: Any, k: int, target: float) -> Race:
         ours,
         {f"SciPy svds(k={5 * k})": peer},
         Quality(lambda found: k - np.count_nonzero(found == ranks[: len(found)]), bound=0),
-        target,
         note=lambda found: f"{len(found)} proved: ranks {', '.join(map(str, found))}",
     )
 
 
-def sparse_pca(X: Any, k: int, target: float) -> Race:
+def sparse_pca(X: Any, k: int) -> Race:
     def peer(seed: int) -> Any:
         model = sklearn.decomposition.PCA(k, svd_solver="arpack", random_state=seed)
         return model.fit(X).explained_variance_
 
-    return _variances(X, k, {"scikit-learn ARPACK": peer}, target=target)
+    return _variances(X, k, {"scikit-learn ARPACK": peer})
 
 
 def beside_irlba(X: Any, k: int) -> Race:

@@ -1,13 +1,11 @@
 """The benchmarks' objectives and inputs, against their definitions."""
 
-import anndata
 import numpy as np
 import pytest
 import scipy.sparse as sp
-import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
-from benchmarks import data, quality, real
+from benchmarks import quality, real
 from benchmarks.races import rscript
 from benchmarks.racing import Unavailable
 
@@ -49,10 +47,10 @@ def test_axes(given):
     assert_array_equal(quality.mvca_ranks(given, 4, among=8), 1 + np.argsort(-values)[:4])
 
 
-def test_a_store_of_copies_holds_the_rows_repeated(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "CHUNK_ENTRIES", 31)
-    store = data.csr_store(tmp_path / "copies.zarr", sp.csr_array(X), copies=3)
-    assert_array_equal(anndata.io.read_elem(zarr.open_group(store)).toarray(), np.tile(X, (3, 1)))
+@pytest.mark.parametrize("rows", [X, X.T], ids=["tall", "wide"])
+def test_ranks_from_the_smaller_gram_matrix(rows):
+    values = np.square(np.linalg.svd(rows)[2] @ rows.mean(axis=0))
+    assert_array_equal(quality.dense_mvca_ranks(sp.csr_array(rows), 8), 1 + np.argsort(-values)[:8])
 
 
 def test_a_dictionary_is_cut_at_its_headwords_and_keeps_only_prose():

@@ -1,12 +1,17 @@
 """The rules of a race, and how its outcome is told. Entrants state their own times."""
 
+import os
+import subprocess
+import sys
 import time
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from benchmarks import racing, standings, tables
+from benchmarks import blas, isolated, racing, references, standings, tables
 from benchmarks.racing import Quality, Race, Timed
 
 run = partial(racing.run, pause=0)
@@ -16,12 +21,17 @@ def sleeper(seconds):
     return lambda _: time.sleep(seconds)
 
 
+def allocator(n_bytes):
+    np.ones(4 * n_bytes, np.uint8)  # A higher peak before the fit must not count.
+    return lambda _: int(np.ones(n_bytes, np.uint8).sum())
+
+
 def entrant(seconds, objective):
     return lambda _: Timed(seconds, objective)
 
 
 @pytest.mark.parametrize(
-    ("ours", "rule", "met"),
+    ("ours", "rule", "good"),
     [
         (1.01, Quality(float), False),
         (1.01, Quality(float, slack=0.02), True),
@@ -30,10 +40,10 @@ def entrant(seconds, objective):
         (0.5, Quality(float, bound=0.1), False),
     ],
 )
-def test_speed_counts_only_with_a_good_enough_answer(ours, rule, met):
+def test_a_worse_answer_is_told_in_bold(ours, rule, good):
     outcome = run(Race(entrant(1, ours), {"peer": entrant(9, 1.0)}, rule))
-    assert (outcome.ratio, outcome.met) == (9, met)
-    assert ("missed" in standings.row(outcome)[4]) != met
+    assert (outcome.ratio, outcome.good_enough) == (9, good)
+    assert standings.row(outcome)[4].startswith("**") != good
 
 
 @pytest.mark.parametrize(("ours", "peer", "n_run"), [(3, "a", 1), (2, "b", 2), (0, "c", 3)])
@@ -59,17 +69,61 @@ def test_a_slow_peer_runs_every_seed_where_the_seed_matters(monkeypatch, seed_ma
 
 
 @pytest.mark.slow
-def test_a_child_is_timed_or_stopped_and_its_errors_come_back():
-    assert racing.within(60, partial(sleeper, 0)) < 60
-    assert racing.within(0.01, partial(sleeper, 60)) is None
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
+def test_a_child_is_measured_or_stopped_and_its_errors_come_back():
+    done = isolated.measure(partial(allocator, 10**8), None)
+    assert (done.result, done.compiled) == (10**8, False)
+    assert done.peak == pytest.approx(10**8, rel=0.1)
+    assert isolated.measure(partial(sleeper, 60), 0.01) is None
     with pytest.raises(ValueError, match="non-negative"):
-        racing.within(60, partial(sleeper, -1))
+        isolated.measure(partial(sleeper, -1), None)
 
 
-def test_a_loss_is_told_as_plainly_as_a_win_and_charted_as_told():
-    for ours, told, charted in [(1, "4.0× faster", 4), (5, "**1.25× slower**", 0.8)]:
-        ratio = standings.row(run(Race(entrant(ours, 0), {"peer": entrant(4, 0)}, None)))[3]
-        assert (ratio, standings.times_faster(ratio)) == (told, charted)
+def test_a_loss_is_told_as_plainly_as_a_win():
+    for ours, told in [(1, "4.0× faster"), (5, "**1.25× slower**")]:
+        assert standings.row(run(Race(entrant(ours, 0), {"peer": entrant(4, 0)}, None)))[3] == told
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "kernel"),
+    [
+        ("AuthenticAMD avx2 avx512f avx512cd avx512bw avx512dq avx512vl", "SkylakeX"),
+        ("AuthenticAMD avx2", "Zen"),
+        ("GenuineIntel avx2 avx512f avx512cd", "Haswell"),
+        ("asimd sve", None),
+    ],
+)
+def test_an_old_openblas_is_told_only_a_kernel_that_the_cpu_runs(cpuinfo, kernel):
+    assert blas.best_kernel(cpuinfo) == kernel
+
+
+def test_a_benchmark_restarts_without_the_machines_pins():
+    # The child pins only itself, and never loads OpenBLAS.
+    script = (
+        "import os, sys; from benchmarks import blas; blas.restart_unpinned();"
+        "print(sys.argv[1], *sorted(set(os.environ) & {*blas.PINS, 'OTHER'}))"
+    )
+    pinned = os.environ | dict.fromkeys([*blas.PINS, "OTHER"], "1")
+    command, root = [sys.executable, "-c", script, "argument"], Path(__file__).parents[2]
+    assert subprocess.check_output(command, env=pinned, cwd=root).split() == [b"argument", b"OTHER"]
+
+
+def test_a_reference_is_the_best_objective_on_a_store_of_its_shape(tmp_path):
+    path = tmp_path / "references.json"
+    for objective in (210, 200, 205):
+        references.record(path, "fit", (9, 3), {"objective": objective}, "a test")
+    said = [
+        references.verdict({"objective": 201}, references.look_up(path, "fit", shape))
+        for shape in [(9, 3), (8, 3)]
+    ]
+    assert said == ["objective 201, +0.50% on the best known", "objective 201; no reference"]
+
+
+def test_wrong_axes_are_told():
+    ranks = references.verdict({"ranks": [1, 3, 2], "proved": 2}, {"ranks": [1, 3, 4]})
+    assert ranks == "2 proved; 2 of 3 ranks as the reference's"
+    found, known = {"variances": {"1": 8, "2": 5, "3": 0.9}}, {"variances": {"1": 8, "3": 1}}
+    assert references.verdict(found, known) == "2 known variances within 0.1"
 
 
 def test_a_table_keeps_this_machines_rows_in_their_order(tmp_path):

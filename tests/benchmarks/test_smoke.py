@@ -7,74 +7,97 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import zarr
 
-from benchmarks import racing, real, simulated, tables
+from benchmarks import quality, racing, real, simulated, tables
+from benchmarks.builders.writing import csr_store
+from benchmarks.data import read_rows
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 
 
+def run(module, *arguments):
+    """Run a benchmark apart, since the peers bring their own thread pools."""
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
+    # Beside other tests, the peers' idle threads would spin for longer than they work.
+    subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+
+def need(*peers):
+    for peer in peers:
+        if find_spec(peer) is None:
+            pytest.skip(f"the peers extra is not installed: {peer} is absent")
+
+
 @pytest.fixture
 def table(tmp_path):
-    """Run a benchmark apart, since the peers bring their own thread pools, and read its table."""
+    """Run a benchmark, and read its table."""
 
-    def run(module, *arguments, name=None):
-        command = [sys.executable, "-m", f"benchmarks.{module}", "-o", tmp_path, *arguments]
-        # Beside other tests, the peers' idle threads would spin for longer than they work.
-        subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    def read(module, *arguments, name=None):
+        run(module, "-o", tmp_path, *arguments)
         header, _, *rows = tables.cells((tmp_path / f"{name or module}.md").read_text("utf-8"))
         return [dict(zip(header, row, strict=True)) for row in rows]
 
-    return run
+    return read
 
 
 @pytest.fixture
 def tiny(tmp_path):
     """The flags for a folder of stand-ins for the real matrices."""
+    sparse, dense = simulated.topics(300, 150, per_row=20), simulated.mixtures(300, 64)
     for name in ("gcide", "pbmc_facs", "Reuters"):
-        real.save(simulated.topics(300, 150, per_row=20), tmp_path / name)
-    for name in ("fashion", "minilm", "MNIST", "Samson"):
-        real.save(simulated.mixtures(300, 64), tmp_path / name)
+        real.save(sparse, tmp_path / name)
+    for name in ("fashion", "minilm"):
+        real.save(dense, tmp_path / name)
+    csr_store(tmp_path / "code.zarr", sparse)
+    zarr.create_array(tmp_path / "patches.zarr", data=dense, chunks=(64, 64))
     return "--matrices", tmp_path, "--scale", "0.001"
 
 
-def test_the_races_give_a_table_and_a_chart(table, tiny, tmp_path):
-    for peer in ("dask_ml", "faiss", "skfuzzy", "superkmeans"):
-        if find_spec(peer) is None:
-            pytest.skip(f"the peers extra is not installed: {peer} is absent")
-    one_of_a_kind = "^(?!.*(pbmc_facs|MNIST|(NMF|FCM)(, 10×| command)))"
-    rows = table("speed", *tiny, "--rounds", "1", "--only", one_of_a_kind)
+def test_the_races_in_memory(table, tiny, tmp_path):
+    need("faiss", "skfuzzy", "superkmeans")
+    rows = table("speed", *tiny, "--rounds", "1", "--only", "gcide|minilm|fashion")
     same_steps = [row for row in rows if "steps" in row["Work"]]
-    assert len(same_steps) > 10
+    assert len(same_steps) == 2
     for row in same_steps:
         said = row["Our quality"].split(";")[0]
         if said != "same objective":
             assert abs(float(said.split()[1].rstrip("%*"))) < 100 * racing.SAME_QUALITY, row
     (mvca,) = (row for row in rows if row["Work"] == "MVCA(10), gcide")
     assert mvca["Our quality"].startswith("error 0, the peer's 0; 10 proved")
-    assert (tmp_path / "speed.png").stat().st_size > 0
-
-
-def test_every_solver_is_timed_or_stopped(table, tiny):
-    (row,) = table("solvers", *tiny, "--only", "MVCA.*Reuters transposed")
-    assert float(row[f"{row['auto chose']}, s"]) >= 0
-    assert float(row["Over the best"].rstrip("×")) >= 1
-
-
-def test_passes(table, tiny):
-    *bounded, shared = table("passes", *tiny, "--only", "max_passes.*sorted|fit_many")
-    assert [int(row["Passes"]) <= 3 for row in bounded] == [True] * 3
-    assert "missed" not in shared["Aim"]
+    assert "OpenBLAS kernels: " in (tmp_path / "speed.md").read_text("utf-8")
 
 
 @linux
-def test_the_largest_jobs(table, tiny):
-    pytest.importorskip("faiss")
-    pca, workers, clusters = table("large", *tiny, "--only", "^PCA|MVCA's first|16384")
-    assert float(pca["Result"].removeprefix("variances within ")) <= 1e-5
-    assert "of one worker's" in workers["Result"]
-    assert clusters["Result"].startswith("0 empty")
+def test_the_stores_are_judged_by_converged_fits(table, tiny, tmp_path):
+    chosen = r"^(MVCA.*code|PCA.*patches|KL|KMeans\(100\)|MVCA\(100\))"
+    flags = *tiny, "--references", tmp_path / "references.json", "--only", chosen
+    run("stores", *flags, "--converge")
+    mvca, divergence, pca, kmeans, many = (row["Quality"] for row in table("stores", *flags))
+    assert mvca == "10 proved; 10 of 10 ranks as the reference's"
+    assert many.startswith("100 proved; 100 of 100 ranks")
+    assert float(pca.removeprefix("50 known variances within ")) < 1e-5
+    for said in (divergence, kmeans):
+        assert abs(float(said.split()[2].rstrip("%"))) < 1, said
+
+
+@linux
+def test_the_peers_out_of_core(table, tiny, tmp_path):
+    """crest-sc and pyplanc run too where the store-peers extra is installed."""
+    need("faiss", "scanpy")
+    said = {row["Work and entrant"]: row["Quality"] for row in table("out_of_core", *tiny)}
+    sparse, dense = (read_rows(tmp_path / f"{name}.zarr") for name in ("code", "patches"))
+    # The bounds are what zeros, or the mean row as the one centre, would leave.
+    bounds = {
+        "PCA": 1e-3,
+        "NMF": 0.9 * sparse.multiply(sparse).sum() ** 0.5,
+        "KMeans": 0.9 * quality.inertia(dense, dense.mean(axis=0)[None]),
+    }
+    assert len(said) == 6 + sum(find_spec(peer) is not None for peer in ("crest", "pyplanc"))
+    for name, figure in said.items():
+        assert float(figure.split()[-1]) < bounds[name.partition("(")[0]], name
 
 
 @linux
@@ -86,22 +109,14 @@ def test_the_atlas(table, tiny, tmp_path):
 
 
 def test_two_checkouts_are_compared(table, tiny):
-    rows = table("regression", ROOT, *tiny, "--seconds", "0", "--only", "mixtures|stored|Samson")
-    assert len(rows) == 18
+    rows = table(
+        "regression", ROOT, *tiny, "--seconds", "0", "--only", "gcide|steps.*(minilm|fash)"
+    )
+    assert len(rows) == 9
 
 
 def test_kernels(table):
     assert all(float(row["ns a row"]) > 0 for row in table("kernels", "--rows", "1000"))
-
-
-def test_cold_start(table):
-    assert len(table("cold_start", "--repeats", "1", "--methods", "MVCA")) == 2
-
-
-@linux
-def test_memory(table):
-    (row,) = table("memory", "--times", "0.02", "--sparse-rows", "0", "--only", "PCA")
-    assert row["Passes"] == "1"
 
 
 @linux

@@ -1,0 +1,1 @@
+"""The two large stores, built from Debian's packages."""
