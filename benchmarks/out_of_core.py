@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 import zarr
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
@@ -91,7 +90,10 @@ def variance_error(data: Data, store: Path, found: Any) -> str:
     def write(path: Path) -> None:
         X = read_rows(store).astype(np.float64)
         n_rows, mean = X.shape[0], X.mean(axis=0)
-        scatter = sp.csr_array(X.T @ X).toarray() - n_rows * np.outer(mean, mean)
+        pieces = (X[start : start + 2**17] for start in range(0, n_rows, 2**17))
+        with ThreadPoolExecutor(CPU_COUNT) as pool:
+            gram = sum(pool.map(lambda rows: (rows.T @ rows).toarray(), pieces))
+        scatter = gram - n_rows * np.outer(mean, mean)
         np.save(path, np.linalg.eigvalsh(scatter)[::-1] / (n_rows - 1))
 
     exact = np.load(data.kept(f"{store.stem}-variances.npy", write))[: len(found)]

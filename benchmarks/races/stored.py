@@ -39,7 +39,8 @@ def scanpy_pca(store: Path, k: int) -> Fit:
         X = anndata.experimental.read_elem_lazy(group, chunks=(SCANPY_ROWS, -1))
         cells = anndata.AnnData(X)
         scanpy.pp.pca(cells, k, svd_solver="covariance_eigh")
-        return cells.uns["pca"]["variance"]
+        # With Dask it divides by N, where the others divide by N − 1.
+        return cells.uns["pca"]["variance"] * cells.n_obs / (cells.n_obs - 1)
 
     return fit
 
