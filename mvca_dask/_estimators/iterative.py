@@ -209,7 +209,7 @@ def _within_budget(setup: Setup) -> Schedule:
     n_rows = setup.matrix.shape[0]
     wanted, spare = min(schedule.sample_size, n_rows), budget - needs.driver - needs.task
     # A sample on disk is out of memory during the passes, so it may take more between them.
-    on_disk = setup.method.learns_from_sample and setup.start is None
+    on_disk = setup.method.spills and setup.start is None
     room = min(budget / 2, spare / 1.5) if on_disk else budget / 4
     held = max(min(wanted, int(room // schedule.row_bytes)), schedule.fewest_rows)
     if not on_disk or held >= n_rows:

@@ -105,15 +105,32 @@ def _total(_: Any, kind: Any) -> Any:
 
 def _prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        shape = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
-        address = builder.bitcast(_address(context, builder, signature, arguments), byte)
-        # To be read, into every cache, as data.
-        hint = [address, flag(0), flag(3), flag(1)]
-        builder.call(builder.module.declare_intrinsic("llvm.prefetch.p0", (), shape), hint)
+        _ask_for(builder, _address(context, builder, signature, arguments), 0)
         return context.get_dummy_value()
 
     return types.none(array, types.intp, types.intp), emit
+
+
+def _prefetch_row(_: Any, array: Any, row: Any, width: Any) -> Any:
+    count = ROW_MULTIPLE * len(width)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.gep(values, [builder.mul(arguments[1], arguments[1].type(count))])
+        for offset in range(0, count * array.dtype.bitwidth // 8, 64):
+            _ask_for(builder, address, offset)
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp, width), emit
+
+
+def _ask_for(builder: Any, address: Any, offset: int) -> None:
+    """Prefetch the cache line so many bytes past an address."""
+    byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    shape = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
+    # To be read, into every cache, as data.
+    hint = [builder.gep(builder.bitcast(address, byte), [flag(offset)]), flag(0), flag(3), flag(1)]
+    builder.call(builder.module.declare_intrinsic("llvm.prefetch.p0", (), shape), hint)
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -230,6 +247,8 @@ total: Callable[..., Any] = intrinsic(_total)
 store: Callable[..., None] = intrinsic(_store)
 #: ``prefetch(array, row, column)`` asks for a cache line ahead of its use.
 prefetch: Callable[..., None] = intrinsic(_prefetch)
+#: ``prefetch_row(array, row, width_of(array))`` asks for all that `load_row` would read.
+prefetch_row: Callable[..., None] = intrinsic(_prefetch_row)
 #: ``if_less(left, right, then, otherwise)``, element by element.
 if_less: Callable[..., Any] = intrinsic(_if_less)
 sqrt: Callable[..., Any] = intrinsic(_sqrt)

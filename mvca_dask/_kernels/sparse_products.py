@@ -1,50 +1,70 @@
-"""Products of CSR rows with a few float64 vectors, eight vectors at a time."""
+"""Products of CSR rows with a few vectors, which stay in registers while a row's entries go by."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels.compiled import kernel
-from mvca_dask._kernels.simd import loader, prefetch, store
+from mvca_dask._kernels.layouts import Csr, for_kernel
+from mvca_dask._kernels.simd import ROW_MULTIPLE, load_row, prefetch_row, store, width_of
 from mvca_dask._kernels.tiles import aligned, tiles
 
-SIMD_WIDTH = 8
+#: The most vectors that a kernel takes at once. In float64 they fill half of AVX2's registers.
+MOST_VECTORS = 32
 #: The vectors outgrow the CPU's cache, so their rows are asked for this many entries early.
-AHEAD = np.uint64(48)
-
-load = loader(SIMD_WIDTH)
+AHEAD = np.uint64(64)
+#: float32 sums are carried over after this many entries for each, which costs about 1% more.
+ENTRIES_PER_SUM = 4
 
 
 class SparseFactors:
-    """(d, k) columns to multiply rows by."""
+    """(d, k) columns to multiply rows by, in the given type."""
 
-    def __init__(self, columns: Array) -> None:
-        self._width = columns.shape[1]
-        self._columns = _padded(columns)
+    def __init__(self, columns: Array, dtype: Any = np.float64) -> None:
+        self._k, self._columns = columns.shape[1], padded(columns, dtype)
 
     def times(self, rows: Rows) -> Array:
         """Return rows @ columns."""
-        scores = np.zeros((rows.shape[0], self._columns.shape[1]))
-        _gather(rows.indptr, rows.indices, rows.data, self._columns, scores)
-        return scores[:, : self._width]
+        columns = self._columns
+        scores = np.zeros((rows.shape[0], columns.shape[1]), columns.dtype)
+        _gather(for_kernel(rows), *_in_strips(columns, scores))
+        return scores[:, : self._k]
 
 
 class SparseSums:
-    """A running sum of rowsᵀ @ scores."""
+    """A running sum of rowsᵀ @ scores.
 
-    def __init__(self, n_columns: int, k: int) -> None:
-        self._sums = _padded(np.broadcast_to(0.0, (n_columns, k)))
-        #: (d, k)
-        self.total = self._sums[:, :k]
+    In float32 it takes half the cache, and is added to a float64 total before it grows long.
+    """
+
+    def __init__(self, n_columns: int, k: int, dtype: Any = np.float64) -> None:
+        self._recent = padded(np.broadcast_to(0.0, (n_columns, k)), dtype)
+        self._narrow, self._n_entries = self._recent.dtype != np.float64, 0
+        self._total = np.zeros((n_columns, k)) if self._narrow else self._recent[:, :k]
 
     def add(self, rows: Rows, scores: Array) -> None:
-        _scatter(rows.indptr, rows.indices, rows.data, _padded(scores), self._sums)
+        _scatter(for_kernel(rows), *_in_strips(self._recent, padded(scores, self._recent.dtype)))
+        self._n_entries += rows.nnz
+        if self._n_entries > ENTRIES_PER_SUM * self._recent.size:
+            self._carry()
+
+    @property
+    def total(self) -> Array:
+        """(d, k) in float64."""
+        self._carry()
+        return self._total
+
+    def _carry(self) -> None:
+        if self._narrow and self._n_entries:
+            self._total += self._recent[:, : self._total.shape[1]]
+            self._recent[:], self._n_entries = 0, 0
 
 
 def panels(k: int) -> Iterator[slice]:
     """Cut k vectors into the groups that the CPU's cache can hold while all the rows go by."""
-    return tiles(k, SIMD_WIDTH)
+    return tiles(k, ROW_MULTIPLE)
 
 
 def sums_by_label(rows: Rows, labels: Array, counts: Array, k: int) -> Array:
@@ -54,35 +74,48 @@ def sums_by_label(rows: Rows, labels: Array, counts: Array, k: int) -> Array:
     return sums
 
 
-def _padded(array: Array) -> Array:
+def padded(array: Array, dtype: Any) -> Array:
+    """Return an aligned copy, with columns of zeros up to a width that `load_row` takes."""
     width = array.shape[1]
-    padded = aligned((len(array), width + -width % SIMD_WIDTH), np.float64)
-    padded[:, :width], padded[:, width:] = array, 0
-    return padded
+    copy = aligned((len(array), width + -width % ROW_MULTIPLE), dtype)
+    copy[:, :width], copy[:, width:] = array, 0
+    return copy
+
+
+def _in_strips(by_column: Array, by_row: Array) -> tuple[Array, Array, int, tuple[int, ...]]:
+    """Cut each row of both arrays into equal strips. Return them, their number and their width."""
+    k = by_row.shape[1]
+    width = max(w for w in range(ROW_MULTIPLE, MOST_VECTORS + 1, ROW_MULTIPLE) if k % w == 0)
+    by_column, by_row = by_column.reshape(-1, width), by_row.reshape(-1, width)
+    return by_column, by_row, k // width, width_of(by_row)
 
 
 @kernel
-def _gather(indptr: Array, indices: Array, values: Array, columns: Array, scores: Array) -> None:
+def _gather(
+    rows: Csr, columns: Array, scores: Array, n_strips: int, width: tuple[int, ...]
+) -> None:
+    indptr, indices, values = rows
     last = np.uint64(len(indices) - 1)
-    for row in range(len(scores)):
-        for first in range(0, scores.shape[1], SIMD_WIDTH):
-            total = load(scores, row, first)
+    for row in range(len(indptr) - 1):
+        for strip in range(n_strips):
+            total = load_row(scores, row * n_strips + strip, width)
             for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-                prefetch(columns, indices[min(entry + AHEAD, last)], first)
-                total += values[entry] * load(columns, indices[entry], first)
-            store(scores, row, first, total)
+                prefetch_row(columns, indices[min(entry + AHEAD, last)] * n_strips + strip, width)
+                total += values[entry] * load_row(columns, indices[entry] * n_strips + strip, width)
+            store(scores, row * n_strips + strip, 0, total)
 
 
 @kernel
-def _scatter(indptr: Array, indices: Array, values: Array, scores: Array, sums: Array) -> None:
+def _scatter(rows: Csr, sums: Array, scores: Array, n_strips: int, width: tuple[int, ...]) -> None:
+    indptr, indices, values = rows
     last = np.uint64(len(indices) - 1)
-    for row in range(len(scores)):
-        for first in range(0, scores.shape[1], SIMD_WIDTH):
-            score = load(scores, row, first)
+    for row in range(len(indptr) - 1):
+        for strip in range(n_strips):
+            score = load_row(scores, row * n_strips + strip, width)
             for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-                prefetch(sums, indices[min(entry + AHEAD, last)], first)
-                column = indices[entry]
-                store(sums, column, first, load(sums, column, first) + values[entry] * score)
+                prefetch_row(sums, indices[min(entry + AHEAD, last)] * n_strips + strip, width)
+                place = indices[entry] * n_strips + strip
+                store(sums, place, 0, load_row(sums, place, width) + values[entry] * score)
 
 
 @kernel

@@ -10,6 +10,7 @@ from mvca_dask._core.block import Array, Block, State
 from mvca_dask._kernels.tiles import dense, tiles
 from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
 from mvca_dask._methods.nmf.alternating import Alternating
+from mvca_dask._methods.nmf.sweeps import Scorer, Sweep
 from mvca_dask._solvers.method import Method
 from mvca_dask._solvers.sampling import uniform_by_index
 
@@ -50,10 +51,12 @@ def held_out_sums(method: Alternating, H: Array, seed: int, n_rows: int, block: 
         rows = block.take(np.flatnonzero(held & ((index % N_FOLDS == fold) | (not one_fold_each))))
         if len(rows):
             seen, hidden = (
-                Alternating(replace(objective, feature_weight=weights * part), len(H))
+                replace(objective, feature_weight=weights * part)
                 for part in (folds != fold, folds == fold)
             )
-            loss += hidden.sweep_rows(H, rows, None, seen.scores(H, rows)).sums["error"]
+            sweep = Sweep(hidden, H)
+            sweep.add(rows, given=Scorer(seen, H)(rows))
+            loss += sweep.totals().sums["error"]
     return np.array([block.counts[held].sum(), loss * (N_FOLDS if one_fold_each else 1)])
 
 

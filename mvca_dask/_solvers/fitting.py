@@ -15,7 +15,7 @@ from mvca_dask._solvers.iteration import Loop, Run
 from mvca_dask._solvers.method import Method
 from mvca_dask._solvers.rehearsal import Rehearsal, rehearse, repaired
 from mvca_dask._solvers.resuming import resume
-from mvca_dask._solvers.sampling import Sample, draw
+from mvca_dask._solvers.sampling import Sample
 from mvca_dask._solvers.schedule import Schedule
 from mvca_dask._solvers.spilled import SpilledSample
 
@@ -61,7 +61,7 @@ def _first_run(
             spilled = files.enter_context(SpilledSample(drawing))
             sampling = spilled.fill(schedule.n_spilled, schedule.sample_size, rng)
         elif start is None:
-            sampling = draw(drawing, schedule.sample_size, rng)
+            sampling = method.draw(drawing, schedule.sample_size, rng)
         # One read identifies the data for a checkpoint, and draws the sample.
         state, sample = yield from together([resume(context), sampling], context.shape[0])
         if state is not None:

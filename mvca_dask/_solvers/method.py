@@ -12,7 +12,7 @@ import numpy as np
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.combining import immediately
 from mvca_dask._core.reduction import Context, Reduction, Solver
-from mvca_dask._solvers.sampling import Misfits, Sample, no_weight
+from mvca_dask._solvers.sampling import Misfits, Sample, draw, no_weight
 from mvca_dask._solvers.schedule import Schedule, Stopping, Tolerances
 
 
@@ -67,6 +67,11 @@ class Method(ABC):
     default_tols: Tolerances = Tolerances(1e-7, 1e-5, 1e-4)
 
     @property
+    def spills(self) -> bool:
+        """Whether its sample may be kept on disk, where rows are drawn by their weights alone."""
+        return self.learns_from_sample
+
+    @property
     def repairs(self) -> bool:
         """Whether `repair` can mend a model on its sample, given the rows that it fits worst."""
         return True
@@ -93,6 +98,10 @@ class Method(ABC):
     def summing(self, model: State) -> Summing:
         """Return empty totals for a task. A method with a large model adds to them in place."""
         return _BlockByBlock(partial(self.summarise, model))
+
+    def draw(self, context: Context, size: int, rng: np.random.Generator) -> Solver[Sample]:
+        """Draw the sample that is held in memory, where there is none on disk."""
+        return draw(context, size, rng)
 
     def find_starts(
         self, sample: Sample, rng: np.random.Generator, schedule: Schedule

@@ -26,10 +26,17 @@ from mvca_dask._methods import linear
 from mvca_dask._methods.nmf.alternating import MANY_ENTRIES, Alternating
 from mvca_dask._methods.nmf.multiplicative import Multiplicative
 from mvca_dask._methods.nmf.objective import Objective
+from mvca_dask._methods.nmf.sweeps import Scorer
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.schedule import Schedule
 
 SAMPLE_SIZE = 2**14
+# From this many entries on, a pass takes long enough to be worth making roughly.
+LARGE_FIT = 2**23
+MOST_SLACK = 1e-4
+# A matrix that is so many times its sample gets a larger one too, with so many entries for each of
+# H's. That leaves little to the passes, so they stop sooner.
+PASS_RATIO, ENTRIES_PER_PARAMETER, LARGE_TOL = 16, 10, 1e-3
 
 Kind = TypeVar("Kind", bound=Alternating)
 
@@ -66,8 +73,8 @@ class Factorisation(IterativeEstimator):
         matrix = self._matrix_like_fit(X)
         dataset = options.dataset_of(self, matrix, None, None)
         method, H = self._exact_method(matrix), self.components_
-        needs = replace(options.needs_of(len(H), method.objective, dataset), driver=0, summary=0)
-        norms = partial(linear.residual_norms, partial(method.scores, H), H, None)
+        needs = options.row_needs(len(H), method.objective, dataset)
+        norms = partial(linear.residual_norms, method.scorer(H), H, None)
         return self._per_row(dataset, norms, None, needs=needs)
 
     def score(
@@ -132,22 +139,29 @@ class Factorisation(IterativeEstimator):
     def _planned(
         self, method: Kind, dataset: Dataset, entry_weights: bool
     ) -> tuple[Kind, Schedule]:
-        """Size the sample. Large sparse rows, and counts, settle for a looser tolerance."""
-        selection, objective, k, extra = (
-            dataset.selection,
-            method.objective,
-            method.n_components,
-            0.0,
-        )
-        if method.works_at_hand(selection.sparse, objective.gaps or entry_weights):
-            extra = 12 * k + selection.entries_per_row * (4 if selection.sparse else 16)
-        if extra and selection.entries_per_row * selection.shape[0] >= MANY_ENTRIES:
-            tols = method.default_tols
+        """Size the samples. Large sparse rows, and counts, settle for a looser tolerance."""
+        selection, objective, k = dataset.selection, method.objective, method.n_components
+        n_rows, n_columns = selection.shape
+        per_row, per_entry = selection.entries_per_row, objective.gaps or entry_weights
+        at_hand = method.works_at_hand(selection.sparse, per_entry)
+        extra = (12 * k + per_row * (4 if selection.sparse else 16)) * at_hand
+        tols, size = method.default_tols, max(SAMPLE_SIZE, cheap_rows(dataset))
+        if at_hand and per_row * n_rows >= MANY_ENTRIES:
             tol = tols.passes if objective.divergence else tols.sample
-            method = replace(method, default_tols=tols._replace(whole=tol, sample=tol))
-        return method, self._schedule(
-            dataset, k, max(SAMPLE_SIZE, cheap_rows(dataset)), extra=extra
-        )
+            tols = tols._replace(whole=tol, sample=tol)
+        large = method.learns_from_sample and n_rows > size and per_row * n_rows >= LARGE_FIT
+        by_length, n_larger = large and at_hand and not objective.divergence, 0
+        if large and n_rows >= PASS_RATIO * size:
+            tols = tols._replace(passes=LARGE_TOL, spilled=LARGE_TOL / 4)
+            n_larger = max(int(ENTRIES_PER_PARAMETER * k * n_columns / per_row), 4 * size)
+        if by_length:
+            # Such a sample says more than a uniform one of many times its size.
+            method, size, n_larger = replace(method, entries_per_row=per_row), size // 2, 0
+        schedule = self._schedule(dataset, k, size, extra=extra, n_larger=n_larger)
+        if large and not per_entry and (at_hand or not objective.divergence):
+            tol = tols.passes if schedule.tol is None else schedule.tol
+            method = replace(method, slack=min(tol / 4, MOST_SLACK))
+        return replace(method, default_tols=tols), schedule
 
     def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
         method, usage = setup.method, run.totals.sums["usage"]
@@ -185,7 +199,7 @@ class Factorisation(IterativeEstimator):
         if not isinstance(method, Alternating) or isinstance(method, Multiplicative):
             return None
         return RowResults(
-            partial(_named_scores, method, H), {"scores": (setup.matrix.dtype, len(H))}
+            partial(_named_scores, method.scorer(H)), {"scores": (setup.matrix.dtype, len(H))}
         )
 
     def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
@@ -204,13 +218,13 @@ class Factorisation(IterativeEstimator):
     def _solved(self, matrix: Matrix, entry_weight: Any) -> PerRow:
         dataset = options.dataset_of(self, matrix, None, entry_weight)
         method, H = self._exact_method(matrix), self.components_
-        needs = replace(options.needs_of(len(H), method.objective, dataset), driver=0, summary=0)
-        scores = self._per_row(dataset, partial(method.scores, H), len(H), needs=needs)
+        needs = options.row_needs(len(H), method.objective, dataset)
+        scores = self._per_row(dataset, method.scorer(H), len(H), needs=needs)
         return labelled_like(matrix, scores)
 
     def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
         return {"scores": self._solved(matrix, entry_weight)}
 
 
-def _named_scores(method: Alternating, H: Array, block: Block) -> dict[str, Array]:
-    return {"scores": method.scores(H, block)}
+def _named_scores(scorer: Scorer, block: Block) -> dict[str, Array]:
+    return {"scores": scorer(block)}

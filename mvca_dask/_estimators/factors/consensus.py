@@ -95,7 +95,7 @@ class ConsensusNMF(Factorisation):
         held = 24 * schedule.n_init * k * matrix.shape[1]
         advice = f"The components of all n_init={schedule.n_init} starts are held; try fewer."
         sample = int(min(schedule.sample_size, matrix.shape[0]) * schedule.row_bytes)
-        needs = replace(needs, driver=needs.driver + held + sample, advice=advice)
+        needs = replace(needs, driver=needs.peak + held + sample, advice=advice)
         return Setup(matrix, dataset, method, schedule, needs, None, {"f": weights})
 
     def _is_new(self) -> bool:

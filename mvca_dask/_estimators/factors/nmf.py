@@ -224,7 +224,9 @@ class NMF(Factorisation, Updatable):
                 W: PerRow = yield from method.gather(run.model)
             else:
                 replay: Any = partial(method.iterated, run.model)
-                W = self._per_row(setup.dataset, replay, k, needs=replace(setup.needs, driver=0))
+                W = self._per_row(
+                    setup.dataset, replay, k, needs=replace(setup.needs, driver=0, peak=0)
+                )
             if self.init != "custom":
                 W = arrange(W)
             W = W.astype(setup.matrix.dtype, copy=False)

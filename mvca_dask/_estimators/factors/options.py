@@ -137,26 +137,37 @@ def fixed_rows(model: Options) -> tuple[int, ...]:
 def needs_of(k: int, objective: Objective, dataset: Dataset) -> Needs:
     n_columns = dataset.selection.shape[1]
     components = summary = 8 * k * n_columns
+    # A task holds H in the kernels' layout, its sums, and a copy of either while it makes them.
+    task = SCRATCH_BYTES + 8 * n_columns * (3 * k + 14) + 300 * k * k
     advice = f"The {k}×{n_columns} components are held several times over; try fewer."
     if objective.gaps or ENTRY_WEIGHT in dataset.aligned:
         summary *= 2 if objective.divergence else (k + 3) // 2
+        task += 3 * summary
         advice = f"Gaps and entry weights take a {k}×{k} matrix a column; try fewer components."
     return Needs(
-        task=SCRATCH_BYTES + 8 * n_columns * (3 * k + 14) + 2 * summary + 300 * k * k,
+        task=task,
         summary=summary,
         row=16 * k + 24,
-        driver=8 * components + 2 * summary,
+        driver=4 * components + summary,
+        peak=8 * components + 2 * summary,
+        accumulates=True,
         advice=advice,
     )
+
+
+def row_needs(k: int, objective: Objective, dataset: Dataset) -> Needs:
+    """Return what it takes to find W alone."""
+    return replace(needs_of(k, objective, dataset), driver=0, summary=0, peak=0)
 
 
 def with_trail(needs: Needs, k: int, shape: tuple[int, int], max_iter: int) -> Needs:
     """Add what multiplicative updates keep: every H so far, or W itself where that is less."""
     trail = 8 * k * min(max_iter * shape[1], max(shape[0], LONG_TRAIL // (8 * k)))
     advice = needs.advice
-    if 2 * trail > needs.driver:
+    if 2 * trail > needs.peak:
         advice = (
             f"solver='mu' keeps the components of all max_iter={max_iter} iterations. Lower "
             "max_iter, or use solver='auto'."
         )
-    return replace(needs, driver=needs.driver + 2 * trail, sticky=True, advice=advice)
+    task, driver = needs.task + 2 * needs.summary, needs.peak + 2 * trail
+    return replace(needs, task=task, driver=driver, sticky=True, advice=advice)

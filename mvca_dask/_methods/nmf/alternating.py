@@ -13,11 +13,14 @@ from mvca_dask._methods.nmf import at_hand, starts
 from mvca_dask._methods.nmf.divergence import Divergence
 from mvca_dask._methods.nmf.objective import GIVEN_W, Objective, penalty
 from mvca_dask._methods.nmf.squares import Squares
+from mvca_dask._methods.nmf.sweeps import Scorer, Sweep, rough_steps
+from mvca_dask._solvers.by_length import draw_by_length
 from mvca_dask._solvers.iteration import Loop
-from mvca_dask._solvers.method import Method, Totals
+from mvca_dask._solvers.method import Method, Summing, Totals
+from mvca_dask._solvers.sampling import Sample
 from mvca_dask._solvers.schedule import Stopping, Tolerances
 
-Loss = Squares | Divergence
+ROUGH = "rough_steps"
 MOST_REFITS = 100
 FEW_ROWS = 2048
 # With fewer entries than this, a fit takes less time than a kernel takes to compile.
@@ -40,6 +43,10 @@ class Alternating(Method):
     fixed: tuple[int, ...] = ()
     #: Whether passes are limited, so that none may be made beyond those of the iterations.
     frugal: bool = False
+    #: The share of the objective by which a pass may miss that of the best W. At 0 it is exact.
+    slack: float = field(default=0.0, kw_only=True)
+    #: If rows are sampled by their length, the entries in an average one.
+    entries_per_row: float | None = field(default=None, kw_only=True)
 
     default_tols: Tolerances = field(default=Tolerances(1e-6, 1e-5, 1e-4), kw_only=True)
 
@@ -47,59 +54,31 @@ class Alternating(Method):
     def free(self) -> Array:
         return ~np.isin(np.arange(self.n_components), self.fixed)
 
-    def loss(self, H: Array, block: Block) -> Loss:
-        return (Divergence if self.objective.divergence else Squares)(self.objective, H, block)
+    @property
+    def spills(self) -> bool:
+        return self.learns_from_sample and self.entries_per_row is None
 
-    def scores(self, H: Array, block: Block) -> Array:
-        """Return the best W for a block."""
-        loss = self.loss(H, block)
-        W = np.empty((len(block), len(H)), loss.dtype)
-        for place, tile in self.objective.observe(block, len(H)):
-            loss.load(tile)
-            W[place] = loss.solve()
-        return W
+    @property
+    def repairs(self) -> bool:
+        """A sample by length misses no row that would be worth a component."""
+        return self.entries_per_row is None
+
+    def draw(self, context: Context, size: int, rng: np.random.Generator) -> Solver[Sample]:
+        if self.entries_per_row is None:
+            return super().draw(context, size, rng)
+        return draw_by_length(context, size, self.entries_per_row, rng)
+
+    def scorer(self, H: Array) -> Scorer:
+        """Return a function that gives the best W for a block."""
+        return Scorer(self.objective, H)
+
+    def summing(self, model: State) -> Summing:
+        return Sweep(self.objective, model["H"], int(model.get(ROUGH, 0)) if self.slack else 0)
 
     def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
-        return self.sweep_rows(model["H"], block, costs)
-
-    def sweep_rows(
-        self,
-        H: Array,
-        block: Block,
-        costs: Array | None,
-        given: Array | None = None,
-        stepped: Array | None = None,
-    ) -> Totals:
-        """Summarise a block under its best W, or a given one.
-
-        With `stepped`, fill that with W after a multiplicative step, and make H's sums from it.
-        """
-        objective, loss = self.objective, self.loss(H, block)
-        error = penalties = 0.0
-        usage = np.zeros(len(H))
-        all_counts = block.counts
-        for place, tile in objective.observe(block, len(H)):
-            loss.load(tile)
-            W = loss.solve() if given is None else given[place]
-            row_costs = loss.costs(W)
-            if costs is not None:
-                costs[place] = row_costs
-            counts = all_counts[place]
-            error += counts @ row_costs
-            if any(objective.w_penalty):
-                penalties += counts @ penalty(objective.w_penalty, W)
-            usage += counts.astype(W.dtype) @ np.square(W)
-            if stepped is not None:
-                stepped[place] = W = loss.multiply(W)
-            loss.add(W, None if block.weights is None else counts)
-        weight = all_counts.sum()
-        if any(objective.h_penalty):
-            counted = H if objective.feature_weight is None else H[:, objective.feature_weight > 0]
-            penalties += weight * penalty(objective.h_penalty, counted).sum()
-        sums = {**loss.sums, "usage": usage, "error": error}
-        if "targets" in sums and not sums["targets"].flags.forc:
-            sums["targets"] = sums["targets"].copy()  # A view would keep its padding alive.
-        return Totals(float(error + penalties), sums, floor=loss.floor * weight / len(block))
+        summing = self.summing(model)
+        summing.add(block, costs)
+        return summing.totals()
 
     def works_at_hand(self, sparse: bool, per_entry: bool) -> bool:
         """Whether a sample is fitted with W kept from step to step."""
@@ -109,6 +88,15 @@ class Alternating(Method):
         return suits and self.learns_from_sample and not special
 
     def approach(
+        self, model: State, sample: Block, whole: bool, stopping: Stopping
+    ) -> Solver[tuple[State, list[float], bool]]:
+        model, history, converged = yield from self._approached(model, sample, whole, stopping)
+        if self.slack:
+            n_steps = 0 if whole else rough_steps(self.objective, model["H"], sample, self.slack)
+            model = model | {ROUGH: np.array(n_steps)}
+        return model, history, converged
+
+    def _approached(
         self, model: State, sample: Block, whole: bool, stopping: Stopping
     ) -> Solver[tuple[State, list[float], bool]]:
         rows, objective = sample.rows, self.objective
@@ -275,7 +263,9 @@ class Alternating(Method):
             held = tuple(range(len(self.prior))) if held is None else held
         squares = replace(self.objective, divergence=False, precision=np.dtype(np.float64))
         plain = Alternating(squares, self.n_components, fixed=held or ())
-        totals = plain.sweep_rows(H, sample, None, dense(sample.sides[GIVEN_W]))
+        sweep = Sweep(squares, H)
+        sweep.add(sample, given=dense(sample.sides[GIVEN_W]))
+        totals = sweep.totals()
         return plain.next_components(H, replace(totals, weight=sample.counts.sum()), exact=True)
 
     def _from_rows(self, block: Block, H: Array) -> Array:

@@ -22,18 +22,18 @@ from mvca_dask._kernels.simd import (
     load_row,
     loader,
     power,
-    prefetch,
+    prefetch_row,
     store,
     total,
     width_of,
 )
+from mvca_dask._kernels.sparse_products import AHEAD
 from mvca_dask._kernels.tiles import aligned, runs, tiles, with_values
 from mvca_dask._methods.nmf.objective import Objective
 from mvca_dask._solvers.schedule import Stopping
 
 N_PIECES = 4
 SIMD_WIDTH = 16
-AHEAD = np.uint64(16)
 # The objective has settled when it gains too little over so many iterations.
 WINDOW = 8
 # float32 cannot follow an objective below this share of the data's size.
@@ -199,9 +199,7 @@ def _multiply(
                 pull += theirs * (values[entry] / fit)
                 if step == 0:
                     fits[entry] = fit
-                    ahead = indices[min(entry + AHEAD, last)]
-                    prefetch(other, ahead, 0)
-                    prefetch(other, ahead, ROW_MULTIPLE * len(width) - 1)
+                    prefetch_row(other, indices[min(entry + AHEAD, last)], width)
             own *= pull * inverse_masses
             own = if_less(least, own, own, least)
         growth = own / (load_row(plain, row, width) + 1e-30)
@@ -232,9 +230,7 @@ def _descend(
             row = np.uint64(first + min(place, count - 1))
             product = load_row(bold, row, width) * 0
             for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + np.uint64(1)])):
-                ahead = indices[min(entry + AHEAD, last)]
-                prefetch(other, ahead, 0)
-                prefetch(other, ahead, ROW_MULTIPLE * len(width) - 1)
+                prefetch_row(other, indices[min(entry + AHEAD, last)], width)
                 product += values[entry] * load_row(other, indices[entry], width)
             store(products, place, 0, product)
             if place < count:

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Rows
+from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels.compiled import inlined, kernel
+from mvca_dask._kernels.sparse_products import SparseSums
 from mvca_dask._kernels.tiles import with_values
 from mvca_dask._methods.nmf.objective import Objective, Observed
 
@@ -21,23 +22,29 @@ RIDGE = 1e-12
 
 
 class Divergence:
-    """One block's work under one H, with the same steps as `Squares`."""
+    """The work under one H, with the same steps as `Squares`."""
 
     dtype = np.dtype(np.float64)
 
-    def __init__(self, objective: Objective, H: Array, block: Block) -> None:
+    def __init__(self, objective: Objective, H: Array) -> None:
         self._objective = objective
         self._columns = np.ascontiguousarray(H.T)
-        self._factors = np.ascontiguousarray(objective.weighted(H).T)
         weights = objective.feature_weight
+        self._factors = self._columns if weights is None else self._columns * weights[:, None]
         self._feature_weight = np.ones(H.shape[1]) if weights is None else weights
-        self.sums: dict[str, Any] = {"above": np.zeros(H.shape[::-1]), "below": 0.0}
-        self.sums["unexplained"] = 0
+        self._mass = self._factors.sum(axis=0, keepdims=True)
         self.floor = 0.0
+
+    def start_sums(self) -> None:
+        self._above = SparseSums(*self._columns.shape)
+        self._sums: dict[str, Any] = {"below": 0.0, "unexplained": 0}
+
+    def sums(self) -> dict[str, Any]:
+        return self._sums | {"above": self._above.total}
 
     def load(self, tile: Observed) -> None:
         self._tile = tile
-        self._masses = tile.over_columns(self._factors)
+        self._masses = self._mass if tile.entries is None else tile.over_columns(self._factors)
         self._counts = sp.csr_array(tile.weighted, dtype=np.float64)
         self._values = self._counts.data
         if tile.weighted is not tile.values and self._counts.nnz:
@@ -71,8 +78,9 @@ class Divergence:
 
     def add(self, W: Array, counts: Array | None) -> None:
         counted = W if counts is None else W * counts[:, None]
-        self.sums["above"] += self._ratios(W).T @ counted
-        self.sums["below"] += self._tile.over_rows(counted)
+        self._above.add(self._ratios(W), counted)
+        self._sums["below"] += self._tile.over_rows(counted)
+        self._sums["unexplained"] += self._n_unexplained
 
     def _fit(self, W: Array) -> Array:
         if self._fitted is None or self._fitted[0] is not W:
@@ -81,7 +89,7 @@ class Divergence:
             missed = np.flatnonzero(fit <= ZERO_FIT * self._values)
             fit[missed] = LEAST_FIT * self._values[missed] + 1e-300
             counted = counts.data[missed] * self._feature_weight[counts.indices[missed]]
-            self.sums["unexplained"] += np.count_nonzero(counted)
+            self._n_unexplained = np.count_nonzero(counted)
             self._fitted = W, fit
         return self._fitted[1]
 

@@ -17,7 +17,8 @@ from mvca_dask._core.reduction import Context, Reduction, Solver
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.objective import GIVEN_W
-from mvca_dask._solvers.method import Totals
+from mvca_dask._methods.nmf.sweeps import Sweep, exact_loss
+from mvca_dask._solvers.method import Summing, Totals
 from mvca_dask._solvers.sampling import uniform_by_index
 from mvca_dask._solvers.schedule import Tolerances
 
@@ -53,15 +54,8 @@ class Multiplicative(Alternating):
             totals = yield from super().evaluate(model, "recovering W", n_misfits)
         return totals
 
-    def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
-        W = self.iterated(model, block)
-        if W is None:
-            return Totals(math.nan, {})
-        stepped = None if "final" in model else np.empty_like(W)
-        totals = self.sweep_rows(model["H"], block, costs, W, stepped)
-        if block.memo is not None and stepped is not None:
-            block.memo.put_step(int(model["step"]) + 1, stepped)
-        return totals
+    def summing(self, model: State) -> Summing:
+        return _Stepping(self, model)
 
     def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
         trail = model["trail"]
@@ -107,7 +101,7 @@ class Multiplicative(Alternating):
         else:
             W = self._first_w(trail[0] if step else model["H"], int(model["seed"]), block)
         for H in trail:
-            loss = self.loss(H, block)
+            loss = exact_loss(self.objective, H, block)
             for place, tile in self.objective.observe(block, len(H)):
                 loss.load(tile)
                 W[place] = loss.multiply(W[place])
@@ -122,12 +116,33 @@ class Multiplicative(Alternating):
             draws = uniform_by_index(np.arange(block.start * k, block.stop * k), seed)
             return np.asarray(2 * H.mean() * draws.reshape(-1, k), dtype)
         squares = Alternating(replace(self.objective, divergence=False), k)
-        W = squares.scores(H, block).astype(dtype, copy=False)
+        W = squares.scorer(H)(block).astype(dtype, copy=False)
         # A zero would stay zero for ever, so every component gets a little of each row.
         lengths = np.linalg.norm(H, axis=1)
         lengths[lengths == 0] = np.inf
         little = np.outer(W @ np.where(np.isfinite(lengths), lengths, 0), 0.02 / (k * lengths))
         return np.asarray(np.maximum(W, little, dtype=dtype))
+
+
+class _Stepping:
+    """Running totals under the iterated W, which each block leaves one step further on."""
+
+    def __init__(self, method: Multiplicative, model: State) -> None:
+        self._method, self._model = method, model
+        self._sweep, self._lost = Sweep(method.objective, model["H"]), False
+
+    def add(self, block: Block, costs: Array | None) -> None:
+        W = self._method.iterated(self._model, block)
+        if W is None:
+            self._lost = True
+            return
+        stepped = None if "final" in self._model else np.empty_like(W)
+        self._sweep.add(block, costs, W, stepped)
+        if block.memo is not None and stepped is not None:
+            block.memo.put_step(int(self._model["step"]) + 1, stepped)
+
+    def totals(self) -> Totals:
+        return Totals(math.nan, {}) if self._lost else self._sweep.totals()
 
 
 def _listed(method: Multiplicative, model: State, block: Block) -> list[Array | None]:

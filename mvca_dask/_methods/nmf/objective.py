@@ -54,14 +54,16 @@ class Objective:
             sp.issparse(block.rows) and sp.issparse(block.sides.get(ENTRY_WEIGHT, block.rows))
         )
 
-    def observe(self, block: Block, k: int) -> Iterator[tuple[slice, "Observed"]]:
+    def observe(
+        self, block: Block, k: int, rough: bool = False
+    ) -> Iterator[tuple[slice, "Observed"]]:
         entry_weight = block.sides.get(ENTRY_WEIGHT)
         n_columns = block.rows.shape[1]
         row_values = 4 * k + k * k * self.per_entry(block)
         if self.stays_sparse(block):
             # A row counts as so many entries, for its temporaries.
             ends = block.rows.indptr + np.arange(len(block) + 1) * (row_values // 24 + 1)
-            plain = not (self.divergence or self.per_entry(block))
+            plain = rough or not (self.divergence or self.per_entry(block))
             places = runs(ends, TILE_ENTRIES * (4 if plain else 1))
         else:
             size = tile_rows(block.rows.dtype.itemsize * n_columns + 2 * row_values, min(k, 64))

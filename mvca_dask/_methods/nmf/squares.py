@@ -7,42 +7,61 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block
 from mvca_dask._kernels.compiled import kernel
+from mvca_dask._kernels.layouts import Csr, for_kernel
 from mvca_dask._kernels.products import Factors, weighted_sums
 from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums
-from mvca_dask._kernels.tiles import dense, squared_lengths, tile_rows, tiles, with_values
+from mvca_dask._kernels.tiles import dense, tile_rows, tiles, with_values
 from mvca_dask._methods.nmf import nnls
 from mvca_dask._methods.nmf.objective import Objective, Observed
 
-# W errs by the products' rounding times the condition number of HHᵀ.
-FLOAT32_CONDITION = 1e4
+# W errs by the products' rounding times the condition number of HHᵀ. The objective errs by the
+# square of that rounding times the same number, so a pass that gives no W can bear far more.
+FLOAT32_CONDITION, ROUGH_CONDITION = 1e4, 1e8
 LARGEST_COLUMNS = 16
 
 
 class Squares:
-    """One block's work under one H. `load` turns it to the next tile."""
+    """The work under one H on rows like the given block's. `load` turns it to the next tile.
 
-    def __init__(self, objective: Objective, H: Array, block: Block) -> None:
+    If `rough`, W need only be good enough for the objective and the sums.
+    """
+
+    def __init__(self, objective: Objective, H: Array, block: Block, rough: bool = False) -> None:
         self._objective = objective
         self._H = H
         self._per_entry = objective.per_entry(block)
         factors = objective.weighted(H).T
         gram = H @ factors
-        narrow = not (self._per_entry or sp.issparse(block.rows)) and _well_conditioned(gram)
-        self.dtype = np.result_type(block.rows.dtype, objective.precision if narrow else float)
-        if objective.stays_sparse(block):
-            self._sparse_factors, self._sparse_sums = SparseFactors(factors), SparseSums(*H.T.shape)
-            targets = self._sparse_sums.total
+        wide = self._per_entry or (sp.issparse(block.rows) and not rough)
+        condition = np.inf if wide else _condition(gram)
+        narrow = np.result_type(block.rows.dtype, objective.precision)
+        #: The type of W, and that of the products with the rows.
+        self.dtype = narrow if condition < FLOAT32_CONDITION else np.dtype(np.float64)
+        self._precision = narrow if rough and condition < ROUGH_CONDITION else self.dtype
+        self._rough, self._sparse = rough, objective.stays_sparse(block)
+        if self._sparse:
+            self._sparse_factors = SparseFactors(factors, self._precision)
         else:
-            self._factors, targets = Factors(factors.T, self.dtype), np.zeros(H.shape).T
+            self._factors = Factors(factors.T, self._precision)
         weights = objective.feature_weight
         self._feature_weight = np.ones(H.shape[1]) if weights is None else weights
         if self._per_entry:
             self._pairs = nnls.pairs(H.T) * self._feature_weight[:, None]
         else:
             self._grams = nnls.pack(gram)
-        self.sums: dict[str, Any] = {"grams": 0.0, "targets": targets}
         self.floor = 0.0
         self._solver: nnls.Solver | None = None
+
+    def start_sums(self) -> None:
+        """Make room for what `add` adds to."""
+        self._sums: dict[str, Any] = {"grams": 0.0}
+        if self._sparse:
+            self._sparse_sums = SparseSums(len(self._H.T), len(self._H), self._precision)
+        else:
+            self._sums["targets"] = np.zeros(self._H.shape).T
+
+    def sums(self) -> dict[str, Any]:
+        return self._sums | {"targets": self._sparse_sums.total} if self._sparse else self._sums
 
     def load(self, tile: Observed) -> None:
         self._tile = tile
@@ -51,9 +70,10 @@ class Squares:
         if sp.issparse(self._rows):
             self._targets = self._sparse_factors.times(self._rows)
         else:
-            self._rows = self._rows.astype(self.dtype, copy=False)
-            self._targets = np.empty((len(self._rows), len(self._H)), self.dtype)
+            self._rows = self._rows.astype(self._precision, copy=False)
+            self._targets = np.empty((len(self._rows), len(self._H)), self._precision)
             self._factors.times(self._rows, self._targets.T)
+        self._targets = np.ascontiguousarray(self._targets, self.dtype)
         if self._per_entry:
             self._grams = tile.over_columns(self._pairs)
 
@@ -78,16 +98,17 @@ class Squares:
         gains -= self._targets
         gains *= W
         doubled = squares + gains @ np.ones(len(self._H), gains.dtype)
-        tile, narrow, total = self._tile, self.dtype == np.float32, squares.sum()
-        if sp.issparse(tile.values) and not self._per_entry and doubled.sum() < 1e-6 * total:
+        tile, narrow, total = self._tile, self._precision == np.float32, squares.sum()
+        # A closer fit than this is lost in the cancellation above.
+        close = doubled.sum() < (1e-6 if not narrow else 1e-4 if self._rough else 1e-3) * total
+        if self._sparse and not self._per_entry and close:
             return self._close_sparse_costs(W, total)
-        self.floor += total * (2e-15 if sp.issparse(tile.values) else 1e-11 if narrow else 1e-21)
-        if not sp.issparse(tile.values) and doubled.sum() < (1e-3 if narrow else 1e-6) * total:
-            # So close a fit is lost in the cancellation above.
-            errors = W @ self._H
+        self.floor += total * (2e-15 if self._sparse else 1e-11 if narrow else 1e-21)
+        if close and not self._sparse:
+            dtype = self._precision if self._rough else np.float64
+            errors = W.astype(dtype, copy=False) @ self._H.astype(dtype, copy=False)
             errors -= tile.values
-            errors *= errors
-            doubled = (errors if tile.base else errors * tile.entries) @ self._feature_weight
+            doubled = self._products(errors, errors if tile.base else errors * tile.entries)
         return np.asarray(np.maximum(doubled, 0) / 2)
 
     def _close_sparse_costs(self, W: Array, total: float) -> Array:
@@ -108,13 +129,13 @@ class Squares:
         if sp.issparse(self._rows):
             self._sparse_sums.add(self._rows, counted)
         else:
-            narrow = counted.astype(self.dtype, copy=False)
-            self.sums["targets"] += weighted_sums(narrow.T, self._rows).T
+            narrow = counted.astype(self._precision, copy=False)
+            self._sums["targets"] += weighted_sums(narrow.T, self._rows).T
         if self._per_entry:
             pairs = nnls.pairs(W) if counts is None else nnls.pairs(W) * counts[:, None]
-            self.sums["grams"] += self._tile.over_rows(pairs)
+            self._sums["grams"] += self._tile.over_rows(pairs)
         else:
-            self.sums["grams"] += nnls.pack(counted.T @ W)
+            self._sums["grams"] += nnls.pack(counted.T @ W).astype(np.float64)
 
     def _gram_times(self, W: Array) -> Array:
         if self._fitted is None or self._fitted[0] is not W:
@@ -125,13 +146,17 @@ class Squares:
         tile = self._tile
         if sp.issparse(tile.values):
             if not self._per_entry and self._objective.feature_weight is None:
-                return squared_lengths(self._rows)
+                squares = np.empty(self._rows.shape[0])
+                _sparse_squares(for_kernel(self._rows), squares)
+                return squares
             products = self._rows.astype(np.float64, copy=False).multiply(tile.values)
             return np.asarray(products @ self._feature_weight)
-        squares = np.empty(len(self._rows))
-        values = tile.values if self._per_entry else self._rows
-        _row_products(self._rows, values, self._feature_weight.astype(self.dtype), squares)
-        return squares
+        return self._products(self._rows, tile.values if self._per_entry else self._rows)
+
+    def _products(self, first: Array, second: Array) -> Array:
+        products = np.empty(len(first))
+        _row_products(first, second, self._feature_weight.astype(first.dtype), products)
+        return products
 
     @staticmethod
     def solve_columns(H: Array, sums: dict[str, Any], l1: Array, l2: Array, free: Array) -> Array:
@@ -176,12 +201,22 @@ def _ridged(grams: Array, l2: Any, size: int) -> Array:
     return np.asarray(grams + (l2 if np.ptp(l2) else np.max(l2)) * identity)
 
 
-def _well_conditioned(gram: Array) -> bool:
+def _condition(gram: Array) -> float:
+    """Return the condition number for unit components, or infinity beyond float32's range."""
     lengths = np.sqrt(gram.diagonal())
     if not (lengths.min() > 1e-15 and lengths.max() < 1e15):
-        return False
+        return np.inf
     values = np.linalg.eigvalsh(gram / np.outer(lengths, lengths))
-    return bool(values[-1] < FLOAT32_CONDITION * values[0])
+    return float(values[-1] / values[0]) if values[0] > 0 else np.inf
+
+
+@kernel
+def _sparse_squares(rows: Csr, squares: Array) -> None:
+    for row in range(len(squares)):
+        total = 0.0
+        for entry in range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])):
+            total += np.float64(rows.data[entry]) ** 2
+        squares[row] = total
 
 
 @kernel

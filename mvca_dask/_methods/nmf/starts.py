@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums, panels
+from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums
 from mvca_dask._kernels.tiles import dense, squared_lengths, with_values
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT, Objective
 
@@ -35,7 +35,7 @@ def nndsvd(rows: Rows, counts: Array, k: int, rng: np.random.Generator) -> Array
     right = rng.standard_normal((rows.shape[1], min(k + 10, rows.shape[1])))
     for _ in range(5):
         scores = _times(rows, right) * counts[:, None].astype(rows.dtype)
-        right = np.linalg.qr(_transpose_times(rows, scores / (np.abs(scores).max() or 1)))[0]
+        right = _orthonormal(_transpose_times(rows, scores / (np.abs(scores).max() or 1)))
     scores = _times(rows, right) * np.sqrt(counts)[:, None]
     turn = np.linalg.eigh(scores.T @ scores)[1][:, ::-1][:, :k]
     H = np.zeros((k, rows.shape[1]))
@@ -47,26 +47,28 @@ def nndsvd(rows: Rows, counts: Array, k: int, rng: np.random.Generator) -> Array
     return H
 
 
+def _orthonormal(columns: Array) -> Array:
+    """Return a basis of the columns: by way of their Gram matrix, ten times as fast, if it can."""
+    values, vectors = np.linalg.eigh(columns.T @ columns)
+    if values[0] > 1e-11 * values[-1]:
+        return np.asarray(columns @ (vectors / np.sqrt(values)))
+    return np.linalg.qr(columns)[0]
+
+
 def _times(rows: Rows, columns: Array) -> Array:
     """Return rows @ columns, in the rows' type. SciPy takes several times as long on wide rows."""
     if not sp.issparse(rows):
         return np.asarray(rows @ columns.astype(rows.dtype))
-    scores = np.empty((rows.shape[0], columns.shape[1]), rows.dtype)
-    for some in panels(columns.shape[1]):
-        scores[:, some] = SparseFactors(columns[:, some]).times(rows)
-    return scores
+    return SparseFactors(columns, rows.dtype).times(rows)
 
 
 def _transpose_times(rows: Rows, scores: Array) -> Array:
     """Return rowsᵀ @ scores, in float64."""
     if not sp.issparse(rows):
         return np.asarray(rows.T @ scores, float)
-    total = np.empty((rows.shape[1], scores.shape[1]))
-    for some in panels(scores.shape[1]):
-        sums = SparseSums(*total[:, some].shape)
-        sums.add(rows, scores[:, some])
-        total[:, some] = sums.total
-    return total
+    sums = SparseSums(rows.shape[1], scores.shape[1], rows.dtype)
+    sums.add(rows, scores)
+    return sums.total
 
 
 def pure_rows(
