@@ -103,7 +103,7 @@ class IterativeEstimator(Estimator):
         def last_pass(model: State) -> Solver[None]:
             offered.append(model)
             if remembered is not None and (results := self._row_results(setup, model)):
-                needs = replace(setup.needs, driver=0, summary=0)
+                needs = replace(setup.needs, driver=0, summary=0, peak=0)
                 yield from remembered.write(setup.dataset, needs, results)
 
         def solver() -> Solver[Fitted]:
@@ -160,7 +160,7 @@ class IterativeEstimator(Estimator):
         )
 
     def _totals(self, dataset: Dataset, method: Method, model: State, needs: Needs) -> Totals:
-        scoring, needs = method.evaluate(model, "scoring"), replace(needs, driver=0)
+        scoring, needs = method.evaluate(model, "scoring"), replace(needs, driver=0, peak=0)
         return run_job(Job(type(self).__name__, dataset, needs, scoring, rereads=False))
 
 
