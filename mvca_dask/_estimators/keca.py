@@ -202,6 +202,7 @@ def _needs(matrix: Matrix, n_landmarks: int) -> Needs:
     return replace(
         needs,
         task=needs.task + needs.summary + kernel,
+        accumulates=False,
         driver=needs.driver + needs.summary + kernel,
         advice=f"Kernel ECA holds a few {n_landmarks}×{n_landmarks} matrices; lower n_landmarks.",
     )

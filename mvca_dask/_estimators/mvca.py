@@ -41,14 +41,14 @@ class MVCA(SpectralEstimator):
         fits the budget and is expected to be fastest.
     tol : float, optional
         The Krylov solver's bound on each residual, relative to its eigenvalue. By default 1e-8,
-        or 1e-5 where every pass must read a matrix of over 64 MiB again.
+        or 1e-3 for a stored matrix of over 64 MiB, whose eigenvalues then have about five digits.
     max_iter : int, optional
         The most steps of the Krylov solver. By default at least 100, but where every pass must
-        read such a matrix, MVCA stops once many steps in a row have proved no further axis.
+        read such a matrix, MVCA stops once 12 steps in a row have brought it no nearer a proof.
     checkpoint : path or URL, optional
         A folder in which the Krylov solver saves its state, and from which it resumes.
     random_state : int, Generator or RandomState, optional
-        Seeds the Krylov solver's first block.
+        Seeds the Krylov solver's sample and its first block.
 
     Attributes
     ----------

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from dask.utils import format_bytes
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.combining import counted
@@ -32,6 +33,8 @@ from mvca_dask._methods.spectral.moments import Moments
 from mvca_dask._methods.spectral.problem import Problem, Solution
 
 FIRST_DEFAULTS = {"tol": 1e-8, "max_iter": 100}
+#: About how many square matrices a direct solver holds.
+DIRECT_MATRICES = 9
 REMEDIES = {
     "max_iter": "reached max_iter. Raise it",
     "stalled": "had stopped proving more, since the rest of the mean is spread thinly over very "
@@ -54,12 +57,16 @@ class SpectralEstimator(Estimator):
         problem = self._problem(shape, matrix.dtype)
         dataset, offset = self._dataset(matrix, problem, sample_weight)
 
-        def solver() -> Solver[Fitted]:
-            moments = yield from tall.accumulate(Context(matrix.shape), problem)
+        def complete(moments: Moments) -> Moments:
             moments = replace(moments, mean=moments.mean + offset)
             if memory:
                 moments += Moments(float(memory["weight"]), memory["mean"], memory["scatter"])
-            return self._concluded(shape, problem, tall.from_moments(moments, problem), 1)
+            return moments
+
+        def solver() -> Solver[Fitted]:
+            context = Context(matrix.shape, dataset.weights is not None)
+            solving = tall.solve(context, problem, _workload(dataset).is_float32, complete)
+            return self._concluded(shape, problem, *(yield from counted(solving, matrix.shape[0])))
 
         needs = tall.needs(shape[1])
         advice = f"partial_fit holds a few {shape[1]}×{shape[1]} matrices. Fit all the rows anew."
@@ -103,7 +110,7 @@ class SpectralEstimator(Estimator):
                 solution, n_passes = yield from counted(solver.solve(context), matrix.shape[0])
             memory = solution.memory
             if remembers and not memory:
-                memory = tall.memory_of((yield from tall.accumulate(context, problem)))
+                memory = tall.memory_of((yield from tall.accumulate(matrix.shape[1])))
             columns = replace(solution.columns, mean=solution.columns.mean + offset)
             memory = memory and {**memory, "mean": columns.mean}
             solution = replace(solution, columns=columns, memory=memory)
@@ -123,13 +130,7 @@ class SpectralEstimator(Estimator):
                 )
             )
         elif solution.shortfall:
-            notes.append(
-                NotConverged(
-                    f"Only {solution.n_proved} of the {len(solution.chosen)} axes are proved to "
-                    f"be the right ones: after {solution.n_steps} steps the Krylov solver "
-                    f"{REMEDIES[solution.shortfall]}, or use solver='tall' or 'wide' if one fits."
-                )
-            )
+            notes.append(NotConverged(_shortfall(solution, shape)))
         common = {
             "components": solution.axes,
             "n_components": len(solution.axes),
@@ -142,21 +143,8 @@ class SpectralEstimator(Estimator):
 
     def _solver(self, dataset: Dataset, problem: Problem) -> tuple[Candidate, bool]:
         """Return the solver, and whether the moments are worth forming if it does not."""
-        selection, source = dataset.selection, dataset.selection.source
-        capacity = current_executor(selection.in_memory).capacity()
-        nbytes = selection.shape[0] * selection.row_bytes
-        work = Workload(
-            selection.shape,
-            selection.sparse,
-            max(selection.dtype.itemsize, source.dtype.itemsize),
-            nbytes,
-            # The rest of the budget goes to a basis, and to the blocks at work.
-            cached=selection.in_memory or nbytes <= capacity.budget * capacity.processes / 3,
-            budget=min(capacity.budget, memory_budget()),
-            threads=capacity.threads,
-            local=capacity.local,
-            entries=selection.shape[0] * selection.entries_per_row,
-        )
+        work = _workload(dataset)
+        capacity = current_executor(dataset.selection.in_memory).capacity()
         solvers = candidates(
             parameters.choice("solver", self.solver, SOLVERS),
             problem,
@@ -175,6 +163,41 @@ class SpectralEstimator(Estimator):
             else:
                 return solver, moments_are_cheap(work, solver)
         raise min(refusals, key=lambda pair: pair[0])[1]
+
+
+def _shortfall(solution: Solution, shape: tuple[int, int]) -> str:
+    """Say what the Krylov solver left open, and what it would take to settle that."""
+    direct = "tall" if shape[1] <= shape[0] else "wide"
+    nbytes = format_bytes(8 * DIRECT_MATRICES * min(shape) ** 2)
+    remedy = f"solver='{direct}', which needs about {nbytes} of mvca.memory."
+    if solution.shortfall == "ties":
+        return (
+            "The axes are proved, but eigenvalue_ranks_ may be too low: an eigenvalue is repeated "
+            f"more often than the Krylov solver could count. For true ranks use {remedy}"
+        )
+    return (
+        f"Only {solution.n_proved} of the {len(solution.chosen)} axes are proved to be the right "
+        f"ones: after {solution.n_steps} steps the Krylov solver {REMEDIES[solution.shortfall]}, "
+        f"or use {remedy}"
+    )
+
+
+def _workload(dataset: Dataset) -> Workload:
+    selection = dataset.selection
+    capacity = current_executor(selection.in_memory).capacity()
+    nbytes = selection.shape[0] * selection.row_bytes
+    return Workload(
+        selection.shape,
+        selection.sparse,
+        max(selection.dtype.itemsize, selection.source.dtype.itemsize),
+        nbytes,
+        entries=selection.shape[0] * selection.entries_per_row,
+        stored=not selection.in_memory,
+        # The rest of the budget goes to a basis, and to the blocks at work.
+        cached=selection.in_memory or nbytes <= capacity.budget * capacity.processes / 3,
+        budget=min(capacity.budget, memory_budget()),
+        local=capacity.local,
+    )
 
 
 def left_over(kept: Array, rest: float) -> Array:

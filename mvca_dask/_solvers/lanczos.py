@@ -4,34 +4,39 @@ The basis has orthonormal rows: V, which C has multiplied, and then P, which wai
 keep the relation VC = HV + BᵀP, so the images VC need not be stored, and the residual of a Ritz
 vector yV has the length of By.
 
+The rows may be float32. Their inner products are then added up in float64, and the relation holds
+to float32's rounding of the largest eigenvalue.
+
 Sweeps of the basis go by strips of columns on the engine's threads. BLAS's own would spin through
 the next pass.
 """
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.combining import each
 from mvca_dask._core.reduction import Solver
 from mvca_dask._kernels.tiles import tiles
 
-# What is left of a unit row after a projection is rounding if its squared length is below this.
-LOST = 1e-28
-# Unit rows whose Gram matrix has no smaller eigenvalue become orthonormal to 1e-13 in one round.
-INDEPENDENT = 1e-3
+# What is left of a unit row after a projection is rounding if it is shorter than so many epsilons.
+LOST = 45
+# Unit rows whose Gram matrix has no smaller eigenvalue than this become orthonormal in one round:
+# to 1e-13 in float64, and to about its rounding in float32. The key is the size of a value.
+INDEPENDENT = {8: 1e-3, 4: 0.1}
 
 
 class KrylovBasis:
-    def __init__(self, capacity: int, dimension: int) -> None:
+    def __init__(self, capacity: int, dimension: int, dtype: DTypeLike = np.float64) -> None:
         self.capacity, self.dimension = capacity, dimension
-        self._rows = np.empty((capacity, dimension))
+        self._rows = np.empty((capacity, dimension), dtype)
         #: H above B, (V and P, V).
         self._relation = np.empty((0, 0))
 
     @classmethod
     def holding(cls, rows: Array, relation: Array, capacity: int) -> "KrylovBasis":
         """Return the basis that had these `rows` and this `relation`."""
-        basis = cls(max(capacity, len(rows)), rows.shape[1])
+        basis = cls(max(capacity, len(rows)), rows.shape[1], rows.dtype)
         basis._rows[: len(rows)], basis._relation = rows, relation
         return basis
 
@@ -71,9 +76,9 @@ class KrylovBasis:
         n_new = min(len(directions), self.dimension - n_rows)
         if n_new:
             # Where fewer dimensions are left than there are directions, P takes them all.
-            block = directions if n_new == len(directions) else np.zeros((n_new, self.dimension))
             out = self._rows[n_rows : n_rows + n_new]
-            yield from _orthonormalise(block, self.rows, rng, out)
+            out[:] = directions if n_new == len(directions) else 0
+            yield from _orthonormalise(out, self.rows, rng)
             self._relation = np.pad(self._relation, ((0, n_new), (0, 0)))
 
     def extend(self, images: Array, rng: np.random.Generator) -> Solver[None]:
@@ -93,6 +98,17 @@ class KrylovBasis:
         corner[:] = (corner + corner.T) / 2
         self._relation = relation
 
+    def prefer(self, ritz: Array) -> Solver[Array]:
+        """Turn P so that its first rows hold the most of some Ritz vectors' residuals.
+
+        The vectors are given by their coordinates in V, at any lengths. Return how much of the
+        residuals each row of P then holds.
+        """
+        turn, lengths, _ = np.linalg.svd(self.coupling @ ritz.T)
+        yield from combine(turn.T, self.waiting, self.waiting)
+        self._relation = np.vstack([self.projected, turn.T @ self.coupling])
+        return lengths
+
     def restart(self, ritz: Array, spared: Array | None = None) -> Solver[None]:
         """Shrink V to some Ritz vectors, given by their coordinates in V.
 
@@ -100,12 +116,12 @@ class KrylovBasis:
         of P, since its image is no longer in the basis.
         """
         turn = ritz if spared is None else np.vstack([ritz, spared])
-        size, n_waiting = len(self), len(self.waiting)
+        size, n_waiting, factors = len(self), len(self.waiting), turn.astype(self._rows.dtype)
 
         def rewrite(strip: slice) -> None:
             for place in tiles(strip.stop - strip.start, 512):
                 rows = self._rows[:, strip][:, place]
-                rows[: len(turn)] = turn @ rows[:size]
+                rows[: len(turn)] = factors @ rows[:size]
                 rows[len(turn) : len(turn) + n_waiting] = rows[size : size + n_waiting]
 
         yield from each(rewrite, _strips(self.dimension))
@@ -116,6 +132,7 @@ def combine(
     factors: Array, rows: Array, out: Array, taken_from: Array | None = None
 ) -> Solver[None]:
     """Fill `out` with factors @ rows, or with what that leaves of `taken_from`."""
+    factors = factors.astype(rows.dtype, copy=False)
 
     def fill(strip: slice) -> None:
         if taken_from is None:
@@ -128,7 +145,7 @@ def combine(
 
 def _inner(first: Array, second: Array) -> Solver[Array]:
     parts = yield from each(lambda at: first[:, at] @ second[:, at].T, _strips(first.shape[1]))
-    return np.asarray(sum(parts))
+    return np.asarray(np.sum(parts, axis=0, dtype=np.float64))
 
 
 def _strips(dimension: int) -> list[slice]:
@@ -136,24 +153,20 @@ def _strips(dimension: int) -> list[slice]:
     return list(tiles(dimension, -(-dimension // count)))
 
 
-def _orthonormalise(
-    block: Array, against: Array, rng: np.random.Generator, out: Array
-) -> Solver[None]:
-    """Fill `out` with rows that span what the block has outside `against`, or random ones."""
-    left = np.empty(block.shape)
+def _orthonormalise(block: Array, against: Array, rng: np.random.Generator) -> Solver[None]:
+    """Make the rows orthonormal, to span what they have outside `against`, or else at random."""
+    rounding = LOST * float(np.finfo(block.dtype).eps)
     for _ in range(10):
         overlaps = yield from _inner(block, against)
-        yield from combine(overlaps, against, left, taken_from=block)
-        gram = yield from _inner(left, left)
+        yield from combine(overlaps, against, block, taken_from=block)
+        gram = yield from _inner(block, block)
         squares = gram.diagonal() + np.vecdot(overlaps, overlaps)
-        block = out
-        if (lost := gram.diagonal() <= LOST * squares).any():
-            out[:] = left
-            out[lost] = rng.standard_normal((lost.sum(), out.shape[1]))
+        if (lost := gram.diagonal() <= rounding**2 * squares).any():
+            block[lost] = rng.standard_normal((lost.sum(), block.shape[1]))
             continue
         lengths = np.sqrt(squares)
         values, turn = np.linalg.eigh(gram / np.outer(lengths, lengths))
         # The floor leaves a faint direction short, to be lengthened next round, but loses none.
-        yield from combine((turn / np.sqrt(np.maximum(values, 1e-14))).T / lengths, left, out)
-        if values[0] > INDEPENDENT:
+        yield from combine((turn / np.sqrt(np.maximum(values, rounding))).T / lengths, block, block)
+        if values[0] > INDEPENDENT[block.itemsize]:
             return

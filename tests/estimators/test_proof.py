@@ -6,7 +6,8 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import mvca_dask as md
-from mvca_dask._methods.spectral import proof
+from mvca_dask._methods.spectral import choice, proof
+from tests.estimators.simulated import csr_store
 
 pytestmark = pytest.mark.filterwarnings("ignore::mvca_dask.FitWarning")
 
@@ -57,6 +58,35 @@ def test_no_axis_is_proved_that_is_not_the_svds(kind, shape):
             assert_allclose(model.mean_vector_values_[:n], truth[:n], rtol=2e-3)
             n_proved.append(n)
     assert min(n_proved) < 4 == n_proved[-1]
+
+
+@pytest.mark.parametrize("kind", ["plain", "clustered", "repeated", "far"])
+def test_no_wrong_axis_is_proved_in_float32(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "LARGE_STORE", 0)
+    X, truth = planted(kind, (500, 400), 0)
+    path, n_proved = csr_store(tmp_path, X), []
+    for max_iter in (2, 4, 5, None):
+        model = md.MVCA(4, solver="krylov", max_iter=max_iter, random_state=0).fit(path)
+        n_proved.append(n := model.n_proved_)
+        assert_allclose(model.mean_vector_values_[:n], truth[:n], rtol=2e-3)
+    assert min(n_proved) < 4 == n_proved[-1]
+
+
+@pytest.mark.parametrize("max_iter", [8, 24, 32, 40, 48])
+def test_what_is_proved_is_returned_though_ties_are_still_being_counted(max_iter):
+    # The first block has one eigenvalue 500 times, and one of its axes follows the mean.
+    tied = sp.csr_array((np.full(1500, 10.0), (np.arange(1500), np.arange(1500) // 3)))
+    rng = np.random.default_rng(0)
+    other = 0.3 * sp.random_array((1500, 150), density=0.05, rng=rng)
+    X = sp.block_diag([tied, other], format="csr")
+    axes = np.linalg.svd(other.toarray(), full_matrices=False)[2]
+    truth = [500 * (30 / 3000) ** 2, (axes[0] @ other.sum(axis=0) / 3000) ** 2]
+    with pytest.warns(md.FitWarning) as caught:
+        model = md.MVCA(2, solver="krylov", max_iter=max_iter, random_state=0).fit(X)
+    n = model.n_proved_
+    assert_allclose(model.mean_vector_values_[:n], truth[:n], rtol=1e-6)
+    assert n == 2 or max_iter < 48
+    assert ("ranks_ may be too low" if n == 2 else f"Only {n} of") in str(caught[0].message)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse as sp
+from sklearn.feature_extraction.text import TfidfTransformer
 
 import mvca_dask as md
 from tests.estimators.simulated import csr_store, store
@@ -47,6 +48,18 @@ def test_all_of_reuters(reuters, tmp_path):
         model = md.MVCA(10, random_state=0).fit(csr_store(tmp_path, reuters[0]))
     assert model.eigenvalue_ranks_.tolist() == [1, 2, 3, 5, 6, 7, 4, 16, 20, 12]
     assert (model.solver_, model.n_proved_) == ("krylov", 10)
+
+
+@pytest.mark.slow
+def test_a_hundred_axes_of_reuters(reuters):
+    with dask.config.set({"mvca.memory": "1GB"}):
+        model = md.MVCA(100, random_state=0).fit(TfidfTransformer().fit_transform(reuters[0]))
+    assert model.n_proved_ == 100
+    # From a dense eigh of the 8293×8293 matrix.
+    ranks = model.eigenvalue_ranks_
+    assert ranks[-10:].tolist() == [83, 53, 61, 215, 150, 45, 23, 154, 35, 74]
+    assert (ranks.max(), ranks.sum()) == (314, 7619)
+    assert model.mean_vector_values_[-1] == pytest.approx(7.928123e-08, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,13 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from mvca_dask._kernels import products, sparse_products
+from mvca_dask._kernels import gram_products, products, sparse_products
 from mvca_dask._kernels.tiles import squared_lengths
 
 
@@ -29,6 +30,20 @@ def test_pieces_add_up_to_the_whole(n_rows, n_columns, k, order):
     with mock.patch.object(products, "_skips_packing", return_value=True):
         products.add_lower_gram(tile, total)
     assert_allclose(np.tril(total), np.tril(1 + tile.T @ tile))
+
+
+@pytest.mark.parametrize(("dtype", "width", "rtol"), [("float32", 32, 5e-6), ("float64", 8, 1e-11)])
+def test_a_long_sum_of_equal_products_keeps_its_digits(dtype, width, rtol):
+    rng = np.random.default_rng(0)
+    few = sp.random_array((5, 9), density=0.4, format="csr", dtype="float32", rng=rng)
+    rows, counts = few[np.arange(100_000) % 5], np.full(100_000, 0.5)
+    vectors, centres = rng.random((9, width)).astype(dtype), -rng.random(width)
+    totals = np.zeros((10, width))
+    sums = gram_products.GramSums(vectors, centres, totals)
+    sums.add(rows, counts)
+    sums.close()
+    scores = 10_000 * (few.toarray() @ vectors.astype(float) - centres)
+    assert_allclose(totals, np.vstack([few.toarray().T @ scores, scores.sum(axis=0)]), rtol=rtol)
 
 
 @given(n_rows=st.integers(1, 60), k=st.integers(1, 20), dtype=st.sampled_from("fd"))

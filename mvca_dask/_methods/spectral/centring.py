@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, stack_rows, view_rows
-from mvca_dask._kernels.tiles import runs, tile_rows, tiles
+from mvca_dask._kernels.tiles import aligned, runs, tile_rows, tiles
+
+if TYPE_CHECKING:
+    from mvca_dask._kernels.gram_products import GramSums
 
 # Up to this ratio of a squared mean to a variance, subtracting it afterwards costs three digits.
 MILD_MEAN = 100.0
@@ -54,7 +58,7 @@ class Origin:
         """Return (x − o)ᵀV for each row, (n, b)."""
         rows, scores = block.rows, np.empty((len(block), vectors.shape[1]))
         if not sp.issparse(rows):
-            for place, tile in self._centred(rows, vectors.shape[1]):
+            for place, tile in self.centred(rows, vectors.shape[1]):
                 np.matmul(tile, vectors, out=scores[place])
             return scores
         # Imported here so that dense fits never wait for numba.
@@ -72,7 +76,7 @@ class Origin:
         rows = block.rows
         summary = np.zeros((len(self.point) + 1, factors.shape[1]))
         if not sp.issparse(rows):
-            for place, tile in self._centred(rows, factors.shape[1]):
+            for place, tile in self.centred(rows, factors.shape[1]):
                 summary[:-1] += tile.T @ factors[place]
             return summary
         from mvca_dask._kernels.sparse_products import SparseSums, panels
@@ -85,39 +89,53 @@ class Origin:
         summary[-1] = factors.sum(axis=0)
         return summary
 
-    def images(self, vectors: Array, block: Block) -> Array:
-        """Return a summary of Σw(x − o)(x − o)ᵀV."""
-        rows = block.rows
-        summary = np.zeros((len(vectors) + 1, vectors.shape[1]))
-        if not sp.issparse(rows):
-            counts = block.counts
-            for place, tile in self._centred(rows, vectors.shape[1]):
-                summary[:-1] += tile.T @ (counts[place, None] * (tile @ vectors))
-            return summary
-        from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums, panels
-
-        centres = self.rest @ vectors
-        for some in panels(vectors.shape[1]):
-            factors, sums = SparseFactors(vectors[:, some]), SparseSums(*vectors[:, some].shape)
-            for place, tile in self.shifted(rows):
-                scores = factors.times(tile)
-                scores -= centres[some]
-                if block.weights is not None:
-                    scores *= block.weights[place, None]
-                sums.add(tile, scores)
-                summary[-1, some] += np.ones(len(scores)) @ scores
-            summary[:-1, some] = sums.total
-        return summary
-
-    def finish(self, summary: Array) -> Array:
-        """Return the transpose, (b, d), of the sum that a summary stands for.
+    def finish(self, summary: Array, out: Array) -> Array:
+        """Fill `out`, (b, d), with the transpose of the sum that a summary stands for.
 
         A summary's last row is how often `rest` is still to be subtracted from each column.
         """
-        sums = np.outer(-summary[-1], self.rest)
-        sums += summary[:-1].T
-        return sums
+        for place in tiles(len(self.rest), tile_rows(24 * summary.shape[1])):
+            sums = summary[place] - np.outer(self.rest[place], summary[-1])
+            out[:, place] = sums.T[: len(out)]
+        return out
 
-    def _centred(self, rows: Array, n_vectors: int) -> Iterator[tuple[slice, Array]]:
+    def centred(self, rows: Array, n_vectors: int) -> Iterator[tuple[slice, Array]]:
+        """Yield tiles of dense rows less the point, in float64."""
         for place in tiles(len(rows), tile_rows(8 * len(self.point), 2 * n_vectors)):
             yield place, rows[place] - self.point
+
+
+class Images:
+    """Accumulates Σw(x − o)(x − o)ᵀV in float64, from products in the precision of V.
+
+    V comes in panels, (p, d, j), and the result is a summary for each, (p, d + 1, j). `centres` is
+    the origin's `rest` times V. The weights w are the rows' own times `scale`.
+    """
+
+    def __init__(self, origin: Origin, panels: Array, centres: Array, scale: float) -> None:
+        self._origin, self._panels, self._centres, self._scale = origin, panels, centres, scale
+        self._totals = aligned((len(panels), panels.shape[1] + 1, panels.shape[2]), np.float64)
+        self._totals[:] = 0
+        self._sparse: list[GramSums] = []
+
+    def add(self, block: Block) -> None:
+        dtype, counts = self._panels.dtype, block.counts * self._scale
+        if not sp.issparse(block.rows):
+            for place, centred in self._origin.centred(block.rows, self._panels.shape[2]):
+                tile, weights = centred.astype(dtype, copy=False), counts[place, None].astype(dtype)
+                for vectors, totals in zip(self._panels, self._totals, strict=True):
+                    totals[:-1] += tile.T @ (weights * (tile @ vectors))
+            return
+        if not self._sparse:
+            from mvca_dask._kernels import gram_products
+
+            parts = zip(self._panels, self._centres, self._totals, strict=True)
+            self._sparse = [gram_products.GramSums(*part) for part in parts]
+        for sums in self._sparse:
+            for place, tile in self._origin.shifted(block.rows):
+                sums.add(tile, counts[place])
+
+    def summary(self) -> Array:
+        while self._sparse:
+            self._sparse.pop().close()
+        return self._totals

@@ -72,4 +72,4 @@ def solve(kernel: Kernel, whitener: Array, problem: Problem) -> Solver[Solution]
 def _feature_moments(kernel: Kernel, whitener: Array, block: Block) -> Moments:
     parts = (block.take(place) for place in tiles(len(block), 2 * TILE_ROWS))
     features = (replace(part, rows=kernel.scores(whitener, part)) for part in parts)
-    return reduce(operator.add, (full_moments(None, part) for part in features))
+    return reduce(operator.add, (full_moments(part) for part in features))

@@ -2,20 +2,24 @@
 
 The basis begins with the mean and always spans it, so the Ritz pairs say where all of ‖m‖² lies.
 `proof` turns that into a bound on the axes not yet found.
+
+Where passes are dear, the other starting vectors are the axes of a sample, and the basis is
+float32 unless the spectrum turns out to need more.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from mvca_dask._core.block import Array, State
-from mvca_dask._core.combining import each
+from mvca_dask._core.combining import each, on
 from mvca_dask._core.reduction import Context, Reduction, Solver
 from mvca_dask._methods.spectral import eigen, proof
 from mvca_dask._methods.spectral.moments import column_moments
-from mvca_dask._methods.spectral.operators import Operator, OverColumns, OverRows
+from mvca_dask._methods.spectral.operators import PANEL, Operator, OverColumns, OverRows
 from mvca_dask._methods.spectral.problem import Columns, Eigenpairs, Problem, Solution, signed
+from mvca_dask._methods.spectral.sample import WeightedRows, columns_and_sample
 from mvca_dask._solvers.lanczos import KrylovBasis, combine
 from mvca_dask._solvers.resuming import resume
 
@@ -24,6 +28,16 @@ EXACT = 1e-10
 # Residuals are relative to their own eigenvalue, or to this share of the variance if that is more.
 SMALL_EIGENVALUE = 1e-5
 STRICT_TOL = 1e-8
+# Bounds the error of the Lanczos relation in float32, as a share of the largest eigenvalue.
+FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+# The solver squares variances, so float32 serves only for spreads within this factor of 1.
+FLOAT32_SPREADS = 1e6
+# The products on the sample for each axis taken from it. More saved no pass on word counts.
+SAMPLE_STEPS = 5
+# The least length of the random vector added to each starting axis, so that it lacks no eigenvector.
+NOISE = 0.01
+# A smaller eigenproblem runs as a task, on one thread: BLAS's own would spin through the next pass.
+THREADED_SIZE = 800
 
 
 @dataclass(frozen=True)
@@ -33,12 +47,25 @@ class Limits:
     capacity: int
     tol: float
     max_iter: int
+    sparse: bool
     #: Work with the N×N matrix, not the d×d one.
     over_rows: bool = False
-    #: Give up after so many steps that prove no further axis of MVCA's.
+    #: Give up after so many steps that bring MVCA no nearer to its proof.
     patience: int | None = None
     #: The size of basis whose eigenproblem takes as long as a step does.
     cheap_size: int = 256
+    #: The entries of the sample to start from, if any.
+    sample_entries: int = 0
+    #: Given only with limits for float32: those to go on with, should that not be enough.
+    in_float64: "Limits | None" = None
+
+    @property
+    def dtype(self) -> type:
+        return np.float64 if self.in_float64 is None else np.float32
+
+    @property
+    def rounding(self) -> float:
+        return 0.0 if self.in_float64 is None else FLOAT32_ROUNDING
 
 
 @dataclass(frozen=True)
@@ -53,6 +80,8 @@ class _Ritz:
     done: bool
     #: How many random vectors must have started the basis for it to miss no copy of an eigenvalue.
     n_starts: int
+    #: Whether float32's rounding hides what is asked for.
+    needs_float64: bool
 
 
 class _Search:
@@ -61,27 +90,84 @@ class _Search:
     def __init__(self, problem: Problem, limits: Limits, columns: Columns, n_rows: int) -> None:
         self.problem, self.limits, self.columns = problem, limits, columns
         kind = OverRows if limits.over_rows else OverColumns
-        self.operator: Operator = kind(problem, columns, n_rows)
+        self.operator: Operator = kind(problem, columns, n_rows, limits.sparse)
         self.by_mean = problem.by_mean and problem.has_mean(columns)
-        self.variance = float(np.sum(columns.variance / problem.spreads(columns) ** 2))
-        self.basis = KrylovBasis(limits.capacity, len(self.operator.lead))
+        spreads = problem.spreads(columns)
+        self.variance = float(np.sum(columns.variance / spreads**2))
+        sizes = np.append(spreads, np.sqrt([self.variance, problem.trace(columns)]))
+        if not 1 / FLOAT32_SPREADS < sizes.min() <= sizes.max() < FLOAT32_SPREADS:
+            self.use_float64()
+        self.basis = KrylovBasis(0, len(self.operator.lead))
         #: The coordinates of the operator's `lead` in the first rows of the basis.
         self.lead = np.zeros(0)
         self.n_starts = 0
 
-    def start(self, n_starts: int, rng: np.random.Generator) -> Solver[None]:
-        """Begin afresh, from the mean and so many random vectors."""
-        lead = self.operator.lead
-        self.basis = KrylovBasis(self.basis.capacity, len(lead))
+    def use_float64(self) -> None:
+        self.limits = self.limits.in_float64 or self.limits
+
+    def start(
+        self,
+        rng: np.random.Generator,
+        n_starts: int | None = None,
+        guesses: Array | None = None,
+        noise: float = NOISE,
+    ) -> Solver[None]:
+        """Begin afresh, from the mean and from random vectors, or guesses at the leading axes."""
+        lead, limits = self.operator.lead, self.limits
+        self.basis = KrylovBasis(limits.capacity, len(lead), limits.dtype)
         if lead.any():
             yield from self.basis.add(lead[None], rng)
-        self.lead, self.n_starts = np.einsum("ij,j->i", self.basis.rows, lead), n_starts
-        yield from self.basis.add(self.operator.random(n_starts, rng), rng)
+        self.lead = np.einsum("ij,j->i", self.basis.rows, lead)
+        self.n_starts = n_starts or limits.width - len(self.lead)
+        starts = self.operator.random(self.n_starts, rng, limits.dtype)
+        if guesses is not None:
+            starts *= noise / np.sqrt(self.variance or 1)
+            starts += guesses
+        yield from self.basis.add(starts, rng)
 
-    def step(self, number: int, rng: np.random.Generator) -> Solver[None]:
+    def start_from(self, sample: WeightedRows, rng: np.random.Generator) -> Solver[None]:
+        """Begin from the sample's leading axes."""
+        limits, n_wanted = self.limits, self.problem.n_pairs
+        # The sample takes some of the basis's memory.
+        self.limits = replace(limits, capacity=max(limits.capacity * 2 // 3, 3 * limits.width))
+        n_guesses = min(self._n_guesses(), self.limits.capacity - 2 * limits.width)
+        yield from self.start(rng)
+        for _ in range(SAMPLE_STEPS * -(-n_guesses // limits.width)):
+            if not self.basis.has_room(limits.width):
+                yield from self.basis.restart(eigen.descending(self.basis.projected)[1][:n_guesses])
+            if len(self.basis.waiting):
+                yield from on(sample.block, self.step("solving on a sample", rng))
+        values, vectors = eigen.descending(self.basis.projected)
+        self.limits, smallest = limits, values[:n_wanted][-1]
+        if smallest * limits.tol < limits.rounding * values[0]:
+            self.use_float64()
+        # About so many sampled rows carry the smallest eigenvalue wanted, and the chance that none
+        # carries another as large is e to the minus that. The noise must make up for it.
+        n_rows = smallest * self.columns.weight / sample.threshold if sample.threshold else np.inf
+        yield from self.start_again(vectors[:n_guesses], rng, max(NOISE, np.exp(-n_rows / 2)))
+
+    def start_again(
+        self, ritz: Array, rng: np.random.Generator, noise: float = NOISE
+    ) -> Solver[None]:
+        """Begin afresh from the leading Ritz vectors, given by their coordinates."""
+        guesses = yield from self.vectors(ritz[: self._n_guesses()])
+        yield from self.start(rng, len(guesses), guesses, noise)
+
+    def _n_guesses(self) -> int:
+        """A block, or all the pairs wanted and a few more if the basis has room for them."""
+        limits, n_lead = self.limits, int(self.operator.lead.any())
+        return max(limits.width, min(self.problem.n_pairs + 12, limits.capacity // 4)) - n_lead
+
+    def vectors(self, coordinates: Array) -> Solver[Array]:
+        basis = self.basis
+        vectors = np.empty((len(coordinates), basis.dimension), basis.rows.dtype)
+        yield from combine(coordinates, basis.rows[: len(basis)], vectors)
+        return vectors
+
+    def step(self, phase: str, rng: np.random.Generator, width: int | None = None) -> Solver[None]:
         first = not len(self.basis)
-        block = self.basis.waiting[: self.limits.width]
-        images, corner = yield from self.operator.times(block, f"Krylov step {number}", first=first)
+        block = self.basis.waiting[: width or self.limits.width]
+        images, corner = yield from self.operator.times(block, phase, first=first)
         yield from self.basis.extend(images, rng)
         self.basis.projected[0, 0] += corner
 
@@ -90,14 +176,18 @@ class _Search:
         pairs = eigen.of_projection(basis.projected, self.lead, rooted=self.operator.rooted)
         coupled = basis.coupling @ pairs.vectors.T
         residuals = np.linalg.norm(coupled, axis=0)
-        floor = SMALL_EIGENVALUE * self.variance
-        allowed = np.maximum(tol * pairs.values, min(tol, STRICT_TOL) * floor)
+        floor, rounding = SMALL_EIGENVALUE * self.variance, self.limits.rounding * pairs.values[0]
+        allowed = np.maximum(tol * pairs.values, max(min(tol, STRICT_TOL) * floor, rounding))
         n = int(np.append(residuals > allowed, True).argmax())
         chosen, enough = problem.choose(pairs.leading(n), self.columns)
-        n_proved = len(chosen)
-        if self.by_mean and n < problem.most:
+        n_proved, is_blurred = len(chosen), tol * pairs.values[chosen] < rounding
+        if self.by_mean and (n < problem.most or rounding):
             exact = residuals <= np.maximum(EXACT * pairs.values, STRICT_TOL * floor)
-            doubt = proof.doubts(pairs.values, pairs.along_mean, (residuals * ~exact)[:n])
+            doubt = proof.doubts(
+                pairs.values, pairs.along_mean, (residuals * ~exact)[:n] + rounding
+            )
+            # In float32 the basis spans the mean only to its rounding.
+            doubt += self.limits.rounding * np.linalg.norm(self.lead)
             weights = pairs.vectors[n:, : len(self.lead)] @ self.lead
             rest = proof.Unresolved(
                 pairs.values[n:],
@@ -106,22 +196,40 @@ class _Search:
                 problem.trace(self.columns),
                 self.variance,
                 self.operator.rooted,
+                rounding,
             )
             n_proved = proof.count_proved(
                 np.abs(pairs.along_mean[:n]), doubt, chosen, rest, quick=quick
             )
-        done = (enough and n_proved == len(chosen)) or n >= problem.most
-        n_needed = int(chosen.max(initial=0)) + 1
+            # Two eigenvalues this close may be one, whose axes share the mean at random.
+            gaps = -np.diff(pairs.values, prepend=np.inf, append=-np.inf)
+            is_blurred |= np.minimum(gaps[chosen], gaps[chosen + 1]) < 4 * rounding
+        done = (enough or n >= problem.most) and n_proved == len(chosen)
+        needs_float64 = bool(rounding) and bool(
+            is_blurred.any() or not (done or len(basis.waiting))
+        )
+        n_needed, n_starts = int(chosen.max(initial=0)) + 1, self.n_starts
         tied = -np.diff(pairs.values[:n_needed]) <= 4 * allowed[: n_needed - 1]
         # So many random vectors find at most so many copies of an eigenvalue. A run that long may
         # be missing some, which matters unless it reaches to the last axis needed.
         runs = np.diff(np.flatnonzero(np.append(True, ~tied)))
-        saturated = np.flatnonzero(runs >= self.n_starts)
+        saturated = np.flatnonzero(runs >= n_starts)
         if len(saturated) and len(basis.waiting):
+            # MVCA's last axis moves down with each copy found, so it looks for twice as many.
+            n_starts = max(n_needed, 2 * n_starts * self.by_mean)
             if not self.by_mean:
                 n_proved = min(n_proved, int(runs[: saturated[0] + 1].sum()))
-            return _Ritz(pairs, residuals, n, n_proved, done, n_needed)
-        return _Ritz(pairs, residuals, n, n_proved, done, self.n_starts)
+        return _Ritz(pairs, residuals, n, n_proved, done, n_starts, needs_float64)
+
+    def focus(self, ritz: _Ritz) -> Solver[int]:
+        """Put first the waiting rows that PCA's open pairs need, and return how many they are."""
+        count, limits = self.problem.count, self.limits
+        if self.by_mean or not count or limits.in_float64 is None or ritz.n_converged >= count:
+            return limits.width
+        values = np.maximum(ritz.pairs.values[:count], limits.rounding * ritz.pairs.values[0])
+        lengths = yield from self.basis.prefer(ritz.pairs.vectors[:count] / values[:, None])
+        n_open = int(np.sum(lengths > limits.tol / 2))
+        return min(PANEL[4] * -(-max(n_open, 1) // PANEL[4]), limits.width)
 
     def make_room(self, ritz: _Ritz) -> Solver[bool]:
         """Keep the better half of the Ritz vectors, unless that would leave no room to go on."""
@@ -139,6 +247,28 @@ class _Search:
         yield from basis.restart(ritz.pairs.vectors[:n_kept], spared)
         return True
 
+    def close(self, ritz: _Ritz, shortfall: str) -> Solver[Solution]:
+        """Return the axes of this basis, with what it proves of them, and free it."""
+        problem = self.problem
+        pairs = ritz.pairs.leading(min(max(ritz.n_converged, problem.count or 1), problem.most))
+        chosen, _ = problem.choose(pairs, self.columns)
+        vectors = yield from self.vectors(pairs.vectors[chosen])
+        self.basis = KrylovBasis(0, self.basis.dimension)
+        axes = yield from self.operator.axes(vectors, pairs.values[chosen])
+        # The relation's own rounding is not in the residuals.
+        least = self.limits.rounding or np.finfo(float).eps
+        return Solution(
+            "krylov",
+            self.columns,
+            pairs.values,
+            np.square(pairs.along_mean),
+            chosen,
+            signed(axes, pairs.along_mean[chosen] if problem.by_mean else None),
+            np.maximum(ritz.residuals[chosen] / (pairs.values[0] or 1), least),
+            ritz.n_proved,
+            shortfall,
+        )
+
     def state(self, step: int, seed: int) -> State:
         columns = self.columns
         scalars = {"weight": columns.weight, "step": step, "seed": seed, "n_starts": self.n_starts}
@@ -149,8 +279,13 @@ class _Search:
     def restore(self, state: State, rng: np.random.Generator) -> Solver[None]:
         if "images" in state:
             state = yield from self._from_images(state.pop("vectors"), state.pop("images"), rng)
-        self.basis = KrylovBasis.holding(state.pop("rows"), state["relation"], self.basis.capacity)
+        if state["rows"].dtype == np.float64:
+            self.use_float64()
+        self.basis = KrylovBasis.holding(state.pop("rows"), state["relation"], self.limits.capacity)
         self.lead, self.n_starts = state["lead"], int(state["n_starts"])
+        if self.basis.rows.dtype != self.limits.dtype:
+            # A float32 basis, where this budget calls for float64.
+            yield from self.start_again(eigen.descending(self.basis.projected)[1], rng)
 
     def _from_images(
         self, vectors: Array, images: Array, rng: np.random.Generator
@@ -171,65 +306,75 @@ class _Search:
 
 
 def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solver[Solution]:
+    n_rows, step, sample = context.shape[0], 0, None
     if (state := (yield from resume(context))) is not None:
         columns = Columns(float(state["weight"]), state["mean"], state["variance"])
         step, seed = int(state["step"]), int(state["seed"])
+    elif limits.sample_entries:
+        columns, sample = yield from columns_and_sample(limits.sample_entries, seed)
     else:
-        columns, step = (yield Reduction(column_moments, phase="column means")).columns(), 0
-    search = _Search(problem, limits, columns, context.shape[0])
-    rng = np.random.default_rng([seed, step, 1])
+        columns = (yield Reduction(column_moments, phase="column means")).columns()
+    search, rng = _Search(problem, limits, columns, n_rows), np.random.default_rng([seed, step, 1])
     if state is not None:
         yield from search.restore(state, rng)
     else:
-        yield from search.start(limits.width - int(search.operator.lead.any()), rng)
+        yield from search.start(rng) if sample is None else search.start_from(sample, rng)
+    del sample
 
-    shortfall, most_proved, last_gain = "", 0, step
+    # The result of a basis that was given up to count the copies of an eigenvalue.
+    earlier: Solution | None = None
     while True:
-        basis, rng = search.basis, np.random.default_rng([seed, step])
-        is_last = step >= limits.max_iter or not len(basis.waiting)
-        is_full = not basis.has_room(limits.width)
-        # Looking takes a quarter of the time at most.
-        is_due = step % (1 + int(3 * (len(basis) / limits.cheap_size) ** 2)) == 0
-        if len(basis) and (is_last or is_full or (is_due and len(basis) >= (problem.count or 1))):
-            # As a task, with one BLAS thread.
-            (ritz,) = yield from each(search.ritz, [not (is_last or is_full or limits.patience)])
-            if ritz.n_proved > most_proved or not search.by_mean:
-                most_proved, last_gain = ritz.n_proved, step
-            if ritz.done and ritz.n_starts == search.n_starts:
-                break
-            if ritz.done and not is_last and 2 * (ritz.n_starts + limits.width) < limits.capacity:
-                yield from search.start(ritz.n_starts, rng)
-            elif ritz.done:
-                shortfall = "" if search.by_mean else "max_iter" if is_last else "basis"
-                break
-            elif shortfall := (
-                "max_iter" * is_last
-                or "stalled" * (step - last_gain >= (limits.patience or limits.max_iter))
-                or "basis" * (is_full and not (yield from search.make_room(ritz)))
-            ):
-                break
-        step += 1
-        yield from search.step(step, rng)
-        context.save(partial(search.state, step, seed))
-    context.save(lambda: search.state(step, seed), force=True)
+        ritz, shortfall, step = yield from _iterate(context, search, step, seed)
+        rng, limits = np.random.default_rng([seed, step, 2]), search.limits
+        is_last = step >= limits.max_iter
+        if ritz.needs_float64 and not is_last:
+            search.use_float64()
+            yield from search.start_again(ritz.pairs.vectors, rng)
+            continue
+        if ritz.needs_float64:
+            shortfall = "max_iter"
+        elif ritz.done and ritz.n_starts > search.n_starts:
+            shortfall = "ties" if search.by_mean else "max_iter" if is_last else "basis"
+            if not is_last and 2 * (ritz.n_starts + limits.width) < limits.capacity:
+                earlier = yield from search.close(ritz, shortfall)
+                yield from search.start(rng, ritz.n_starts)
+                continue
+        context.save(partial(search.state, step, seed), force=True)
+        if earlier is not None and shortfall and ritz.n_proved < earlier.n_proved:
+            return replace(earlier, n_steps=step)
+        return replace((yield from search.close(ritz, shortfall)), n_steps=step)
 
-    n_known = min(max(ritz.n_converged, problem.count or 1), problem.most)
-    pairs = ritz.pairs.leading(n_known)
-    chosen, _ = problem.choose(pairs, columns)
-    vectors = np.empty((len(chosen), basis.dimension))
-    yield from combine(pairs.vectors[chosen], basis.rows[: len(basis)], vectors)
-    del basis, search.basis
-    axes = yield from search.operator.axes(vectors, pairs.values[chosen])
-    return Solution(
-        "krylov",
-        columns,
-        pairs.values,
-        np.square(pairs.along_mean),
-        chosen,
-        signed(axes, pairs.along_mean[chosen] if problem.by_mean else None),
-        # The relation's own rounding is not in these.
-        np.maximum(ritz.residuals[chosen] / (pairs.values[0] or 1), np.finfo(float).eps),
-        (most_proved if search.by_mean else ritz.n_proved) if shortfall else len(chosen),
-        shortfall,
-        step,
-    )
+
+def _iterate(
+    context: Context, search: _Search, step: int, seed: int
+) -> Solver[tuple[_Ritz, str, int]]:
+    """Grow a basis until it is done or cannot go on. Return its pairs, why not, and the step."""
+    basis, limits, count = search.basis, search.limits, search.problem.count or 1
+    progress, last_gain, next_look = 0, step, 0
+    while True:
+        width, is_last = limits.width, step >= limits.max_iter or not len(basis.waiting)
+        is_full = not basis.has_room(width)
+        if len(basis) and (is_last or is_full or (step >= next_look and len(basis) >= count)):
+            quick = not (is_last or is_full or limits.patience)
+            if len(basis) < THREADED_SIZE:
+                (ritz,) = yield from each(search.ritz, [quick])
+            else:
+                ritz = search.ritz(quick)
+            if ritz.done or ritz.needs_float64:
+                return ritz, "", step
+            if (reached := ritz.n_proved + min(ritz.n_converged, count)) > progress:
+                progress, last_gain = reached, step
+            if is_last:
+                return ritz, "max_iter", step
+            if search.by_mean and limits.patience and step - last_gain >= limits.patience:
+                return ritz, "stalled", step
+            # Limit these checks to a quarter of the time, but let the basis grow by no more than
+            # half between them.
+            wait = min(3 * (len(basis) / limits.cheap_size) ** 2, len(basis) / (2 * width))
+            next_look = step + 1 + int(wait)
+            width = yield from search.focus(ritz)
+            if is_full and not (yield from search.make_room(ritz)):
+                return ritz, "basis", step
+        step += 1
+        yield from search.step(f"Krylov step {step}", np.random.default_rng([seed, step]), width)
+        context.save(partial(search.state, step, seed))

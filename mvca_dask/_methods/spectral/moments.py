@@ -13,9 +13,6 @@ from mvca_dask._methods.spectral.centring import MILD_MEAN, Origin
 from mvca_dask._methods.spectral.problem import Columns
 from mvca_dask._solvers.sampling import no_weight
 
-# float32 products err by a share of the largest eigenvalue, which ruins those below this share.
-FLOAT32_RANGE = 1e-4
-
 
 @dataclass(frozen=True)
 class Moments:
@@ -69,75 +66,83 @@ def column_moments(block: Block) -> Moments:
     return Moments(weight, mean, sum(squares, np.zeros(n_columns)))
 
 
-def full_moments(n_accurate: int | None, block: Block) -> Moments:
-    """Return the moments. Given a count of eigenvalues that matter, float32 may serve."""
-    rows = block.rows
-    if sp.issparse(rows):
-        return _sparse_moments(block)
-    if n_accurate and rows.dtype == np.float32 and block.weights is None:
-        moments = _dense_moments(rows, None, np.float32, n_accurate)
-        if moments is not None:
-            return moments
-    moments = _dense_moments(rows, block.weights, np.float64, None)
-    assert moments is not None
-    return moments
+class FullMoments:
+    """Accumulates the moments in float64, from dense products in the given precision.
+
+    Each block is multiplied about a point near its own mean, so that no digits go to the mean.
+    """
+
+    def __init__(self, n_columns: int, dtype: type = np.float64) -> None:
+        self._dtype, self._weight, self._mean = dtype, 0.0, np.zeros(n_columns)
+        #: Only the lower triangle is kept up.
+        self._scatter = np.zeros((n_columns, n_columns))
+        self._buffer = np.empty((0, n_columns))
+
+    def add(self, block: Block) -> None:
+        if not (weight := float(block.counts.sum())):
+            return
+        add_products = self._add_sparse if sp.issparse(block.rows) else self._add_dense
+        mean, offset = add_products(block, weight)
+        # Move the products to the block's mean, and then both scatters to their common mean.
+        self._add_outer(-weight, offset)
+        self._add_outer(self._weight * weight / (self._weight + weight), mean - self._mean)
+        self._weight += weight
+        self._mean += (mean - self._mean) * (weight / self._weight)
+
+    def summary(self) -> Moments:
+        return Moments(self._weight, self._mean, mirrored(self._scatter))
+
+    def _add_outer(self, factor: float, vector: Array) -> None:
+        scipy.linalg.blas.dsyr(factor, vector, a=self._scatter.T, overwrite_a=True)
+
+    def _add_dense(self, block: Block, weight: float) -> tuple[Array, Array]:
+        """Add the products about some point. Return the block's mean, and that less the point."""
+        rows, weights = block.rows, block.weights
+        n_rows, n_columns = rows.shape
+        dtype = self._dtype if rows.dtype == self._dtype else np.float64
+        size = min(product_rows(n_columns, np.dtype(dtype).itemsize), n_rows)
+        if len(self._buffer) < size or self._buffer.dtype != dtype:
+            self._buffer = aligned((size, n_columns), dtype)
+        if weights is None:
+            some = rows[:: max(1, n_rows // 128)]
+            shift = (some[0] + (some - some[0]).mean(axis=0, dtype=np.float64)).astype(dtype)
+        else:
+            shift = column_moments(block).mean.astype(dtype)
+        # NumPy's inner loop then runs over many rows at once, not over one short one.
+        shifts = np.tile(shift, max(2**14 // n_columns, 1))
+        roots: Array = np.ones(size, dtype)
+        sums = np.zeros(n_columns)
+        for place in tiles(n_rows, size):
+            tile = _shifted(rows[place], shifts, self._buffer[: place.stop - place.start])
+            if weights is not None:
+                roots = np.sqrt(weights[place])
+                tile *= roots[:, None]
+            sums += roots[: len(tile)] @ tile
+            add_lower_gram(tile, self._scatter)
+        return shift + sums / weight, sums / weight
+
+    def _add_sparse(self, block: Block, weight: float) -> tuple[Array, Array]:
+        from mvca_dask._methods.spectral.sparse import add_lower_products
+
+        columns, counts = column_moments(block), block.counts
+        origin, sums = Origin.at(columns.mean, columns.scatter / weight), np.zeros(len(self._mean))
+        for place, tile in origin.shifted(block.rows):
+            add_lower_products(tile, counts[place], self._scatter)
+            sums += counts[place] @ tile
+        return columns.mean, sums / weight
+
+
+def full_moments(block: Block) -> Moments:
+    moments = FullMoments(block.rows.shape[1])
+    moments.add(block)
+    return moments.summary()
 
 
 def product_rows(n_columns: int, itemsize: int) -> int:
     """Return the rows of a tile: enough that adding up its d×d product costs little beside it."""
-    rows = tile_rows(itemsize * n_columns / 2, min(max(2 * n_columns, 256), 4096), 2**14)
+    least = min(max((6 if itemsize == 4 else 2) * n_columns, 256), 4096)
+    rows = tile_rows(itemsize * n_columns / 2, least, 2**14)
     return whole_pieces(rows, n_columns)
-
-
-def _sparse_moments(block: Block) -> Moments:
-    from mvca_dask._methods.spectral.sparse import add_upper_gram
-
-    columns, counts = column_moments(block), block.counts
-    weight, n_columns = columns.weight or 1, len(columns.mean)
-    sums, scatter = np.zeros(n_columns), np.zeros((n_columns, n_columns))
-    origin = Origin.at(columns.mean, columns.scatter / weight)
-    for place, tile in origin.shifted(block.rows):
-        add_upper_gram(tile, counts[place], scatter)
-        sums += counts[place] @ tile
-    mirrored(scatter.T)
-    scatter -= np.outer(sums, sums / weight)
-    np.fill_diagonal(scatter, columns.scatter)
-    return Moments(columns.weight, columns.mean, scatter)
-
-
-def _dense_moments(
-    rows: Array, weights: Array | None, dtype: type, n_accurate: int | None
-) -> Moments | None:
-    """Return None as soon as it is seen that the type cannot resolve `n_accurate` eigenvalues."""
-    n_rows, n_columns = rows.shape
-    size = min(product_rows(n_columns, np.dtype(dtype).itemsize), n_rows)
-    weight = float(n_rows if weights is None else weights.sum())
-    if weights is None:
-        some = rows[:: max(1, n_rows // 128)]
-        shift = (some[0] + (some - some[0]).mean(axis=0, dtype=np.float64)).astype(dtype)
-    else:
-        shift = column_moments(Block(rows, weights=weights)).mean
-    buffer = aligned((size, n_columns), dtype)
-    # NumPy's inner loop then runs over many rows at once, not over one short one.
-    shifts = np.tile(shift, max(2**14 // n_columns, 1))
-    roots: Array = np.ones(size, dtype)
-    sums, scatter = np.zeros(n_columns), np.zeros((n_columns, n_columns))
-    for place in tiles(n_rows, size):
-        tile = _shifted(rows[place], shifts, buffer[: place.stop - place.start])
-        if weights is not None:
-            roots = np.sqrt(weights[place])
-            tile *= roots[:, None]
-        sums += roots[: len(tile)] @ tile
-        add_lower_gram(tile, scatter)
-        if n_accurate and place.start == 0 and not _resolves(mirrored(scatter), n_accurate):
-            return None
-    offset = sums / (weight or 1)
-    mirrored(scatter)
-    scatter -= np.outer(offset, sums)
-    # A few wild rows later in the block can raise the largest eigenvalue far above the rest.
-    if n_accurate and size < n_rows and not _resolves(scatter, n_accurate):
-        return None
-    return Moments(weight, shift + offset, scatter)
 
 
 def _shifted(rows: Array, shifts: Array, out: Array) -> Array:
@@ -155,19 +160,3 @@ def mirrored(matrix: Array) -> Array:
         corner[:] = np.tril(corner) + np.tril(corner, -1).T
         matrix[place, place.stop :] = matrix[place.stop :, place].T
     return matrix
-
-
-def _resolves(scatter: Array, count: int) -> bool:
-    """Whether at least `count` eigenvalues lie within float32's range of the largest."""
-    diagonal = scatter.diagonal()
-    direction, largest = scatter[diagonal.argmax()], 0.0
-    for _ in range(4):
-        direction = scatter @ (direction / (np.linalg.norm(direction) or 1))
-        largest = float(np.linalg.norm(direction))
-    # A principal submatrix has no more eigenvalues above a level than the whole has.
-    widest = np.sort(np.argsort(-diagonal)[: 2 * count + 32])
-    part = scatter[np.ix_(widest, widest)]
-    part[np.diag_indices_from(part)] -= FLOAT32_RANGE * largest
-    if count < len(part):
-        return bool(np.linalg.eigvalsh(part)[-count] > 0)
-    return bool(scipy.linalg.lapack.dpotrf(part.T, overwrite_a=True, clean=False)[1] == 0)

@@ -12,12 +12,20 @@ import scipy.linalg
 
 from mvca_dask._core.block import Array, Block
 from mvca_dask._core.reduction import Reduction, Solver
-from mvca_dask._methods.spectral.centring import Origin
+from mvca_dask._kernels.tiles import aligned, tile_rows, tiles
+from mvca_dask._methods.spectral.centring import Images, Origin
 from mvca_dask._methods.spectral.problem import Columns, Problem
+
+#: How many vectors of each size in bytes multiply sparse rows at a time. Of 16, 32 and 64 in
+#: float32, 32 was fastest on word counts, gene counts and simulated long rows.
+PANEL = {4: 32, 8: 8}
 
 
 class _Operator:
-    def __init__(self, problem: Problem, columns: Columns, n_rows: int) -> None:
+    def __init__(
+        self, problem: Problem, columns: Columns, n_rows: int, sparse: bool = False
+    ) -> None:
+        self._sparse = sparse
         self._weight, self._n_rows = columns.weight, n_rows
         self._variance = columns.variance
         self._origin = Origin.at(columns.mean, columns.variance)
@@ -36,10 +44,12 @@ class OverColumns(_Operator):
         """The vector whose products with the eigenvectors give the mean vector values."""
         return self._mean
 
-    def random(self, count: int, rng: np.random.Generator) -> Array:
+    def random(self, count: int, rng: np.random.Generator, dtype: type) -> Array:
         # The leading axes lean on the columns that vary most, and this saves about a step.
         spreads = np.sqrt(self._variance) / self._spreads
-        return np.asarray(rng.standard_normal((count, len(spreads))) * spreads)
+        rows = rng.standard_normal((count, len(spreads)), np.float32).astype(dtype, copy=False)
+        rows *= spreads
+        return rows
 
     def times(self, rows: Array, phase: str, *, first: bool) -> Solver[tuple[Array, float]]:
         """Return the rows' images, and what is still to be added to the first's Rayleigh quotient.
@@ -47,18 +57,34 @@ class OverColumns(_Operator):
         The `first` rows of all are m's direction and others at right angles to it. Adding mmᵀ's
         part to m's own image could drown the covariance's.
         """
-        vectors = np.divide(rows.T, self._spreads[:, None], order="C")
-        summary = yield Reduction(partial(self._origin.images, vectors), absorb=iadd, phase=phase)
-        images = self._origin.finish(summary)
-        images /= self._weight * self._spreads
+        width = PANEL[rows.itemsize] if self._sparse else len(rows)
+        groups = list(tiles(len(rows), width))
+        panels = aligned((len(groups), rows.shape[1], width), rows.dtype)
+        centres = np.zeros((len(groups), width))
+        panels[-1] = 0
+        for panel, centre, group in zip(panels, centres, groups, strict=True):
+            for place in tiles(len(panel), tile_rows(24 * width)):
+                panel[place, : len(rows[group])] = (rows[group, place] / self._spreads[place]).T
+            centre[:] = np.einsum("i,ij->j", self._origin.rest, panel)
+        # Weights that average 1 stay within float32's range.
+        accumulator = partial(Images, self._origin, panels, centres, self._n_rows / self._weight)
+        del panels, panel
+        summaries = yield Reduction(accumulator=accumulator, absorb=iadd, phase=phase)
+        del accumulator
+        images = np.empty_like(rows)
+        for summary, group in zip(summaries, groups, strict=True):
+            summary /= self._n_rows
+            self._origin.finish(summary, images[group])
+        images /= self._spreads
         if first or not self._mean.any():
             return images, float(np.square(self._mean).sum())
-        images += np.outer(np.einsum("ij,j->i", rows, self._mean), self._mean)
+        for image, along in zip(images, np.einsum("ij,j->i", rows, self._mean), strict=True):
+            image += along * self._mean
         return images, 0.0
 
     def axes(self, vectors: Array, values: Array) -> Solver[Array]:
         yield from ()
-        return vectors
+        return vectors.astype(np.float64, copy=False)
 
 
 class OverRows(_Operator):
@@ -70,8 +96,8 @@ class OverRows(_Operator):
     def lead(self) -> Array:
         return np.asarray(np.eye(1, self._n_rows + 1)[0] * self._mean.any())
 
-    def random(self, count: int, rng: np.random.Generator) -> Array:
-        return rng.standard_normal((count, self._n_rows + 1))
+    def random(self, count: int, rng: np.random.Generator, dtype: type) -> Array:
+        return rng.standard_normal((count, self._n_rows + 1)).astype(dtype, copy=False)
 
     def times(self, rows: Array, phase: str, *, first: bool) -> Solver[tuple[Array, float]]:
         combined = yield from self._combine(rows, phase)
@@ -103,7 +129,7 @@ class OverRows(_Operator):
         """Return rows @ A."""
         factors = np.divide(rows[:, 1:].T, np.sqrt(self._weight), order="C")
         summary = yield Reduction(partial(_sums, self._origin, factors), absorb=iadd, phase=phase)
-        combined = self._origin.finish(summary)
+        combined = self._origin.finish(summary, np.empty((len(rows), len(self._mean))))
         combined /= self._spreads
         if self._mean.any():
             combined += np.outer(rows[:, 0], self._mean)

@@ -55,6 +55,13 @@ class Problem:
     def count(self) -> int | None:
         return self.n_components if isinstance(self.n_components, int) else None
 
+    @property
+    def n_pairs(self) -> int:
+        """About how many leading eigenpairs it takes. MVCA's k are commonly among the first 4k."""
+        if self.count is None:
+            return min(self.most // 4 + 1, 200)
+        return min(self.count * (4 if self.by_mean else 1), self.most)
+
     def spreads(self, columns: Columns) -> Array:
         return columns.spreads(self.centred) if self.scaled else np.ones(len(columns.mean))
 

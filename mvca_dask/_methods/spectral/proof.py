@@ -31,6 +31,8 @@ class Unresolved:
     variance: float
     #: Whether an axis's product with the mean is its weight times its eigenvalue's root.
     rooted: bool = False
+    #: What float32 adds to the error of the Lanczos relation.
+    rounding: float = 0.0
 
     def between(self, lows: Array, highs: Array) -> Array:
         """Bound |u·m| for all unit eigenvectors u whose eigenvalues are in each interval."""
@@ -70,7 +72,7 @@ class Unresolved:
         """
         values, residuals = self.values, self.residuals
         gaps = values - (lows + highs) / 2
-        noise = TIE * values + ROUNDING * self.variance
+        noise = TIE * values + ROUNDING * self.variance + self.rounding
         diagonal = gaps**2 + ((highs - lows) / 2) ** 2 + noise**2 + np.finfo(float).tiny ** 0.5
         # Woodbury's identity solves (diagonal + RᵀR)y = gaps·weights with a b×b matrix.
         y, scaled = gaps * self.weights / diagonal, residuals / diagonal[:, None]
@@ -96,6 +98,15 @@ def doubts(values: Array, along_mean: Array, residuals: Array) -> Array:
     return np.asarray(np.linalg.norm(moves, axis=1))
 
 
+def unbeaten(known: Array, doubt: Array, chosen: Array) -> Array:
+    """Return the least |u·m| of each leading chosen axis that beats the known axes after it."""
+    levels = (known - doubt)[chosen] * (1 + EQUAL)
+    highest = known + doubt
+    others = np.delete(highest, chosen).max(initial=0)
+    rivals = np.maximum.accumulate(np.append(highest[chosen], others)[::-1])[-2::-1]
+    return np.asarray(levels[np.logical_and.accumulate(levels >= rivals)])
+
+
 def count_proved(
     known: Array, doubt: Array, chosen: Array, rest: Unresolved, *, quick: bool
 ) -> int:
@@ -104,10 +115,6 @@ def count_proved(
     `known` is |u·m| for the converged pairs, give or take `doubt`. If not all are proved, a `quick`
     count may be too low.
     """
-    levels = (known - doubt)[chosen] * (1 + EQUAL)
-    highest = known + doubt
-    others = np.delete(highest, chosen).max(initial=0)
-    rivals = np.maximum.accumulate(np.append(highest[chosen], others)[::-1])[-2::-1]
-    levels = levels[np.logical_and.accumulate(levels >= rivals)]
+    levels = unbeaten(known, doubt, chosen)
     asked = levels[len(chosen) - 1 :] if quick else levels
     return int(np.logical_and.accumulate(levels >= rest.largest(asked)).sum())

@@ -18,14 +18,14 @@ def column_sums(rows: Rows, counts: Array, centre: Array) -> Array:
     return sums.T[:3]
 
 
-def add_upper_gram(rows: Rows, counts: Array, upper: Array) -> None:
-    """Add the upper triangle of Σw·xxᵀ, for rows whose entries are in order."""
+def add_lower_products(rows: Rows, counts: Array, lower: Array) -> None:
+    """Add the lower triangle of Σw·xxᵀ, for rows whose entries are in order."""
     for place in runs(rows.indptr, TILE_ENTRIES):
         tile = view_rows(rows, place)
         by_column = with_values(tile, np.arange(tile.nnz, dtype=np.int32)).tocsc()
-        _add_upper(
+        _add_lower(
             tile.indptr, tile.indices, tile.data, counts[place],
-            by_column.indptr, by_column.indices, by_column.data, upper,
+            by_column.indptr, by_column.indices, by_column.data, lower,
         )  # fmt: skip
 
 
@@ -42,7 +42,7 @@ def _add_powers(indptr: Array, indices: Array, values: Array, counts: Array, sum
 
 
 @kernel
-def _add_upper(
+def _add_lower(
     indptr: Array,
     indices: Array,
     values: Array,
@@ -50,13 +50,13 @@ def _add_upper(
     column_starts: Array,
     column_rows: Array,
     column_entries: Array,
-    upper: Array,
+    lower: Array,
 ) -> None:
     # Column by column, so that all the writes of the inner loops go to one row of the result.
-    for column in range(len(upper)):
-        target = upper[column]
+    for column in range(len(lower)):
+        target = lower[column]
         for place in range(column_starts[column], column_starts[column + 1]):
-            row, first = column_rows[place], np.uint64(column_entries[place])
-            factor = counts[row] * values[first]
-            for entry in range(first, np.uint64(indptr[row + 1])):
+            row, last = column_rows[place], np.uint64(column_entries[place])
+            factor = counts[row] * values[last]
+            for entry in range(np.uint64(indptr[row]), last + np.uint64(1)):
                 target[np.uint32(indices[entry])] += factor * values[entry]

@@ -1,5 +1,6 @@
 """The d×d matrix, accumulated in one pass."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -7,19 +8,25 @@ import numpy as np
 from mvca_dask._core.block import State
 from mvca_dask._core.reduction import Context, Needs, Reduction, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
-from mvca_dask._methods.spectral import eigen
-from mvca_dask._methods.spectral.moments import Moments, full_moments, product_rows
+from mvca_dask._methods.spectral import eigen, proof
+from mvca_dask._methods.spectral.moments import FullMoments, Moments, product_rows
 from mvca_dask._methods.spectral.problem import Problem, Solution, signed
 
 # Below this many multiplications, float32 products would save a few hundredths of a second.
 LARGE_PRODUCT = 2**31
+# float32 products err by about 1e-7 of the variances of their two columns, at random. So they
+# resolve an eigenvalue that is at least this share of the variances of its axis's columns.
+FLOAT32_RANGE = 1e-2
 
 
 def needs(n_columns: int) -> Needs:
     square = 8 * n_columns**2
     return Needs(
-        task=SCRATCH_BYTES // 2 + 2 * square + 8 * n_columns * product_rows(n_columns, 8),
+        task=SCRATCH_BYTES // 2
+        + 2 * square
+        + max(size * n_columns * product_rows(n_columns, size) for size in (4, 8)),
         summary=square,
+        accumulates=True,
         driver=5 * square,
         advice=f"The tall solver holds a few {n_columns}×{n_columns} matrices; solver='krylov' "
         "does not.",
@@ -30,18 +37,49 @@ def memory_of(moments: Moments) -> State:
     return {name: np.asarray(value) for name, value in vars(moments).items()}
 
 
-def solve(context: Context, problem: Problem) -> Solver[Solution]:
-    return from_moments((yield from accumulate(context, problem)), problem)
+def solve(
+    context: Context,
+    problem: Problem,
+    is_float32: bool,
+    complete: Callable[[Moments], Moments] = lambda moments: moments,
+) -> Solver[Solution]:
+    """Solve in one pass, or in two if float32 products turn out too coarse for the axes kept.
 
-
-def accumulate(context: Context, problem: Problem) -> Solver[Moments]:
+    `is_float32` says whether the rows are dense float32. `complete` may add other rows' moments.
+    """
     n_rows, n_columns = context.shape
-    n_accurate = None
-    if n_rows * n_columns**2 > LARGE_PRODUCT and not problem.scaled:
-        # MVCA may keep any axis, and a share may reach any.
-        n_accurate = n_columns if problem.by_mean else problem.count or n_columns
-    moments: Moments = yield Reduction(partial(full_moments, n_accurate), phase="accumulating")
+    # The last eigenvalues are often zero, or nearly.
+    is_few = (problem.count or 0) <= n_columns // 2
+    if is_float32 and is_few and not context.weighted and n_rows * n_columns**2 > LARGE_PRODUCT:
+        moments = complete((yield from accumulate(n_columns, np.float32)))
+        # Squares can leave float32's range.
+        if 1e-20 < moments.scatter.diagonal().max() < np.inf:
+            solution = from_moments(moments, problem)
+            if _float32_resolves(solution, problem):
+                return solution
+            del solution
+        del moments
+    return from_moments(complete((yield from accumulate(n_columns))), problem)
+
+
+def accumulate(n_columns: int, dtype: type = np.float64) -> Solver[Moments]:
+    accumulator = partial(FullMoments, n_columns, dtype)
+    moments: Moments = yield Reduction(accumulator=accumulator, phase="accumulating")
     return moments
+
+
+def _float32_resolves(solution: Solution, problem: Problem) -> bool:
+    columns, chosen = solution.columns, solution.chosen
+    variances = columns.variance / problem.spreads(columns) ** 2
+    if not (solution.values[chosen] >= FLOAT32_RANGE * (solution.axes**2 @ variances)).all():
+        return False
+    if not (problem.by_mean and problem.has_mean(columns)):
+        return True
+    # Rounding mixes axes whose eigenvalues are close, and must not change which of them win.
+    along = np.sqrt(solution.mean_values)
+    errors = np.full(len(along), 4 * np.finfo(np.float32).eps * variances.max())
+    doubt = proof.doubts(solution.values, along, errors)
+    return len(proof.unbeaten(along, doubt, chosen)) == len(chosen)
 
 
 def from_moments(moments: Moments, problem: Problem) -> Solution:

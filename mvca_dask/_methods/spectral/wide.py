@@ -89,15 +89,15 @@ def _slab_gram(problem: Problem, blocks: list[Block]) -> tuple[Columns, Array]:
             gram += factor @ factor.T
         return columns, gram
     # Imported here so that dense fits never wait for numba.
-    from mvca_dask._methods.spectral.sparse import add_upper_gram
+    from mvca_dask._methods.spectral.sparse import add_lower_products
 
     origin = Origin.at(columns.mean, columns.variance)
     rows = origin.shifted_whole(rows)
     # An empty first row stands for the mean's.
     starts = np.append(rows.indptr[:1], rows.indptr)
     by_column = sp.csc_array((rows.data, rows.indices, starts), (rows.shape[1], len(gram))).tocsr()
-    add_upper_gram(by_column, spreads**-2, gram)
-    body, centre = mirrored(gram.T).T[1:, 1:], origin.rest / spreads
+    add_lower_products(by_column, spreads**-2, gram)
+    body, centre = mirrored(gram)[1:, 1:], origin.rest / spreads
     along = rows @ (centre / spreads) - centre @ centre / 2
     body -= along
     body -= along[:, None]
