@@ -141,9 +141,8 @@ class IterativeEstimator(Estimator):
         n_rows, most_spilled = dataset.selection.shape[0], int(LARGEST_SPILL // dataset.row_bytes)
         if getattr(self, "sample_size", None) is None:
             sample_size = min(sample_size, most_spilled)
-        n_larger = min(
-            n_larger, n_rows // 4, most_spilled, memory_budget() // 16 // SPILLED_ROW_BYTES
-        )
+        most_indexed = memory_budget() // 16 // SPILLED_ROW_BYTES
+        n_larger = min(n_larger, n_rows // 4, most_spilled, most_indexed)
         most, tol = getattr(self, "max_passes", None), getattr(self, "tol", None)
         fewest = (4 if repairs else 2) * k
         # Resuming takes one pass to know the data and one to go on from the saved model.

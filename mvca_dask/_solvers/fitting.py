@@ -96,12 +96,8 @@ def _from_spilled(
         refining = larger.converge(method.generalise(model, n_values))
         del model
         model = (yield from on(spilled.stored, refining)).model
-    checking = _checked_on_all(
-        loop,
-        schedule,
-        subsample,
-        method.generalise(model, int(rows.shape[0] * rows.entries_per_row)),
-    )
+    model = method.generalise(model, int(rows.shape[0] * rows.entries_per_row))
+    checking = _checked_on_all(loop, schedule, subsample, model)
     del model
     return (yield from checking)
 

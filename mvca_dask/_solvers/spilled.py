@@ -171,8 +171,7 @@ class _FileRows(Source):
         edges, parts = self._edges, []
         for index in range(bisect_right(edges, rows.start) - 1, bisect_left(edges, rows.stop)):
             piece, top = self._load(self._entries[index]), edges[index]
-            whole = rows.start <= top and edges[index + 1] <= rows.stop
-            parts.append(
-                piece if whole else piece[max(rows.start - top, 0) : rows.stop - top].copy()
-            )
+            if top < rows.start or rows.stop < edges[index + 1]:
+                piece = piece[max(rows.start - top, 0) : rows.stop - top].copy()
+            parts.append(piece)
         return stack_rows(parts) if columns == EVERY else stack_rows(parts)[:, columns]
