@@ -108,6 +108,10 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
         else:
             sample_size, n_larger = parameters.count("sample_size", self.sample_size), 0
         schedule = self._schedule(dataset, k, sample_size, repairs=False, n_larger=n_larger)
+        if schedule.n_spilled:
+            # A large sample does the work of the early passes, and the rest gain little each.
+            tols = method.default_tols._replace(passes=1e-3, spilled=3e-4)
+            method = replace(method, default_tols=tols)
         return Setup(matrix, dataset, method, schedule, self._needs(k, n_columns), start)
 
     def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:

@@ -40,7 +40,9 @@ def two_nearest(rows: Rows, centres: Array | Centres) -> tuple[Array, Array, Arr
 def _search(
     rows: Rows, centres: Centres, count: int, precision: Any, index: Array | None
 ) -> tuple[Array, Array]:
-    packed = centres.packed_for(rows, precision)
+    # 16-bit products are asked for only where a rough distance will do.
+    projected = centres.projected_for(rows) if precision == np.int16 else None
+    packed = projected or centres.packed_for(rows, precision)
     tiler, dtype = make_tiler(packed), packed.squares.dtype
     index = np.arange(rows.shape[0]) if index is None else index
     labels = np.empty((count, len(index)), np.int32)

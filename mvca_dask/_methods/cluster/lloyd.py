@@ -64,16 +64,23 @@ class Assignment:
         """Bring the labels and sums up to date with new centres."""
         stale = self._move(centres)
         counts = read_only(np.empty(0) if weights is None else weights)
-        for precision in (np.int16, np.float32):
-            if len(stale):
+        # Each form is dearer than the one before, and takes the rows that it gave up on.
+        for precision in (None, np.int16, np.float32):
+            if not len(stale):
+                break
+            if precision is not None:
                 packed = centres.packed_for(rows, precision)
-                tiler = make_tiler(packed)
-                n_done = _assign(
-                    for_kernel(rows), stale, counts,
-                    packed, tiler, rounding_error(packed),
-                    np.empty((3, SIMD_WIDTH), tiler.tile.dtype), self.bounds, self.sums,
-                )  # fmt: skip
-                stale = stale[n_done:]
+            elif (projected := centres.projected_for(rows)) is not None:
+                packed = projected
+            else:
+                continue
+            tiler = make_tiler(packed)
+            n_done = _assign(
+                for_kernel(rows), stale, counts,
+                packed, tiler, rounding_error(packed),
+                np.empty((3, SIMD_WIDTH), tiler.tile.dtype), self.bounds, self.sums,
+            )  # fmt: skip
+            stale = stale[n_done:]
         if not self.sums.members.all():
             for array in self.sums:
                 array[self.sums.members == 0] = 0
@@ -168,30 +175,40 @@ def _assign(
     bounds: Bounds,
     sums: Sums,
 ) -> int:
-    """Return how many rows are done: all, unless rounded products leave too many close calls."""
+    """Return how many rows are done: all, unless rough products leave too many close calls."""
     place, n_measured = len(tiler.tile) - 1, 0
+    # Measuring one centre takes as long as a rounded product with 16 of them does.
+    most_measured = len(packed.squares) / (32 if len(packed.axes) else 16)
+    is_rough = len(packed.pairs) + len(packed.axes) > 0
     for position in range(len(stale)):
         place = place + 1 if place + 1 < len(tiler.tile) else 0
         row, within = np.uint64(stale[position]), place % SIMD_WIDTH
         if place == 0:
-            if len(packed.pairs) and n_measured > (position + 256) * len(packed.pairs) / 16:
+            if is_rough and n_measured > (position + 256) * most_measured:
                 return position
             fill(rows, stale, position, packed, tiler)
         if within == 0:
             _two_smallest(packed, tiler, place, error, found)
         old, new, square = bounds.labels[row], int(found[0, within]), tiler.squares[0, place]
         own = found[1, within] + 2 * error * (square + packed.squares[new])
+        if len(packed.axes):
+            own += 4 * packed.factors[new, -1] * tiler.projected[-1, place]
         other: Any = np.float64(found[2, within])
         if not other > own:
+            own = direct_distance(rows, row, packed.centres, packed.lengths, new)
+            n_measured += 1
+        if not other > own:
             # Too close to call: measure every centre that may be the nearest.
-            ceiling, own, other = own, np.inf, np.inf
+            first, other = new, np.inf
             for centre in range(len(packed.squares)):
+                if centre == first:
+                    continue
                 distance = (square + packed.squares[centre]) * (1 - error)
                 distance -= 2 * tiler.products[centre, place]
-                if not distance > ceiling:
+                if not distance > own:
                     distance = direct_distance(rows, row, packed.centres, packed.lengths, centre)
                     n_measured += 1
-                if distance < own:
+                if distance < own or (distance == own and centre < new):
                     new, own, other = centre, distance, own
                 elif distance < other:
                     other = distance

@@ -13,7 +13,7 @@ from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels.compiled import inlined, kernel
 from mvca_dask._kernels.gemm import FAST_PAIRS, SQUARE, padded
 from mvca_dask._kernels.layouts import Csr, by_layout, read_only
-from mvca_dask._kernels.tiles import aligned
+from mvca_dask._kernels.tiles import aligned, tiles
 
 SIMD_WIDTH = 16
 # Outside this range, squares overflow or lose their digits in float32.
@@ -24,6 +24,9 @@ INT16_LENGTH = 32_000
 FEWEST_FOR_INT16 = 48
 # Below this share of its terms, a float64 difference has kept too few digits.
 DOUBT = 2.0**-16
+# Rows are projected on at most so many of the centres' principal axes, and only if those leave
+# under this share of the centres' spread. On image patches, more axes took longer.
+MOST_AXES, MOST_LEFT_OUT = 32, 0.1
 
 
 class Packed(NamedTuple):
@@ -40,6 +43,9 @@ class Packed(NamedTuple):
     units: Array
     #: For sparse rows, (k, 4): ‖c‖², and the scale, whole part and rest of `_parts`.
     lengths: Array
+    #: If rows are projected first: r orthonormal axes above a row of zeros, (r + 1, d). The factors
+    #: are then (k, r + 1): each centre's coordinates, and the length of what the axes leave of it.
+    axes: Array
 
 
 class Centres:
@@ -48,6 +54,7 @@ class Centres:
     def __init__(self, values: Array) -> None:
         self.values = read_only(np.asarray(values, np.float64))
         self._packed: dict[tuple[bool, np.dtype[Any], bool], Packed] = {}
+        self._projected: dict[np.dtype[Any], Packed | None] = {}
         self._compared: dict[int, tuple[weakref.ref[Array], Array]] = {}
         self._lock = threading.Lock()
 
@@ -79,6 +86,19 @@ class Centres:
                 self._packed[key] = _pack(self.values, *key)
             return self._packed[key]
 
+    def projected_for(self, rows: Rows) -> Packed | None:
+        """Return a form whose products cost less, if the centres lie close to a few axes.
+
+        With P the projection on those axes, x·c ≤ Px·Pc + ‖x − Px‖·‖c − Pc‖. So these products
+        give a floor for every distance, and few centres are left to be measured.
+        """
+        if sp.issparse(rows):
+            return None
+        with self._lock:
+            if rows.dtype not in self._projected:
+                self._projected[rows.dtype] = _project(self.values, rows.dtype)
+            return self._projected[rows.dtype]
+
 
 def as_centres(centres: Array | Centres) -> Centres:
     return centres if isinstance(centres, Centres) else Centres(centres)
@@ -90,22 +110,49 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
     if lengths.any() and not FLOAT32_SQUARES[0] < lengths.max() < FLOAT32_SQUARES[1]:
         dtype = np.dtype(np.float64)
     unused, no_pairs = np.empty(0, dtype), np.empty((0, 0), np.int32)
+    none = np.empty((0, 0), dtype)
     if sparse:
         factors, parts = aligned((n_columns, padded(k, SIMD_WIDTH)), dtype), np.empty((k, 4))
         parts[:, 0] = lengths
         parts[:, 1] = np.ldexp(1.0, np.minimum(52 - np.frexp(lengths)[1], 1000))
         _pack_sparse(centres, factors, parts)
-        return Packed(centres, unused, factors, lengths.astype(dtype), no_pairs, unused, parts)
+        squares = lengths.astype(dtype)
+        return Packed(centres, unused, factors, squares, no_pairs, unused, parts, none)
     shift, no_parts = (centres.sum(axis=0) / k).astype(dtype), np.empty((0, 4))
     if not rounded:
         factors = np.subtract(centres, shift, out=np.empty(centres.shape, dtype))
         squares = np.vecdot(factors, factors)
-        return Packed(centres, shift, factors, squares, no_pairs, unused, no_parts)
+        return Packed(centres, shift, factors, squares, no_pairs, unused, no_parts, none)
     whole = np.zeros((k, padded(n_columns, 2 * SQUARE)), np.int16)
     squares, units = np.empty((2, k), dtype)
     _round_centres(centres, shift, whole, squares, units)
-    no_factors = np.empty((0, 0), dtype)
-    return Packed(centres, shift, no_factors, squares, whole.view(np.int32), units, no_parts)
+    return Packed(centres, shift, none, squares, whole.view(np.int32), units, no_parts, none)
+
+
+def _project(centres: Array, dtype: np.dtype[Any]) -> Packed | None:
+    k, n_columns = centres.shape
+    # Two products with r axes must cost at most a fifth of the one with all the columns.
+    n_axes = min(k * n_columns // (5 * (k + n_columns)), MOST_AXES)
+    if n_axes < 16:
+        return None
+    plain = _pack(centres, False, dtype, False)
+    offsets = plain.factors
+    # One step of the power method, from evenly spaced centres. Any axes give valid floors.
+    basis = np.linalg.qr(offsets[np.linspace(0, k - 1, n_axes).astype(int)].T)[0]
+    scores = offsets @ basis
+    if not np.vdot(scores, scores) > (1 - 2 * MOST_LEFT_OUT) * plain.squares.sum():
+        return None
+    basis = np.linalg.qr((offsets.T @ np.linalg.qr(scores)[0]).astype(np.float64))[0]
+    factors = np.empty((k, n_axes + 1), offsets.dtype)
+    for place in tiles(k, 256):
+        some = centres[place] - plain.shift
+        factors[place, :-1] = scores = some @ basis
+        factors[place, -1] = np.linalg.norm(some - scores @ basis.T, axis=1)
+    if not factors[:, -1] @ factors[:, -1] < MOST_LEFT_OUT * plain.squares.sum():
+        return None
+    axes = np.zeros((n_axes + 1, n_columns), offsets.dtype)
+    axes[:-1] = basis.T
+    return plain._replace(factors=factors, axes=axes)
 
 
 @inlined

@@ -1,6 +1,7 @@
 """Each cluster's sum of offsets from its centre, Σw(x − c), for the rows of one label each."""
 
 import numpy as np
+import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block
 from mvca_dask._kernels.compiled import kernel
@@ -16,7 +17,9 @@ def add_by_label(
     Sparse rows are added as they are. `take_centres` subtracts Σw·c from their sums afterwards.
     """
     rows, counts = for_kernel(block.rows), read_only(block.counts)
-    _add_by_label(rows, counts, labels, packed, weights, offsets, costs)
+    # A wide cluster's centre and sums stay in the CPU's cache only if its rows come together.
+    order = np.argsort(labels, kind="stable") if sp.issparse(block.rows) else np.arange(len(block))
+    _add_by_label(rows, order, counts, labels, packed, weights, offsets, costs)
 
 
 def own_distances(block: Block, labels: Array, packed: Packed) -> Array:
@@ -53,6 +56,7 @@ join = by_layout(_join_dense, _join_sparse)
 @kernel
 def _add_by_label(
     rows: KernelRows,
+    order: Array,
     counts: Array,
     labels: Array,
     packed: Packed,
@@ -60,7 +64,7 @@ def _add_by_label(
     sums: Array,
     costs: Array,
 ) -> None:
-    for row in range(len(labels)):
+    for row in order:
         label = np.uint32(labels[row])
         weights[label] += counts[row]
         costs[row] = join(rows, row, counts[row], packed, label, sums) if counts[row] else 0

@@ -9,7 +9,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._kernels.compiled import inlined
 from mvca_dask._kernels.gemm import STRIP_BYTES, multiply, padded, transpose
 from mvca_dask._kernels.layouts import Csr, KernelRows, by_layout
-from mvca_dask._kernels.simd import if_less, loader, prefetch, store
+from mvca_dask._kernels.simd import if_less, loader, prefetch, sqrt, store
 from mvca_dask._kernels.tiles import aligned
 from mvca_dask._methods.cluster.packed import (
     DOUBT,
@@ -40,6 +40,8 @@ class Tiler(NamedTuple):
     whole: Array
     pairs: Array
     pair_columns: Array
+    #: (r + 1, t) projected rows, each above the length of what the axes leave of it.
+    projected: Array
     #: (2, t) the rows' squared lengths, and the units of rounded ones.
     squares: Array
     #: (k, t), so that neighbouring rows are handled as one vector.
@@ -55,7 +57,7 @@ def make_tiler(packed: Packed) -> Tiler:
         depth = 0
     row_bytes = dtype.itemsize * width + 4 * n_pairs
     size = TILE_BYTES // (row_bytes + dtype.itemsize * k)
-    if k * row_bytes > LARGE_FACTORS and not len(packed.lengths):
+    if k * row_bytes > LARGE_FACTORS and not (len(packed.lengths) or len(packed.axes)):
         size = min(2**17 // row_bytes, 2**22 // (dtype.itemsize * k))
     least = max(SIMD_WIDTH, STRIP_BYTES // 4)
     size = max(size - size % least, least)
@@ -64,7 +66,8 @@ def make_tiler(packed: Packed) -> Tiler:
     pairs = both[0].reshape(size, n_pairs)
     return Tiler(
         space[:width].reshape(size, width), space[width : width + depth],
-        pairs.view(np.int16), pairs, both[1], rest[:2], rest[2:],
+        pairs.view(np.int16), pairs, both[1], zeros((len(packed.axes), size), dtype),
+        rest[:2], rest[2:],
     )  # fmt: skip
 
 
@@ -110,7 +113,19 @@ def _fill_dense(rows: Array, index: Array, first: int, packed: Packed, tiler: Ti
             one, other = load(tiler.columns, column, start), load(tiler.columns, column + 1, start)
             even, odd = even + one * one, odd + other * other
         store(squares, 0, start, even + odd)
-    multiply(packed.factors, tiler.columns, products, False)
+    if not len(packed.axes):
+        multiply(packed.factors, tiler.columns, products, False)
+        return
+    projected, last = tiler.projected, len(packed.axes) - 1
+    multiply(packed.axes, tiler.columns, projected, False)
+    # The subtraction below may lose this share of the square, and the length must not be too low.
+    lost = 4 * (math.sqrt(len(shift)) + 2) * np.finfo(shift.dtype).eps
+    for start in range(0, len(tile), SIMD_WIDTH):
+        left = load(squares, 0, start) * (1 + lost)
+        for axis in range(last):
+            left -= load(projected, axis, start) * load(projected, axis, start)
+        store(projected, last, start, sqrt(if_less(0, left, left, 0)))
+    multiply(packed.factors, projected, products, False)
 
 
 def _fill_sparse(rows: Csr, index: Array, first: int, packed: Packed, tiler: Tiler) -> None:
@@ -142,6 +157,7 @@ def fill_distances(
     fill(rows, index, first, packed, tiler)
     products, squares, k = tiler.products, tiler.squares, len(packed.centres)
     doubt = 2.0**-6 if products.itemsize == 4 or len(packed.pairs) else DOUBT
+    doubt = 2.0**-13 if len(packed.axes) else doubt
     for start in range(0, products.shape[1], SIMD_WIDTH):
         own = load(squares, 0, start)
         margin = own + np.inf
