@@ -17,6 +17,7 @@ from mvca_dask._core.reduction import Accumulator, Needs, Reduction, Solver, T
 from mvca_dask._core.settings import memory_budget, temporary_directory
 from mvca_dask._core.source import StoredRows
 from mvca_dask._engine.admission import admitted, reserved
+from mvca_dask._engine.allocator import release_memory
 from mvca_dask._engine.batches import Batch, Loaded, deal, graph_of, span_bounds
 from mvca_dask._engine.cache import CacheKey, new_token, open_cache
 from mvca_dask._engine.changes import Place, refuse_changes
@@ -191,6 +192,8 @@ class Session(ExitStack):
     def _close_sample(self) -> None:
         if self._sample is not None:
             self._sample[1].close()
+            if isinstance(self._sample[0], StoredRows):
+                release_memory()
         self._sample = None
 
     def _forget(self) -> None:

@@ -19,13 +19,15 @@ from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import match_columns
 from mvca_dask._matrix.matrix import Matrix, recipe_of
 from mvca_dask._methods.cluster import nearest
-from mvca_dask._methods.cluster.centres import CentreMethod
+from mvca_dask._methods.cluster.centres import MANY_VALUES, CentreMethod
 from mvca_dask._methods.cluster.kmeans import listed_labels, nearest_labels
 from mvca_dask._methods.cluster.packed import Centres
 
 SAMPLE_SIZE = 2**15
 # A start is grown if it has more clusters than this, or its centres more values.
 MOST_SEEDS, MOST_SEEDED_VALUES = 32, 2**15
+# On image patches, four breaths lower the inertia of 100 clusters by 0.3%.
+N_BREATHS = 4
 
 
 class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
@@ -110,8 +112,10 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
         schedule = self._schedule(dataset, k, sample_size, repairs=False, n_larger=n_larger)
         if schedule.n_spilled:
             # A large sample does the work of the early passes, and the rest gain little each.
-            tols = method.default_tols._replace(passes=1e-3, spilled=3e-4)
-            method = replace(method, default_tols=tols)
+            tols = method.default_tols._replace(passes=5e-4, spilled=2e-4)
+            # Beside those passes, a better start costs little unless the centres are very wide.
+            n_breaths = N_BREATHS * (k * n_columns <= MANY_VALUES)
+            method = replace(method, default_tols=tols, n_breaths=n_breaths)
         return Setup(matrix, dataset, method, schedule, self._needs(k, n_columns), start)
 
     def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:

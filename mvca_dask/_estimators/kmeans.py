@@ -27,6 +27,7 @@ from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.updating import memory_of
 
+# With so many rows a cluster, passes over all the rows gained under 0.2% on images and on text.
 ROWS_TO_REFINE = 2560
 
 
@@ -48,7 +49,8 @@ class KMeans(ClusterEstimator):
         the budget cannot hold is kept in a scratch file.
     tol : float, optional
         Stop once the objective changes by less than this share. By default 1e-7 if the sample
-        holds every row, and otherwise 1e-4. With 0, make exactly `max_iter` iterations.
+        holds all of at most 32,768 rows, 5e-4 after a second, larger sample, and otherwise 1e-4.
+        With 0, make exactly `max_iter` iterations.
     max_iter : int, default 300
     max_passes : int, optional
         Read X at most so many times. The first read draws the sample, so with 1 the centres are

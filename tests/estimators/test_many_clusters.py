@@ -78,3 +78,27 @@ def test_wide_centres_are_summed_once_for_each_thread_and_pass(monkeypatch):
     with dask.config.set({"mvca.memory": "100MB", "num_workers": 2}):
         md.KMeans(16, init=X[:16].toarray(), tol=0, max_iter=1).fit(X)
     assert len(made) == 2 * 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("noise", [0, 0.01, 0.3])
+def test_centres_near_a_few_axes_give_exact_labels(noise, dtype):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((3000, 6)) @ rng.standard_normal((6, 200)) + 50
+    X = (X + noise * rng.standard_normal(X.shape) * rng.exponential(3, (3000, 1))).astype(dtype)
+    model = md.KMeans(300, init=X[:300], tol=0, max_iter=3).fit(X)
+    distances = cdist(X, model.cluster_centers_, "sqeuclidean")
+    assert_array_equal(model.labels_, distances.argmin(axis=1))
+    assert_array_equal(model.predict(X), model.labels_)
+    assert_allclose(model.inertia_, distances.min(axis=1).sum(), rtol=1e-9)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_sample_on_disk_gives_one_answer_on_any_workers(weighted, tmp_path, scheduler):
+    X = blobs(30_000, 64, 40)[0]
+    weights = 1.0 + np.arange(len(X)) % 5 if weighted else None
+    model = md.KMeans(40, sample_size=20_000, random_state=0)
+    with dask.config.set({"mvca.memory": "16MB"}):
+        stored = model.fit(store(tmp_path, X, (700, 64)), sample_weight=weights).cluster_centers_
+        with dask.config.set(scheduler="sync"):
+            assert_allclose(model.fit(X, sample_weight=weights).cluster_centers_, stored, atol=1e-9)

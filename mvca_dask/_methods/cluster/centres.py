@@ -35,6 +35,8 @@ class CentreMethod(Method):
     seeding: str
     #: Whether rows and centres have unit length.
     cosine: bool = field(default=False, kw_only=True)
+    #: How often a grown start is given more clusters and merged back, to leave a poor optimum.
+    n_breaths: int = field(default=0, kw_only=True)
     default_tols: Tolerances = field(default=Method.default_tols, kw_only=True)
 
     @property
@@ -55,7 +57,8 @@ class CentreMethod(Method):
     ) -> Solver[list[State]]:
         block, count = sample.block, schedule.n_init
         if self.seeding == "growth":
-            return [{"centres": (yield from grow(block, self.n_clusters, self.cosine, rng, count))}]
+            growing = grow(block, self.n_clusters, self.cosine, rng, count, self.n_breaths)
+            return [{"centres": (yield from growing)}]
         if self.seeding == "random":
             return self.starts(block, rng, count)
         return (yield from each(lambda own: self.starts(block, own, 1)[0], rng.spawn(count)))

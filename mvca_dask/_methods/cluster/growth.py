@@ -30,6 +30,8 @@ ROUGH, FINE = 5e-3, 2e-5
 # A round is one sweep of all the rows, and a few of the share of them that most nearly moved.
 MOST_ROUNDS, CLOSE_SWEEPS, CLOSE_SHARE = 4, 6, 0.25
 N_PIECES = 16
+# A breath adds this share of clusters, and merges as many again (Fritzke's breathing k-means).
+BREATH = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,7 @@ class _Split:
 
 
 def grow(
-    sample: Block, k: int, cosine: bool, rng: np.random.Generator, tries: int
+    sample: Block, k: int, cosine: bool, rng: np.random.Generator, tries: int, n_breaths: int
 ) -> Solver[Array]:
     """Return (k, d) centres. Each split is the best of so many tries."""
     grower = _Grower(sample, cosine)
@@ -55,7 +57,22 @@ def grow(
         index = np.sort(order[: max(len(order) * size // k, FEWEST_ROWS)])
         groups, merges = yield from grower.settle((yield from grower.means(groups)), index, ROUGH)
         groups = yield from grower.split(groups, merges, size, rng, tries)
+    for _ in range(n_breaths):
+        groups, _ = yield from grower.settle((yield from grower.means(groups)), index, ROUGH / 5)
+        groups = yield from grower.split(groups, [], math.ceil(k * (1 + BREATH)), rng, tries)
+        centres = yield from grower.means(groups)
+        groups, merges = yield from grower.settle(centres, index, ROUGH / 5)
+        groups = _merged(groups, merges, k)
     return (yield from grower.centres(groups, k))
+
+
+def _merged(groups: list[Array], merges: list[tuple[float, int, int]], k: int) -> list[Array]:
+    """Make the cheapest merges, of which no two share a group, until k groups are left."""
+    left, joined = dict(enumerate(groups)), []
+    for _, a, b in reversed(merges):
+        if len(left) + len(joined) > k and a in left and b in left:
+            joined.append(np.concatenate([left.pop(a), left.pop(b)]))
+    return [*left.values(), *joined]
 
 
 def polish(sample: Block, centres: Array, cosine: bool) -> Solver[Array]:
