@@ -273,7 +273,7 @@ def _compare(
     """Return the verdict, and the best k's finished run."""
     rng, largest = np.random.default_rng(seed), setups[max(setups)]
     context = largest.context
-    seen = sample = yield from draw(context, largest.schedule.sample_size, rng)
+    seen = sample = yield from largest.method.draw(context, largest.schedule.sample_size, rng)
     if hold_out:
         kept = np.flatnonzero(~selection.is_held_out(sample.index, seed))
         if not max(setups) <= len(kept) < len(sample.index):

@@ -4,6 +4,7 @@ In sparse counts a few rows can hold much of the sum. A uniform sample misses th
 many times over. This one has each of them once, and lets every other row stand for many.
 """
 
+import math
 from functools import partial
 
 import numpy as np
@@ -22,8 +23,9 @@ SLACK = 1.25
 def draw_by_length(
     context: Context, size: int, entries_per_row: float, rng: np.random.Generator
 ) -> Solver[Sample]:
-    """Draw sparse rows that take no more memory than `size` average ones."""
-    n_entries = int(size * (entries_per_row + ROW_ENTRIES))
+    """Draw sparse rows that take about as much memory as `size` average ones."""
+    # Rounded, since the average may be an estimate that depends on the chunks.
+    n_entries = 2 ** round(math.log2(size * (entries_per_row + ROW_ENTRIES)))
     drawing = partial(_Drawn, n_entries, int(rng.integers(2**63)))
     drawn: _Drawn = yield Reduction(accumulator=drawing, merge=_Drawn.joined, phase="sampling")
     # Nothing is drawn if every row is zero, or if the first to be drawn does not fit.

@@ -46,7 +46,7 @@ def test_a_long_sum_of_equal_products_keeps_its_digits(dtype, width, rtol):
     assert_allclose(totals, np.vstack([few.toarray().T @ scores, scores.sum(axis=0)]), rtol=rtol)
 
 
-@given(n_rows=st.integers(1, 60), k=st.integers(1, 20), dtype=st.sampled_from("fd"))
+@given(n_rows=st.integers(1, 60), k=st.sampled_from([1, 8, 20, 40]), dtype=st.sampled_from("fd"))
 def test_sparse_products_are_scipys(n_rows, k, dtype):
     rng = np.random.default_rng(n_rows)
     rows = sp.random_array((n_rows, 30), density=0.05, format="csr", dtype=dtype, rng=rng)
@@ -59,3 +59,11 @@ def test_sparse_products_are_scipys(n_rows, k, dtype):
     by_label = sparse_products.sums_by_label(rows, labels, np.full(n_rows, 2.0), k)
     assert_allclose(by_label, 2 * np.eye(k)[labels].T @ rows)
     assert_allclose(squared_lengths(rows), np.square(rows.toarray(), dtype=float).sum(axis=1))
+
+
+def test_long_sparse_sums_in_float32_keep_their_digits():
+    rows = sp.csr_array(np.full((100, 2), 0.1, "f4"))
+    sums = sparse_products.SparseSums(2, 1, np.float32)
+    for _ in range(2000):
+        sums.add(rows, np.ones((100, 1)))
+    assert_allclose(sums.total, 20_000, rtol=1e-5)

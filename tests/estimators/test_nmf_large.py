@@ -1,0 +1,116 @@
+"""The ways of a large NMF, on small simulated matrices: rough passes, and a sample by length."""
+
+import pickle
+from functools import reduce
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mvca_dask as md
+from mvca_dask._core.block import Block
+from mvca_dask._core.combining import drive
+from mvca_dask._core.reduction import Context
+from mvca_dask._estimators.factors import base
+from mvca_dask._methods.nmf import sweeps
+from mvca_dask._methods.nmf.objective import Objective
+from mvca_dask._solvers.by_length import draw_by_length
+from tests.estimators import oracles
+from tests.estimators.simulated import counts, sparse_blocks
+
+KL = {"beta_loss": "kullback-leibler"}
+
+
+@pytest.fixture
+def small_is_large(monkeypatch):
+    monkeypatch.setattr(base, "LARGE_FIT", 0)
+    monkeypatch.setattr(base, "SAMPLE_SIZE", 400)
+    monkeypatch.setattr(base, "cheap_rows", lambda _: 0)
+    monkeypatch.setattr(base.options, "least_precision", lambda _: np.dtype("f4"))
+
+
+def objective(divergence, feature_weight=None):
+    return Objective(divergence, feature_weight, (0, 0), (0, 0), False, False, np.dtype("f4"))
+
+
+@pytest.mark.usefixtures("small_is_large")
+@pytest.mark.parametrize(("loss", "sparse"), [({}, True), ({}, False), (KL, True)])
+def test_rough_passes_report_the_exact_objective_in_any_chunks(loss, sparse):
+    X = counts(8000, 40).astype("f4")
+    rows = sp.csr_array(X) if sparse else X
+    model = md.NMF(4, **loss, random_state=0).fit(rows)
+    fitted = model.transform(rows).astype(float) @ model.components_
+    exact = oracles.divergence(X, fitted) if loss else np.square(X - fitted).sum() / 2
+    assert_allclose(model.reconstruction_err_**2 / 2, exact, rtol=2e-4)
+    tight = md.NMF(4, **loss, init="custom", tol=1e-6).fit(rows, H=model.components_)
+    assert model.reconstruction_err_ < 1.001 * tight.reconstruction_err_
+    chunked = sparse_blocks(X, (1700, 40)) if sparse else da.from_array(X, (1700, 40))
+    with dask.config.set({"num_workers": 1}):
+        again = md.NMF(4, **loss, random_state=0).fit(chunked)
+    assert_allclose(again.components_, model.components_, atol=1e-4)
+
+
+@pytest.mark.usefixtures("small_is_large")
+def test_a_few_heavy_rows_get_their_component_with_no_pass_more():
+    X = counts(8000, 40).astype("f4")
+    X[[100, 4000, 7000], 5] = 400
+    model = md.NMF(5, max_passes=2, random_state=0).fit(sp.csr_array(X))
+    assert model.components_[:, 5].max() > 0.99
+
+
+def test_rough_steps_honour_weights_and_give_the_exact_sums():
+    rng = np.random.default_rng(0)
+    X, H, by_column = counts(300, 40), rng.gamma(0.3, size=(5, 40)) + 0.01, rng.integers(3, size=40)
+    block = Block(sp.csr_array(X), weights=rng.random(300))
+    weighted = objective(True, by_column.astype(float))
+    W = sweeps.Scorer(weighted, H)(block)
+    ratios = np.divide(X, W @ H, where=(X > 0) & W.any(axis=1)[:, None], out=np.zeros(X.shape))
+    sweep = sweeps.Sweep(weighted, H, 200)
+    sweep.add(block)
+    sums, counted = sweep.totals().sums, W * block.weights[:, None]
+    assert_allclose(sums["below"][0], counted.sum(axis=0), atol=1e-4 * counted.sum())
+    assert_allclose(sums["above"][by_column > 0], (ratios.T @ counted)[by_column > 0], 1e-2, 1e-2)
+
+
+def test_less_slack_takes_more_steps_and_at_last_exact_passes():
+    H = np.random.default_rng(0).gamma(0.3, size=(5, 40)) + 0.01
+    block = Block(sp.csr_array(counts(300, 40)))
+    few, more, exact = (
+        sweeps.rough_steps(objective(True), H, block, s) for s in (1e-2, 1e-5, 1e-13)
+    )
+    assert exact == 0 < few < more
+
+
+def test_a_scorer_travels_without_what_it_has_made():
+    scorer = sweeps.Scorer(objective(False), np.random.default_rng(0).random((3, 40)))
+    size, block = len(pickle.dumps(scorer)), Block(sp.csr_array(counts(20, 40)))
+    W = scorer(block)
+    assert len(pickle.dumps(scorer)) == size
+    assert_array_equal(pickle.loads(pickle.dumps(scorer))(block), W)
+
+
+def drawn(block, n_parts, seed):
+    def run(reduction):
+        summaries = []
+        for part in np.array_split(np.arange(len(block)), n_parts):
+            accumulator = reduction.new_accumulator()
+            accumulator.add(block.take(slice(part[0], part[-1] + 1)))
+            summaries.append(accumulator.summary())
+        return reduce(reduction.merge, summaries)
+
+    context, per_row = Context.of(block), block.rows.nnz / len(block)
+    return drive(draw_by_length(context, 50, per_row, np.random.default_rng(seed)), run)
+
+
+def test_a_sample_by_length_is_unbiased_and_ignores_the_chunks():
+    rng = np.random.default_rng(0)
+    X = counts(1000, 20) * rng.pareto(2, (1000, 1))
+    block = Block(sp.csr_array(X), weights=rng.integers(3, size=1000).astype(float))
+    assert_array_equal(drawn(block, 1, 0).index, drawn(block, 7, 0).index)
+    samples = [drawn(block, 1, seed).block for seed in range(200)]
+    means = [each.counts @ each.rows.power(2) / len(each) for each in samples]
+    assert_allclose(np.mean(means, axis=0), block.counts @ X**2 / 1000, rtol=0.1, atol=0.01)
+    assert len(drawn(Block(sp.csr_array((1000, 20))), 2, 0).block) == 50
