@@ -35,7 +35,7 @@ class NMF(Factorisation, Updatable):
     n_components : int, optional
         By default the columns of a given W, the rows of a given H, or else the smaller side of X.
     solver : {"auto", "mu"}, default "auto"
-        "auto" solves each row of W exactly in every pass, and converges on a sample first. "mu"
+        "auto" solves each row of W afresh in every pass, and converges on a sample first. "mu"
         takes Lee and Seung's steps, W then H, over all the rows.
     beta_loss : {"frobenius", "kullback-leibler"}, default "frobenius"
     init : {"nndsvd", "nndsvda", "random", "rows", "custom"}, optional
@@ -55,7 +55,8 @@ class NMF(Factorisation, Updatable):
         How many starts to try. Those after the first are random.
     tol : float, optional
         Stop once the objective changes by less than this share. By default 1e-6 (1e-5 for "mu")
-        if the sample holds every row, and otherwise 1e-4. With 0, make `max_iter` iterations.
+        if the sample holds every row, and otherwise 1e-4, or 1e-3 if it holds under a sixteenth
+        of a large matrix. With 0, make `max_iter` iterations.
     max_iter : int, default 1000
     max_passes : int, optional
         Bounds `n_passes_`: the fit is the best that so many reads of X can give.

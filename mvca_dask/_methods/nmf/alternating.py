@@ -20,6 +20,7 @@ from mvca_dask._solvers.method import Method, Summing, Totals
 from mvca_dask._solvers.sampling import Sample
 from mvca_dask._solvers.schedule import Stopping, Tolerances
 
+#: Where a model keeps the `rough_steps` of its passes.
 ROUGH = "rough_steps"
 MOST_REFITS = 100
 FEW_ROWS = 2048
