@@ -174,6 +174,7 @@ class Session(ExitStack):
 
     def _session_of(self, sample: Block | StoredRows, needs: Needs | None) -> "Session":
         if self._sample is None:
+            release_memory()  # The pieces that the sample was stacked from.
             # The sample's tasks get what the driver leaves, but never too little for one.
             needs = needs or self._needs
             held = self._needs.driver + (size_of(sample.rows) if isinstance(sample, Block) else 0)

@@ -4,11 +4,9 @@ With so few vectors, repacking the tile takes longer than multiplying it. OpenBL
 for products of up to a million multiplications, and NumPy runs a whole stack of them in one call.
 """
 
-from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_info
 
 from mvca_dask._core.block import Array
 
@@ -56,38 +54,6 @@ def weighted_sums(weights: Array, tile: Array) -> Array:
         stacked = weights[:, :whole].reshape(len(weights), -1, step).transpose(1, 0, 2)
         sums += np.matmul(stacked, pieces).sum(axis=0)
     return sums
-
-
-def add_lower_gram(tile: Array, total: Array) -> None:
-    """Add tileᵀ·tile to `total`, whose upper triangle is left meaningless."""
-    n_columns = tile.shape[1]
-    pieces, whole = _pieces(tile, _gram_step(n_columns))
-    if whole:
-        stacked = np.zeros((len(pieces), *total.shape), tile.dtype)
-        for start in range(0, n_columns, STRIP):
-            strip, left = slice(start, start + STRIP), slice(start + STRIP)
-            np.matmul(pieces[..., strip].mT, pieces[..., left], out=stacked[:, strip, left])
-        total += stacked.sum(axis=0)
-    if whole < len(tile):
-        total += tile[whole:].T @ tile[whole:]
-
-
-def whole_pieces(n_rows: int, n_columns: int) -> int:
-    """Return about `n_rows`, as a count that `add_lower_gram` takes with no rows left over."""
-    step = _gram_step(n_columns) or n_rows
-    return max(n_rows // step, 1) * step
-
-
-def _gram_step(n_columns: int) -> int:
-    step = min(SMALL_PRODUCT // (STRIP * n_columns), 512)
-    return step if step > 2 * n_columns and _skips_packing() else 0
-
-
-@cache
-def _skips_packing() -> bool:
-    """OpenBLAS does so only with AVX-512. Elsewhere strips take half as long again as one call."""
-    cores = {library.get("architecture") for library in threadpool_info()}
-    return bool(cores & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
 
 def _pieces(tile: Array, step: int) -> tuple[Array, int]:

@@ -98,17 +98,6 @@ class KrylovBasis:
         corner[:] = (corner + corner.T) / 2
         self._relation = relation
 
-    def prefer(self, ritz: Array) -> Solver[Array]:
-        """Turn P so that its first rows hold the most of some Ritz vectors' residuals.
-
-        The vectors are given by their coordinates in V, at any lengths. Return how much of the
-        residuals each row of P then holds.
-        """
-        turn, lengths, _ = np.linalg.svd(self.coupling @ ritz.T)
-        yield from combine(turn.T, self.waiting, self.waiting)
-        self._relation = np.vstack([self.projected, turn.T @ self.coupling])
-        return lengths
-
     def restart(self, ritz: Array, spared: Array | None = None) -> Solver[None]:
         """Shrink V to some Ritz vectors, given by their coordinates in V.
 

@@ -1,7 +1,5 @@
 """Products taken in pieces, against the same products taken whole."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -26,10 +24,6 @@ def test_pieces_add_up_to_the_whole(n_rows, n_columns, k, order):
     out = np.full((k, n_rows), np.nan, order=order)
     assert_allclose(products.Factors(vectors, tile.dtype).times(tile, out), vectors @ tile.T)
     assert_allclose(products.weighted_sums(out, tile), out @ tile)
-    total = np.ones((n_columns, n_columns))
-    with mock.patch.object(products, "_skips_packing", return_value=True):
-        products.add_lower_gram(tile, total)
-    assert_allclose(np.tril(total), np.tril(1 + tile.T @ tile))
 
 
 @pytest.mark.parametrize(("dtype", "width", "rtol"), [("float32", 32, 5e-6), ("float64", 8, 1e-11)])

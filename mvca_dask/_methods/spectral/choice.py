@@ -164,7 +164,8 @@ def _limits(
         tol = LOOSE_TOL if work.is_large else krylov.STRICT_TOL
     n_columns, least = work.shape[1], (problem.count or 8) + 2
     dimension = work.shape[0] + 1 if over_rows else n_columns
-    saves_passes = work.is_large and not over_rows
+    # With few columns the basis soon spans them all, and is then exact.
+    saves_passes = work.is_large and not over_rows and n_columns > 4 * max(64, least)
     # The remainder is for reading, and for the columns' means and spreads.
     room = work.budget - min(work.budget // 5, 96 * MiB) - 3 * COLUMN_BYTES * n_columns
 
@@ -178,7 +179,7 @@ def _limits(
     # A narrow block needs the fewest products and the smallest basis, and a wide one the fewest
     # passes.
     narrow = (8 if work.sparse else 16) * (1 if problem.by_mean else 1 + least // 128)
-    is_cheap = work.cached and work.local and not saves_passes
+    is_cheap = work.cached and work.local and (over_rows or not work.is_large)
     if is_cheap and 2 * _krylov_steps(problem, narrow) <= (max_iter or math.inf):
         width = min(width, narrow)
     width = min(width, dimension)

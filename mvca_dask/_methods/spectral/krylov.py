@@ -17,7 +17,7 @@ from mvca_dask._core.combining import each, on
 from mvca_dask._core.reduction import Context, Reduction, Solver
 from mvca_dask._methods.spectral import eigen, proof
 from mvca_dask._methods.spectral.moments import column_moments
-from mvca_dask._methods.spectral.operators import PANEL, Operator, OverColumns, OverRows
+from mvca_dask._methods.spectral.operators import Operator, OverColumns, OverRows
 from mvca_dask._methods.spectral.problem import Columns, Eigenpairs, Problem, Solution, signed
 from mvca_dask._methods.spectral.sample import WeightedRows, columns_and_sample
 from mvca_dask._solvers.lanczos import KrylovBasis, combine
@@ -32,9 +32,9 @@ STRICT_TOL = 1e-8
 FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 # The solver squares variances, so float32 serves only for spreads within this factor of 1.
 FLOAT32_SPREADS = 1e6
-# The products on the sample for each axis taken from it. More saved no pass on word counts.
+# The products on the sample for each axis taken from it. Together they cost a third of a pass.
 SAMPLE_STEPS = 5
-# The least length of the random vector added to each starting axis, so that it lacks no eigenvector.
+# The least length of the random vector added to a starting axis, so that it lacks no eigenvector.
 NOISE = 0.01
 # A smaller eigenproblem runs as a task, on one thread: BLAS's own would spin through the next pass.
 THREADED_SIZE = 800
@@ -127,7 +127,7 @@ class _Search:
 
     def start_from(self, sample: WeightedRows, rng: np.random.Generator) -> Solver[None]:
         """Begin from the sample's leading axes."""
-        limits, n_wanted = self.limits, self.problem.n_pairs
+        limits = self.limits
         # The sample takes some of the basis's memory.
         self.limits = replace(limits, capacity=max(limits.capacity * 2 // 3, 3 * limits.width))
         n_guesses = min(self._n_guesses(), self.limits.capacity - 2 * limits.width)
@@ -138,7 +138,7 @@ class _Search:
             if len(self.basis.waiting):
                 yield from on(sample.block, self.step("solving on a sample", rng))
         values, vectors = eigen.descending(self.basis.projected)
-        self.limits, smallest = limits, values[:n_wanted][-1]
+        self.limits, smallest = limits, values[: min(self.problem.n_pairs, n_guesses)][-1]
         if smallest * limits.tol < limits.rounding * values[0]:
             self.use_float64()
         # About so many sampled rows carry the smallest eigenvalue wanted, and the chance that none
@@ -164,9 +164,9 @@ class _Search:
         yield from combine(coordinates, basis.rows[: len(basis)], vectors)
         return vectors
 
-    def step(self, phase: str, rng: np.random.Generator, width: int | None = None) -> Solver[None]:
+    def step(self, phase: str, rng: np.random.Generator) -> Solver[None]:
         first = not len(self.basis)
-        block = self.basis.waiting[: width or self.limits.width]
+        block = self.basis.waiting[: self.limits.width]
         images, corner = yield from self.operator.times(block, phase, first=first)
         yield from self.basis.extend(images, rng)
         self.basis.projected[0, 0] += corner
@@ -204,10 +204,9 @@ class _Search:
             # Two eigenvalues this close may be one, whose axes share the mean at random.
             gaps = -np.diff(pairs.values, prepend=np.inf, append=-np.inf)
             is_blurred |= np.minimum(gaps[chosen], gaps[chosen + 1]) < 4 * rounding
+        n_proved = min(n_proved, int(np.append(is_blurred, True).argmax()))
         done = (enough or n >= problem.most) and n_proved == len(chosen)
-        needs_float64 = bool(rounding) and bool(
-            is_blurred.any() or not (done or len(basis.waiting))
-        )
+        needs_float64 = bool(is_blurred.any() or (rounding and not done and not len(basis.waiting)))
         n_needed, n_starts = int(chosen.max(initial=0)) + 1, self.n_starts
         tied = -np.diff(pairs.values[:n_needed]) <= 4 * allowed[: n_needed - 1]
         # So many random vectors find at most so many copies of an eigenvalue. A run that long may
@@ -215,21 +214,13 @@ class _Search:
         runs = np.diff(np.flatnonzero(np.append(True, ~tied)))
         saturated = np.flatnonzero(runs >= n_starts)
         if len(saturated) and len(basis.waiting):
-            # MVCA's last axis moves down with each copy found, so it looks for twice as many.
-            n_starts = max(n_needed, 2 * n_starts * self.by_mean)
-            if not self.by_mean:
-                n_proved = min(n_proved, int(runs[: saturated[0] + 1].sum()))
+            n_certain = int(runs[: saturated[0] + 1].sum())
+            if self.by_mean:
+                # The last axis moves down with each copy found, so look for twice as many.
+                n_starts = max(n_needed, 2 * n_starts)
+            elif n_certain < n_needed:
+                n_starts, n_proved = n_needed, min(n_proved, n_certain)
         return _Ritz(pairs, residuals, n, n_proved, done, n_starts, needs_float64)
-
-    def focus(self, ritz: _Ritz) -> Solver[int]:
-        """Put first the waiting rows that PCA's open pairs need, and return how many they are."""
-        count, limits = self.problem.count, self.limits
-        if self.by_mean or not count or limits.in_float64 is None or ritz.n_converged >= count:
-            return limits.width
-        values = np.maximum(ritz.pairs.values[:count], limits.rounding * ritz.pairs.values[0])
-        lengths = yield from self.basis.prefer(ritz.pairs.vectors[:count] / values[:, None])
-        n_open = int(np.sum(lengths > limits.tol / 2))
-        return min(PANEL[4] * -(-max(n_open, 1) // PANEL[4]), limits.width)
 
     def make_room(self, ritz: _Ritz) -> Solver[bool]:
         """Keep the better half of the Ritz vectors, unless that would leave no room to go on."""
@@ -349,10 +340,11 @@ def _iterate(
     context: Context, search: _Search, step: int, seed: int
 ) -> Solver[tuple[_Ritz, str, int]]:
     """Grow a basis until it is done or cannot go on. Return its pairs, why not, and the step."""
-    basis, limits, count = search.basis, search.limits, search.problem.count or 1
+    basis, limits = search.basis, search.limits
+    width, count = limits.width, search.problem.count or 1
     progress, last_gain, next_look = 0, step, 0
     while True:
-        width, is_last = limits.width, step >= limits.max_iter or not len(basis.waiting)
+        is_last = step >= limits.max_iter or not len(basis.waiting)
         is_full = not basis.has_room(width)
         if len(basis) and (is_last or is_full or (step >= next_look and len(basis) >= count)):
             quick = not (is_last or is_full or limits.patience)
@@ -372,9 +364,8 @@ def _iterate(
             # half between them.
             wait = min(3 * (len(basis) / limits.cheap_size) ** 2, len(basis) / (2 * width))
             next_look = step + 1 + int(wait)
-            width = yield from search.focus(ritz)
             if is_full and not (yield from search.make_room(ritz)):
                 return ritz, "basis", step
         step += 1
-        yield from search.step(f"Krylov step {step}", np.random.default_rng([seed, step]), width)
+        yield from search.step(f"Krylov step {step}", np.random.default_rng([seed, step]))
         context.save(partial(search.state, step, seed))

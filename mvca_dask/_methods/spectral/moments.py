@@ -7,7 +7,6 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._kernels.products import add_lower_gram, whole_pieces
 from mvca_dask._kernels.tiles import aligned, tile_rows, tiles
 from mvca_dask._methods.spectral.centring import MILD_MEAN, Origin
 from mvca_dask._methods.spectral.problem import Columns
@@ -118,7 +117,7 @@ class FullMoments:
                 roots = np.sqrt(weights[place])
                 tile *= roots[:, None]
             sums += roots[: len(tile)] @ tile
-            add_lower_gram(tile, self._scatter)
+            self._scatter += tile.T @ tile
         return shift + sums / weight, sums / weight
 
     def _add_sparse(self, block: Block, weight: float) -> tuple[Array, Array]:
@@ -141,8 +140,7 @@ def full_moments(block: Block) -> Moments:
 def product_rows(n_columns: int, itemsize: int) -> int:
     """Return the rows of a tile: enough that adding up its d×d product costs little beside it."""
     least = min(max((6 if itemsize == 4 else 2) * n_columns, 256), 4096)
-    rows = tile_rows(itemsize * n_columns / 2, least, 2**14)
-    return whole_pieces(rows, n_columns)
+    return tile_rows(itemsize * n_columns / 2, least, 2**14)
 
 
 def _shifted(rows: Array, shifts: Array, out: Array) -> Array:
