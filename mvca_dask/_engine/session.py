@@ -154,6 +154,8 @@ class Session(ExitStack):
         if reduction.sample is not None:
             session = self._session_of(reduction.sample, reduction.needs)
             return session.run(replace(reduction, sample=None, objective=None))
+        if self._needs.summary > 8 * LARGE_SUMMARY:
+            release_memory()  # The last pass's arrays, which other threads' arenas would keep.
         plan = self._plan
         job = _Job(
             self._reader, self._cache, reduction.new_accumulator, reduction.columns,

@@ -95,8 +95,8 @@ class Origin:
         A summary's last row is how often `rest` is still to be subtracted from each column.
         """
         for place in tiles(len(self.rest), tile_rows(24 * summary.shape[1])):
-            sums = summary[place] - np.outer(self.rest[place], summary[-1])
-            out[:, place] = sums.T[: len(out)]
+            sums = np.outer(-summary[-1, : len(out)], self.rest[place])
+            np.add(sums, summary[place, : len(out)].T, out=out[:, place])
         return out
 
     def centred(self, rows: Array, n_vectors: int) -> Iterator[tuple[slice, Array]]:

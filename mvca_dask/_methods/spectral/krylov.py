@@ -82,6 +82,8 @@ class _Ritz:
     n_starts: int
     #: Whether float32's rounding hides what is asked for.
     needs_float64: bool
+    #: The eigenvalues of the axes chosen from the converged pairs.
+    chosen_values: Array
 
 
 class _Search:
@@ -220,7 +222,9 @@ class _Search:
                 n_starts = max(n_needed, 2 * n_starts)
             elif n_certain < n_needed:
                 n_starts, n_proved = n_needed, min(n_proved, n_certain)
-        return _Ritz(pairs, residuals, n, n_proved, done, n_starts, needs_float64)
+        return _Ritz(
+            pairs, residuals, n, n_proved, done, n_starts, needs_float64, pairs.values[chosen]
+        )
 
     def make_room(self, ritz: _Ritz) -> Solver[bool]:
         """Keep the better half of the Ritz vectors, unless that would leave no room to go on."""
@@ -342,7 +346,7 @@ def _iterate(
     """Grow a basis until it is done or cannot go on. Return its pairs, why not, and the step."""
     basis, limits = search.basis, search.limits
     width, count = limits.width, search.problem.count or 1
-    progress, last_gain, next_look = 0, step, 0
+    progress, last_gain, next_look, proved = 0, step, 0, np.zeros(0)
     while True:
         is_last = step >= limits.max_iter or not len(basis.waiting)
         is_full = not basis.has_room(width)
@@ -354,6 +358,14 @@ def _iterate(
                 ritz = search.ritz(quick)
             if ritz.done or ritz.needs_float64:
                 return ritz, "", step
+            # A restart weakens MVCA's bound, but a proved axis stays so while it is held.
+            held = ritz.chosen_values[: len(proved)]
+            if ritz.n_proved >= len(proved):
+                proved = ritz.chosen_values[: ritz.n_proved]
+            elif search.by_mean and len(held) == len(proved):
+                is_same = np.abs(held - proved) <= limits.tol * proved
+                n_held = int(np.append(is_same, False).argmin())
+                ritz = replace(ritz, n_proved=max(ritz.n_proved, n_held))
             if (reached := ritz.n_proved + min(ritz.n_converged, count)) > progress:
                 progress, last_gain = reached, step
             if is_last:
