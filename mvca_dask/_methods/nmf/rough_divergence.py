@@ -50,7 +50,7 @@ class RoughDivergence:
         chances = self._chances[:, : len(H)]
         np.maximum(np.divide(H.T, self._masses, out=chances), LEAST_CHANCE, out=chances)
         # Columns that count, and that no component has.
-        empty = ~H.any(axis=0) & (True if weights is None else weights > 0)
+        empty = np.asarray(~H.any(axis=0) & (True if weights is None else weights > 0))
         self._empty = empty if empty.any() else None
         self.floor = 0.0
 
