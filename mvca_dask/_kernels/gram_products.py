@@ -84,7 +84,7 @@ def _add_rows(
 
 
 @inlined
-def _count(column: int, recent: Array, n_recent: Array, totals: Array, n_vectors: int) -> None:
+def _count(column: Any, recent: Array, n_recent: Array, totals: Array, n_vectors: int) -> None:
     """Count an addition to a column. When its byte wraps round, move its sums to the totals."""
     n_recent[column] += 1
     if n_recent[column] == 0:

@@ -47,7 +47,8 @@ class OverColumns(_Operator):
     def random(self, count: int, rng: np.random.Generator, dtype: type) -> Array:
         # The leading axes lean on the columns that vary most, and this saves about a step.
         spreads = np.sqrt(self._variance) / self._spreads
-        rows = rng.standard_normal((count, len(spreads)), np.float32).astype(dtype, copy=False)
+        normal = rng.standard_normal((count, len(spreads)), np.float32)
+        rows: Array = normal.astype(dtype, copy=False)
         rows *= spreads
         return rows
 

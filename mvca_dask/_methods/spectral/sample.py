@@ -107,4 +107,5 @@ def _merged(first: _Drawing, second: _Drawing) -> _Drawing:
 def _sizes(block: Block) -> Array:
     """Return each row's entries, and four more for the memory of its priority and its weight."""
     rows = block.rows
-    return 4 + (np.diff(rows.indptr) if sp.issparse(rows) else np.full(len(rows), rows.shape[1]))
+    entries = np.diff(rows.indptr) if sp.issparse(rows) else np.full(len(rows), rows.shape[1])
+    return np.asarray(entries + 4)
