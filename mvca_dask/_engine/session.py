@@ -113,6 +113,7 @@ class Session(ExitStack):
                 scratch,
                 trusted=self._is_sample,
             )
+            on_disk = self._is_sample and not self._dataset.selection.in_memory
             self._cache = CacheKey(
                 new_token(),
                 # Chunks that Dask computes are kept by Dask.
@@ -120,7 +121,8 @@ class Session(ExitStack):
                 plan.budget,
                 # A sample cannot change, so it needs no checksums.
                 self._rereads and not self._is_sample,
-                self._rereads and not self._graph,
+                # A sample on disk is not compressed, and the plan has no room for a copy of it.
+                self._rereads and not self._graph and not on_disk,
                 self._executor.client_id,
                 scratch,
             )

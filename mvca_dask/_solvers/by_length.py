@@ -1,13 +1,17 @@
 """A sample for a sum of squares, drawn in one pass by priority sampling on w‖x‖².
 
 In sparse counts a few rows can hold much of the sum. A uniform sample misses them or counts them
-many times over. This one has each of them once, and lets every other row stand for many.
+many times over. This one has each of them once, and lets every other row stand for many. An axis
+with a large eigenvalue is carried by rows that hold that much of the sum, so some of them are drawn
+however few they are.
 """
 
 import math
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, stack_blocks
 from mvca_dask._core.reduction import Context, Reduction, Solver
@@ -16,76 +20,94 @@ from mvca_dask._solvers.sampling import Sample, draw, uniform_by_index
 
 # A row takes as much memory as so many entries besides its own.
 ROW_ENTRIES = 4
-# A task drops its surplus rows once it holds this many times the sample.
+#: A task drops its surplus rows once it holds this many times the sample.
 SLACK = 1.25
+
+
+@dataclass(frozen=True)
+class LengthSample:
+    #: Sums over these rows, with their weights, are unbiased for those over the matrix.
+    block: Block
+    index: Array
+    #: About the most w‖x‖² that one of them stands for, unless its own is more.
+    most_stood_for: float
+
+
+def sample_by_length(n_entries: int, seed: int) -> Solver[LengthSample | None]:
+    """Make one pass. There is no sample if every row is zero, or the first drawn does not fit."""
+    drawing = partial(_Drawn, n_entries, seed)
+    drawn: _Drawn = yield Reduction(accumulator=drawing, merge=_Drawn.joined, phase="sampling")
+    return drawn.sample()
 
 
 def draw_by_length(
     context: Context, size: int, entries_per_row: float, rng: np.random.Generator
 ) -> Solver[Sample]:
-    """Draw sparse rows that take about as much memory as `size` average ones."""
+    """Draw rows that take about as much memory as `size` average ones, and weigh about 1 each."""
     # Rounded, since the average may be an estimate that depends on the chunks.
     n_entries = 2 ** round(math.log2(size * (entries_per_row + ROW_ENTRIES)))
-    drawing = partial(_Drawn, n_entries, int(rng.integers(2**63)))
-    drawn: _Drawn = yield Reduction(accumulator=drawing, merge=_Drawn.joined, phase="sampling")
-    # Nothing is drawn if every row is zero, or if the first to be drawn does not fit.
-    return drawn.sample(context.shape[0]) or (yield from draw(context, size, rng))
+    if (found := (yield from sample_by_length(n_entries, int(rng.integers(2**63))))) is None:
+        return (yield from draw(context, size, rng))
+    weights = found.block.counts * (len(found.block) / context.shape[0])
+    return Sample(replace(found.block, weights=weights), found.index, whole=False)
 
 
+@dataclass
 class _Drawn:
     """The rows of highest priority so far, with their places in the matrix and their priorities."""
 
-    def __init__(self, n_entries: int, seed: int) -> None:
-        self._n_entries, self._seed = n_entries, seed
-        self._parts: list[tuple[Block, Array, Array]] = []
-        self._n_held = 0
-        #: The highest priority that has been left out.
-        self._threshold = 0.0
+    n_entries: int
+    seed: int
+    parts: list[tuple[Block, Array, Array]] = field(default_factory=list)
+    n_held: int = 0
+    #: The highest priority that has been left out.
+    threshold: float = 0.0
 
     def add(self, block: Block) -> None:
         index = np.arange(block.start, block.stop)
-        priorities = block.counts * _importance(block) / uniform_by_index(index, self._seed)
+        priorities = block.counts * _importance(block) / uniform_by_index(index, self.seed)
         self._keep(block, index, priorities)
-        if self._n_held > SLACK * self._n_entries:
+        if self.n_held > SLACK * self.n_entries:
             self.summary()
 
     def summary(self) -> "_Drawn":
         """Drop the rows of lowest priority until the rest fit."""
-        if self._n_held > self._n_entries:
-            priorities = np.concatenate([part[2] for part in self._parts])
+        if self.n_held > self.n_entries:
+            priorities = np.concatenate([part[2] for part in self.parts])
             order = np.argsort(-priorities)
-            sizes = np.concatenate([_sizes(part[0]) for part in self._parts])[order]
-            first_out = order[sizes.cumsum().searchsorted(self._n_entries, "right")]
-            self._threshold = max(self._threshold, float(priorities[first_out]))
+            sizes = np.concatenate([_sizes(part[0]) for part in self.parts])[order]
+            first_out = order[sizes.cumsum().searchsorted(self.n_entries, "right")]
+            self.threshold = max(self.threshold, float(priorities[first_out]))
         # Part by part, so that the rows are never held twice.
-        waiting, self._parts, self._n_held = self._parts[::-1], [], 0
+        waiting, self.parts, self.n_held = self.parts[::-1], [], 0
         while waiting:
             self._keep(*waiting.pop())
         return self
 
     def joined(self, later: "_Drawn") -> "_Drawn":
-        both = _Drawn(self._n_entries, self._seed)
-        both._parts, both._n_held = self._parts + later._parts, self._n_held + later._n_held
-        both._threshold = max(self._threshold, later._threshold)
-        return both.summary()
+        parts, n_held = self.parts + later.parts, self.n_held + later.n_held
+        threshold = max(self.threshold, later.threshold)
+        return replace(self, parts=parts, n_held=n_held, threshold=threshold).summary()
 
-    def sample(self, n_rows: int) -> Sample | None:
-        if not self._parts:
+    def sample(self) -> LengthSample | None:
+        if not self.parts:
             return None
-        block = stack_blocks([part[0] for part in self._parts])
-        # With these weights, a mean over the sample is unbiased for the mean over the matrix.
-        weights = np.maximum(block.counts, self._threshold / _importance(block))
-        weighted = Block(block.rows, weights=weights * (len(block) / n_rows), sides=block.sides)
-        return Sample(weighted, np.concatenate([part[1] for part in self._parts]), whole=False)
+        block = stack_blocks([part[0] for part in self.parts])
+        weights = np.maximum(block.counts, self.threshold / _importance(block))
+        index = np.concatenate([part[1] for part in self.parts])
+        most = self.threshold * math.sqrt(_sizes(block).max())
+        return LengthSample(replace(block, weights=weights), index, most)
 
     def _keep(self, block: Block, index: Array, priorities: Array) -> None:
-        if len(kept := np.flatnonzero(priorities > self._threshold)):
-            self._parts.append((block.take(kept), index[kept], priorities[kept]))
-            self._n_held += int(_sizes(block)[kept].sum())
+        if len(kept := np.flatnonzero(priorities > self.threshold)):
+            self.parts.append((block.take(kept), index[kept], priorities[kept]))
+            self.n_held += int(_sizes(block)[kept].sum())
 
 
 def _sizes(block: Block) -> Array:
-    return np.asarray(np.diff(block.rows.indptr) + ROW_ENTRIES)
+    rows = block.rows
+    entries = np.diff(rows.indptr) if sp.issparse(rows) else np.full(len(rows), rows.shape[1])
+    return np.asarray(entries + ROW_ENTRIES)
 
 
 def _importance(block: Block) -> Array:

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mvca_dask as md
 from mvca_dask._core.combining import drive
-from mvca_dask._methods.spectral import choice, sample, tall
+from mvca_dask._methods.spectral import choice, tall
+from mvca_dask._solvers.by_length import sample_by_length
 from tests.estimators import oracles
 from tests.estimators.simulated import csr_store, graded, store
 from tests.looping import Plain
@@ -97,7 +98,7 @@ def test_a_float32_basis_resumes(budget, words, tmp_path):
 
 def test_the_sample_is_unbiased_and_the_same_in_any_blocks(words):
     def drawn(step, seed):
-        return drive(sample.columns_and_sample(20_000, seed), Plain(X, step=step))[1].block
+        return drive(sample_by_length(20_000, seed), Plain(X, step=step)).block
 
     X = sp.csr_array(words)
     first, second = drawn(300, 0), drawn(8000, 0)

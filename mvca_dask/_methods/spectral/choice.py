@@ -10,9 +10,10 @@ from functools import partial
 
 from mvca_dask._core.reduction import Context, Needs, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
-from mvca_dask._methods.spectral import krylov, sample, tall, wide
+from mvca_dask._methods.spectral import krylov, tall, wide
 from mvca_dask._methods.spectral.operators import PANEL
 from mvca_dask._methods.spectral.problem import Problem, Solution
+from mvca_dask._solvers import by_length
 
 SOLVERS = ("auto", "tall", "wide", "krylov")
 # A dense eigenproblem of this side takes some ten seconds, and grows with the cube.
@@ -256,7 +257,7 @@ def _krylov_needs(problem: Problem, work: Workload, limits: krylov.Limits) -> Ne
     return Needs(
         task=SCRATCH_BYTES // 2
         + COLUMN_BYTES * n_columns
-        + max(task, int(sample.SLACK * sample_bytes)),
+        + max(task, int(by_length.SLACK * sample_bytes)),
         summary=summary,
         accumulates=True,
         row=row,

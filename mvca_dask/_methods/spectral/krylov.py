@@ -9,17 +9,18 @@ float32 unless the spectrum turns out to need more.
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mvca_dask._core.block import Array, State
-from mvca_dask._core.combining import each, on
+from mvca_dask._core.combining import each, on, once, together
 from mvca_dask._core.reduction import Context, Reduction, Solver
 from mvca_dask._methods.spectral import eigen, proof
 from mvca_dask._methods.spectral.moments import column_moments
 from mvca_dask._methods.spectral.operators import Operator, OverColumns, OverRows
 from mvca_dask._methods.spectral.problem import Columns, Eigenpairs, Problem, Solution, signed
-from mvca_dask._methods.spectral.sample import WeightedRows, columns_and_sample
+from mvca_dask._solvers.by_length import LengthSample, sample_by_length
 from mvca_dask._solvers.lanczos import KrylovBasis, combine
 from mvca_dask._solvers.resuming import resume
 
@@ -127,7 +128,7 @@ class _Search:
             starts += guesses
         yield from self.basis.add(starts, rng)
 
-    def start_from(self, sample: WeightedRows, rng: np.random.Generator) -> Solver[None]:
+    def start_from(self, sample: LengthSample, rng: np.random.Generator) -> Solver[None]:
         """Begin from the sample's leading axes."""
         limits = self.limits
         # The sample takes some of the basis's memory.
@@ -145,7 +146,8 @@ class _Search:
             self.use_float64()
         # About so many sampled rows carry the smallest eigenvalue wanted, and the chance that none
         # carries another as large is e to the minus that. The noise must make up for it.
-        n_rows = smallest * self.columns.weight / sample.threshold if sample.threshold else np.inf
+        each_row = sample.most_stood_for
+        n_rows = smallest * self.columns.weight / each_row if each_row else np.inf
         yield from self.start_again(vectors[:n_guesses], rng, max(NOISE, np.exp(-n_rows / 2)))
 
     def start_again(
@@ -305,10 +307,12 @@ def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solv
     if (state := (yield from resume(context))) is not None:
         columns = Columns(float(state["weight"]), state["mean"], state["variance"])
         step, seed = int(state["step"]), int(state["seed"])
-    elif limits.sample_entries:
-        columns, sample = yield from columns_and_sample(limits.sample_entries, seed)
     else:
-        columns = (yield Reduction(column_moments, phase="column means")).columns()
+        first: list[Solver[Any]] = [once(Reduction(column_moments, phase="column means"))]
+        if limits.sample_entries:
+            first.append(sample_by_length(limits.sample_entries, seed))
+        found = yield from together(first, n_rows)
+        columns, sample = found.pop(0).columns(), found.pop() if found else None
     search, rng = _Search(problem, limits, columns, n_rows), np.random.default_rng([seed, step, 1])
     if state is not None:
         yield from search.restore(state, rng)
