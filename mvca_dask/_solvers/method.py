@@ -77,6 +77,11 @@ class Method(ABC):
         return True
 
     @property
+    def pilot(self) -> "Method | None":
+        """A quick method whose start shows which rows of a sample on disk are worth holding."""
+        return None
+
+    @property
     def n_misfits(self) -> int:
         """How many of the rows fitted worst the first pass collects, to check a sample's model."""
         return 256 * self.repairs
@@ -150,6 +155,11 @@ class Method(ABC):
             raise no_weight()
         return totals
 
+    def row_costs(self, model: State) -> Solver[Array]:
+        """Return every row's own cost, in one pass."""
+        parts = yield Reduction(accumulator=partial(_Costs, self, model), phase="scoring the rows")
+        return np.concatenate(parts)
+
     def worst_rows(self, model: State, count: int) -> Solver[Misfits]:
         misfits = (yield from self.evaluate(model, "finding the worst rows", count)).misfits
         assert misfits is not None
@@ -165,6 +175,19 @@ class _BlockByBlock:
 
     def totals(self) -> Totals:
         return self._totals
+
+
+class _Costs:
+    def __init__(self, method: Method, model: State) -> None:
+        self._summing = method.summing(model)
+        self._parts: list[Array] = []
+
+    def add(self, block: Block) -> None:
+        self._parts.append(np.empty(len(block)))
+        self._summing.add(replace(block, memo=None), self._parts[-1])
+
+    def summary(self) -> list[Array]:
+        return self._parts
 
 
 class _Scoring:

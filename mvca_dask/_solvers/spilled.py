@@ -11,6 +11,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -92,11 +93,21 @@ class SpilledSample(closing["SpilledSample"]):
         sides = {name: source([p.sides[name] for p in pieces]) for name in pieces[0].sides}
         self.stored = StoredRows(source([piece.rows for piece in pieces]), weights, sides)
 
-    def subsample(self, size: int, seed: int) -> Solver[Sample]:
-        """Return some of the rows in memory. A seed gives the same ones every time."""
-        context = Context(self.stored.rows.shape, self._context.weighted)
-        sample = yield from on(self.stored, draw(context, size, np.random.default_rng(seed)))
-        return Sample(sample.block, self.index[sample.index], whole=False)
+    def subsample(self, size: int, seed: int, importance: Array | None = None) -> Solver[Sample]:
+        """Return some of the rows in memory. A seed gives the same ones every time.
+
+        A row's chance is in proportion to its `importance`, and its weight makes up for that.
+        """
+        stored, weighted = self.stored, self._context.weighted
+        if importance is not None:
+            weights = importance if stored.weights is None else importance * stored.weights
+            stored, weighted = replace(stored, weights=weights), True
+        drawing = draw(Context(stored.rows.shape, weighted), size, np.random.default_rng(seed))
+        sample = yield from on(stored, drawing)
+        block = sample.block
+        if importance is not None:
+            block = replace(block, weights=block.counts / importance[sample.index])
+        return Sample(block, self.index[sample.index], whole=False)
 
     def _write(self, block: Block) -> _Piece:
         sides = {name: self._append(side) for name, side in block.sides.items()}

@@ -47,6 +47,12 @@ class CentreMethod(Method):
     def n_misfits(self) -> int:
         return min(max(4 * self.n_clusters, 256), MOST_MISFITS) * (self.n_clusters > 1)
 
+    @property
+    def pilot(self) -> Method | None:
+        if not self.n_breaths:
+            return None
+        return replace(self, n_clusters=max(self.n_clusters // 8, 16), n_breaths=0)
+
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
         seed = _random_rows if self.seeding == "random" else _spread_rows
         chosen = (seed(sample, self.n_clusters, rng) for _ in range(count))
