@@ -168,7 +168,7 @@ def _limits(
     # With few columns the basis soon spans them all, and is then exact.
     saves_passes = work.is_large and not over_rows and n_columns > 4 * max(64, least)
     # The remainder is for reading, and for the columns' means and spreads.
-    room = work.budget - min(work.budget // 5, 96 * MiB) - 3 * COLUMN_BYTES * n_columns
+    room = work.budget - min(work.budget // 4, 96 * MiB) - 3 * COLUMN_BYTES * n_columns
 
     def widest(itemsize: int) -> int:
         vector = n_columns * (itemsize + 2 * _task_bytes(work, itemsize))
