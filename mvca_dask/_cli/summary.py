@@ -12,13 +12,6 @@ from rich.text import Text
 
 from mvca_dask._cli.program import printable
 
-_CRITERIA = {
-    "retained": "the elbow of what is retained",
-    "within_variance": "the elbow of the within-cluster variance",
-    "xie_beni": "the Xie-Beni index",
-    "held_out_error": "the error on held-out entries",
-}
-
 
 def say(text: object) -> None:
     click.echo(printable(text))
@@ -67,13 +60,6 @@ def show_nearest(distances: Any, rows: Any, names: Any) -> None:
     show_table(
         {"cluster": clusters, "row": rows.flat, **named, "distance": distances.ravel().tolist()}
     )
-
-
-def show_sweep(found: Any) -> None:
-    table = found.table
-    columns = {str(name).replace("_", " "): table[name] for name in table}
-    show_table({"k": table.index, **columns})
-    say(f"Recommended: k = {found.best_k}, by {_CRITERIA[found.criterion]}")
 
 
 def _cell(value: Any) -> Text:

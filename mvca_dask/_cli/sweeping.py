@@ -10,6 +10,12 @@ from mvca_dask._cli.fitting import INPUTS
 from mvca_dask._cli.methods import CHECKPOINT, METHODS, MethodCommand
 from mvca_dask._cli.program import Command, Flag
 
+_CRITERIA = {
+    "retained": "the elbow of what is retained",
+    "within_variance": "the elbow of the within-cluster variance",
+    "xie_beni": "the Xie-Beni index",
+    "held_out_error": "the error on held-out entries",
+}
 _KS = Flag(
     "-k",
     "--ks",
@@ -33,16 +39,24 @@ def sweep() -> None:
     """
 
 
+def _show(found: Any) -> None:
+    from mvca_dask._cli.summary import say, show_table
+
+    table = found.table
+    columns = {str(name).replace("_", " "): table[name] for name in table}
+    show_table({"k": table.index, **columns})
+    say(f"Recommended: k = {found.best_k}, by {_CRITERIA[found.criterion]}")
+
+
 def _sweep_command(method: MethodCommand) -> click.Command:
     def run(**options: Any) -> None:
         from mvca_dask._cli.job import Job
-        from mvca_dask._cli.summary import show_sweep
 
         with Job(method, options) as job:
             estimator = job.estimator()
             matrix = job.open()
             found = md.sweep(estimator, matrix, options["ks"], **job.fit_parameters(matrix))
-            show_sweep(found)
+            _show(found)
             job.save(found.best_estimator, matrix)
 
     return Command(
