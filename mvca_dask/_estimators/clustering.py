@@ -98,8 +98,8 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
             if len(start["centres"]) != k:
                 raise InputError(f"init has {len(start['centres'])} rows, but n_clusters={k}.")
         dataset = self._dataset(matrix, sample_weight)
-        if seeding == "k-means++" and (k > MOST_SEEDS or k * n_columns > MOST_SEEDED_VALUES):
-            seeding = "growth"
+        if seeding == "k-means++":
+            seeding = _usual_seeding(k, n_columns)
         method = self._method(k, seeding, matrix.shape)
         if n_rows > SAMPLE_SIZE:
             tols = method.default_tols
@@ -120,8 +120,9 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
 
     def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:
         k, dataset = self._width, self._dataset(matrix, sample_weight)
-        method, needs = self._method(k, "random", matrix.shape), self._needs(k, matrix.shape[1])
-        return Setup(matrix, dataset, method, self._schedule(dataset, k, 0), needs)
+        method = self._method(k, _usual_seeding(k, matrix.shape[1]), matrix.shape)
+        schedule = self._schedule(dataset, k, max(SAMPLE_SIZE, 64 * k))
+        return Setup(matrix, dataset, method, schedule, self._needs(k, matrix.shape[1]))
 
     def _labels_and_distances(self, matrix: Matrix) -> dict[str, PerRow]:
         both = partial(nearest.labels_and_distances, Centres(self.cluster_centers_))
@@ -154,3 +155,7 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
             driver=8 * centres,
             advice=f"The {k}×{n_columns} centres are held several times over; try fewer clusters.",
         )
+
+
+def _usual_seeding(k: int, n_columns: int) -> str:
+    return "growth" if k > MOST_SEEDS or k * n_columns > MOST_SEEDED_VALUES else "k-means++"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow
@@ -15,7 +15,7 @@ from mvca_dask._estimators.clustering import ClusterEstimator
 from mvca_dask._estimators.iterative import RowResults, Setup
 from mvca_dask._kernels.tiles import least_precision
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
+from mvca_dask._methods.cluster.fcm import FuzzyFromStart, FuzzyMethod, count_coincident
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.updating import memory_of
@@ -27,9 +27,9 @@ class FuzzyCMeans(ClusterEstimator):
     Parameters
     ----------
     n_clusters : int, default 8
-    m : float or "auto", default 2.0
+    m : float or "auto", default "auto"
         The fuzziness, above 1. In many dimensions the centres collapse onto the mean unless it is
-        low; the fit warns if they do. "auto" takes the largest, up to 2, that keeps them apart.
+        low. "auto" takes 2 where that keeps them apart, and otherwise the largest that does.
     init, n_init, sample_size, tol, max_iter, max_passes, checkpoint, random_state
         As in :class:`KMeans`.
     membership_tol : float, optional
@@ -67,7 +67,7 @@ class FuzzyCMeans(ClusterEstimator):
         self,
         n_clusters: int = 8,
         *,
-        m: float | str = 2.0,
+        m: float | str = "auto",
         init: Any = "k-means++",
         n_init: int = 3,
         sample_size: int | None = None,
@@ -107,10 +107,11 @@ class FuzzyCMeans(ClusterEstimator):
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         setup = super()._setup(matrix, sample_weight=sample_weight)
         if self.m == "auto":
-            if setup.start is not None:
-                raise InputError("m='auto' is chosen with the start, so init cannot be an array.")
             assert isinstance(setup.method, FuzzyMethod)
-            setup = replace(setup, method=replace(setup.method, m=None))
+            method = replace(setup.method, m=None)
+            if setup.start is not None:
+                method = FuzzyFromStart(**vars(method), given=setup.start["centres"])
+            setup = replace(setup, method=method, start=None)
         if self.membership_tol is None:
             return setup
         bound = parameters.number("membership_tol", self.membership_tol)
@@ -122,10 +123,11 @@ class FuzzyCMeans(ClusterEstimator):
         m = setup.method.fuzziness(run.model)
         notes: list[Warning] = []
         if n_coincident := count_coincident(centres, totals):
+            remedy = "fewer clusters" if self.m == "auto" else "fewer clusters, or a lower m"
             notes.append(
                 FitWarning(
-                    f"{n_coincident} of the {len(centres)} centres coincide with another. A lower "
-                    f"m than {m:g} may help, as m='auto' finds, or fewer clusters or dimensions."
+                    f"{n_coincident} of the {len(centres)} centres coincide with another. "
+                    f"Try {remedy}."
                 )
             )
         fitted = {

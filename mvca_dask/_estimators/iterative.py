@@ -24,7 +24,7 @@ from mvca_dask._solvers import fitting
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.method import Method, Totals
 from mvca_dask._solvers.schedule import Schedule
-from mvca_dask._solvers.updating import Updating, recalled
+from mvca_dask._solvers.updating import add_rows
 
 __all__ = ["IterativeEstimator", "RowResults", "Setup", "Updatable", "finished", "setup_of"]
 
@@ -168,25 +168,23 @@ class Updatable(IterativeEstimator):
         """Add rows to the model, or fit it if it is new. No checkpoint is kept.
 
         The old rows count by their sums, with the memberships or scores that they had. So the
-        objective, which is that of all the rows, is an upper bound. `labels_` are the new rows'.
+        objective, which is that of all the rows, is an upper bound. Where the new rows need
+        clusters or components of their own, the most alike of the old ones are merged. Fuzzy
+        c-means can then only estimate its objective. `labels_` are the new rows'.
         """
         if not hasattr(self, "n_passes_"):
             return self._fit(X, sample_weight=sample_weight)
-        then, old = recalled(self._remembered())
-        matrix = self._matrix_like_fit(X)
-        setup = self._update_setup(matrix, sample_weight)
+        memory, matrix = self._remembered(), self._matrix_like_fit(X)
+        setup = holding_sample(self._update_setup(matrix, sample_weight))
+        rng = np.random.default_rng(parameters.seed_from(self.random_state))
 
         def solver() -> Solver[Fitted]:
-            method, schedule = Updating(setup.method, then, old), setup.schedule
-            # The new rows can move the objective only by their own share of it.
-            share = matrix.shape[0] / (matrix.shape[0] + old.weight)
-            tol = setup.method.default_tols.passes if schedule.tol is None else schedule.tol
-            schedule = replace(schedule, tol=tol * share)
-            fit = fitting.fit(setup.context, method, schedule, np.random.default_rng(), then)
-            run, n_passes = yield from counted(fit, matrix.shape[0])
+            adding = add_rows(setup.context, setup.method, setup.schedule, memory, rng)
+            run, n_passes = yield from counted(adding, matrix.shape[0])
             return (yield from finished(self, setup, run, n_passes))
 
-        needs = replace(setup.needs, driver=setup.needs.driver + 3 * setup.needs.summary)
+        needs = setup.total_needs
+        needs = replace(needs, driver=needs.driver + 3 * needs.summary)
         return self._updated(run_job(Job(type(self).__name__, setup.dataset, needs, solver())))
 
     def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:

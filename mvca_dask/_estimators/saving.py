@@ -16,6 +16,8 @@ from mvca_dask._storage.exports.pieces import Fit
 PathLike = str | os.PathLike[str]
 # What a loaded model would do in its own way, whatever the saved subclass did.
 _APPLYING = ("transform", "inverse_transform", "predict", "score")
+# A call that leaves these to their defaults resumes a checkpoint from when they had others.
+FORMER_DEFAULTS = {"m": ("'auto'", "2.0")}
 
 
 def identity_of(estimator: Any) -> tuple[str, dict[str, Any]]:
@@ -46,7 +48,8 @@ def checkpoint_of(estimator: Any, **fit_arrays: Any) -> Checkpoint | None:
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"checkpoint must be a folder or a URL, not {folder!r}.")
     texts = {name: parameters.fingerprint(v) for name, v in (given | fit_arrays).items()}
-    return Checkpoint(folder, {"method": type(estimator).__name__, **texts})
+    former = {name: old for name, (new, old) in FORMER_DEFAULTS.items() if texts.get(name) == new}
+    return Checkpoint(folder, {"method": type(estimator).__name__, **texts}, former)
 
 
 def _our_class(estimator: Any) -> type:

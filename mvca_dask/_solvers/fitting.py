@@ -20,7 +20,8 @@ from mvca_dask._solvers.schedule import Schedule
 from mvca_dask._solvers.spilled import SpilledSample
 
 MOST_SPILLED_ITERATIONS = 50
-MOST_RELOCATIONS = 16
+# Each check that fails takes a pass, and mends many faults at once.
+MOST_CHECKS = 32
 
 
 def fit(
@@ -127,7 +128,7 @@ def checked(loop: Loop, schedule: Schedule, sample: Sample, best: Rehearsal) -> 
 def _checked_on_all(
     loop: Loop, schedule: Schedule, get_sample: Callable[[], Solver[Sample]], model: State
 ) -> Solver[Run]:
-    """Score a sample's model on all the rows, and mend what the rows that it fits worst show."""
+    """Score a sample's model on all the rows, and mend it until its worst rows show no more."""
     method, allowance = loop.method, loop.allowance
     if not allowance.left:
         block = (yield from get_sample()).block
@@ -141,22 +142,22 @@ def _checked_on_all(
     checking = partial(loop.begin, phase="checking the sample's model", n_misfits=n_misfits)
     run = yield from checking(model)
     del model
-    if run.totals.misfits is None:
-        return run
-    if method.repairs:
-        better = yield from repaired(method, schedule, get_sample, run, allowance.left > 1)
-        trial = run if better is None else (yield from loop.begin(better))
-        return trial if trial.totals.objective < run.totals.objective else run
-    for _ in range(MOST_RELOCATIONS):
-        if run.totals.misfits is None or (better := method.relocate(run.model, run.totals)) is None:
+    for _ in range(MOST_CHECKS):
+        if run.totals.misfits is None:
             break
-        # The old sums are freed first, since they may take a fifth of the budget.
-        old, least = run.model, run.totals.objective
+        if method.repairs:
+            better = yield from repaired(method, schedule, get_sample, run, allowance.left > 1)
+        else:
+            better = method.relocate(run.model, run.totals)
+        if better is None:
+            break
+        # A model with no sample may take a fifth of the budget, so its old sums are freed first.
+        old = run if method.repairs else replace(run, totals=replace(run.totals, sums={}))
         del run
         run = yield from checking(better)
-        if run.totals.objective > least and allowance.left:
+        if run.totals.objective >= old.totals.objective and (method.repairs or allowance.left):
             del run, better
-            return (yield from loop.begin(old))
+            return old if method.repairs else (yield from loop.begin(old.model))
         del old
     return run
 

@@ -147,6 +147,14 @@ class Method(ABC):
         """Return the totals that rows would have under a new model, keeping their part in it."""
         raise NotImplementedError
 
+    def stand_ins(self, model: State, totals: Totals) -> Block | None:
+        """Return a few dense rows that pull a model much as all those behind the totals would."""
+        return None
+
+    def regrouped(self, totals: Totals, then: State, model: State) -> tuple[State, Totals]:
+        """Like `restate`, for a model whose parts are unrelated. It may be put in another order."""
+        raise NotImplementedError
+
     def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
         """Make one pass."""
         scoring = partial(_Scoring, self, model, n_misfits)

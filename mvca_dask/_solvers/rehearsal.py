@@ -71,7 +71,7 @@ def repaired(
     share = MISFIT_SHARE if passes_to_spare else WORTH_A_STEP
     if (
         misfits.costs @ misfits.block.counts <= share * totals.objective
-        or misfits.costs[0] <= MISFIT_RATIO * totals.objective / totals.weight
+        or misfits.costs.max() <= MISFIT_RATIO * totals.objective / totals.weight
     ):
         return None
     drawn = (yield from get_sample()).block

@@ -88,7 +88,7 @@ def largest(values: Array, count: int) -> Array:
 
 @dataclass(frozen=True)
 class Misfits:
-    """The rows that a model fits worst, worst first."""
+    """The rows that add most to the objective, in that order, and their costs before weighting."""
 
     costs: Array
     block: Block
@@ -96,9 +96,10 @@ class Misfits:
 
     @classmethod
     def among(cls, block: Block, costs: Array, limit: int, floor: float = -np.inf) -> "Misfits":
-        """Keep at most `limit` rows, and none that costs no more than `floor`."""
-        worst = largest(costs, limit)
-        worst = worst[~(costs[worst] <= floor)]
+        """Keep at most `limit` rows, and none whose weighted cost is no more than `floor`."""
+        weighted = costs if block.weights is None else costs * block.weights
+        worst = largest(weighted, limit)
+        worst = worst[~(weighted[worst] <= floor)]
         if sp.issparse(block.rows):
             # The worst rows tend to be the fullest. Keeping the one that passes the limit makes
             # the result the same in any order of merging.
@@ -108,10 +109,10 @@ class Misfits:
 
     @property
     def floor(self) -> float:
-        """The cost that a later row must exceed to be kept."""
+        """The weighted cost that a later row must exceed to be kept."""
         rows = self.block.rows
         full = len(self.costs) == self.limit or (sp.issparse(rows) and rows.nnz >= MISFIT_ENTRIES)
-        return float(self.costs[-1]) if full else -np.inf
+        return float(self.costs[-1] * self.block.counts[-1]) if full else -np.inf
 
     def __add__(self, other: "Misfits") -> "Misfits":
         if not len(other.costs):

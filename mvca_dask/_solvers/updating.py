@@ -2,17 +2,90 @@
 
 The old rows keep their memberships or scores, as in Neal and Hinton's incremental EM. So the
 objective is at least what those rows would give if they were read again.
+
+New rows may show that the old model spent its clusters or components badly, which no small step
+mends. A few weighted rows then stand in for the old ones, and the fit starts afresh on a sample.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.reduction import Solver
+from mvca_dask._core.block import Array, Block, State, stack_blocks
+from mvca_dask._core.combining import on, together
+from mvca_dask._core.reduction import Context, Solver
+from mvca_dask._solvers.fitting import loop_of
+from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.method import Method, Summing, Totals
+from mvca_dask._solvers.rehearsal import rehearse
+from mvca_dask._solvers.sampling import Sample, draw
+from mvca_dask._solvers.schedule import Schedule
 
 MODEL, SUM = "model_", "sum_"
+# A fresh start renames some clusters, so it must lower the objective by this share.
+LEAST_GAIN = 0.01
+
+
+def add_rows(
+    context: Context,
+    method: Method,
+    schedule: Schedule,
+    memory: State,
+    rng: np.random.Generator,
+) -> Solver[Run]:
+    """Fit the rows of the context together with those that a model remembers."""
+    updating = Updating(method, *recalled(memory))
+    # The new rows can move the objective only by their own share of it.
+    share = context.shape[0] / (context.shape[0] + updating.old.weight)
+    tol = method.default_tols.passes if schedule.tol is None else schedule.tol
+    loop = loop_of(context, updating, replace(schedule, tol=tol * share))
+
+    def solver() -> Solver[Run]:
+        if loop.allowance.left < 3 or not tol:
+            return (yield from loop.converge(updating.then))
+        n_misfits = min(max(method.n_misfits, 1), max(schedule.sample_size // 8, 1))
+        scoring = method.evaluate(updating.then, "scoring the new rows", n_misfits)
+        # Rows are drawn alike whatever their weights, so that this one read does both.
+        drawing = draw(replace(context, weighted=False), schedule.sample_size, rng)
+        both: list[Solver[Any]] = [scoring, drawing]
+        new, sample = yield from together(both, context.shape[0])
+        fresh = yield from _restarted(updating, schedule, new, sample, rng)
+        del sample
+        if fresh is None:
+            return (yield from loop.iterate(Run(updating.then, new + updating.old)))
+        return (yield from replace(loop, method=fresh).converge(fresh.then))
+
+    return loop.allowance.spent_by(solver())
+
+
+def _restarted(
+    updating: "Updating", schedule: Schedule, new: Totals, sample: Sample, rng: np.random.Generator
+) -> Solver["Updating | None"]:
+    """Return the old rows regrouped under a fresh model, if that beats going on with theirs."""
+    method, then, old = updating.method, updating.then, updating.old
+    excess = new.objective - new.weight * old.objective / old.weight
+    if not excess > LEAST_GAIN * (new.objective + old.objective):
+        return None
+    if (stand_ins := method.stand_ins(then, old)) is None:
+        return None
+    rows = sample.block
+    if not sample.whole:
+        assert new.misfits is not None
+        scaled = replace(rows, weights=rows.counts * (new.weight / rows.counts.sum()))
+        rows = stack_blocks([scaled, new.misfits.block])
+    values = stand_ins.rows.astype(rows.rows.dtype)
+    stand_ins = replace(stand_ins, rows=sp.csr_array(values) if sp.issparse(rows.rows) else values)
+    pooled = Sample(stack_blocks([rows, stand_ins]), np.arange(len(rows) + len(stand_ins)), False)
+    starts = yield from on(pooled.block, method.find_starts(pooled, rng, schedule))
+    best = yield from rehearse(method, schedule, pooled, starts)
+    fresh = Updating(method, *method.regrouped(old, then, best.model))
+    objectives = []
+    for one in (updating, fresh):
+        loop = loop_of(Context.of(rows), one, replace(schedule, max_iter=10, max_passes=None))
+        objectives.append((yield from on(rows, loop.converge(one.then))).totals.objective)
+    return fresh if objectives[1] < (1 - LEAST_GAIN) * objectives[0] else None
 
 
 def memory_of(model: State, totals: Totals) -> State:

@@ -58,7 +58,14 @@ class CheckpointFolder:
 class Checkpoint:
     """The last two states of the fit that has these parameters. Enter it to have the folder."""
 
-    def __init__(self, folder: str | os.PathLike[str], parameters: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        parameters: Mapping[str, str],
+        former: Mapping[str, str] | None = None,
+    ) -> None:
+        """`former` has other values that some of the parameters may have been saved with."""
+        self._former = former or {}
         keys = folder.storage_options if isinstance(folder, CheckpointFolder) else None
         self._location = Location.of(folder, keys)
         self._folder = Folder(self._location)
@@ -126,7 +133,7 @@ class Checkpoint:
 
     def _refuse_another(self, header: Mapping[str, Any]) -> None:
         ours, theirs = self._header["parameters"], header.get("parameters", {})
-        changed = [name for name in theirs if ours.get(name) != theirs[name]]
+        changed = [n for n in theirs if theirs[n] not in (ours.get(n), self._former.get(n))]
         if header["format_version"] > FORMAT_VERSION:
             cause = "was written by a later version of mvca-dask"
         elif changed:

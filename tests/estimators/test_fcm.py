@@ -69,7 +69,7 @@ def test_twenty_blobs_are_found():
 def test_centres_that_coincide_warn():
     noise = np.random.default_rng(0).standard_normal((500, 200))
     with pytest.warns(md.FitWarning, match="coincide.*lower m"):
-        md.FuzzyCMeans(4, random_state=0).fit(noise)
+        md.FuzzyCMeans(4, m=2, random_state=0).fit(noise)
 
 
 def test_a_row_on_centres_is_shared_among_them():

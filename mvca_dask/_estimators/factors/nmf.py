@@ -12,7 +12,7 @@ from mvca_dask._core.reduction import Solver
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike, PerRow, numeric
 from mvca_dask._estimators.factors import options
-from mvca_dask._estimators.factors.base import Factorisation
+from mvca_dask._estimators.factors.base import SAMPLE_SIZE, Factorisation
 from mvca_dask._estimators.factors.iterated import Iterated
 from mvca_dask._estimators.iterative import Setup, Updatable
 from mvca_dask._matrix.aligned import open_aligned
@@ -213,7 +213,8 @@ class NMF(Factorisation, Updatable):
         dataset = options.dataset_of(self, matrix, sample_weight, None)
         method = replace(self._exact_method(matrix), fixed=options.fixed_rows(self), frugal=True)
         needs = options.needs_of(self._width, method.objective, dataset)
-        return Setup(matrix, dataset, method, self._schedule(dataset, self._width, 0), needs)
+        schedule = self._schedule(dataset, self._width, SAMPLE_SIZE)
+        return Setup(matrix, dataset, method, schedule, needs)
 
     def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
         own, method = (yield from super()._fitted(setup, run)), setup.method

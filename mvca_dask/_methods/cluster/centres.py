@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.combining import each
 from mvca_dask._core.reduction import Solver
-from mvca_dask._kernels.tiles import dense, unit_rows
+from mvca_dask._kernels.tiles import dense, squared_lengths, unit_rows
+from mvca_dask._methods.agreement import matched
 from mvca_dask._methods.cluster import relocation
-from mvca_dask._methods.cluster.distances import squared_distances
+from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
 from mvca_dask._methods.cluster.growth import grow
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.method import Method, Totals
@@ -91,6 +93,27 @@ class CentreMethod(Method):
         rise = weights @ np.vecdot(steps, steps) - 2 * np.vdot(steps, offsets)
         sums = totals.sums | {"offsets": offsets - weights[:, None] * steps}
         return replace(totals, objective=totals.objective + float(rise), sums=sums)
+
+    def stand_ins(self, model: State, totals: Totals) -> Block | None:
+        weights = totals.sums["weights"]
+        return Block(self._means(model, totals), weights=weights * (totals.weight / weights.sum()))
+
+    def regrouped(self, totals: Totals, then: State, model: State) -> tuple[State, Totals]:
+        """Give each old cluster whole to its nearest new centre, which takes its number if free."""
+        means, weights = self._means(then, totals), totals.sums["weights"]
+        centres = matched(means, model["centres"])
+        owners, distances, _ = two_nearest(means, centres)
+        within = totals.objective - weights @ squared_lengths(means - then["centres"])
+        counts = self._merged_weights(totals, owners)
+        members = sp.csr_array((counts, (owners, np.arange(len(means)))), (len(means), len(means)))
+        sums = {"weights": members.sum(axis=1), "offsets": members @ (means - centres[owners])}
+        objective = max(within, 0) * counts.sum() / weights.sum() + counts @ distances
+        totals = replace(totals, objective=float(objective), sums=totals.sums | sums)
+        return then | {"centres": centres}, totals
+
+    def _merged_weights(self, totals: Totals, owners: Array) -> Array:
+        """Return what each cluster weighs once those with one owner have become one."""
+        return np.asarray(totals.sums["weights"])
 
     def _means(self, model: State, totals: Totals) -> Array:
         weights = totals.sums["weights"][:, None]

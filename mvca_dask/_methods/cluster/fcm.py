@@ -1,7 +1,7 @@
 """Fuzzy c-means. Memberships live only for the length of a tile."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -53,7 +53,7 @@ class FuzzyMethod(CentreMethod):
     def find_starts(
         self, sample: Sample, rng: np.random.Generator, schedule: Schedule
     ) -> Solver[list[State]]:
-        """To choose m, raise it by steps from nearly crisp, until two centres draw together."""
+        """Choose m if it was not given: 2, or else the largest that keeps the centres apart."""
         starts = yield from super().find_starts(sample, rng, schedule)
         if self.m is not None:
             return starts
@@ -61,19 +61,28 @@ class FuzzyMethod(CentreMethod):
         some = np.flatnonzero(sample.block.counts)[::step]
         few = Sample(sample.block.take(some), sample.index[some], False)
         rough = replace(schedule, tol=1e-6, max_iter=200, change_tol=None)
-        chosen, crisp = None, 0.0
-        for m in LADDER:
-            trying = [start | {"m": np.array(m)} for start in starts]
-            starts = [(yield from rehearse(self, rough, few, trying)).model]
-            gaps = two_nearest(starts[0]["centres"], starts[0]["centres"])[2].min()
-            if chosen is not None and gaps < KEPT_APART**2 * crisp:
-                break
-            chosen, crisp = starts, crisp or gaps
-        assert chosen is not None
-        return chosen
+
+        def converged(m: float, models: list[State]) -> Solver[tuple[State, float]]:
+            """Return the best model, and the squared distance between its closest centres."""
+            trying = [model | {"m": np.array(m)} for model in models]
+            model = (yield from rehearse(self, rough, few, trying)).model
+            return model, two_nearest(model["centres"], model["centres"])[2].min()
+
+        model, crisp = yield from converged(LADDER[0], starts)
+        least = KEPT_APART**2 * crisp
+        chosen = LADDER[-1]
+        if (yield from converged(chosen, [model]))[1] < least:
+            chosen = LADDER[0]
+            for m in LADDER[1:-1]:
+                model, gap = yield from converged(m, [model])
+                if gap < least:
+                    break
+                chosen = m
+        return [start | {"m": np.array(chosen)} for start in starts]
 
     def fuzziness(self, model: State) -> float:
-        return float(model["m"] if self.m is None else self.m)
+        # Checkpoints from when the default was 2 hold no m.
+        return float(model.get("m", 2.0) if self.m is None else self.m)
 
     def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
         costs = np.empty(len(block)) if costs is None else costs
@@ -101,6 +110,12 @@ class FuzzyMethod(CentreMethod):
             shares /= shares.sum(axis=1, keepdims=True)
         return memberships
 
+    def _merged_weights(self, totals: Totals, owners: Array) -> Array:
+        # n equal memberships add up, and (nu)ᵐ is nᵐ⁻¹ times the sum of their uᵐ.
+        assert self.m is not None
+        weights = totals.sums["weights"] * np.bincount(owners)[owners] ** (self.m - 1)
+        return np.asarray(weights * min(totals.weight / weights.sum(), 1))
+
     def _change(self, model: State, block: Block) -> float:
         plain = replace(self, m=self.fuzziness(model))
         change, both = 0.0, [as_centres(model[name]) for name in ("centres", "before")]
@@ -109,6 +124,17 @@ class FuzzyMethod(CentreMethod):
             now, before = (plain.memberships(centres, some) for centres in both)
             change = max(change, np.abs(now - before)[some.counts > 0].max(initial=0))
         return float(change)
+
+
+@dataclass(frozen=True)
+class FuzzyFromStart(FuzzyMethod):
+    """A fit from given centres. Its sample serves only to choose m."""
+
+    learns_from_sample: ClassVar[bool] = False
+    given: Array = field(kw_only=True)
+
+    def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
+        return [{"centres": self.given}]
 
 
 def count_coincident(centres: Array, totals: Totals) -> int:

@@ -24,6 +24,8 @@ INT16_LENGTH = 32_000
 FEWEST_FOR_INT16 = 48
 # Below this share of its terms, a float64 difference has kept too few digits.
 DOUBT = 2.0**-16
+# A centre is far if its squared length is this many times the median.
+FAR_SQUARE = 1e4
 # Rows are projected on at most so many of the centres' principal axes, and only if those leave
 # under this share of the centres' spread. On image patches, more axes took longer.
 MOST_AXES, MOST_LEFT_OUT = 32, 0.1
@@ -32,7 +34,7 @@ MOST_AXES, MOST_LEFT_OUT = 32, 0.1
 class Packed(NamedTuple):
     #: (k, d) float64
     centres: Array
-    #: Dense rows and their centres are both measured from here, the centres' mean.
+    #: Dense rows and their centres are both measured from here, amid the centres.
     shift: Array
     #: The centres less the shift, in the type of the products: (k, d), or (d, k) for sparse rows.
     factors: Array
@@ -118,7 +120,7 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
         _pack_sparse(centres, factors, parts)
         squares = lengths.astype(dtype)
         return Packed(centres, unused, factors, squares, no_pairs, unused, parts, none)
-    shift, no_parts = (centres.sum(axis=0) / k).astype(dtype), np.empty((0, 4))
+    shift, no_parts = _middle(centres, lengths).astype(dtype), np.empty((0, 4))
     if not rounded:
         factors = np.subtract(centres, shift, out=np.empty(centres.shape, dtype))
         squares = np.vecdot(factors, factors)
@@ -127,6 +129,13 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
     squares, units = np.empty((2, k), dtype)
     _round_centres(centres, shift, whole, squares, units)
     return Packed(centres, shift, none, squares, whole.view(np.int32), units, no_parts, none)
+
+
+def _middle(centres: Array, lengths: Array) -> Array:
+    """Return the centres' mean, less any so far away that the rest would be lost beside it."""
+    usual = np.partition(lengths, (len(lengths) - 1) // 2)[(len(lengths) - 1) // 2]
+    near = lengths <= FAR_SQUARE * usual
+    return np.asarray((centres if near.all() else centres[near]).mean(axis=0))
 
 
 def _project(centres: Array, dtype: np.dtype[Any]) -> Packed | None:

@@ -9,7 +9,7 @@ from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.combining import on
 from mvca_dask._core.reduction import Context, Solver
 from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, unit_rows
-from mvca_dask._methods.nmf import at_hand, starts
+from mvca_dask._methods.nmf import at_hand, nnls, starts
 from mvca_dask._methods.nmf.divergence import Divergence
 from mvca_dask._methods.nmf.objective import GIVEN_W, Objective, penalty
 from mvca_dask._methods.nmf.squares import Squares
@@ -154,6 +154,32 @@ class Alternating(Method):
         return replace(
             totals, objective=totals.objective + rise + totals.weight * dearer, sums=sums
         )
+
+    def stand_ins(self, model: State, totals: Totals) -> Block | None:
+        H, sums = model["H"], totals.sums
+        if self.fixed or self.objective.penalised:
+            return None
+        if self.objective.divergence:
+            # Each component's share of the counts, spread over as many rows as there were.
+            weight = totals.weight / len(H)
+            return Block(sums["above"].T * H / weight, weights=np.full(len(H), weight))
+        # With R the root of WᵀW, the rows RH have the Gram matrix of WH.
+        values, vectors = np.linalg.eigh(nnls.unpack(sums["grams"].mean(axis=0)[None], len(H)))
+        root = np.maximum(vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T, 0)
+        sizes = root.sum(axis=1)
+        return Block(root / np.where(sizes > 0, sizes, 1)[:, None] @ H, weights=sizes**2)
+
+    def regrouped(self, totals: Totals, then: State, model: State) -> tuple[State, Totals]:
+        """Write each old component as a sum of the new, M·H. The old rows' scores become W·M."""
+        mixing = self.scorer(model["H"])(Block(then["H"])).astype(np.float64)
+        totals = self.restate(totals, then, {"H": mixing @ model["H"]})
+        sums = {"usage": totals.sums["usage"] @ mixing**2}
+        for name in totals.sums.keys() & {"above", "below", "targets"}:
+            sums[name] = totals.sums[name] @ mixing
+        if "grams" in totals.sums:
+            grams = (nnls.unpack(gram[None], len(mixing)) for gram in totals.sums["grams"])
+            sums["grams"] = np.vstack([nnls.pack(mixing.T @ gram @ mixing) for gram in grams])
+        return model, replace(totals, sums=totals.sums | sums)
 
     def next_components(self, H: Array, totals: Totals, *, exact: bool) -> Array:
         l1, l2 = self.objective.column_penalties(totals.weight, H.shape[1])
