@@ -130,7 +130,9 @@ METHODS = (
         _COMPONENTS,
         (
             _model("--kernel", metavar="NAME", help="Such as rbf, linear or precomputed."),
-            _model("--gamma", type=float, help="The kernel's inverse width."),
+            _model(
+                "--gamma", type=float, help="The kernel's inverse width; by default the data's."
+            ),
             _model("--n-landmarks", type=int, help="How many rows stand for the kernel's space."),
             SEED,
         ),

@@ -374,8 +374,8 @@ def restore(model: Estimator, result: Result) -> None:
     fitted |= {**result.values, "memory": result.memory}
     if "labels" in result.rows:
         fitted["labels"] = result.rows["labels"]
-    n_passes, notes = fitted.pop("n_passes"), fitted.pop("warnings")
     fitted = model._restore(fitted, result.recipe.features.n_kept)
+    n_passes, notes = fitted.pop("n_passes"), fitted.pop("warnings")
     model._become(result.recipe, fitted, n_passes, notes)
 
 

@@ -18,6 +18,7 @@ _FACTS = {
     "method": "method_",
     "fuzziness": "m_",
     "axes proved": "n_proved_",
+    "ranks certain": "ranks_certain_",
     "iterations": "n_iter_",
     "converged": "converged_",
     "passes over the rows": "n_passes_",
@@ -63,8 +64,9 @@ def as_text(value: Any) -> str:
 def facts(model: Any) -> dict[str, str]:
     found = {word: getattr(model, name) for word, name in _FACTS.items() if hasattr(model, name)}
     if found.get("solver") in ("tall", "wide"):
-        # These solve directly, so neither figure says anything.
-        found = {w: value for w, value in found.items() if w not in ("iterations", "axes proved")}
+        # These solve directly, so these say nothing.
+        for word in ("iterations", "converged", "axes proved", "ranks certain"):
+            found.pop(word, None)
     return {word: as_text(value) for word, value in found.items()}
 
 

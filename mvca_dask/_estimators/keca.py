@@ -16,7 +16,7 @@ from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, PerRow, weighted
 from mvca_dask._estimators.mvca import ZERO_MEAN
 from mvca_dask._estimators.spectral import left_over
-from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._matrix.matrix import Matrix, resolution, selection_of
 from mvca_dask._methods.spectral import keca, tall
 from mvca_dask._methods.spectral.problem import Problem
 from mvca_dask._solvers.sampling import draw
@@ -37,7 +37,8 @@ class KernelECA(Estimator):
         With "precomputed", `fit` takes the N×N kernel matrix, and `transform` the kernel between
         new rows and those N.
     gamma : float, optional
-        The "rbf" kernel is exp(−gamma·‖x − y‖²). By default 1/d.
+        The "rbf" kernel is exp(−gamma·‖x − y‖²). By default 1 over the median of the squared
+        distances between the landmarks, so the data's units do not matter.
     n_landmarks : int, default 1000
         The most rows to draw as landmarks. Memory grows with its square.
     random_state : int, Generator or RandomState, optional
@@ -57,6 +58,7 @@ class KernelECA(Estimator):
     coefficients_ : ndarray of shape (l, k)
         A row's scores are its kernel values with the landmarks, times these.
     gamma_ : float
+        The `gamma` that the "rbf" kernel uses.
     n_components_, n_passes_ : int
     """
 
@@ -96,8 +98,7 @@ class KernelECA(Estimator):
             raise InputError(f"A precomputed kernel must be square, not {n_rows}×{n_columns}.")
         if name != "rbf" and self.gamma is not None:
             raise InputError(f"gamma belongs to the 'rbf' kernel, not to {name!r}.")
-        gamma = 1 / n_columns if self.gamma is None else self.gamma
-        gamma = parameters.number("gamma", gamma, above=True)
+        gamma = None if self.gamma is None else parameters.number("gamma", self.gamma, above=True)
         size = min(parameters.count("n_landmarks", self.n_landmarks), n_rows)
         wanted = parameters.count_or_share(self.n_components, (n_rows, n_rows))
         rng = np.random.default_rng(parameters.seed_from(self.random_state))
@@ -147,7 +148,7 @@ def _solve(
     matrix: Matrix,
     context: Context,
     name: str,
-    gamma: float,
+    gamma: float | None,
     size: int,
     wanted: int | float,
     rng: np.random.Generator,
@@ -158,6 +159,9 @@ def _solve(
     counted = sample.block.counts > 0
     rows = sample.block.rows[counted]
     landmarks = sample.index[counted] if name == "precomputed" else rows.astype(np.float64)
+    if gamma is None:
+        weights = sample.block.counts[counted]
+        gamma = keca.median_gamma(landmarks, weights) if name == "rbf" else 1 / n_columns
     kernel = keca.Kernel(name, gamma, landmarks)
     whitener, negative_share = keca.whitening(kernel(rows))
     rank = whitener.shape[1]
@@ -166,9 +170,7 @@ def _solve(
             f"n_components={wanted} is too large: among {len(whitener)} landmarks, the "
             f"kernel of X (n_samples={n_rows}, n_features={n_columns}) has rank {rank}."
         )
-    problem = Problem(
-        wanted, rank, False, by_mean=True, resolution=float(np.finfo(matrix.dtype).eps)
-    )
+    problem = Problem(wanted, rank, False, by_mean=True, resolution=resolution(matrix))
     solution = yield from keca.solve(kernel, whitener, problem)
     if negative_share > 1e-4:
         notes.append(
@@ -177,7 +179,7 @@ def _solve(
                 "spectrum is negative, and that part was left out."
             )
         )
-    if not problem.has_mean(solution.columns):
+    if not problem.follows_mean(solution.columns):
         notes.append(FitWarning(ZERO_MEAN))
     fitted = {
         "entropy_values": solution.mean_values[solution.chosen],

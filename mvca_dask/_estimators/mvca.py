@@ -20,8 +20,8 @@ from mvca_dask._methods.spectral.moments import column_moments
 from mvca_dask._methods.spectral.problem import Problem, Solution
 
 ZERO_MEAN = (
-    "The mean of the rows is zero, so every mean vector value is zero and the axes are in the "
-    "order of their eigenvalues, as in PCA. This method is for data that has not been centred."
+    "The mean of the rows is zero but for rounding, so the axes are in the order of their "
+    "eigenvalues, as in PCA. This method is for data that has not been centred."
 )
 
 
@@ -53,7 +53,8 @@ class MVCA(SpectralEstimator):
     Attributes
     ----------
     components_ : ndarray of shape (k, d)
-        The axes, largest mean vector value first. Each has uᵢ·m ≥ 0.
+        The axes, largest mean vector value first. Each has uᵢ·m ≥ 0. Those of centred data are
+        ordered and signed as PCA's.
     mean_vector_values_, mean_vector_ratio_ : ndarray of shape (k,)
         Their (uᵢ·m)², and that as a share of ‖m‖².
     eigenvalues_, eigenvalue_ranks_ : ndarray of shape (k,)
@@ -66,6 +67,11 @@ class MVCA(SpectralEstimator):
         ‖Au − λu‖ as a share of the largest eigenvalue.
     n_proved_ : int
         How many of the leading axes are certain to be the right ones.
+    converged_ : bool
+        Whether all that were asked for are.
+    ranks_certain_ : bool
+        If not, the Krylov solver may have missed eigenvalues, and `eigenvalue_ranks_` holds lower
+        bounds.
     n_components_, n_iter_, n_passes_ : int
 
     Examples
@@ -86,7 +92,7 @@ class MVCA(SpectralEstimator):
         "mean": ("feature",),
         "spectrum": ("eigenpair", "quantity"),
     }
-    _VALUES = ("n_components", "solver", "n_iter", "n_proved")
+    _VALUES = ("n_components", "solver", "n_iter", "n_proved", "converged", "ranks_certain")
 
     def __init__(
         self,
@@ -109,9 +115,8 @@ class MVCA(SpectralEstimator):
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
         return self._fit(X, sample_weight=sample_weight)
 
-    def _problem(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Problem:
+    def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
         wanted = parameters.count_or_share(self.n_components, shape)
-        resolution = float(np.finfo(dtype).eps)
         return Problem(wanted, min(shape), centred=False, by_mean=True, resolution=resolution)
 
     def _fitted(
@@ -119,7 +124,7 @@ class MVCA(SpectralEstimator):
     ) -> tuple[dict[str, Any], list[Warning]]:
         notes: list[Warning] = []
         mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
-        if not problem.has_mean(solution.columns):
+        if not problem.follows_mean(solution.columns):
             notes.append(FitWarning(ZERO_MEAN))
         fitted = {
             "mean": mean,
@@ -129,6 +134,8 @@ class MVCA(SpectralEstimator):
             "eigenvalue_ranks": solution.chosen + 1,
             "spectrum": np.column_stack([solution.values, solution.mean_values]),
             "n_proved": solution.n_proved,
+            "ranks_certain": not solution.shortfall,
+            "converged": solution.shortfall in ("", "ties"),
         }
         return fitted, notes
 
@@ -158,6 +165,10 @@ class MVCA(SpectralEstimator):
     def _transform(self, matrix: Matrix) -> PerRow:
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
         return self._per_row(Dataset(selection_of(matrix)), project, self._width)
+
+    def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
+        fitted = super()._restore(fitted, n_columns)
+        return {"ranks_certain": fitted["converged"]} | fitted
 
     def _left_over(self) -> Array:
         values = self.mean_vector_values_

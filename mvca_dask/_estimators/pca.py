@@ -11,20 +11,21 @@ from sklearn.utils.validation import check_is_fitted
 from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.reduction import Needs, Reduction, Solver
+from mvca_dask._core.rounding import rounding_of
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._engine.sharing import Job
 from mvca_dask._estimators import gappy, parameters
-from mvca_dask._estimators.base import Fitted, PathLike, PerRow, weighted
+from mvca_dask._estimators.base import Fitted, NotConverged, PathLike, PerRow, weighted
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
-from mvca_dask._matrix.matrix import Matrix, selection_of, unshifted
+from mvca_dask._matrix.matrix import Matrix, resolution, selection_of, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral.centring import Origin
 from mvca_dask._methods.spectral.gappy import Gappy
 from mvca_dask._methods.spectral.problem import Problem, Solution
-from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation
+from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation, variance_shares
 from mvca_dask._solvers.sampling import no_weight
 
 GAPS = {MAIN: Rule(missing=True)}
@@ -39,10 +40,11 @@ class PCA(SpectralEstimator):
         How many axes to keep, or, between 0 and 1, the share of the variance that they must
         hold. By default all.
     center : bool, default True
-        Use the covariance, with the divisor N − 1. Otherwise use XᵀX/N.
+        Use the covariance, with the divisor N − 1. Otherwise use XᵀX/N. With weights, N is their
+        sum, or the effective number of rows (Σw)²/Σw² if that is more.
     scale : bool, default False
         First divide each column by its standard deviation, as ``StandardScaler`` does, or by its
-        root mean square if not centred. A constant column is left as it is.
+        root mean square if not centred. A column that is constant but for rounding stays constant.
     whiten : bool, default False
         Give the scores unit variance.
     missing : {"raise", "ignore"}, default "raise"
@@ -62,7 +64,13 @@ class PCA(SpectralEstimator):
         The axes times their scores' standard deviations.
     rotation_matrix_ : ndarray of shape (k, k)
         With `rotation`: the loadings are its transpose times those before the rotation.
-    explained_variance_, explained_variance_ratio_, singular_values_ : ndarray of shape (k,)
+    explained_variance_, singular_values_ : ndarray of shape (k,)
+        The variance and the length of each column of scores, before any whitening.
+    explained_variance_ratio_ : ndarray of shape (k,)
+        Each axis's share of the total variance. Promax's scores are correlated, so each gets the
+        share of the nearest uncorrelated ones, and their sum is as without a rotation.
+    score_scale_ : ndarray of shape (k,)
+        What `whiten` divides the scores by: their standard deviations, or 1 if that is rounding.
     mean_, scale_ : ndarray of shape (d,)
         What is subtracted from the columns, and what they are then divided by. Without `center`
         and `scale` these are zeros and ones.
@@ -72,7 +80,10 @@ class PCA(SpectralEstimator):
         Their mean.
     solver_ : str
     residuals_ : ndarray of shape (k,)
-        ‖Au − λu‖ as a share of the largest eigenvalue.
+        ‖Au − λu‖ as a share of the largest eigenvalue. A rotated axis has the sum of those of
+        the eigenvectors in it, each times its coefficient.
+    converged_ : bool
+        Whether the solver, and any rotation, reached its tolerance.
     n_components_, n_samples_, n_iter_, n_passes_ : int
 
     Examples
@@ -88,6 +99,7 @@ class PCA(SpectralEstimator):
         "explained_variance": ("component",),
         "explained_variance_ratio": ("component",),
         "singular_values": ("component",),
+        "score_scale": ("component",),
         "residuals": ("component",),
         "mean": ("feature",),
         "scale": ("feature",),
@@ -97,6 +109,7 @@ class PCA(SpectralEstimator):
         "n_components",
         "solver",
         "n_iter",
+        "converged",
         "n_samples",
         "truncation_error",
         "noise_variance",
@@ -154,7 +167,7 @@ class PCA(SpectralEstimator):
     def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
         if not self._has_gaps:
             return super()._job(matrix, sample_weight=sample_weight)
-        problem = self._problem(matrix.shape, matrix.dtype)
+        problem = self._problem(matrix.shape, resolution(matrix))
         dataset = weighted(matrix, sample_weight, rules=GAPS)
         needs, solving = gappy.plan(self, dataset, problem)
 
@@ -167,7 +180,7 @@ class PCA(SpectralEstimator):
 
         return Job("PCA", dataset, needs, solver())
 
-    def _problem(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Problem:
+    def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
         most = min(shape)
         wanted: int | float = most
         if self.n_components is not None:
@@ -176,40 +189,51 @@ class PCA(SpectralEstimator):
         if self.rotation is not None:
             parameters.choice("rotation", self.rotation, ROTATIONS)
         centred = parameters.flag("center", self.center)
-        return Problem(wanted, most, centred, parameters.flag("scale", self.scale))
+        scaled = parameters.flag("scale", self.scale)
+        return Problem(wanted, most, centred, scaled, resolution=resolution)
 
     def _fitted(
         self, shape: tuple[int, int], problem: Problem, solution: Solution
     ) -> tuple[dict[str, Any], list[Warning]]:
         columns, k, most = solution.columns, len(solution.chosen), problem.most
-        # Weights that sum to one are shares, not repeats, and leave no N − 1 to divide by.
-        correction = columns.weight / (columns.weight - 1) if columns.weight > 1 + 1e-6 else 1.0
-        factor = correction if problem.centred else 1.0
+        n = columns.n_effective
+        factor = n / (n - 1) if problem.centred and n > 1 + 1e-12 else 1.0
         kept, total = solution.values[:k], problem.trace(columns)
         left_out = solution.values[k:].sum() if len(solution.values) == most else total - kept.sum()
         truncation_error = factor * max(float(left_out), 0.0)
+        varies = kept > _rounding_variances(problem, solution)
         fitted = {
-            "explained_variance": factor * kept,
-            "explained_variance_ratio": kept / (total or 1),
-            "singular_values": np.sqrt(columns.weight * kept),
             "mean": columns.mean if problem.centred else np.zeros(len(columns.mean)),
             "scale": problem.spreads(columns),
             "truncation_error": truncation_error,
             "noise_variance": truncation_error / max(most - k, 1),
             "n_samples": shape[0],
         }
+        variances, shares = kept, kept
+        notes: list[Warning] = []
         if self.rotation is not None:
-            loadings = solution.axes.T * np.sqrt(kept)
-            turn = rotation(loadings, self.rotation)
-            turned = (loadings @ turn).T
-            variances = np.vecdot(turned, turned)
+            # An axis with no variance has no loadings to turn.
+            turn, converged = np.eye(k), True
+            if varies.any():
+                loadings = solution.axes[varies].T * np.sqrt(kept[varies])
+                turn[np.ix_(varies, varies)], converged = rotation(loadings, self.rotation)
+            mixing = turn.T * np.where(varies, np.sqrt(kept), 1)
+            variances, shares = kept @ np.square(turn), variance_shares(kept, turn)
             fitted |= {
-                "components": unit_rows(turned),
-                "explained_variance": factor * variances,
-                "explained_variance_ratio": variances / (total or 1),
+                "components": unit_rows(mixing) @ solution.axes,
+                "residuals": np.abs(unit_rows(mixing)) @ solution.residuals,
                 "rotation_matrix": turn,
             }
-        return fitted, []
+            if not converged:
+                fitted["converged"] = False
+                notes.append(NotConverged("The rotation had not converged. Try fewer components."))
+        fitted |= {
+            "explained_variance": factor * variances,
+            "explained_variance_ratio": shares / (total or 1),
+            "singular_values": np.sqrt(columns.weight * variances),
+            "score_scale": np.sqrt(np.where(varies, factor * variances, 1)),
+        }
+        return fitted, notes
 
     def transform(self, X: Any) -> PerRow:
         """Return the scores, (n, k)."""
@@ -283,14 +307,24 @@ class PCA(SpectralEstimator):
         """Return the axes and their variances, as they were before any rotation."""
         if self.rotation is None:
             return self.components_, self.explained_variance_
-        loadings = np.linalg.pinv(self.rotation_matrix_).T @ self.loadings_
-        return unit_rows(loadings), np.vecdot(loadings, loadings)
+        back = np.linalg.pinv(self.rotation_matrix_).T
+        loadings = back @ self.loadings_
+        axes = unit_rows(back @ (self.components_ * self.score_scale_[:, None]))
+        return axes, np.vecdot(loadings, loadings)
 
     def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
         arrays = super()._saved_arrays()
         if self.rotation is not None:
             arrays["rotation_matrix"] = ("principal", "component"), self.rotation_matrix_
         return arrays
+
+    def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
+        if "score_scale" not in fitted:
+            # As release 0.1.0 whitened.
+            variances = fitted["explained_variance"]
+            varies = variances > 1e-14 * variances[0] * self.center
+            fitted["score_scale"] = np.sqrt(np.where(varies, variances, 1))
+        return super()._restore(fitted, n_columns)
 
     def _left_over(self) -> Array:
         return left_over(self.explained_variance_, self.truncation_error_)
@@ -310,11 +344,7 @@ class PCA(SpectralEstimator):
         return np.maximum(variances, np.finfo(float).eps ** 2 * (self.explained_variance_[0] or 1))
 
     def _score_spreads(self) -> Array:
-        if not self.whiten:
-            return np.ones(self._width)
-        # Along an axis with no variance the scores are rounding, which is not to be blown up.
-        variances = self.explained_variance_
-        return np.sqrt(np.where(variances > 1e-14 * variances[0] * self.center, variances, 1))
+        return self.score_scale_ if self.whiten else np.ones(self._width)
 
     def _log_density(self) -> Callable[[Block], Array]:
         axes, variances = self._principal()
@@ -323,3 +353,18 @@ class PCA(SpectralEstimator):
 
     def _scoring_needs(self) -> Needs:
         return Needs(task=SCRATCH_BYTES + 3 * self.components_.nbytes, row=16 * self._width + 32)
+
+
+def _rounding_variances(problem: Problem, solution: Solution) -> Array:
+    """Return the variance that rounding alone could give each axis."""
+    columns, spreads = solution.columns, problem.spreads(solution.columns)
+    variances = columns.variance / spreads**2
+    of_values = solution.axes**2 @ rounding_of(columns.mean / spreads, problem.resolution) ** 2
+    of_values += solution.axes**2 @ variances * problem.resolution**2
+    # The d×d matrix keeps each column to its own precision. The other solvers mix the columns, so
+    # the largest variance sets their error.
+    if solution.solver == "tall":
+        of_solver = 1e-13 * solution.axes**2 @ variances + 1e-26 * solution.values[0]
+    else:
+        of_solver = 1e-14 * min(solution.values[0], variances.sum()) + 1e-26 * solution.values[0]
+    return np.asarray(of_values + of_solver)

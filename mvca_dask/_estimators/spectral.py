@@ -19,7 +19,7 @@ from mvca_dask._engine.sharing import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, conclude, numeric, weighted
 from mvca_dask._estimators.saving import checkpoint_of
-from mvca_dask._matrix.matrix import Matrix, unshifted
+from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral import tall
 from mvca_dask._methods.spectral.choice import (
@@ -54,13 +54,13 @@ class SpectralEstimator(Estimator):
         memory = {} if is_new else self._remembered()
         matrix = as_matrix(numeric(X)) if is_new else self._matrix_like_fit(X)
         shape = matrix.shape[0] + int(memory.get("n_rows", 0)), matrix.shape[1]
-        problem = self._problem(shape, matrix.dtype)
+        problem = self._problem(shape, resolution(matrix))
         dataset, offset = self._dataset(matrix, problem, sample_weight)
 
         def complete(moments: Moments) -> Moments:
             moments = replace(moments, mean=moments.mean + offset)
             if memory:
-                moments += Moments(float(memory["weight"]), memory["mean"], memory["scatter"])
+                moments += tall.remembered(memory)
             return moments
 
         def solver() -> Solver[Fitted]:
@@ -77,8 +77,13 @@ class SpectralEstimator(Estimator):
             return self
         return self._updated(fitted)
 
-    def _problem(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Problem:
+    def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
         raise NotImplementedError
+
+    def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
+        # Release 0.1.0 recorded a shortfall only in its warnings.
+        fell_short = any("Krylov" in note or "converged" in note for note in fitted["warnings"])
+        return {"converged": not fell_short} | fitted
 
     def _dataset(
         self, matrix: Matrix, problem: Problem, sample_weight: Any
@@ -95,7 +100,7 @@ class SpectralEstimator(Estimator):
         raise NotImplementedError
 
     def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
-        problem = self._problem(matrix.shape, matrix.dtype)
+        problem = self._problem(matrix.shape, resolution(matrix))
         dataset, offset = self._dataset(matrix, problem, sample_weight)
         solver, remembers = self._solver(dataset, problem)
         # A checkpoint records the defaults as release 0.1.0 had them.
@@ -137,6 +142,7 @@ class SpectralEstimator(Estimator):
             "solver": solution.solver,
             "residuals": solution.residuals,
             "n_iter": solution.n_steps,
+            "converged": not solution.shortfall,
             "memory": solution.memory and {**solution.memory, "n_rows": np.array(shape[0])},
         }
         return Fitted(common | fitted, n_passes, notes)
@@ -175,9 +181,12 @@ def _shortfall(solution: Solution, shape: tuple[int, int]) -> str:
             "The axes are proved, but eigenvalue_ranks_ may be too low: an eigenvalue is repeated "
             f"more often than the Krylov solver could count. For true ranks use {remedy}"
         )
+    k = len(solution.chosen)
+    lack = f"Only {solution.n_proved} of the {k} axes are proved to be the right ones"
+    if solution.n_proved == k:
+        lack = f"The {k} axes found hold less than the share asked for"
     return (
-        f"Only {solution.n_proved} of the {len(solution.chosen)} axes are proved to be the right "
-        f"ones: after {solution.n_steps} steps the Krylov solver {REMEDIES[solution.shortfall]}, "
+        f"{lack}: after {solution.n_steps} steps the Krylov solver {REMEDIES[solution.shortfall]}, "
         f"or use {remedy}"
     )
 

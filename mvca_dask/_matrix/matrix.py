@@ -11,6 +11,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.rounding import resolution_of, standard_divisors
 from mvca_dask._core.source import Selection, Source
 from mvca_dask._engine.checks import Rule
 from mvca_dask._engine.dataset import MAIN, Dataset
@@ -158,12 +159,13 @@ class Matrix:
     def standardize(self, max_value: float | None = None) -> "Matrix":
         """Give each column mean 0 and variance 1, and clip to ±`max_value`, as scanpy's ``scale``.
 
+        A column that is constant but for rounding stays constant.
         Sparse rows stay sparse for PCA. For other methods each block is made dense as it is read.
         """
         if max_value is not None and not (isinstance(max_value, Real) and 0 < max_value < np.inf):
             raise InputError(f"max_value must be a positive number, not {max_value!r}.")
         stats = self._columns()
-        deviation = np.sqrt(np.where(stats.min < stats.max, stats.var, 1))
+        deviation = standard_divisors(stats.mean, stats.var, resolution(self))
         return self._then(Standardizing(stats.mean, deviation, max_value and float(max_value)))
 
     def column_stats(self) -> "pd.DataFrame":
@@ -300,6 +302,11 @@ class Matrix:
 
 
 # Matrix is public, so what only the package needs of one is reached through these.
+
+
+def resolution(matrix: Matrix) -> float:
+    """Return the relative rounding of its values."""
+    return resolution_of(matrix.dtype, matrix._selection.source.dtype)
 
 
 def selection_of(matrix: Matrix) -> Selection:

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.metrics.pairwise import pairwise_kernels
+from scipy.spatial.distance import pdist
+from sklearn.metrics.pairwise import cosine_similarity, rbf_kernel
 
 import mvca_dask as md
 from tests.estimators.simulated import blobs, graded, store
@@ -19,7 +20,8 @@ def exact(kernel, k):
 @pytest.mark.parametrize("kernel", ["rbf", "cosine", "precomputed"])
 def test_with_every_row_a_landmark_it_is_exact(kernel):
     X = blobs(120, 8, 4)[0]
-    among = pairwise_kernels(X / 3, metric="cosine" if kernel == "cosine" else "rbf")
+    gamma = 1 / np.quantile(pdist(X / 3, "sqeuclidean"), 0.5, method="lower")
+    among = cosine_similarity(X) if kernel == "cosine" else rbf_kernel(X / 3, gamma=gamma)
     data = among if kernel == "precomputed" else X / 3
     model = md.KernelECA(3, kernel=kernel).fit(data)
     scores, entropies, ranks = exact(among, 3)
@@ -39,6 +41,6 @@ def test_a_few_landmarks_come_close_out_of_core(tmp_path, scheduler):
     X = blobs(800, 3, 3)[0]
     model = md.KernelECA(3, gamma=0.05, n_landmarks=150, random_state=0)
     model.fit(store(tmp_path, X, (90, 3)))
-    entropies = exact(pairwise_kernels(X, metric="rbf", gamma=0.05), 3)[1]
+    entropies = exact(rbf_kernel(X, gamma=0.05), 3)[1]
     assert_allclose(model.entropy_values_, entropies, rtol=1e-4)
     assert model.n_passes_ == 2

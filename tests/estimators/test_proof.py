@@ -86,6 +86,7 @@ def test_what_is_proved_is_returned_though_ties_are_still_being_counted(max_iter
     n = model.n_proved_
     assert_allclose(model.mean_vector_values_[:n], truth[:n], rtol=1e-6)
     assert n == 2 or max_iter < 48
+    assert (model.converged_, model.ranks_certain_) == (n == 2, False)
     assert ("ranks_ may be too low" if n == 2 else f"Only {n} of") in str(caught[0].message)
 
 

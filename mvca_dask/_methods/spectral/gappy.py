@@ -88,7 +88,7 @@ class Gappy(Method):
         values, axes = np.maximum(values[::-1], 0), (basis @ turn[:, ::-1]).T
         mean = self.origin + self.spreads * (model["shift"] + centre @ model["axes"])
         variance = values @ axes**2 + totals.objective / totals.weight / len(mean)
-        columns = Columns(totals.weight, mean, variance)
+        columns = Columns(totals.weight, mean, variance, totals.weight)
         none = np.zeros(k)
         return Solution(
             "em", columns, values, none, np.arange(k), signed(axes, None), none + np.nan, k
@@ -112,7 +112,7 @@ def known_columns() -> Solver[Columns]:
             f"Column {weights.argmin()} has no value in any row that counts. Leave it out with a "
             "mask."
         )
-    return Columns(float(weights.max()), mean, scatter / weights)
+    return Columns(float(weights.max()), mean, scatter / weights, float(weights.max()))
 
 
 def _scores(model: State, values: Array, known: Array) -> tuple[Array, Array]:

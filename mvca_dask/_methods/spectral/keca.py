@@ -33,27 +33,44 @@ class Kernel:
         if self.name == "precomputed":
             return dense(rows[:, self.landmarks])
         rows, landmarks = rows.astype(np.float64), self.landmarks
+        if self.name == "rbf":
+            return np.asarray(np.exp(-self.gamma * _squared_distances(rows, landmarks)))
         if self.name == "cosine":
             rows, landmarks = unit_rows(rows), unit_rows(landmarks)
-        if self.name == "rbf" and not (sp.issparse(rows) or sp.issparse(landmarks)):
-            centre = landmarks.mean(axis=0)
-            rows, landmarks = rows - centre, landmarks - centre
-        elif self.name == "rbf":
-            # Distances are the same from any origin, and cancel least from this one.
-            rows, landmarks = sp.csr_array(rows), sp.csr_array(landmarks)
-            centre = landmarks.mean(axis=0)
-            origin = Origin.at(centre, landmarks.power(2).mean(axis=0) - centre**2)
-            rows, landmarks = origin.shifted_whole(rows), origin.shifted_whole(landmarks)
-        products = dense(rows @ landmarks.T)
-        if self.name != "rbf":
-            return products
-        distances = squared_lengths(rows)[:, None] - 2 * products + squared_lengths(landmarks)
-        return np.asarray(np.exp(-self.gamma * np.maximum(distances, 0)))
+        return dense(rows @ landmarks.T)
 
     def scores(self, coefficients: Array, block: Block) -> Array:
         """Return the kernel's values times (l, k) coefficients."""
         places = tiles(len(block), TILE_ROWS)
         return np.concatenate([self(block.rows[at]) @ coefficients for at in places])
+
+
+def median_gamma(landmarks: Rows, weights: Array) -> float:
+    """Return 1 over the weighted median of the squared distances between rows that differ."""
+    distances = _squared_distances(landmarks, landmarks)
+    # Equal rows come out apart by the rounding of their squared distances from the mean.
+    apart = np.triu(distances > 1e-13 * distances.mean(axis=1), 1)
+    if not apart.any():
+        return 1.0
+    distances, shares = distances[apart], weights / weights.max()
+    order = distances.argsort()
+    below = np.cumsum(np.outer(shares, shares)[apart][order])
+    return float(1 / distances[order[below.searchsorted((0.5 - 1e-9) * below[-1])]])
+
+
+def _squared_distances(rows: Rows, landmarks: Rows) -> Array:
+    # Distances are the same from any origin, and cancel least from the landmarks' mean.
+    if sp.issparse(rows) or sp.issparse(landmarks):
+        rows, landmarks = sp.csr_array(rows), sp.csr_array(landmarks)
+        centre = landmarks.mean(axis=0)
+        origin = Origin.at(centre, landmarks.power(2).mean(axis=0) - centre**2)
+        rows, landmarks = origin.shifted_whole(rows), origin.shifted_whole(landmarks)
+    else:
+        centre = landmarks.mean(axis=0)
+        rows, landmarks = rows - centre, landmarks - centre
+    products = dense(rows @ landmarks.T)
+    distances = squared_lengths(rows)[:, None] - 2 * products + squared_lengths(landmarks)
+    return np.asarray(np.maximum(distances, 0))
 
 
 def whitening(among_landmarks: Array) -> tuple[Array, float]:

@@ -94,7 +94,7 @@ class _Search:
         self.problem, self.limits, self.columns = problem, limits, columns
         kind = OverRows if limits.over_rows else OverColumns
         self.operator: Operator = kind(problem, columns, n_rows, limits.sparse)
-        self.by_mean = problem.by_mean and problem.has_mean(columns)
+        self.by_mean = problem.follows_mean(columns)
         spreads = problem.spreads(columns)
         self.variance = float(np.sum(columns.variance / spreads**2))
         sizes = np.append(spreads, np.sqrt([self.variance, problem.trace(columns)]))
@@ -260,7 +260,7 @@ class _Search:
             pairs.values,
             np.square(pairs.along_mean),
             chosen,
-            signed(axes, pairs.along_mean[chosen] if problem.by_mean else None),
+            signed(axes, pairs.along_mean[chosen] if self.by_mean else None),
             np.maximum(ritz.residuals[chosen] / (pairs.values[0] or 1), least),
             ritz.n_proved,
             shortfall,
@@ -269,6 +269,7 @@ class _Search:
     def state(self, step: int, seed: int) -> State:
         columns = self.columns
         scalars = {"weight": columns.weight, "step": step, "seed": seed, "n_starts": self.n_starts}
+        scalars["squared_weight"] = columns.squared_weight
         arrays = {"mean": columns.mean, "variance": columns.variance, "lead": self.lead}
         arrays |= {"rows": self.basis.rows, "relation": self.basis.relation}
         return arrays | {name: np.array(value) for name, value in scalars.items()}
@@ -305,7 +306,8 @@ class _Search:
 def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solver[Solution]:
     n_rows, step, sample = context.shape[0], 0, None
     if (state := (yield from resume(context))) is not None:
-        columns = Columns(float(state["weight"]), state["mean"], state["variance"])
+        squared_weight = float(state.get("squared_weight", state["weight"]))
+        columns = Columns(float(state["weight"]), state["mean"], state["variance"], squared_weight)
         step, seed = int(state["step"]), int(state["seed"])
     else:
         first: list[Solver[Any]] = [once(Reduction(column_moments, phase="column means"))]

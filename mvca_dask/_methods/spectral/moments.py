@@ -19,6 +19,8 @@ class Moments:
     mean: Array
     #: Σw(x − m)(x − m)ᵀ, (d, d), or only its diagonal, (d,).
     scatter: Array
+    #: Σw²
+    squared_weight: float
 
     def __add__(self, other: "Moments") -> "Moments":
         if not (self.weight and other.weight):
@@ -29,19 +31,22 @@ class Moments:
         scatter = gap * pull if self.scatter.ndim == 1 else np.outer(gap, pull)
         scatter += self.scatter
         scatter += other.scatter
-        return Moments(weight, self.mean + gap * (other.weight / weight), scatter)
+        mean = self.mean + gap * (other.weight / weight)
+        return Moments(weight, mean, scatter, self.squared_weight + other.squared_weight)
 
     def columns(self) -> Columns:
         if not self.weight:
             raise no_weight()
         squares = self.scatter if self.scatter.ndim == 1 else self.scatter.diagonal()
-        return Columns(self.weight, self.mean, np.maximum(squares, 0) / self.weight)
+        variance = np.maximum(squares, 0) / self.weight
+        return Columns(self.weight, self.mean, variance, self.squared_weight)
 
 
 def column_moments(block: Block) -> Moments:
     """Return the moments with the scatter's diagonal alone."""
     rows, counts = block.rows, block.counts
     weight, n_columns = float(counts.sum()), rows.shape[1]
+    squared_weight = float(counts @ counts)
     if sp.issparse(rows):
         # Imported here so that dense fits never wait for numba.
         from mvca_dask._methods.spectral.sparse import column_sums
@@ -50,19 +55,20 @@ def column_moments(block: Block) -> Moments:
         mean = sums / (weight or 1)
         scatter = scatter - sums * mean
         if not (weight * mean**2 > MILD_MEAN * scatter).any():
-            return Moments(weight, mean, scatter)
+            return Moments(weight, mean, scatter, squared_weight)
         # That subtraction cancelled, so measure from the mean. The gaps' own mean is what the
         # plain sum lost.
         absent = np.where(weight - stored < 1e-12 * weight, 0, weight - stored)
         _, gaps, squares = column_sums(rows, counts, mean)
         lost = (gaps - absent * mean) / weight
-        return Moments(weight, mean + lost, squares + absent * mean**2 - weight * lost**2)
+        scatter = squares + absent * mean**2 - weight * lost**2
+        return Moments(weight, mean + lost, scatter, squared_weight)
     shares = counts / (weight or 1)
     shift = rows[counts.argmax()].astype(np.float64)
     places = list(tiles(len(rows), tile_rows(8 * n_columns, 1)))
     mean = shift + sum(shares[place] @ (rows[place] - shift) for place in places)
     squares = (counts[place] @ np.square(rows[place] - mean) for place in places)
-    return Moments(weight, mean, sum(squares, np.zeros(n_columns)))
+    return Moments(weight, mean, sum(squares, np.zeros(n_columns)), squared_weight)
 
 
 class FullMoments:
@@ -73,6 +79,7 @@ class FullMoments:
 
     def __init__(self, n_columns: int, dtype: type = np.float64) -> None:
         self._dtype, self._weight, self._mean = dtype, 0.0, np.zeros(n_columns)
+        self._squared_weight = 0.0
         #: Only the lower triangle is kept up.
         self._scatter = np.zeros((n_columns, n_columns))
         self._buffer = np.empty((0, n_columns))
@@ -86,10 +93,11 @@ class FullMoments:
         self._add_outer(-weight, offset)
         self._add_outer(self._weight * weight / (self._weight + weight), mean - self._mean)
         self._weight += weight
+        self._squared_weight += float(block.counts @ block.counts)
         self._mean += (mean - self._mean) * (weight / self._weight)
 
     def summary(self) -> Moments:
-        return Moments(self._weight, self._mean, mirrored(self._scatter))
+        return Moments(self._weight, self._mean, mirrored(self._scatter), self._squared_weight)
 
     def _add_outer(self, factor: float, vector: Array) -> None:
         scipy.linalg.blas.dsyr(factor, vector, a=self._scatter.T, overwrite_a=True)

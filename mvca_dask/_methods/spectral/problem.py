@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mvca_dask._core.block import Array, State
+from mvca_dask._core.rounding import standard_divisors
+
+# By chance alone, the mean of N rows is about a standard error, σ/√N, from zero. One within this
+# share of that was made so, by centring.
+CENTRED = 0.01
 
 
 @dataclass(frozen=True)
@@ -14,14 +19,16 @@ class Columns:
     weight: float
     mean: Array
     variance: Array
+    #: The sum of the squares of the rows' weights.
+    squared_weight: float
 
-    def spreads(self, centred: bool) -> Array:
-        """Return the divisors that give columns unit variance, or unit mean square."""
-        if not centred:
-            spreads = np.sqrt(self.variance + self.mean**2)
-            return np.where(spreads > 0, spreads, 1.0)
-        constant = self.variance <= (1e-14 * self.mean) ** 2
-        return np.where(constant, 1.0, np.sqrt(self.variance))
+    @property
+    def n_effective(self) -> float:
+        """How many rows these count as: the total weight, or Kish's (Σw)²/Σw² if that is more.
+
+        Whole weights are thus repeats, and small ones are shares, whose scale does not matter.
+        """
+        return self.weight * max(1.0, self.weight / (self.squared_weight or self.weight))
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,13 @@ class Problem:
         return min(self.count * (4 if self.by_mean else 1), self.most)
 
     def spreads(self, columns: Columns) -> Array:
-        return columns.spreads(self.centred) if self.scaled else np.ones(len(columns.mean))
+        """Return the divisors of the columns: if scaled, to unit variance or unit mean square."""
+        if not self.scaled:
+            return np.ones(len(columns.mean))
+        if self.centred:
+            return standard_divisors(columns.mean, columns.variance, self.resolution)
+        sizes = np.sqrt(columns.variance + columns.mean**2)
+        return np.where(sizes > 0, sizes, 1.0)
 
     def origin_to_mean(self, columns: Columns) -> Array:
         """Return the mean row as the problem sees it: zero once centred."""
@@ -74,16 +87,22 @@ class Problem:
         mean = self.origin_to_mean(columns)
         return float(np.sum(columns.variance / self.spreads(columns) ** 2) + mean @ mean)
 
-    def has_mean(self, columns: Columns) -> bool:
-        """Whether the mean is more than what rounding leaves of centred data."""
-        noise = max(16 * self.resolution, 1e-12) ** 2 * columns.variance.sum()
-        return bool(columns.mean @ columns.mean > noise)
+    def follows_mean(self, columns: Columns) -> bool:
+        """Whether the mean chooses the axes. What rounding leaves of centred data's does not."""
+        squares, total = columns.mean**2, columns.variance.sum()
+        noise = max(16 * self.resolution, 1e-12) ** 2 * total
+        if not self.by_mean or squares.sum() <= noise:
+            return False
+        # Values that were written to a few decimals are rounded far more than their type shows.
+        is_small = squares.sum() <= max(CENTRED**2 / columns.n_effective, 1e-12) * total
+        # Columns of a large scale must not hide another's mean.
+        return bool(not is_small or (squares > 0.01 * columns.variance + noise).any())
 
     def choose(self, pairs: Eigenpairs, columns: Columns) -> tuple[Array, bool]:
         """Return the places of the axes to keep, and whether the pairs were enough to fill it."""
         merits, total = pairs.values[: self.most], self.trace(columns)
         order = np.arange(len(merits))
-        if self.by_mean and self.has_mean(columns):
+        if self.follows_mean(columns):
             merits, total = pairs.along_mean[: self.most] ** 2, float(columns.mean @ columns.mean)
             # Values that are equal but for rounding keep the order of their eigenvalues.
             order = np.argsort(-_rounded(merits), kind="stable")

@@ -6,22 +6,22 @@ from mvca_dask._core.block import Array
 
 ROTATIONS = ("varimax", "promax")
 PROMAX_POWER = 4
-MOST_STEPS = 5000
+MOST_SWEEPS = 2000
+# Varimax has local optima. It gets as many starts as keep a sweep of them all, which takes d·k²
+# operations a start, to about a hundredth of a second.
+MOST_STARTS = 16
+SWEEP_OPERATIONS = 10**6
 
 
-def rotation(loadings: Array, kind: str) -> Array:
-    """Return the (k, k) matrix that turns (d, k) loadings, with the longest result first."""
+def rotation(loadings: Array, kind: str) -> tuple[Array, bool]:
+    """Return the (k, k) matrix that turns (d, k) loadings, and whether it has converged.
+
+    The longest of the turned loadings comes first.
+    """
     lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
     # A column that no axis touches has no direction, but rounding's.
     units = loadings / np.where(lengths > 1e-12 * lengths.max(), lengths, np.inf)
-    turn = np.eye(loadings.shape[1])
-    for _ in range(MOST_STEPS):
-        turned = units @ turn
-        squares = turned**2
-        left, _, right = np.linalg.svd(units.T @ (turned * (squares - squares.mean(axis=0))))
-        before, turn = turn, left @ right
-        if np.abs(turn - before).max() < 1e-10:
-            break
+    turn, converged = _varimax(units)
     if kind == "promax":
         turned = units @ turn
         target = turned * np.abs(turned) ** (PROMAX_POWER - 1)
@@ -31,4 +31,57 @@ def rotation(loadings: Array, kind: str) -> Array:
     turned = loadings @ turn
     largest = turned[np.abs(turned).argmax(axis=0), np.arange(len(turn))]
     order = np.argsort(-np.linalg.norm(turned, axis=0), kind="stable")
-    return np.asarray((turn * np.where(largest < 0, -1, 1))[:, order])
+    return np.asarray((turn * np.where(largest < 0, -1, 1))[:, order]), converged
+
+
+def variance_shares(variances: Array, turn: Array) -> Array:
+    """Divide the principal axes' variances among the turned factors.
+
+    Correlated factors overlap, so their own variances need not add up to the total. Each gets that
+    of its counterpart in the nearest orthogonal rotation.
+    """
+    left, _, right = np.linalg.svd(turn)
+    return np.asarray(variances @ np.square(left @ right))
+
+
+def _varimax(units: Array) -> tuple[Array, bool]:
+    n_columns, k = units.shape
+    n_starts = min(SWEEP_OPERATIONS // (n_columns * k * k), MOST_STARTS)
+    turns = np.eye(k)[None]
+    if k > 2 and n_starts > 1:
+        others = np.linalg.qr(np.random.default_rng(0).standard_normal((n_starts - 1, k, k)))[0]
+        turns, _ = _climb(units, np.concatenate([turns, others]), 1e-4)
+        criteria = np.square(turns @ units.T).var(axis=2).sum(axis=1)
+        turns = turns[[criteria.argmax()]]
+    turns, converged = _climb(units, turns, 1e-10)
+    return turns[0].T, converged
+
+
+def _climb(units: Array, turns: Array, tol: float) -> tuple[Array, bool]:
+    """Kaiser's method, from (s, k, k) starts with a factor in each row.
+
+    It turns each pair of factors by the angle that is best for that pair, so the criterion never
+    falls. It stops once no angle exceeds `tol`.
+    """
+    n_columns, k = units.shape
+    # The turn is carried along as k more columns.
+    factors = np.concatenate([turns @ units.T, turns], axis=2)
+    for _ in range(MOST_SWEEPS):
+        largest = 0.0
+        for total in range(k):
+            # The pairs whose indices have one sum, modulo k, share no factor.
+            first = np.flatnonzero(np.arange(k) < (total - np.arange(k)) % k)
+            second = (total - first) % k
+            pairs = factors[:, first] + 1j * factors[:, second]
+            squares = np.square(pairs[..., :n_columns])
+            # Turning by φ makes the criterion a constant plus the real part of swing·e^(−4iφ).
+            swing = np.square(squares).mean(axis=2) - np.square(squares.mean(axis=2))
+            # A slope that is only rounding would turn a pair with a flat criterion for ever.
+            is_best = (np.abs(swing.imag) < 1e-15) & (swing.real > -1e-15)
+            angles = np.where(is_best, 0, np.angle(swing) / 4)
+            pairs *= np.exp(-1j * angles)[..., None]
+            factors[:, first], factors[:, second] = pairs.real, pairs.imag
+            largest = max(largest, np.abs(angles).max(initial=0))
+        if largest <= tol:
+            break
+    return factors[..., n_columns:], bool(largest <= tol)

@@ -37,6 +37,12 @@ def memory_of(moments: Moments) -> State:
     return {name: np.asarray(value) for name, value in vars(moments).items()}
 
 
+def remembered(memory: State) -> Moments:
+    """Return the moments in a model's memory. Release 0.1.0 took every weight as a count."""
+    squared_weight = float(memory.get("squared_weight", memory["weight"]))
+    return Moments(float(memory["weight"]), memory["mean"], memory["scatter"], squared_weight)
+
+
 def solve(
     context: Context,
     problem: Problem,
@@ -73,7 +79,7 @@ def _float32_resolves(solution: Solution, problem: Problem) -> bool:
     variances = columns.variance / problem.spreads(columns) ** 2
     if not (solution.values[chosen] >= FLOAT32_RANGE * (solution.axes**2 @ variances)).all():
         return False
-    if not (problem.by_mean and problem.has_mean(columns)):
+    if not problem.follows_mean(columns):
         return True
     # Rounding mixes axes whose eigenvalues are close, and must not change which of them win.
     along = np.sqrt(solution.mean_values)
@@ -90,7 +96,8 @@ def from_moments(moments: Moments, problem: Problem) -> Solution:
     mean = problem.origin_to_mean(columns)
     pairs = eigen.of_covariance(covariance, mean, None if problem.by_mean else problem.count)
     chosen, _ = problem.choose(pairs, columns)
-    axes = signed(pairs.vectors[chosen], pairs.along_mean[chosen] if problem.by_mean else None)
+    along_mean = pairs.along_mean[chosen] if problem.follows_mean(columns) else None
+    axes = signed(pairs.vectors[chosen], along_mean)
     residuals = eigen.residuals(covariance, axes, pairs.values[chosen], mean)
     return Solution(
         "tall",

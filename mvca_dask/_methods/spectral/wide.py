@@ -47,6 +47,7 @@ def solve(context: Context, problem: Problem, n_slabs: int) -> Solver[Solution]:
         parts[0].weight,
         np.concatenate([part.mean for part in parts]),
         np.concatenate([part.variance for part in parts]),
+        parts[0].squared_weight,
     )
     count = None if problem.by_mean else problem.count
     pairs = eigen.of_projection(gram, np.ones(1), rooted=True, count=count)
@@ -60,7 +61,7 @@ def solve(context: Context, problem: Problem, n_slabs: int) -> Solver[Solution]:
         pairs.values[: problem.most],
         np.square(pairs.along_mean[: problem.most]),
         chosen,
-        signed(axes, pairs.along_mean[chosen] if problem.by_mean else None),
+        signed(axes, pairs.along_mean[chosen] if problem.follows_mean(columns) else None),
         residuals,
         len(chosen),
     )
