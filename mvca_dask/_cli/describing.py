@@ -71,7 +71,7 @@ def _list_variables(variables: list[VariableInfo]) -> None:
     }
     show_table({title: cells for title, cells in columns.items() if any(cells)})
     if any(variable.absent_chunks for variable in variables):
-        say("An absent chunk is read as the fill value. --strict refuses it instead.")
+        say("An absent chunk is read as the fill value only if a stored row is all fill too.")
 
 
 def _describe_plan(matrix: Any) -> None:

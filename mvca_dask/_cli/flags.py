@@ -38,7 +38,11 @@ READING = (
     ),
     _table("--drop-columns", type=values.places, metavar="A,B", help="Columns to leave out."),
     _input("--variable", metavar="NAME", help="The array to read, where the input has several."),
-    _input("--strict", is_flag=True, help="Refuse a zarr store with an absent chunk."),
+    _input(
+        "--strict/--no-strict",
+        help="Refuse a zarr store's absent chunks, or read them as the fill value. By default "
+        "they are refused where no stored row is all fill.",
+    ),
     STORAGE_OPTIONS,
 )
 FEATURES = _input(

@@ -7,7 +7,7 @@ from typing import Any
 from mvca_dask._core.errors import InputError
 
 _COLUMN_OPTIONS = ("row_names", "drop_columns")
-_INTERNAL = ("dropped_before", "kept_before", "streamed")
+_INTERNAL = ("dropped_before", "kept_before", "width_before", "streamed")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class ReadOptions:
     dropped_before: Sequence[str] = ()
     #: The columns that a fit used, which are data whatever they look like.
     kept_before: Sequence[str] = ()
+    #: How many there were. A table of as many is the fit's kind, even if it has no headings.
+    width_before: int | None = None
     #: Whether the table will only be streamed, so that its rows need not be counted first.
     streamed: bool = False
 

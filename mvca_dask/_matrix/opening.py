@@ -37,7 +37,7 @@ def open_matrix(
     row_total: float | None = None,
     log1p: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
     header: bool | None = None,
@@ -80,8 +80,9 @@ def open_matrix(
         Take log(1 + x) of every value.
     storage_options : dict, optional
         What fsspec needs to open a URL, such as keys. They are never saved or shown.
-    strict : bool, default False
-        Refuse a zarr store with an absent chunk, which is otherwise read as the fill value.
+    strict : bool, optional
+        Whether to refuse a zarr store with an absent chunk, or to read that as the fill value.
+        By default it is refused where no stored row is all fill, as the store is then unfinished.
     delimiter : str, optional
         What separates the cells of a CSV file. This and the next three are found out by default.
     decimal : {".", ","}, optional
@@ -122,14 +123,15 @@ def open_matrix(
             ReadOptions(),
             "exact",
         )
-        if unchanged and not (strict or scaling.changes_values):
+        if unchanged and strict is None and not scaling.changes_values:
             return source
         raise InputError("This Matrix is open already. Give every option with its source.")
 
     def open_one(one: Any, stacked: bool) -> Matrix:
-        found, origin = open_variable(one, variable, options, storage_options, strict=strict)
+        found, origin = open_variable(one, variable, options, storage_options)
         turned = stacked and found.on_its_side and features is None
         columns = feature_axes(found, origin, 0 if turned else features)
+        found.check_chunks(strict, columns)
         return with_lineage(as_raw_matrix(found, origin, columns, options), one)
 
     matrix = _opened(source, open_one, join, mask, storage_options)
@@ -206,7 +208,7 @@ def open_like(
     mask: Any = None,
     dropna: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
     missing: str | None = None,
     **table: Any,
 ) -> Matrix:
@@ -221,13 +223,20 @@ def open_like(
     recipe = recipe if missing is None else replace(recipe, by_name=True)
     if dropna not in (None, "rows"):
         raise InputError("The columns are those of the fit, so dropna can only be 'rows'.")
-    options = ReadOptions(**table, dropped_before=recipe.dropped, kept_before=recipe.raw.headings)
+    options = ReadOptions(
+        **table,
+        dropped_before=recipe.dropped,
+        kept_before=recipe.raw.headings,
+        width_before=recipe.raw.size,
+    )
 
     def open_one(one: Any, stacked: bool) -> Matrix:
         found, origin = open_variable(
-            one, variable, options, storage_options, preferred=recipe.variable, strict=strict
+            one, variable, options, storage_options, preferred=recipe.variable
         )
-        return with_lineage(as_raw_matrix(found, origin, columns_of(found, origin), options), one)
+        columns = columns_of(found, origin)
+        found.check_chunks(strict, columns)
+        return with_lineage(as_raw_matrix(found, origin, columns, options), one)
 
     def columns_of(found: Variable, origin: Origin) -> tuple[int, ...]:
         if features is None:

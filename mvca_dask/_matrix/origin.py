@@ -45,7 +45,6 @@ def open_variable(
     storage_options: Mapping[str, Any] | None = None,
     *,
     preferred: str | None = None,
-    strict: bool = False,
 ) -> tuple[Variable, Origin]:
     """Open a path or an object. If no variable is named, `preferred` is tried first."""
     catalog, location = read_source(source, options or ReadOptions(), storage_options)
@@ -53,7 +52,5 @@ def open_variable(
     described = str(location) if is_path else f"the {type(source).__name__}"
     name = choose(catalog, preferred if name is None and preferred in catalog else name, described)
     variable, description = catalog[name], f"{described} ({name})" if name else described
-    if strict:
-        variable.be_strict()
     locations, address = (location,) if location else (), description if is_path else None
     return variable, Origin(description, locations, variable.geometry, address, name or None)

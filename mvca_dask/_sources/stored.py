@@ -35,6 +35,14 @@ class Stored(ABC):
     def be_strict(self) -> None:  # noqa: B027
         """Refuse absent chunks, now and at every read, if the format has such chunks."""
 
+    def refuse_unfinished(  # noqa: B027
+        self, columns: tuple[int, ...], missing: Sequence[Any] = ()
+    ) -> None:
+        """Refuse, as they are read, absent chunks that cannot be empty background.
+
+        `columns` are the axes along a row, and `missing` the values that are read as NaN.
+        """
+
     @property
     def chunk_bytes(self) -> int:
         return 0 if self.chunks is None else math.prod(self.chunks) * self.dtype.itemsize

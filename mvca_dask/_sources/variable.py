@@ -44,10 +44,15 @@ class Variable:
         found = [array.absent_chunks() for array in self._stored]
         return None if not found or None in found else chain.from_iterable(filter(None, found))
 
-    def be_strict(self) -> None:
-        """Refuse absent chunks, now and at every read, where they would be read as a fill value."""
-        for array in self._stored:
-            array.be_strict()
+    def check_chunks(self, strict: bool | None, columns: Sequence[int]) -> None:
+        """Refuse every absent chunk, none, or by default those of a store that is unfinished."""
+        if strict:
+            for array in self._stored:
+                array.be_strict()
+        elif strict is None and self._stored and isinstance(self._stored[0], Stored):
+            # The values of a sparse matrix are a vector, with no axis along a row.
+            sparse = isinstance(self.data, Compressed)
+            self._stored[0].refuse_unfinished(() if sparse else tuple(columns))
 
     @property
     def _stored(self) -> list[Stored]:

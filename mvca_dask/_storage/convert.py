@@ -40,7 +40,7 @@ def convert(
     variable: str | None = None,
     features: Features = None,
     storage_options: Mapping[str, Any] | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
     **table: Any,
 ) -> None:
     """Write a source's values, labels and geometry as zarr, with the feature axes last.
@@ -49,10 +49,11 @@ def convert(
     """
     target = Location.of(output, storage_options)
     options = ReadOptions(**table, streamed=True)
-    found, origin = open_variable(source, variable, options, storage_options, strict=strict)
+    found, origin = open_variable(source, variable, options, storage_options)
     check_group(target, "matrix", overwrite=overwrite, inputs=origin.locations)
     check_real(found.data, origin.description)
     columns = feature_axes(found, origin, features)
+    found.check_chunks(strict, columns)
     budget = memory_budget()
     _check_chunks(found.data, origin.description, budget)
 

@@ -127,7 +127,7 @@ def test_absent_chunks_are_counted_and_named_by_strict(tmp_path, X, version, key
         assert open_matrix(tmp_path / "x", strict=True).shape == X.shape
         (tmp_path / "x" / key).unlink()
     assert describe(tmp_path / "x")[0].absent_chunks == 1
-    assert not source_of(tmp_path / "x").read(slice(10, 15)).any()
+    assert not open_matrix(tmp_path / "x", strict=False).to_dask()[10:15].compute().any()
     with pytest.raises(InputError, match=f"chunk {key} of .* is absent, the first of 1"):
         open_matrix(tmp_path / "x", strict=True)
 

@@ -52,12 +52,12 @@ def assign_roles(
         )
     if not numbers:
         raise InputError(f"{source} has no column of numbers.")
-    if options.row_names is not False and len(numbers) > 1:
+    if options.row_names is not False and len(numbers) not in (1, options.width_before):
         vouched = set(options.kept_before)
         doubtful = {
             position: labels[position] for position in numbers if labels[position] not in vouched
         }
-        check_identifiers(doubtful, head, source, refuse=options.row_names is None)
+        check_identifiers(doubtful, head, source)
     return Roles(numbers, names, tuple(labels[i] for i in sorted(left_out)))
 
 

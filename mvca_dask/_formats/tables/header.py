@@ -20,6 +20,7 @@ from mvca_dask._formats.options import ReadOptions
 from mvca_dask._formats.tables.cells import is_missing, is_number, is_quantity, is_word
 from mvca_dask._formats.tables.columns import Roles, assign_roles, dropped_positions
 from mvca_dask._formats.tables.delimited import Row, TextFile
+from mvca_dask._formats.tables.identifiers import HEAD_ROWS
 
 _HEAD_CELLS = 2**15
 _HEAD_ROWS = range(16, 200)
@@ -77,7 +78,8 @@ def find_structure(file: TextFile, options: ReadOptions) -> Structure:
             f"{source} has only columns that are not numbers, such as {_cell(body[0], margin)!r}. "
             f"If {file.delimiter!r} does not separate its cells, give `delimiter` (--delimiter)."
         )
-    roles = assign_roles(labels, numeric, partial(_column, body), options, source, names)
+    sample = _lengthened(file, body)
+    roles = assign_roles(labels, numeric, partial(_column, sample), options, source, names)
     if options.header is not False and None in (options.header, options.skip_rows):
         _check_no_labels(file, body, roles)
     if not has_header:
@@ -96,6 +98,14 @@ def _head(file: TextFile) -> list[Row]:
     if not any(any(row.cells) for row in head):
         raise InputError(f"{file.path} has no rows.")
     return head
+
+
+def _lengthened(file: TextFile, body: list[Row]) -> list[Row]:
+    """Return more rows of a narrow table, since shuffled serial numbers show only among many."""
+    count = min(HEAD_ROWS, _HEAD_CELLS // max(1, len(body[0].cells)))
+    if not _HEAD_ROWS.stop // 2 < len(body) < count:
+        return body
+    return list(itertools.islice((row for row in file.rows() if row.line >= body[0].line), count))
 
 
 def _cell(row: Row, position: int) -> str:

@@ -266,7 +266,8 @@ def _head(
         with _opened(stamp) as file:
             batch = next(file.iter_batches(count, [index], [labels[position]], False))
             cells += batch.to_pydict().get(labels[position], [])
-        if len(cells) >= count:
+        # Each small group costs a request, so fewer rows will do.
+        if len(cells) >= min(count, 200):
             break
     return cells[:count]
 

@@ -1,7 +1,8 @@
 """One zarr array, read so that a missing store or a corrupt chunk cannot pass for data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.zarr.blosc import with_checks
 from mvca_dask._formats.zarr.files import ChunkFiles
+from mvca_dask._formats.zarr.unfinished import Background
 from mvca_dask._formats.zarr.views import CheckedStore, KeyListing
 from mvca_dask._sources.coordinates import as_labels, is_text
 from mvca_dask._sources.location import Location, redact
@@ -26,7 +28,12 @@ _MOST_LISTED = 50_000
 _CHUNKS_AT_ONCE = 1024
 _STRICT = (
     "The chunk {key} of {name} is absent{others}. Either it is lost, or it held only the fill "
-    "value, as which it is read without `strict` (--strict)."
+    "value, as which it is read with strict=False (--no-strict)."
+)
+_UNFINISHED = (
+    "{name} looks unfinished: its chunk {key} is absent, and would be read as {fill}, though no "
+    "stored row near it is all {fill}. Write the store again, or pass strict=False (--no-strict) "
+    "if those are its values."
 )
 _DAMAGED = "{name} is damaged: its chunk {key} is absent{others}."
 
@@ -50,6 +57,7 @@ class ZarrArray(Stored):
         self._files = ChunkFiles.of(self.array)
         #: The message that refuses an absent chunk, or None to read it as the fill value.
         self._refusal: str | None = None
+        self._background: Background | None = None
 
     def read(self, box: Box) -> Array:
         if self.pickled:
@@ -65,6 +73,9 @@ class ZarrArray(Stored):
             self.check_present()
         if store.absent and self._refusal:
             raise InputError(self._refusal.format(key=store.absent, name=self.name, others=""))
+        # A shard may lack some of its chunks, which only its values show.
+        if self._background and (store.absent or self.array.shards):
+            self._check_finished(self._background, box, values)
         return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
 
     def check_present(self) -> None:
@@ -88,12 +99,29 @@ class ZarrArray(Stored):
     def be_strict(self) -> None:
         self.require_chunks(_STRICT)
 
+    def refuse_unfinished(self, columns: tuple[int, ...], missing: Sequence[Any] = ()) -> None:
+        fill = self.array.fill_value or 0
+        # What is read as missing cannot pass for data.
+        if self.dtype.kind in "biuf" and self.shape and not np.isnan(fill) and fill not in missing:
+            self._background = Background(self.shape, self.array.chunks, fill, columns)
+
     def require_chunks(self, refusal: str = _DAMAGED) -> None:
         """Refuse absent chunks, now and at every read. By default, all were written."""
         self._refusal = refusal
         if absent := list(self.absent_chunks() or ()):
             others = f", the first of {len(absent)}"
             raise InputError(refusal.format(key=absent[0], name=self.name, others=others))
+
+    def _check_finished(self, background: Background, box: Box, values: Array) -> None:
+        def read(part: Box, fill: Any) -> Array:
+            store = CheckedStore(self.array.store, self.name, self.scrub)
+            return self._decode(part, store, self.dtype.type(fill))
+
+        if (index := background.unexplained(box, values, read)) is not None:
+            sides = zip(index, self.array.chunks, strict=True)
+            key, _ = next(self._objects(tuple(slice(i * n, i * n + 1) for i, n in sides)))
+            key = f"{list(index)} in the shard {key}" if self.array.shards else key
+            raise InputError(_UNFINISHED.format(name=self.name, key=key, fill=background.fill))
 
     def _reopened(self) -> "zarr.Array[Any] | None":
         version = self.array.metadata.zarr_format
@@ -102,11 +130,13 @@ class ZarrArray(Stored):
         except (FileNotFoundError, ValueError):
             return None
 
-    def _decode(self, box: Box, store: Store) -> Array:
+    def _decode(self, box: Box, store: Store, fill: Any = None) -> Array:
         if 0 in box_shape(box):
             return np.empty(box_shape(box), self.dtype)
         place = StorePath(store, self.array.path)
-        array = zarr.Array(zarr.AsyncArray(with_checks(self.array.metadata), place))
+        metadata = self.array.metadata
+        metadata = metadata if fill is None else replace(metadata, fill_value=fill)
+        array = zarr.Array(zarr.AsyncArray(with_checks(metadata), place))
         try:
             return self._in_parts(array, box)
         except InputError:

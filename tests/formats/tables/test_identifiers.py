@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from mvca_dask import FitWarning, InputError, open_matrix
+from mvca_dask import InputError, open_matrix
 from mvca_dask._matrix.matrix import recipe_of
 from mvca_dask._matrix.opening import as_matrix
 
@@ -55,14 +55,16 @@ def test_new_data_follows_the_fits_choice(table):
     assert_array_equal(as_matrix(source, named).row_names, SERIAL.astype(str))
 
 
-def test_serial_numbers_that_may_be_a_measurement_stay_data_with_a_warning(table):
-    with pytest.warns(FitWarning, match="'dose' .* serial numbers"):
-        assert open_matrix(table("dose", SERIAL, 1)).shape == (N, 3)
+def test_serial_numbers_are_data_only_when_that_is_said(table):
+    source = table("dose", SERIAL, 1)
+    with pytest.raises(InputError, match="'dose', may name the rows"):
+        open_matrix(source)
+    assert open_matrix(source, row_names=False).shape == (N, 3)
 
 
-def test_an_identifier_beside_the_chosen_names_is_warned_of(table):
-    with pytest.warns(FitWarning, match="'id'"):
-        assert open_matrix(table("id", SERIAL), row_names="a").shape == (N, 2)
+def test_an_identifier_beside_the_chosen_names_is_refused(table):
+    with pytest.raises(InputError, match=r"'id', may name the rows.*drop_columns"):
+        open_matrix(table("id", SERIAL), row_names="a")
 
 
 @pytest.mark.parametrize(
