@@ -102,7 +102,7 @@ def main(arguments=None):
     if not (folder := (args.data / SCAN).parent).is_dir():
         parser.error(f"{folder} is not a folder; docs/pet.md says what goes in it")
     with quiet(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No k|The best k|These rows", md.FitWarning)
+        warnings.filterwarnings("ignore", "No k|The best k|These rows|Component", md.FitWarning)
         publish(args.out / "pet-regional", *analyse(args.data))
         publish(args.out / "pet-retest", *retest.analyse(args.data))
 

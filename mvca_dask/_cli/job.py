@@ -170,8 +170,9 @@ class Job(ExitStack):
         if rescaling is None:
             return model
         scaled, self._remembered.rows = model.rescale(*rescaling), {}
-        for index in np.flatnonzero((scaled.components_ != model.components_).any(axis=1)):
-            say(f"Scaled component {index} to the curve")
+        for index in np.flatnonzero(np.isfinite(scaled.misfits_)):
+            misfit = scaled.misfits_[index]
+            say(f"Scaled component {index} to the curve: it is {misfit:.1%} off the samples")
         return scaled
 
     def save(self, model: Any, matrix: Matrix) -> None:

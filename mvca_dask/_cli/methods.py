@@ -67,7 +67,7 @@ BLOOD = Flag(
     "--blood",
     section="Output",
     metavar="FILE.tsv",
-    help="Scale the component most like a BIDS file's sampled blood to it.",
+    help="Scale the component that matches a BIDS file's sampled blood to it, or refuse.",
 )
 
 _COMPONENTS = _model("-k", "--n-components", type=int, required=True, help="How many components.")

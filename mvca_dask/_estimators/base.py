@@ -60,6 +60,10 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     #: The fitted arrays with their dimensions, and the other fitted values, as they are saved.
     _ARRAYS: ClassVar[dict[str, tuple[str, ...]]]
     _VALUES: ClassVar[tuple[str, ...]]
+    #: Fitted values that a model may lack, as one saved by an earlier release does. An array has
+    #: its dimensions here.
+    _OPTIONAL: ClassVar[dict[str, tuple[str, ...]]] = {"relative_error": ()}
+    relative_error_: float
     n_components: Any
     n_components_: int
     #: Its command, and its name in an AnnData, if not the class's name in lower case.
@@ -215,7 +219,11 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         return self.n_components_
 
     def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
-        return {name: (dims, getattr(self, f"{name}_")) for name, dims in self._ARRAYS.items()}
+        arrays = self._ARRAYS | {name: dims for name, dims in self._extras().items() if dims}
+        return {name: (dims, getattr(self, f"{name}_")) for name, dims in arrays.items()}
+
+    def _extras(self) -> dict[str, tuple[str, ...]]:
+        return {name: dims for name, dims in self._OPTIONAL.items() if hasattr(self, f"{name}_")}
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         """Return the fitted values, given what was saved of them."""
@@ -227,6 +235,9 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
 
     def _truncate(self, k: int) -> None:
         """Keep only the leading components, where they do not depend on how many there are."""
+        held = self.eigenvalues_ if hasattr(self, "eigenvalues_") else self.explained_variance_
+        left, dropped = self.relative_error_**2, held[k:].sum() / (held.sum() or 1)
+        self.relative_error_ = float(np.sqrt(left + (1 - left) * dropped))
         for name, dims in self._ARRAYS.items():
             if "component" in dims:
                 kept = getattr(self, f"{name}_").take(range(k), axis=dims.index("component"))
@@ -308,8 +319,8 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     def _become(
         self, recipe: Any, fitted: Mapping[str, Any], n_passes: int, notes: list[str]
     ) -> None:
-        for stale in ("feature_names_in_", "labels_"):
-            self.__dict__.pop(stale, None)
+        for stale in ("feature_names_in", "labels", *self._OPTIONAL):
+            self.__dict__.pop(f"{stale}_", None)
         for name, value in {"memory": {}, **fitted}.items():
             setattr(self, "_memory" if name == "memory" else f"{name}_", value)
         self._recipe = recipe
@@ -355,7 +366,9 @@ def _conclude(model: Estimator, recipe: Recipe, fitted: Fitted) -> None:
 
 def result_of(model: Estimator, rows: dict[str, PerRow]) -> Result:
     """Return a model as it is saved."""
-    values = {name: getattr(model, f"{name}_") for name in (*model._VALUES, "n_passes", "warnings")}
+    extras = [name for name, dims in model._extras().items() if not dims]
+    names = *model._VALUES, *extras, "n_passes", "warnings"
+    values = {name: getattr(model, f"{name}_") for name in names}
     method, given = saving.identity_of(model)
     given = {n: v for n, v in given.items() if n not in model._ADDED or v != model._ADDED[n]}
     is_new = model._is_new() or bool(given.keys() & model._ADDED.keys())

@@ -22,6 +22,7 @@ _FACTS = {
     "iterations": "n_iter_",
     "converged": "converged_",
     "passes over the rows": "n_passes_",
+    "error as a share of the data": "relative_error_",
     "inertia": "inertia_",
     "objective": "objective_",
     "partition coefficient": "partition_coefficient_",
@@ -35,6 +36,7 @@ _PER_COMPONENT = {
     "share of the mean": "mean_vector_ratio_",
     "entropy value": "entropy_values_",
     "stability": "stability_",
+    "off its curve": "misfits_",
     "variance": "explained_variance_",
     "share of the variance": "explained_variance_ratio_",
 }
@@ -67,7 +69,7 @@ def facts(model: Any) -> dict[str, str]:
         # These solve directly, so these say nothing.
         for word in ("iterations", "converged", "axes proved", "ranks certain"):
             found.pop(word, None)
-    return {word: as_text(value) for word, value in found.items()}
+    return {word: _shown(word, value) for word, value in found.items()}
 
 
 def per_component(model: Any, most_rows: int) -> tuple[dict[str, list[str]], int]:
@@ -75,8 +77,7 @@ def per_component(model: Any, most_rows: int) -> tuple[dict[str, list[str]], int
     columns: dict[str, list[str]] = {}
     for word, name in _PER_COMPONENT.items():
         if hasattr(model, name):
-            show: Any = _percent if word.startswith("share") else as_text
-            columns[word] = [show(value) for value in getattr(model, name)[:most_rows]]
+            columns[word] = [_shown(word, value) for value in getattr(model, name)[:most_rows]]
     clusters = hasattr(model, "cluster_centers_")
     vectors = model.cluster_centers_ if clusters else getattr(model, "components_", None)
     if vectors is not None and hasattr(model, "feature_names_in_"):
@@ -96,7 +97,13 @@ def per_component(model: Any, most_rows: int) -> tuple[dict[str, list[str]], int
     return {"cluster" if clusters else "component": numbers, **columns}, width - len(numbers)
 
 
+def _shown(word: str, value: Any) -> str:
+    return _percent(value) if "share" in word or word.startswith("off") else as_text(value)
+
+
 def _percent(share: float) -> str:
+    if np.isnan(share):
+        return ""
     # MVCA's first axis often holds over 99.99%, which must not read as all.
     return f"{100 * share:.{8 if share > 0.9999 else 4}g}%"
 

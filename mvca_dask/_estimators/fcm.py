@@ -40,6 +40,9 @@ class FuzzyCMeans(ClusterEstimator):
     ----------
     cluster_centers_ : ndarray of shape (k, d)
     m_, objective_ : float
+    relative_error_ : float
+        The root of `objective_` as a share of what it would be, under the same memberships, with
+        every centre at the mean. It is 1 if the centres have collapsed.
     partition_coefficient_ : float
         The mean of a row's Σuᵢⱼ²: 1 if the clusters are crisp, and 1/k if they say nothing.
     labels_ : array of shape (n,)
@@ -134,6 +137,7 @@ class FuzzyCMeans(ClusterEstimator):
             "cluster_centers": centres,
             "m": m,
             "objective": totals.objective,
+            "relative_error": setup.method.relative_error(run.model, totals),
             "partition_coefficient": float(totals.sums["sharpness"] / totals.weight),
             "memory": memory_of({"centres": centres}, totals),
         }

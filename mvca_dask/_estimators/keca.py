@@ -15,7 +15,7 @@ from mvca_dask._engine.sharing import Job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, PerRow, weighted
 from mvca_dask._estimators.mvca import ZERO_MEAN
-from mvca_dask._estimators.spectral import left_over
+from mvca_dask._estimators.spectral import left_over, relative_error
 from mvca_dask._matrix.matrix import Matrix, resolution, selection_of
 from mvca_dask._methods.spectral import keca, tall
 from mvca_dask._methods.spectral.problem import Problem
@@ -186,6 +186,7 @@ def _solve(
         "eigenvalues": solution.values[solution.chosen],
         "eigenvalue_ranks": solution.chosen + 1,
         "spectrum": np.column_stack([solution.values, solution.mean_values]),
+        "relative_error": relative_error(problem, solution),
         "landmarks": landmarks,
         "coefficients": whitener @ solution.axes.T,
         "gamma": gamma,

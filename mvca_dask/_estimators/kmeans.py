@@ -66,6 +66,8 @@ class KMeans(ClusterEstimator):
     inertia_ : float
         The weighted sum of squared distances to the nearest centre. For "cosine" these are between
         unit vectors: 2·(1 − cos).
+    relative_error_ : float
+        The root of `inertia_` as a share of that of a single cluster.
     labels_ : array of shape (n,)
         Lazy unless X is in memory.
     history_ : ndarray of shape (n_iter_,)
@@ -173,6 +175,8 @@ class KMeans(ClusterEstimator):
                 )
             )
         fitted: dict[str, Any] = {"cluster_centers": centres, "inertia": run.totals.objective}
+        assert isinstance(setup.method, CentreMethod)
+        fitted["relative_error"] = setup.method.relative_error(run.model, run.totals)
         fitted["memory"] = memory_of({"centres": centres}, run.totals)
         labels = yield from self._fitted_labels(setup, centres)
         return Fitted({**fitted, "labels": labels}, 0, notes)

@@ -141,6 +141,7 @@ class SpectralEstimator(Estimator):
             "n_components": len(solution.axes),
             "solver": solution.solver,
             "residuals": solution.residuals,
+            "relative_error": relative_error(problem, solution),
             "n_iter": solution.n_steps,
             "converged": not solution.shortfall,
             "memory": solution.memory and {**solution.memory, "n_rows": np.array(shape[0])},
@@ -207,6 +208,15 @@ def _workload(dataset: Dataset) -> Workload:
         budget=min(capacity.budget, memory_budget()),
         local=capacity.local,
     )
+
+
+def relative_error(problem: Problem, solution: Solution) -> float:
+    """Return the root of the share of the eigenvalues that is left out."""
+    values, total = solution.values, problem.trace(solution.columns)
+    left = total - values[solution.chosen].sum()
+    if len(values) >= problem.most:
+        left = np.delete(values, solution.chosen).sum()
+    return float(np.sqrt(max(left, 0) / (total or 1)))
 
 
 def left_over(kept: Array, rest: float) -> Array:

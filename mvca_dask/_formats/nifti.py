@@ -128,6 +128,10 @@ def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
                 )
             if not np.isfinite(seconds).all():
                 raise InputError(f"{key} in {sidecar} holds something that is not a number.")
-            attributes = {"units": "s"} | (_half_life(fields) if key == "FrameDuration" else {})
+            attributes = {"units": "s"}
+            if key == "FrameDuration":
+                attributes |= _half_life(fields)
+                if fields.get("Units") not in (None, "", "n/a"):
+                    attributes["activity_units"] = str(fields["Units"])
             coordinates[_TIMING[key]] = Coordinate(("frame",), seconds, attributes)
     return dict(sorted(coordinates.items(), reverse=True)) if len(shape) > 3 else {}

@@ -109,8 +109,11 @@ class Matrix:
         return pd.DataFrame({"source": names, "start": edges[:-1], "stop": edges[1:]})
 
     def sampled_blood(self, path: Any) -> Array:
-        """Return the mean of a BIDS file's whole-blood samples in each frame, or else NaN."""
-        return blood_by_frame(path, self._recipe.features, self._origin.description)
+        """Return the mean of a BIDS file's whole-blood samples in each frame, or else NaN.
+
+        If the sidecars of the scan and of the file both declare `Units`, it is in the matrix's.
+        """
+        return blood_by_frame(path, self._recipe, self._origin.description)
 
     def __getitem__(self, key: Any) -> "Matrix":
         rows, *columns = key if isinstance(key, tuple) and key else (key,)

@@ -43,7 +43,8 @@ class _Wanted:
 
 
 def figures_of(model: Any, result: Result) -> list[Figure]:
-    wanted = [*_of_spectrum(model), *_of_components(model, result), *_of_rows(model, result)]
+    wanted = [*_of_spectrum(model), *_of_components(model, result), *_of_scaling(model)]
+    wanted += _of_rows(model, result)
     if len(getattr(model, "history_", ())) > 1:
         caption = "What the method minimises. Iterations on a sample, if any, came before these."
         wanted.append(_Wanted("Convergence", caption, partial(plot.convergence, model)))
@@ -76,6 +77,16 @@ def _of_components(model: Any, result: Result) -> Iterator[_Wanted]:
     if clusters and kind == "words" and len(values) > 1:
         caption = "The columns in which each differs most from the mean of the centres."
     yield _Wanted(title, caption + _first_of(len(values)), draw)
+
+
+def _of_scaling(model: Any) -> Iterator[_Wanted]:
+    for index in np.flatnonzero(np.isfinite(getattr(model, "misfits_", ()))).tolist():
+        caption = (
+            f"Component {index} was scaled to the samples, drawn as rings, and is "
+            f"{model.misfits_[index]:.1%} off them."
+        )
+        draw = partial(plot.components, model, kind="curves", which=[index])
+        yield _Wanted("Scaling to a curve", caption, draw)
 
 
 def _of_rows(model: Any, result: Result) -> Iterator[_Wanted]:

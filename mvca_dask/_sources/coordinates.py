@@ -93,5 +93,6 @@ def encoded_coordinate(variable: "xr.Variable") -> Coordinate:
 
 def plain_attributes(attributes: Mapping[Any, Any]) -> dict[str, str]:
     """Return the attributes that say what a coordinate's values mean."""
-    meaningful = ("units", "calendar", "long_name", "standard_name", "axis", "positive")
+    meaningful = ["units", "calendar", "long_name", "standard_name", "axis", "positive"]
+    meaningful += ["half_life", "activity_units"]  # Of a PET scan's frames.
     return {name: str(attributes[name]) for name in meaningful if name in attributes}

@@ -55,7 +55,7 @@ def components(
         "words" lists the columns that weigh most, or in which a centre differs most from the mean
         of the centres. "auto" draws images where the columns came from two or more axes, words
         where they have names or are many and in no order, and otherwise curves: against time for
-        a BIDS scan.
+        a BIDS scan. A curve that was rescaled is drawn with its samples.
     which : iterable of int, optional
         The components to draw. By default the first ten.
     names : sequence of str, optional
@@ -91,7 +91,7 @@ def components(
     noun = "component" if hasattr(model, "components_") else "centre"
     titles = [f"{noun} {index}" for index in indices]
     if kind == "curves":
-        return _curves(one_axes(ax), values, indices, titles, features)
+        return _curves(one_axes(ax), model, values, indices, titles, features)
     if kind == "images":
         return _plane(values[indices], features, shape, at).draw_each(ax, titles)
     if not isinstance(n_words, int | np.integer) or n_words < 1:
@@ -150,16 +150,24 @@ def _positions(features: Features) -> tuple[Array, str] | None:
 
 
 def _curves(
-    ax: "Axes", values: Array, indices: list[int], titles: list[str], features: Features
+    ax: "Axes", model: Any, values: Array, indices: list[int], titles: list[str], features: Features
 ) -> "Axes":
     counted = "frame" if features.dims == ("frame",) else "column"
-    x, title = _positions(features) or (np.arange(features.size), counted)
+    along = _positions(features) if features.size in features.shape else None
+    x, title = along or (np.arange(features.size), counted)
     lines = []
     for index in indices:
         # A column that was left out is a gap.
         curve = unflatten(values[index], features).ravel()
         colour, dashes = tuple(PALETTE[index % len(PALETTE)]), _DASHES[index % len(_DASHES)]
         lines += ax.plot(x, curve, color=colour, ls=dashes, marker="." * (len(x) <= 40))
+    for index in indices:
+        if hasattr(model, "misfits_") and np.isfinite(misfit := model.misfits_[index]):
+            samples = unflatten(model.reference_curves_[index], features).ravel()
+            lines += ax.plot(
+                x, samples, "o", color=tuple(PALETTE[index % len(PALETTE)]), mfc="none"
+            )
+            titles = [*titles, f"samples for {index}: {misfit:.1%} off"]
     if values[indices].min() < 0 < values[indices].max():
         ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
     if x.dtype.kind == "i":

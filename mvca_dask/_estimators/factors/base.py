@@ -1,10 +1,11 @@
 """What every factorisation X ≈ WH shares, once it has its components H."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -16,17 +17,15 @@ from mvca_dask._core.reduction import Solver
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PerRow
-from mvca_dask._estimators.factors import options
+from mvca_dask._estimators.factors import curves, options
 from mvca_dask._estimators.iterative import IterativeEstimator, RowResults, Setup, cheap_rows
-from mvca_dask._kernels.tiles import unit_rows
-from mvca_dask._matrix.aligned import match_columns
 from mvca_dask._matrix.lineage import labelled_like
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods import linear
 from mvca_dask._methods.nmf.alternating import MANY_ENTRIES, Alternating
 from mvca_dask._methods.nmf.multiplicative import Multiplicative
 from mvca_dask._methods.nmf.objective import Objective
-from mvca_dask._methods.nmf.sweeps import Scorer
+from mvca_dask._methods.nmf.sweeps import Scorer, relative_error
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.schedule import Schedule
 
@@ -54,6 +53,11 @@ class Factorisation(IterativeEstimator):
     missing: str = "raise"
     negative: str = "raise"
     sum_to_one: bool = False
+
+    _OPTIONAL: ClassVar[dict[str, tuple[str, ...]]] = IterativeEstimator._OPTIONAL | {
+        "reference_curves": ("component", "feature"),
+        "misfits": ("component",),
+    }
 
     def fit(
         self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
@@ -93,42 +97,41 @@ class Factorisation(IterativeEstimator):
         """Return a copy in which one component has the scale of an outside curve.
 
         The factor is that of least squares. The component's scores take its inverse, so that WH
-        does not change.
+        does not change. `misfits_` says how far the component then lies from the curve.
 
         Parameters
         ----------
         component : int or "closest"
-            "closest" is the one at the least angle to the curve.
+            "closest" is the one at the least angle to the curve. It is refused if that is over 25%
+            off, or if another is as close. One that is named by its number warns instead.
         curve : array of shape (d,)
             NaN where it was not sampled. It may include columns that `dropna` left out.
         """
         check_is_fitted(self)
         if self.sum_to_one or self.alpha_W or self.alpha_H not in (0, "same"):
             raise InputError("rescale would change a fit with sum_to_one or penalties.")
-        features = self._recipe.features
-        curve = np.asarray(match_columns(curve, features, "The curve"), dtype=np.float64)
-        if features.keep is not None and curve.shape == (features.size,):
-            curve = curve[features.keep]
-        if curve.shape != (self.n_features_in_,) or np.isinf(curve).any():
-            raise InputError(
-                f"The curve must be {self.n_features_in_} finite values, NaN where not sampled; "
-                f"it has the shape {curve.shape}."
-            )
-        sampled = ~np.isnan(curve)
+        curve, H = curves.over_columns(curve, self._recipe.features), self.components_
+        factors, misfits = curves.compare(H, curve)
         if component == "closest":
-            component = int((unit_rows(self.components_[:, sampled]) @ curve[sampled]).argmax())
-        if (component := parameters.count("component", component, 0)) >= self._width:
-            raise InputError(f"There is no component {component}: the model has {self._width}.")
-        own = self.components_[component, sampled]
-        if not own @ curve[sampled] > 0:
+            component = curves.closest(misfits, curve)
+        if (index := parameters.count("component", component, 0)) >= self._width:
+            raise InputError(f"There is no component {index}: the model has {self._width}.")
+        if not factors[index] > 0:
             raise InputError(
-                f"No positive factor takes component {component} to the curve, at the "
-                f"{sampled.sum()} places where that is sampled."
+                f"No positive factor takes component {index} to the curve, at the "
+                f"{np.isfinite(curve).sum()} places where that is sampled."
             )
-        factors = np.ones(self._width)
-        factors[component] = own @ curve[sampled] / (own @ own)
         model = copy.deepcopy(self)
-        model.components_ = self.components_ * factors[:, None]
+        model.components_ = H * np.where(np.arange(len(H)) == index, factors, 1)[:, None]
+        model.reference_curves_ = getattr(model, "reference_curves_", np.full(H.shape, np.nan))
+        model.misfits_ = getattr(model, "misfits_", np.full(len(H), np.nan))
+        model.reference_curves_[index], model.misfits_[index] = curve, misfits[index]
+        opening = f"Component {index} is not the curve that it was scaled to"
+        model.warnings_ = tuple(note for note in self.warnings_ if not note.startswith(opening))
+        if misfits[index] > curves.MOST_MISFIT:
+            note = f"{opening}: it is {misfits[index]:.0%} off, so its scale means little."
+            model.warnings_ += (note,)
+            warnings.warn(note, FitWarning, stacklevel=2)
         return model
 
     def __sklearn_tags__(self) -> Any:
@@ -170,7 +173,8 @@ class Factorisation(IterativeEstimator):
         assert isinstance(method, Alternating)
         refit = method.with_unweighted_columns(run.model, run.totals)
         H, n_passes = yield from counted(refit, setup.matrix.shape[0])
-        order, factors = self._arrangement(H, usage, method.objective)
+        uses = run.totals.sums["below"] if method.objective.divergence else usage
+        order, factors = self._arrangement(H, uses, method.objective)
         weights = method.objective.feature_weight
         fitted: dict[str, Any] = {
             "components": (H / factors[:, None])[order],
@@ -178,6 +182,8 @@ class Factorisation(IterativeEstimator):
             "feature_weight": np.ones(H.shape[1]) if weights is None else weights,
             "reconstruction_err": float(np.sqrt(2 * run.totals.sums["error"])),
         }
+        if (share := relative_error(method.objective, run.totals)) is not None:
+            fitted["relative_error"] = share
         if "stability" in run.model:
             fitted["stability"] = run.model["stability"][order]
         notes = []
@@ -205,12 +211,20 @@ class Factorisation(IterativeEstimator):
         )
 
     def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
-        """Return the order of the components, and what each is divided by."""
-        lengths = np.linalg.norm(H, axis=1)
+        """Return the order of the components, and what each is divided by.
+
+        `usage` is Σw² over the rows. Under the divergence it is Σw, in a row for each column or
+        one for all, and a component is a distribution over the columns.
+        """
         if self.init == "custom" or objective.penalised:
             return np.arange(len(H)), np.ones(len(H))
-        order = np.argsort(-usage * lengths**2, kind="stable")
-        return order, np.where((lengths > 0) & (not objective.sum_to_one), lengths, 1)
+        if objective.divergence:
+            sizes, contributions = H.sum(axis=1), (usage.T * H).sum(axis=1)
+        else:
+            sizes = np.linalg.norm(H, axis=1)
+            contributions = usage * sizes**2
+        order = np.argsort(-contributions, kind="stable")
+        return order, np.where((sizes > 0) & (not objective.sum_to_one), sizes, 1)
 
     def _exact_method(self, matrix: Matrix) -> Alternating:
         return Alternating(

@@ -29,7 +29,7 @@ class ConsensusNMF(Factorisation):
     Attributes
     ----------
     components_ : ndarray of shape (k, d)
-        Of unit length, largest contribution first.
+        Scaled and ordered as in :class:`NMF`.
     stability_ : ndarray of shape (k,)
         1 for a component that every start finds, and 0 for one that is no nearer to its partners
         in the starts than to another component.

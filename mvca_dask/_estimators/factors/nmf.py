@@ -28,7 +28,9 @@ class NMF(Factorisation, Updatable):
     """Non-negative matrix factorisation X ≈ WH, with weights, gaps and priors.
 
     Without a prior or a penalty, the components have unit length (unless `sum_to_one` sets their
-    scale) and come in the order of their contribution ‖Wⱼ‖‖Hⱼ‖, largest first.
+    scale) and come in the order of their contribution ‖Wⱼ‖‖Hⱼ‖, largest first. Under the
+    Kullback–Leibler loss they sum to 1 instead, so that scores are counts, and come in the order of
+    their share of the counts.
 
     Parameters
     ----------
@@ -69,6 +71,12 @@ class NMF(Factorisation, Updatable):
         H.
     reconstruction_err_ : float
         The root of twice the weighted loss: ‖X − WH‖ in the plain case.
+    relative_error_ : float
+        That as a share of the data: ‖X − WH‖/‖X‖, under the same weights. Under the
+        Kullback–Leibler loss, it is relative to the error of the mean entry.
+    reference_curves_, misfits_ : ndarray of shape (k, d) and (k,)
+        After `rescale`: the curve that each component was scaled to, and its distance from that
+        curve as a share of the curve's length. NaN where there is none.
     feature_weight_ : ndarray of shape (d,)
     history_ : ndarray of shape (n_iter_,)
         The objective after each iteration over all the rows: half the weighted squared error, or

@@ -94,6 +94,22 @@ class CentreMethod(Method):
         sums = totals.sums | {"offsets": offsets - weights[:, None] * steps}
         return replace(totals, objective=totals.objective + float(rise), sums=sums)
 
+    def relative_error(self, model: State, totals: Totals) -> float:
+        """Return the root of the objective as a share of what one centre, at the mean, would cost.
+
+        A row keeps its weight in the objective, which for fuzzy c-means is Σuᵐ.
+        """
+        centres, weights, offsets = model["centres"], totals.sums["weights"], totals.sums["offsets"]
+        mean = (weights @ centres + offsets.sum(axis=0)) / (weights.sum() or 1)
+        if self.cosine:
+            mean = unit_rows(mean[None])[0] if mean.any() else centres[0]
+        spread = totals.objective
+        # One centre at a time, since a copy of them all may not fit the budget.
+        for centre, weight, offset in zip(centres, weights, offsets, strict=True):
+            step = centre - mean
+            spread += weight * step @ step + 2 * step @ offset
+        return math.sqrt(max(totals.objective, 0) / spread) if spread > 0 else 0.0
+
     def stand_ins(self, model: State, totals: Totals) -> Block | None:
         weights = totals.sums["weights"]
         return Block(self._means(model, totals), weights=weights * (totals.weight / weights.sum()))

@@ -93,7 +93,8 @@ class Squares:
         return _multiplied(W, below, self._targets, *self._objective.w_penalty)
 
     def costs(self, W: Array) -> Array:
-        squares = self._squares()
+        #: Each row's weighted sum of squares.
+        self.squares = squares = self._squares()
         gains = self._gram_times(W) - self._targets
         gains -= self._targets
         gains *= W

@@ -1,13 +1,16 @@
 """Going over blocks under one H. What is made from H is made once, not for each block."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block
+from mvca_dask._kernels.tiles import with_values
 from mvca_dask._methods.nmf.divergence import Divergence
-from mvca_dask._methods.nmf.objective import Objective, penalty
+from mvca_dask._methods.nmf.objective import Objective, Observed, penalty
 from mvca_dask._methods.nmf.rough_divergence import RoughDivergence
 from mvca_dask._methods.nmf.squares import Squares
 from mvca_dask._solvers.method import Totals
@@ -54,6 +57,8 @@ class Sweep:
         self._loss: Any = None
         self._error = self._w_penalty = self._weight = 0.0
         self._n_rows, self._usage = 0, np.zeros(len(H))
+        #: Σx², or for the divergence Σ1, Σx and Σx·log(x), over the weighted entries.
+        self._data = np.zeros(3 if objective.divergence else 1)
 
     def add(
         self,
@@ -78,6 +83,9 @@ class Sweep:
                 costs[place] = row_costs
             counts = all_counts[place]
             self._error += counts @ row_costs
+            self._data += (
+                self._count_sums(tile, counts) if objective.divergence else counts @ loss.squares
+            )
             if any(objective.w_penalty):
                 self._w_penalty += counts @ penalty(objective.w_penalty, W)
             self._usage += counts.astype(W.dtype) @ np.square(W)
@@ -91,6 +99,7 @@ class Sweep:
         """Return the totals. Nothing more can be added."""
         objective, H, penalties = self._objective, self._H, self._w_penalty
         sums = {**self._loss.sums(), "usage": self._usage, "error": self._error}
+        sums["data"] = np.append(self._weight, self._data)
         floor, self._loss = self._loss.floor * self._weight / self._n_rows, None
         if any(objective.h_penalty):
             counted = H if objective.feature_weight is None else H[:, objective.feature_weight > 0]
@@ -100,12 +109,41 @@ class Sweep:
                 sums[name] = sums[name].copy()  # A view would keep its padding alive.
         return Totals(float(self._error + penalties), sums, floor=floor)
 
+    def _count_sums(self, tile: Observed, counts: Array) -> list[float]:
+        dtype, sparse = np.float32 if self._rough_steps else np.float64, sp.issparse(tile.values)
+        values = (tile.values.data if sparse else tile.values).astype(dtype, copy=False)
+        terms = values * np.log(np.maximum(values, np.finfo(dtype).tiny))
+        terms = with_values(tile.values, terms) if sparse else terms
+        if tile.weighted is not tile.values:
+            terms = terms * tile.entries
+        weights = self._objective.weighted(np.ones(self._H.shape[1])).astype(dtype)
+        by_row = tile.over_columns(weights[:, None])[:, 0], tile.weighted @ weights, terms @ weights
+        return [(counts * sums).sum() for sums in by_row]
+
     def _loss_for(self, block: Block) -> Squares | Divergence | RoughDivergence:
         if not self._rough_steps:
             return exact_loss(self._objective, self._H, block)
         if self._objective.divergence:
             return RoughDivergence(self._objective, self._H, self._rough_steps)
         return Squares(self._objective, self._H, block, rough=True)
+
+
+def relative_error(objective: Objective, totals: Totals) -> float | None:
+    """Return the root of the loss as a share of a blank model's.
+
+    That model is zero, or for the divergence, under which zero is infinitely far, the mean entry.
+    """
+    weight, *sums = totals.sums["data"]
+    if not math.isclose(weight, totals.weight, rel_tol=1e-6):
+        return None  # Rows were added to a model that was saved without these sums.
+    if objective.divergence:
+        n_entries, total, terms = sums
+        blank = terms - total * math.log(total / n_entries) if total else 0.0
+        # Of a constant matrix, only rounding is left.
+        blank *= blank > 1e-12 * (abs(terms) + total)
+    else:
+        blank = sums[0] / 2
+    return math.sqrt(totals.sums["error"] / blank) if blank > 0 else 0.0
 
 
 def rough_steps(objective: Objective, H: Array, sample: Block, slack: float) -> int:
