@@ -226,7 +226,7 @@ METHODS = (
                 "--m",
                 type=values.number_or_auto,
                 metavar="FLOAT|auto",
-                help="The fuzziness, above 1. Many columns need a low one.",
+                help="The fuzziness, above 1. auto takes 2, or less if the centres would merge.",
             ),
             *_CENTRES,
             _model("--membership-tol", type=float, help="Stop when no membership moves further."),
