@@ -30,6 +30,7 @@ class FuzzyCMeans(ClusterEstimator):
     m : float or "auto", default "auto"
         The fuzziness, above 1. In many dimensions the centres collapse onto the mean unless it is
         low. "auto" takes 2 where that keeps them apart, and otherwise the largest that does.
+        An `init` array with ``tol=0`` asks for the textbook's steps alone, and "auto" is then 2.
     init, n_init, sample_size, tol, max_iter, max_passes, checkpoint, random_state
         As in :class:`KMeans`.
     membership_tol : float, optional
@@ -109,8 +110,10 @@ class FuzzyCMeans(ClusterEstimator):
 
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         setup = super()._setup(matrix, sample_weight=sample_weight)
-        if self.m == "auto":
-            assert isinstance(setup.method, FuzzyMethod)
+        assert isinstance(setup.method, FuzzyMethod)
+        if self.m == "auto" and setup.start is not None and self.tol == 0:
+            setup = replace(setup, method=replace(setup.method, m=2.0))
+        elif self.m == "auto":
             method = replace(setup.method, m=None)
             if setup.start is not None:
                 method = FuzzyFromStart(**vars(method), given=setup.start["centres"])

@@ -57,7 +57,7 @@ class FuzzyMethod(CentreMethod):
         starts = yield from super().find_starts(sample, rng, schedule)
         if self.m is not None:
             return starts
-        step = len(sample.block) // max(FEW_ROWS, 32 * self.n_clusters) + 1
+        step = len(sample.block) // max(FEW_ROWS, 16 * self.n_clusters) + 1
         some = np.flatnonzero(sample.block.counts)[::step]
         few = Sample(sample.block.take(some), sample.index[some], False)
         rough = replace(schedule, tol=1e-6, max_iter=200, change_tol=None)
