@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mvca_dask._core.block import Array
+from mvca_dask._core.combining import counted
 from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.reduction import Solver
+from mvca_dask._core.settings import memory_budget
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PathLike
 from mvca_dask._estimators.factors import options
@@ -15,16 +17,22 @@ from mvca_dask._estimators.factors.base import Factorisation
 from mvca_dask._estimators.iterative import Setup
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.nmf.objective import Objective
-from mvca_dask._methods.unmixing.corners import DOUBTS, METHODS, Corners
+from mvca_dask._methods.unmixing.choice import DOUBTS, METHODS
+from mvca_dask._methods.unmixing.corners import Corners
 from mvca_dask._solvers.iteration import Run
 
 SAMPLE_SIZE = 2**17
+# What a pass keeps of the rows: projected ones at random, and whole outliers.
+MOST_POINTS, MOST_OUTLIERS = 2**14, 1024
 REASONS = {
-    "faint": "the last is no stronger than the noise, or than the next would be. Try fewer",
+    "faint": "the last is no stronger than the noise. Try fewer",
     "no pure rows": "many rows lie outside the purest, which are mixtures too. Try "
     "method='min-volume'",
     "no faces": "no rows are pure, and few lack any one source, so the true ones may lie farther "
     "out",
+    "poor fit": "those found leave over three times the error of as many principal axes. Try "
+    "another method, or NMF",
+    "more sources": "what is left over stands far above the noise. Try more",
 }
 
 
@@ -97,21 +105,35 @@ class Unmixing(Factorisation):
         weights = options.feature_weights(feature_weight, matrix)
         objective = options.objective_of(self, matrix.shape, weights)
         dataset = options.dataset_of(self, matrix, sample_weight, None)
-        method = Corners(objective, k, method=parameters.choice("method", self.method, METHODS))
-        schedule = self._schedule(dataset, k, SAMPLE_SIZE, extra=120 * k + 200)
+        schedule = self._schedule(dataset, k, SAMPLE_SIZE, extra=120 * k + 400)
         schedule = replace(schedule, max_iter=0)
-        needs = options.needs_of(k, objective, dataset)
+        # A dozen surveys may wait to be merged, so each takes a small share of the budget.
+        budget, point_bytes = memory_budget(), 8 * (k + 8)
+        method = Corners(
+            objective,
+            k,
+            method=parameters.choice("method", self.method, METHODS),
+            n_points=min(MOST_POINTS, budget // 64 // point_bytes),
+            n_outliers=int(np.clip(budget // 256 // dataset.row_bytes, 2 * k, MOST_OUTLIERS)),
+        )
+        needs = method.needs(
+            options.needs_of(k, objective, dataset), matrix.shape, dataset.row_bytes
+        )
         return Setup(matrix, dataset, method, schedule, needs, None, {"f": weights})
 
     def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
+        assert isinstance(setup.method, Corners)
+        run, n_passes = yield from counted(setup.method.settle(run), setup.matrix.shape[0])
         own = yield from super()._fitted(setup, run)
         doubts = [
             FitWarning(f"These rows may not identify the sources: {REASONS[name]}.")
-            for name, holds in zip(DOUBTS, run.model["doubts"], strict=True)
+            # An earlier release's checkpoint has only the first three.
+            for name, holds in zip(DOUBTS, run.model["doubts"], strict=False)
             if holds
         ]
         values = {**own.values, "method": METHODS[int(run.model["method"])]}
-        return replace(own, values=values, notes=[*own.notes, *doubts])
+        notes = [*own.notes, *doubts]
+        return replace(own, values=values, n_passes=own.n_passes + n_passes, notes=notes)
 
     def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
         return super()._arrangement(H, usage, objective)[0], np.ones(len(H))

@@ -1,71 +1,94 @@
-"""Unmixing as a method of the engine: sources are found on a sample, and checked on all rows."""
+"""Unmixing as a method of the engine: sources are found on a sample, and settled on all rows."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.combining import immediately
-from mvca_dask._core.reduction import Context, Solver
-from mvca_dask._kernels.tiles import squared_lengths, tile_rows, tiles
+from mvca_dask._core.reduction import Context, Needs, Solver
 from mvca_dask._methods.nmf.alternating import Alternating
-from mvca_dask._methods.unmixing import simplex
-from mvca_dask._solvers.method import Totals
+from mvca_dask._methods.unmixing.choice import METHODS, Choice, choose, n_strong
+from mvca_dask._methods.unmixing.subspace import N_NOISE_AXES, Subspace, robust_subspace
+from mvca_dask._methods.unmixing.survey import Survey, n_extreme
+from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers.method import Summing, Totals
 from mvca_dask._solvers.schedule import Stopping
 
-METHODS = ("auto", "anchors", "purified", "min-volume")
-#: What may keep the rows from identifying the sources, in the order of a model's `doubts`.
-DOUBTS = ("faint", "no pure rows", "no faces")
-# Past the sources, the eigenvalues of noise are level. If they fall this much over the next few,
-# the sources themselves vary from row to row.
-STEEP, N_NEXT = 3.0, 4
-# How far beyond the purest rows others must reach to show that those are not pure, where the
-# spectrum is level and where it is steep.
-REACH = 0.02, 0.1
-# The last source must stand this far above the noise.
-LEAST_GAP = 1.5
+#: A model with this key has not seen all the rows, so a pass that scores it surveys them too.
+PROVISIONAL = "provisional"
+#: A model with this key has axes for rare sources that its H still lacks.
+WIDENED = "widened"
+MOST_SURVEYS = 8
+# The sources have settled when none moves by more than this share of the noise along an axis.
+SETTLED = 0.1
 
 
 @dataclass(frozen=True)
 class Corners(Alternating):
-    """The model's H is final once it is found. A pass only scores it."""
+    """No step lowers the error: H is where the corners are, and only `settle` moves it."""
 
     method: str = "auto"
+    #: How many projected rows, and how many whole outliers, a pass may keep.
+    n_points: int = 2**14
+    n_outliers: int = 256
+
+    @property
+    def spills(self) -> bool:
+        return False
+
+    @property
+    def repairs(self) -> bool:
+        return False
+
+    def needs(self, scoring: Needs, shape: tuple[int, int], row_bytes: float) -> Needs:
+        """Return the memory that a pass takes, given what it takes to score the rows alone."""
+        k, (n_rows, n_columns) = self.n_components, shape
+        n_axes = min(k + N_NOISE_AXES, n_columns)
+        axes = 8 * n_axes * n_columns
+        points = 8 * (n_axes + 3) * min(self.n_points + 2 * k * n_extreme(self.n_points, k), n_rows)
+        pure_sums = 8 * k * n_columns
+        survey = axes + pure_sums + points + int(min(self.n_outliers, n_rows) * row_bytes)
+        return replace(
+            scoring,
+            task=scoring.task + axes + 3 * survey,
+            summary=scoring.summary + survey,
+            row=scoring.row + 32 * (n_axes + k),
+            driver=scoring.driver + axes,
+            peak=scoring.peak + 8 * axes + survey,
+        )
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
-        k, rows = self.n_components, sample.rows
-        cloud, values = self._cloud(sample)
-        level = values[k] <= max(STEEP * values[-1], 1e-10 * values[0])
-        anchors = simplex.anchors(cloud)
-        pure = simplex.purified(cloud, anchors)
-        # An anchor that is a mixture of the purified sources has found the scene's dim edge.
-        shares = simplex.shares_of(cloud.mean_of(anchors), cloud.mean_of(pure)).diagonal()
-        anchors = np.where(shares > 0.7, anchors, pure)
-        reach = min(simplex.outside(cloud, cloud.mean_of(each)) for each in (anchors, pure))
-        is_mixed, method = reach > REACH[not level], self.method
-        if method == "auto":
-            method = "min-volume" if is_mixed else "anchors" if level else "purified"
-
-        sources = cloud.mean_of(anchors)
-        if method == "min-volume":
-            sources = simplex.least_simplex(cloud, sources)
-        # Each source is a sum of rows. Outside the cloud's axes a few rows hold only noise.
-        weighted = cloud.points * cloud.counts[:, None]
-        fitted = weighted @ np.linalg.pinv(weighted.T @ cloud.points) @ sources.T
-        H = _sums(rows, pure if method == "purified" else fitted)
-        doubts = [
-            values[k - 1] <= max(LEAST_GAP * values[k], 1e-12 * values[0]),
-            is_mixed and method != "min-volume",
-            method == "min-volume" and not simplex.has_faces(cloud, sources),
-        ]
-        found = {"method": np.array(METHODS.index(method)), "doubts": np.array(doubts)}
-        return [{"H": np.maximum(H, 0), **found}]
+        surveyed = partial(Survey.of, sample, n_points=len(sample), n_outliers=self.n_outliers)
+        space = robust_subspace(sample, self.n_components, self._roots(sample.rows.shape[1]))
+        survey = surveyed(space, None)
+        if (wider := _with_rare_sources(space, survey)) is not None:
+            space, survey = wider, surveyed(wider, None)
+        choice = choose(survey, space, self.method)
+        if choice.method == "purified":
+            # Only now is it known which rows are pure.
+            survey = surveyed(space, choice.H)
+            choice = choose(survey, space, self.method)
+        return [_model(choice, space)]
 
     def approach(
         self, model: State, sample: Block, whole: bool, stopping: Stopping
     ) -> Solver[tuple[State, list[float], bool]]:
         return immediately((model, [], True))
+
+    def generalise(self, model: State, n_values: int) -> State:
+        return model | {PROVISIONAL: np.array(True)}
+
+    def summing(self, model: State) -> Summing:
+        if PROVISIONAL not in model:
+            return super().summing(model)
+        space, H = self._subspace(model), None if WIDENED in model else model["H"]
+        return _Surveying(
+            super().summing(model),
+            lambda block: Survey.of(block, space, H, self.n_points, self.n_outliers),
+        )
 
     def update(self, model: State, totals: Totals) -> State:
         return model
@@ -73,40 +96,69 @@ class Corners(Alternating):
     def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
         return immediately(model)
 
-    def repair(self, model: State, sample: Block, misfits: Block) -> State | None:
-        """Look again, now that the rows fitted worst have joined the sample."""
-        return self.starts(sample, np.random.default_rng(0), 1)[0]
+    def settle(self, run: Run) -> Solver[Run]:
+        """Find the sources anew from each pass's survey of all the rows, until they stay put."""
+        for _ in range(MOST_SURVEYS * (PROVISIONAL in run.model)):
+            if (model := self._revised(run.model, run.totals.sums.pop("survey"))) is None:
+                break
+            run = Run(model, (yield from self.evaluate(model, "checking the sources")))
+        return run
 
-    def _cloud(self, sample: Block) -> tuple[simplex.Cloud, Array]:
-        """Return the rows on their leading axes, and the eigenvalues of a few axes more."""
-        rows, k, weights = sample.rows, self.n_components, self.objective.feature_weight
-        n_columns, shares = rows.shape[1], sample.counts / sample.counts.sum()
-        roots = np.ones((n_columns, 1)) if weights is None else np.sqrt(weights)[:, None]
-        size = min(2 * (k + N_NEXT), n_columns)
-        basis = np.random.default_rng(0).standard_normal((n_columns, size))
-        for _ in range(1 if size == n_columns else 6):
-            images = _sums(rows, _times(rows, roots * basis) * shares[:, None]).T * roots
-            basis = np.linalg.qr(images)[0]
-        scores = _times(rows, roots * basis)
-        values, turn = np.linalg.eigh(scores.T @ (scores * shares[:, None]))
-        points = scores @ turn[:, : -k - 1 : -1]
-        n_known = min(k + N_NEXT + 1, int(np.count_nonzero(roots)))
-        values = np.maximum(values[::-1][: max(n_known, k)], 0)
-        values = values if n_known > k else np.append(values, 0)
-        constant = np.full(len(points), np.sqrt(shares @ squared_lengths(scores)))
-        lifted = np.column_stack([points, constant])
-        lifted = lifted @ np.linalg.eigh(lifted.T @ (lifted * shares[:, None]))[1][:, 1:]
-        return simplex.Cloud(points, sample.counts, lifted, float(np.sqrt(values[k]))), values
+    def _revised(self, model: State, survey: Survey) -> State | None:
+        """Return the model that a survey calls for, or None if that is the one which it scored."""
+        space = self._subspace(model)
+        if WIDENED not in model and (wider := _with_rare_sources(space, survey)) is not None:
+            # The rare rows have yet to be projected, so there are no sources to find in this pass.
+            return model | _state(wider) | {WIDENED: np.array(True)}
+        choice = choose(survey, space, self.method)
+        # Each survey is also a step of subspace iteration on all the rows.
+        space = space.spanning(survey.spectrum()[1].T @ survey.products)
+        revised = _model(choice, space) | {PROVISIONAL: np.array(True)}
+        old, new = model["H"] * space.roots, choice.H * space.roots
+        moves = np.array([np.linalg.norm(old - source, axis=1).min() for source in new])
+        still = (moves <= SETTLED * choice.noise + 1e-4 * np.linalg.norm(new, axis=1)).all()
+        if still and all(np.array_equal(model[n], revised[n]) for n in ("method", "doubts")):
+            return None
+        return revised
+
+    def _subspace(self, model: State) -> Subspace:
+        axes = model["axes"]
+        return Subspace(self.n_components, self._roots(len(axes)), axes, *model["limits"])
+
+    def _roots(self, n_columns: int) -> Array:
+        weights = self.objective.feature_weight
+        return np.ones(n_columns) if weights is None else np.sqrt(weights)
 
 
-def _places(rows: Any) -> Any:
-    """Tiles keep the float64 copies of float32 rows small."""
-    return tiles(rows.shape[0], tile_rows(8 * rows.size / rows.shape[0] + 1, most=2**16))
+def _with_rare_sources(space: Subspace, survey: Survey) -> Subspace | None:
+    """Where the other rows hold fewer than k sources, a group of outliers is a source too."""
+    (values, turn), outliers = survey.spectrum(), survey.outliers.block
+    if (n_found := n_strong(values, space.k)) == space.k or not len(outliers):
+        return None
+    return replace(space, axes=space.axes @ turn).widened(n_found, outliers)
 
 
-def _times(rows: Any, vectors: Array) -> Array:
-    return np.concatenate([rows[place] @ vectors for place in _places(rows)])
+def _state(space: Subspace) -> State:
+    return {"axes": space.axes, "limits": np.array([space.floor, space.ceiling])}
 
 
-def _sums(rows: Any, weights: Array) -> Array:
-    return np.asarray(sum(rows[place].T @ weights[place] for place in _places(rows))).T
+def _model(choice: Choice, space: Subspace) -> State:
+    method = np.array(METHODS.index(choice.method))
+    return {"H": choice.H, "method": method, "doubts": np.array(choice.doubts), **_state(space)}
+
+
+class _Surveying:
+    """A task's totals, with a survey of its rows among the sums."""
+
+    def __init__(self, scoring: Summing, surveyed: Callable[[Block], Survey]) -> None:
+        self._scoring, self._surveyed = scoring, surveyed
+        self._survey: Survey | None = None
+
+    def add(self, block: Block, costs: Array | None) -> None:
+        self._scoring.add(block, costs)
+        survey = self._surveyed(block)
+        self._survey = survey if self._survey is None else self._survey + survey
+
+    def totals(self) -> Totals:
+        totals = self._scoring.totals()
+        return replace(totals, sums=totals.sums | {"survey": self._survey})

@@ -22,9 +22,6 @@ class Cloud:
     #: (n, k) the rows, and (n,) their weights.
     points: Array
     counts: Array
-    #: (n, k) the rows with a constant column beside them, projected anew. A dark source, which is
-    #: near the origin in `points`, stands out here.
-    lifted: Array
     #: How far the rows spread along the first axis that was left out.
     noise: float
 
@@ -40,9 +37,32 @@ def shares_of(points: Array, sources: Array) -> Array:
     return np.asarray(amounts / np.maximum(amounts.sum(axis=1, keepdims=True), 1e-300))
 
 
-def anchors(cloud: Cloud) -> Array:
+def is_pure(points: Array, sources: Array) -> Array:
+    return shares_of(points, sources) >= PURITY
+
+
+def lifted(cloud: Cloud) -> Array:
+    """Return the points with a constant column beside them, projected anew on k axes.
+
+    A dark source, which is near the origin among the points, stands out there.
+    """
+    shares = cloud.counts / cloud.counts.sum()
+    size = np.sqrt(shares @ np.vecdot(cloud.points, cloud.points))
+    points = np.column_stack([cloud.points, np.full(len(shares), size)])
+    return np.asarray(points @ np.linalg.eigh(points.T @ (points * shares[:, None]))[1][:, 1:])
+
+
+def purest(cloud: Cloud, coordinates: Array) -> tuple[Array, Array]:
+    """Return the anchors that are extreme in these coordinates, and the sources purified."""
+    weights = anchors(cloud, coordinates)
+    extreme, pure = cloud.mean_of(weights), cloud.mean_of(purified(cloud, weights))
+    # An anchor that is a mixture of the purified sources has found the scene's dim edge.
+    return np.where(shares_of(extreme, pure).diagonal()[:, None] > 0.7, extreme, pure), pure
+
+
+def anchors(cloud: Cloud, coordinates: Array) -> Array:
     """Smoothed successive projection (Nadisic, Gillis and Kervazo). Return the rows' weights."""
-    left, counts = cloud.lifted.copy(), cloud.counts
+    left, counts = coordinates.copy(), cloud.counts
     weights = np.zeros(left.shape)
     for source in range(left.shape[1]):
         lengths = np.vecdot(left, left) * (counts > 0)
@@ -65,7 +85,7 @@ def anchors(cloud: Cloud) -> Array:
 def purified(cloud: Cloud, weights: Array) -> Array:
     """Make each source the mean of the rows that are nearly all of it, until they settle."""
     for _ in range(MOST_PURIFYINGS):
-        pure = (shares_of(cloud.points, cloud.mean_of(weights)) >= PURITY) * cloud.counts[:, None]
+        pure = is_pure(cloud.points, cloud.mean_of(weights)) * cloud.counts[:, None]
         sizes = pure.sum(axis=0)
         before, weights = weights, np.where(sizes > 0, pure / np.maximum(sizes, 1e-300), weights)
         if np.array_equal(before, weights):
@@ -82,12 +102,16 @@ def outside(cloud: Cloud, sources: Array) -> float:
     return float(np.quantile(beyond, 0.98, weights=cloud.counts, method="inverted_cdf"))
 
 
+def is_near_face(points: Array, sources: Array) -> Array:
+    """Return which points all but lack each source. An even spread would put 5% so near."""
+    amounts = points @ np.linalg.pinv(sources)
+    return np.asarray(amounts < 0.05 / len(sources) * amounts.sum(axis=1, keepdims=True))
+
+
 def has_faces(cloud: Cloud, sources: Array) -> bool:
     """Whether rows crowd up to every face, without which many simplices fit about as well."""
-    k, amounts = len(sources), cloud.points @ np.linalg.pinv(sources)
-    near = amounts < 0.05 / k * amounts.sum(axis=1, keepdims=True)
-    # An even spread would put 5% of the rows so near.
-    return k == 1 or bool((cloud.counts @ near).min() > 0.015 * cloud.counts.sum())
+    near = cloud.counts @ is_near_face(cloud.points, sources)
+    return len(sources) == 1 or bool(near.min() > 0.015 * cloud.counts.sum())
 
 
 def least_simplex(cloud: Cloud, start: Array) -> Array:
