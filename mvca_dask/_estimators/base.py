@@ -60,9 +60,13 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     #: The fitted arrays with their dimensions, and the other fitted values, as they are saved.
     _ARRAYS: ClassVar[dict[str, tuple[str, ...]]]
     _VALUES: ClassVar[tuple[str, ...]]
-    #: Fitted values that a model may lack, as one saved by an earlier release does. An array has
-    #: its dimensions here.
-    _OPTIONAL: ClassVar[dict[str, tuple[str, ...]]] = {"relative_error": ()}
+    #: Fitted values that a model may lack, with the dimensions of those that are arrays. An
+    #: earlier release saved none of them, and only `rescale` gives the arrays.
+    _OPTIONAL: ClassVar[dict[str, tuple[str, ...]]] = {
+        "relative_error": (),
+        "reference_curves": ("component", "feature"),
+        "misfits": ("component",),
+    }
     relative_error_: float
     n_components: Any
     n_components_: int

@@ -57,6 +57,8 @@ class KernelECA(Estimator):
         The landmark rows, or for a precomputed kernel their (l,) indices.
     coefficients_ : ndarray of shape (l, k)
         A row's scores are its kernel values with the landmarks, times these.
+    relative_error_ : float
+        As in :class:`MVCA`, for the part of the kernel's space that the landmarks span.
     gamma_ : float
         The `gamma` that the "rbf" kernel uses.
     n_components_, n_passes_ : int

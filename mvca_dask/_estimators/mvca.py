@@ -65,6 +65,8 @@ class MVCA(SpectralEstimator):
     solver_ : str
     residuals_ : ndarray of shape (k,)
         ‖Au − λu‖ as a share of the largest eigenvalue.
+    relative_error_ : float
+        The rows' distance from the span of the axes, as a share of ‖X‖.
     n_proved_ : int
         How many of the leading axes are certain to be the right ones.
     converged_ : bool

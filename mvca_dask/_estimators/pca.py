@@ -78,6 +78,8 @@ class PCA(SpectralEstimator):
         The sum of the eigenvalues left out.
     noise_variance_ : float
         Their mean.
+    relative_error_ : float
+        The root of the share of the variance that is left out.
     solver_ : str
     residuals_ : ndarray of shape (k,)
         ‖Au − λu‖ as a share of the largest eigenvalue. A rotated axis has the sum of those of

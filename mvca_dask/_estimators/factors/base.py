@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -53,11 +53,6 @@ class Factorisation(IterativeEstimator):
     missing: str = "raise"
     negative: str = "raise"
     sum_to_one: bool = False
-
-    _OPTIONAL: ClassVar[dict[str, tuple[str, ...]]] = IterativeEstimator._OPTIONAL | {
-        "reference_curves": ("component", "feature"),
-        "misfits": ("component",),
-    }
 
     def fit(
         self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
