@@ -84,7 +84,7 @@ _APPLYING = (*flags.READING, *flags.CHOOSING, flags.ABSENT, flags.MIN_NONZERO, *
 
 
 @contextmanager
-def _loaded(options: Mapping[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
+def _loaded(options: Mapping[str, Any], *, fits: bool = False) -> Iterator[tuple[Any, Any, Any]]:
     """Yield a job, the last step of the saved model, and the input as that step takes it."""
     from mvca_dask._cli.job import Job
     from mvca_dask._estimators.loading import steps_of
@@ -98,7 +98,7 @@ def _loaded(options: Mapping[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
             f"--blood, --rescale and --entry-weight are for NMF, not {method.estimator}."
         )
     with Job(method, options, earlier, name) as job:
-        yield job, model, job.open(model)
+        yield job, model, job.open(model, fits=fits)
 
 
 @click.command(
@@ -130,10 +130,10 @@ def apply(**options: Any) -> None:
 def update(**options: Any) -> None:
     """Add new rows to a saved model, without reading the old ones.
 
-    Of a pipeline, only the last step changes.
+    Of a pipeline, only the last step changes. The fit's --min-nonzero applies to the new rows.
     """
     _require_an_output(options)
-    with _loaded(options) as (job, model, matrix):
+    with _loaded(options, fits=True) as (job, model, matrix):
         from mvca_dask._cli.summary import show_fit
 
         if not hasattr(model, "partial_fit"):

@@ -87,12 +87,15 @@ STEPS = (
     _step("--standardize", is_flag=True, help="Give each column mean 0 and variance 1."),
     _step("--max-value", type=float, help="Standardize, and clip to within this of 0."),
 )
-AFTER = _step("--after", metavar="MODEL", help="Fit to a saved model's scores; save a pipeline.")
+AFTER = _step(
+    "--after", metavar="MODEL", help="Fit to a model's scores, for its rows; save a pipeline."
+)
 ABSENT = _input(
     "--missing",
     "absent",
-    type=click.Choice(["raise", "zero"]),
-    help="Match columns by name, and say what to do about those that INPUT lacks.",
+    type=click.Choice(["raise", "zero", "always-zero"]),
+    help="Match columns by name, and say what to do about those that INPUT lacks. zero fills "
+    "up to half of them.",
 )
 
 MEMORY = _running("--memory", metavar="SIZE", help="The budget of each process, such as 2GB.")

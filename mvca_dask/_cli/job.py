@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
@@ -20,12 +21,12 @@ from mvca_dask._engine.progress import showing
 from mvca_dask._engine.remembering import Remembered
 from mvca_dask._engine.sharing import run_job
 from mvca_dask._matrix.aligned import column_values, load_array
-from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, revised, samples_of
 from mvca_dask._matrix.opening import open_like
-from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._storage import exports
-from mvca_dask._storage.results import check_output, write_result
+from mvca_dask._storage.results import check_output, read_result, write_result
 from mvca_dask._storage.staging import check_apart
 
 _NAMED_STARTS = ("k-means++", "random")
@@ -100,10 +101,11 @@ class Job(ExitStack):
             parameters["checkpoint"] = md.CheckpointFolder(folder, storage_options=self._storage)
         return getattr(md, method.estimator)(**parameters)
 
-    def open(self, fitted: Any = None) -> Matrix:
+    def open(self, fitted: Any = None, *, fits: bool = True) -> Matrix:
         """Open the input, check the outputs against it, and start the cluster if there is one.
 
-        Return the rows for a new model, or for the one that is `fitted`.
+        Return the rows for a new model, or for the one that is `fitted`. A command that `fits`
+        leaves out the rows that the saved models did.
         """
         # Here, so that `convert` loads no scikit-learn.
         from mvca_dask._estimators.base import recipe_fitted_by
@@ -123,13 +125,54 @@ class Job(ExitStack):
             client = self.enter_context(md.start_cluster(cluster))
             if self._output and not options.get("model_only"):
                 check_shared_output(client, Location.of(self._output, self._storage))
-        self.source = self._stepped(self._open(recipe, options) if postponed else matrix)
-        return through(self._earlier, self.source, fitted)
+        matrix = self._open(recipe, options) if postponed else matrix
+        saved = [*(model for _, model in self._earlier), fitted] if fits else []
+        histories = [recipe_fitted_by(model).history for model in saved if model is not None]
+        matrix, choice = self._chosen_rows(matrix, histories)
+        self.source = self._stepped(matrix)
+        rows = through(self._earlier, self.source, fitted)
+        history = replace(recipe_of(rows).history, **choice)
+        return rows if history == recipe_of(rows).history else revised(rows, history=history)
+
+    def _chosen_rows(
+        self, matrix: Matrix, histories: Sequence[History]
+    ) -> tuple[Matrix, dict[str, Any]]:
+        """Leave out rows as the flags say, or else as the saved models did. Also say how."""
+        options = self._options
+        filtered = [past for past in histories if past.rows_before or past.min_nonzero is not None]
+        before = filtered[-1] if filtered else History()
+        least = before.min_nonzero if options.get("min_nonzero") is None else options["min_nonzero"]
+        if options.get("after") and not options["mask"] and least == before.min_nonzero:
+            matrix = self._with_saved_rows(matrix, before)
+        samples = samples_of(matrix)
+        if least:
+            # A saved model's steps may drop most of the columns, or fill in their zeros.
+            counted = revised(matrix, steps=()).row_stats()
+            matrix = matrix[counted["nonzero"].to_numpy() >= least]
+        rows_before = None if samples.keep is None else samples.size
+        return matrix, {"rows_before": rows_before, "min_nonzero": least}
+
+    def _with_saved_rows(self, matrix: Matrix, before: History) -> Matrix:
+        """Leave out the rows that the model of --after did, if INPUT is what it was fitted to."""
+        saved, own = read_result(self._options["after"], self._storage), samples_of(matrix)
+        theirs = saved.samples
+        # `min_nonzero` alone is simply applied again.
+        masked = before.rows_before or before.min_nonzero is None
+        if masked and theirs and theirs.keep is not None and theirs.shape == own.shape:
+            same = saved.origin and saved.origin.description == origin_of(matrix).description
+            names = [replace(axes, keep=None).names for axes in (theirs, own)]
+            if same or (names[0] is not None and np.array_equal(*names)):
+                keep = theirs.keep if own.keep is None else theirs.keep & own.keep
+                return revised(matrix, replace(own, keep=keep))
+        if before.rows_before == own.size and not self._options["dropna"]:
+            raise InputError(
+                f"The model of --after left out some of its {own.size:,} rows, and INPUT has as "
+                "many. Choose them again with --mask or --dropna, or keep all with --min-nonzero 0."
+            )
+        return matrix
 
     def _stepped(self, matrix: Matrix) -> Matrix:
         steps = flags.given(flags.STEPS, self._options)
-        if "min_nonzero" in steps:
-            matrix = matrix[matrix.row_stats()["nonzero"].to_numpy() >= steps["min_nonzero"]]
         if "tfidf" in steps:
             matrix = matrix.tfidf()
         if "highly_variable" in steps:

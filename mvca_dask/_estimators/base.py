@@ -1,5 +1,6 @@
 """What every estimator shares: taking input, applying a model to rows, and saving."""
 
+import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,9 +29,9 @@ from mvca_dask._estimators.display import Displayed
 from mvca_dask._estimators.saving import PathLike
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
-from mvca_dask._matrix.lineage import labelled_like
+from mvca_dask._matrix.lineage import labelled_like, note_model
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
-from mvca_dask._matrix.opening import as_matrix, open_like
+from mvca_dask._matrix.opening import MISSING, as_matrix, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.stacking import is_list_of_sources
 from mvca_dask._methods import linear
@@ -85,6 +86,8 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         """Fit, and return what `transform` gives for X."""
         matrix = as_matrix(numeric(X))
         scores: PerRow = self.fit(matrix, **fit_params).transform(matrix)
+        if isinstance(scores, pd.DataFrame) and isinstance(X, pd.DataFrame):
+            scores.index = X.index
         return scores
 
     def align(self, X: Any, missing: str = "raise") -> Matrix:
@@ -94,11 +97,11 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         ----------
         X : matrix
             A raw source, or several. Columns that the model does not know are left out.
-        missing : {"raise", "zero"}, default "raise"
-            What to do about columns that X lacks.
+        missing : {"raise", "zero", "always-zero"}, default "raise"
+            What to do about columns that X lacks. "zero" fills them unless most are absent.
         """
         check_is_fitted(self)
-        missing = parameters.choice("missing", missing, ("raise", "zero"))
+        missing = parameters.choice("missing", missing, MISSING)
         return open_like(numeric(X), self._recipe, owner=type(self).__name__, missing=missing)
 
     def annotate(
@@ -112,26 +115,35 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         """Apply the model to an AnnData, and put the results where scanpy looks for them.
 
         Scores and memberships go to ``obsm["X_" + key]``, labels to ``obs[key]``, and components
-        to ``varm[key]``, or ``varm["PCs"]`` for the key "pca".
+        to ``varm[key]``, or ``varm["PCs"]`` for the key "pca". ``uns[key]`` describes the scores.
 
         Parameters
         ----------
         adata : AnnData
-            Its values must be raw, as those of the fit's source were.
+            Its values must be as those of the fit's source were: logs are not taken twice.
         key : str, optional
             By default the method's command, such as "pca".
         variable : str, optional
-            What to apply it to, such as "obsm/X_pca". By default what it was fitted to.
+            What to apply it to, such as "obsm/X_pca". By default what it was fitted to:
+            scores are taken only from the model that gave the fit's, and not from another tool.
         missing
             As in :meth:`align`.
         """
         check_is_fitted(self)
         if not hasattr(adata, "obsm"):
             raise InputError(f"annotate takes an AnnData, not a {type(adata).__name__}.")
-        variable, owner = variable or naming.variable_in(adata, self._recipe), type(self).__name__
+        if variable is None:
+            variable = naming.variable_in(adata, self._recipe, self._was_fitted_to)
+        owner = type(self).__name__
         matrix = open_like(adata, self._recipe, owner=owner, variable=variable, missing=missing)
         of_genes = not str(origin_of(matrix).name).startswith("obs")
-        naming.annotate(adata, self._results_for(matrix), fit_of(self, key), of_genes=of_genes)
+        about = {
+            name: getattr(self, f"explained_{name}_")
+            for name in ("variance", "variance_ratio")
+            if hasattr(self, f"explained_{name}_")
+        }
+        rows, fit = self._results_for(matrix), fit_of(self, key)
+        naming.annotate(adata, rows, fit, digest_of(self), about, of_genes=of_genes)
 
     def top_features(self, n: int = 10) -> pd.DataFrame:
         """Return the ``component``, ``feature`` and ``weight`` of each one's n largest, by size."""
@@ -254,6 +266,16 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     def _transform(self, matrix: Matrix) -> PerRow:
         raise NotImplementedError
 
+    def _was_fitted_to(self, X: Any) -> bool:
+        """Whether rows get the fit's labels or its objective, which only clusters can tell."""
+        if not hasattr(self, "cluster_centers_"):
+            return False
+        labels = getattr(self, "labels_", ())
+        if len(labels) == len(X) and np.array_equal(labels, self.predict(X)):
+            return True
+        objective = self.inertia_ if hasattr(self, "inertia_") else self.objective_
+        return bool(np.isclose(-self.score(X), objective, rtol=1e-5, atol=0))
+
     def _scores_for(self, X: Any) -> PerRow:
         matrix = self._matrix_like_fit(X)
         return labelled_like(matrix, self._transform(matrix))
@@ -336,12 +358,16 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
 
 
 def _with_row_names(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`set_output` names a frame's rows only if X was a frame."""
+    """Name the rows of pandas output, and note whose results an array holds."""
 
     @wraps(method)
     def named(self: Estimator, X: Any, *arguments: Any, **options: Any) -> Any:
         output = method(self, X, *arguments, **options)
-        if isinstance(output, pd.DataFrame) and not isinstance(X, pd.DataFrame | np.ndarray):
+        if not isinstance(output, pd.DataFrame):
+            note_model(output, digest_of(self))
+        elif isinstance(X, pd.DataFrame):
+            output.index = X.index
+        elif not isinstance(X, np.ndarray):
             index = naming.row_index(samples_of(self._matrix_like_fit(X)))
             output.index = output.index if index is None else index
         return output
@@ -358,7 +384,10 @@ def job_of(model: Estimator, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
 
 def conclude(model: Estimator, matrix: Matrix, fitted: Fitted) -> None:
     """Make it the fitted model, all at once, so that a fit that fails changes nothing."""
-    _conclude(model, recipe_of(matrix), fitted)
+    recipe, samples = recipe_of(matrix), samples_of(matrix)
+    if samples.keep is not None and not (recipe.history.rows_before or recipe.history.min_nonzero):
+        recipe = recipe.noting(rows_before=samples.size)
+    _conclude(model, recipe, fitted)
 
 
 def _conclude(model: Estimator, recipe: Recipe, fitted: Fitted) -> None:
@@ -383,6 +412,15 @@ def result_of(model: Estimator, rows: dict[str, PerRow]) -> Result:
 def fit_of(model: Estimator, key: str | None = None) -> Fit:
     vectors = getattr(model, "components_", getattr(model, "cluster_centers_", None))
     return Fit(key or model._KEY or type(model).__name__.lower(), vectors, model._recipe.features)
+
+
+def digest_of(model: Estimator) -> str:
+    """Return a name for a fitted model that saving keeps, from a sample of its values."""
+    arrays = [fit_of(model).vectors]
+    if arrays[0] is None:
+        arrays = [values for _, values in model._saved_arrays().values()]
+    samples = [np.asarray(values).flat[:: 1 + np.size(values) // 1024] for values in arrays]
+    return hashlib.sha256(np.concatenate(samples).astype("<f8").tobytes()).hexdigest()[:16]
 
 
 def restore(model: Estimator, result: Result) -> None:

@@ -11,6 +11,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._estimators.base import (
     Estimator,
     PathLike,
+    digest_of,
     numeric,
     recipe_fitted_by,
     restore,
@@ -108,7 +109,10 @@ def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) ->
         It has ``labels_``, as a lazy array, only if they were saved.
     """
     result = read_result(path, storage_options)
-    models = [estimator_of(one) for one in (*result.earlier, result)]
+    models: list[Estimator] = []
+    for step in (*result.earlier, result):
+        recipe = step.recipe.noting(scores_of=digest_of(models[-1])) if models else step.recipe
+        models.append(estimator_of(replace(step, recipe=recipe)))
     return Pipeline(list(zip(result.names, models, strict=True))) if result.names else models[0]
 
 

@@ -147,7 +147,9 @@ def _anndata(catalog: Catalog, members: Catalog, groups: Groups, root: str) -> C
     named = {}
     for path, variable in elements.items():
         names = [_index(members, groups, _join(root, frame)) for frame in frames_of(path)]
-        named[prefix + path] = replace(with_names(variable, *names), auxiliary=path != "X")
+        logged = _join(root, "uns/log1p") in groups if path == "X" else None
+        variable = replace(variable, auxiliary=path != "X", logged=logged)
+        named[prefix + path] = with_names(variable, *names)
     return named
 
 

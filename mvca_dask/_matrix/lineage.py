@@ -1,9 +1,10 @@
-"""The labels of rows, carried from a matrix to the lazy results that a model gives for it."""
+"""What a model's results carry to the next model: their rows' labels, and whose they are."""
 
 import weakref
 from typing import Any, TypeVar
 
 import dask.array as da
+import numpy as np
 
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
@@ -12,6 +13,8 @@ T = TypeVar("T")
 
 # By a dask array's name, which changes with its values. A NumPy array may be shuffled in place.
 _SAMPLES: dict[str, Axes] = {}
+# By an array's id, for as long as it lives.
+_MODELS: dict[int, str] = {}
 
 
 def labelled_like(matrix: Matrix, results: T) -> T:
@@ -22,9 +25,22 @@ def labelled_like(matrix: Matrix, results: T) -> T:
     return results
 
 
+def note_model(results: Any, digest: str) -> None:
+    if isinstance(results, np.ndarray | da.Array):
+        _MODELS[id(results)] = digest
+        weakref.finalize(results, _MODELS.pop, id(results), None)
+
+
+def model_of(results: Any) -> str | None:
+    """Return the digest of the model that gave this very array, if one did."""
+    return _MODELS.get(id(results))
+
+
 def with_lineage(matrix: Matrix, source: Any) -> Matrix:
-    """Give a matrix the labels of the rows that its source was computed from, if it was."""
+    """Give a matrix what is known of its source, if that is a model's result."""
     samples = _SAMPLES.get(source.name) if isinstance(source, da.Array) else None
-    if samples is None or recipe_of(matrix).positions != (-1,):
+    if (samples is None and model_of(source) is None) or recipe_of(matrix).positions != (-1,):
         return matrix
-    return Matrix(selection_of(matrix).source, samples.kept(), recipe_of(matrix), origin_of(matrix))
+    samples = samples_of(matrix) if samples is None else samples.kept()
+    recipe = recipe_of(matrix).noting(scores_of=model_of(source))
+    return Matrix(selection_of(matrix).source, samples, recipe, origin_of(matrix))

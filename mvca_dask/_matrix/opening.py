@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.options import ReadOptions
@@ -16,12 +17,17 @@ from mvca_dask._matrix.lineage import with_lineage
 from mvca_dask._matrix.matching import check_columns
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, revised, samples_of, selection_of
 from mvca_dask._matrix.origin import Origin, open_variable
-from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Recipe
 from mvca_dask._matrix.scaling import Scaling
 from mvca_dask._matrix.splitting import as_raw_matrix, feature_axes, feature_axes_like
 from mvca_dask._sources.location import redact
 from mvca_dask._sources.stack import Part, Stack
 from mvca_dask._sources.variable import Variable
+
+#: What may be done about the columns that new data lacks.
+MISSING = ("raise", "zero", "always-zero")
+# Logged values of a few cells are never all whole numbers.
+_ROWS_LOOKED_AT = 16
 
 
 def open_matrix(
@@ -132,7 +138,8 @@ def open_matrix(
         turned = stacked and found.on_its_side and features is None
         columns = feature_axes(found, origin, 0 if turned else features)
         found.check_chunks(strict, columns)
-        return with_lineage(as_raw_matrix(found, origin, columns, options), one)
+        matrix = as_raw_matrix(found, origin, columns, options)
+        return with_lineage(matrix if variable else _noting_logs(matrix, found), one)
 
     matrix = _opened(source, open_one, join, mask, storage_options)
     if dropna is not None:
@@ -214,10 +221,10 @@ def open_like(
 ) -> Matrix:
     """Open a raw source with a fit's columns and steps. The options are `open_matrix`'s.
 
-    With `missing`, "raise" or "zero", names are matched even if the recipe does not ask for that.
+    With `missing`, names are matched even if the recipe does not ask for that.
     """
-    if missing not in (None, "raise", "zero"):
-        raise InputError(f"missing must be 'raise' or 'zero', not {missing!r}.")
+    if missing not in (None, *MISSING):
+        raise InputError(f"missing must be one of {listed(MISSING)}, not {missing!r}.")
     if isinstance(source, Matrix) and not _is_raw(source):
         return as_matrix(source, recipe, owner=owner)
     recipe = recipe if missing is None else replace(recipe, by_name=True)
@@ -236,7 +243,10 @@ def open_like(
         )
         columns = columns_of(found, origin)
         found.check_chunks(strict, columns)
-        return with_lineage(as_raw_matrix(found, origin, columns, options), one)
+        matrix = as_raw_matrix(found, origin, columns, options)
+        if variable is None:
+            _check_logs(recipe, _noting_logs(matrix, found), owner)
+        return with_lineage(matrix, one)
 
     def columns_of(found: Variable, origin: Origin) -> tuple[int, ...]:
         if features is None:
@@ -244,7 +254,7 @@ def open_like(
         return feature_axes(found, origin, features)
 
     def matched(matrix: Matrix) -> Matrix:
-        return _in_columns_of(recipe, matrix, owner, fill=missing == "zero")
+        return _in_columns_of(recipe, matrix, owner, missing)
 
     if isinstance(source, Matrix):
         matrix = matched(source)
@@ -263,7 +273,7 @@ def _is_raw(matrix: Matrix) -> bool:
     return not recipe_of(matrix).steps and recipe_of(matrix).raw.keep is None
 
 
-def _in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, *, fill: bool) -> Matrix:
+def _in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, missing: str | None) -> Matrix:
     """Return a raw matrix in the columns that a fit's source had, or refuse it."""
     fitted, given, origin = recipe.raw, recipe_of(matrix).raw, origin_of(matrix)
     if not (recipe.by_name and is_named(fitted) and is_named(given)):
@@ -282,11 +292,53 @@ def _in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, *, fill: bool) ->
     absent = wanted[(places < 0) & (True if fitted.keep is None else fitted.keep)]
     if len(absent) == fitted.n_kept:
         raise InputError(f"{origin.description} has none of the columns of {owner}.")
-    if len(absent) and not fill:
+    if len(absent) and missing in (None, "raise"):
         raise InputError(
             f"{origin.description} lacks {len(absent):,} of the columns of {owner}: "
             f"{listed(absent)}. align(X, missing='zero') (--missing zero) fills them with zeros."
         )
+    if missing == "zero" and (share := _absent_share(recipe, absent)) > 0.5:
+        raise InputError(
+            f"{origin.description} lacks {share:.0%} of the columns that {owner} uses, such as "
+            f"{listed(absent)}, so zeros would decide the result. Check that the names are of one "
+            "kind, or fit to the shared columns. If what is absent really is zero, as words that "
+            "never occur are, give missing='always-zero' (--missing always-zero)."
+        )
     source = Stack([Part(selection_of(matrix).source, places)], fitted.size)
     own = replace(recipe_of(matrix), raw=replace(fitted, keep=None))
     return Matrix(source, samples_of(matrix), own, origin)
+
+
+def _absent_share(recipe: Recipe, absent: Any) -> float:
+    """Return the share of a model's columns that is absent, or of those behind its rows' norms."""
+    used = float(index_of(recipe.features.kept()).isin(absent).mean())
+    normalized = any(step.normalize for step in recipe.scalings)
+    return max(used, len(absent) / recipe.raw.n_kept) if normalized else used
+
+
+def _noting_logs(matrix: Matrix, found: Variable) -> Matrix:
+    """Note whether an AnnData's X is logged. What `uns` says outlives counts that are put back."""
+    if found.logged is None:
+        return matrix
+    logged = found.logged and not _holds_counts(matrix)
+    return revised(matrix, history=replace(recipe_of(matrix).history, logged=logged))
+
+
+def _holds_counts(matrix: Matrix) -> bool:
+    rows = selection_of(matrix).source.read(slice(0, min(_ROWS_LOOKED_AT, matrix.shape[0])))
+    values = rows.data if sp.issparse(rows) else rows
+    return not np.any(np.floor(values) < values)
+
+
+def _check_logs(recipe: Recipe, matrix: Matrix, owner: str) -> None:
+    """Refuse an AnnData whose values are logged where the fit's were not, or the reverse."""
+    takes_logs = False if any(step.log1p for step in recipe.scalings) else recipe.history.logged
+    logged, source = recipe_of(matrix).history.logged, origin_of(matrix).description
+    if logged and takes_logs is False:
+        raise InputError(f"{source} {LOGGED}, but {owner} takes raw values. {CHOOSE_LAYER}")
+    # Logged values lose their note when they are copied to another AnnData.
+    if takes_logs and logged is False and _holds_counts(matrix):
+        raise InputError(
+            f"{source} holds counts, but {owner} was fitted to logged values. Prepare it as the "
+            "fit's source was, or give variable='X' (--variable X) to take it as it is."
+        )

@@ -15,6 +15,7 @@ from mvca_dask._matrix.joining import index_of, is_named, listed, places_of, wit
 from mvca_dask._matrix.matching import check_columns
 from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
 from mvca_dask._matrix.origin import File, Origin
+from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED
 from mvca_dask._sources.coordinates import Coordinate, Spread, in_units_of, is_text
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import Joined, Part, Stack
@@ -90,6 +91,8 @@ def stack(
             _check_like(recipe_of(model).raw, columns, str(name), files[0].name)
         if not np.array_equal(np.asarray(columns.keep), np.asarray(recipe_of(model).raw.keep)):
             raise InputError("A mask for each source chooses its rows, and cannot choose columns.")
+        if {recipe_of(one).history.logged for one in (model, matrix)} == {True, False}:
+            raise InputError(f"Of {files[0].name} and {name}, only one {LOGGED}. {CHOOSE_LAYER}")
         index = index if own is None or own.equals(index) else own
         parts.append((selection_of(matrix).source, None if own is None else index))
         files.append(File(str(name), samples_of(matrix), origin.geometry))

@@ -32,6 +32,8 @@ class Variable:
     geometry: Mapping[str, Any] | None = None
     #: The names of a table's columns that are not in `data`.
     dropped: tuple[str, ...] = ()
+    #: Whether an AnnData says that this, its X, is logged. None for any other variable.
+    logged: bool | None = None
     #: What its file says about it, until its packing is undone.
     attributes: Mapping[str, Any] = field(default_factory=dict)
 

@@ -17,7 +17,7 @@ from mvca_dask._formats.zarr.array import ZarrArray
 from mvca_dask._formats.zarr.version import check_version
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.origin import Origin
-from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._matrix.scaling import Scaling
 from mvca_dask._matrix.steps import KINDS, Step
 from mvca_dask._matrix.unflattening import flatten
@@ -107,8 +107,8 @@ class ResultReader:
             scaling = Scaling(scale, record["normalize"], record["row_total"], record["log1p"])
             steps = [scaling] * scaling.changes_values
         positions, dropped = tuple(record["positions"]), tuple(record["dropped"])
-        by_name = record.get("by_name", False)
-        return Recipe(raw, positions, tuple(steps), record["variable"], dropped, by_name)
+        by_name, history = record.get("by_name", False), History(**record.get("history", {}))
+        return Recipe(raw, positions, tuple(steps), record["variable"], dropped, by_name, history)
 
     def _member(self, name: str) -> _Member:
         if (name := self.prefix + name) not in self.arrays:

@@ -16,7 +16,7 @@ from mvca_dask._formats.zarr.version import FIRST_VERSION, FORMAT_VERSION
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, origin_of, samples_of
 from mvca_dask._matrix.origin import Origin
-from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._matrix.scaling import Scaling
 from mvca_dask._matrix.steps import KINDS
 from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
@@ -129,6 +129,8 @@ def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[
         "dropped": list(recipe.dropped),
         "by_name": recipe.by_name,
     }
+    if recipe.history != History():
+        record["history"] = asdict(recipe.history)
     if isinstance(first, Scaling) and not others:
         if first.feature_scale is not None:
             write_array(writer, _SCALE, unflatten(first.feature_scale, features), axes["dims"])

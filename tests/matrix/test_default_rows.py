@@ -104,3 +104,21 @@ def test_a_model_still_takes_the_unnamed_serial_numbers_of_its_fit(rng):
     X = np.c_[np.arange(50), rng.normal(size=(50, 2))]
     model = md.PCA(2).fit(X)
     assert_allclose(model.transform(pd.DataFrame(X)), model.transform(X))
+
+
+INDEXES = {
+    "levels": pd.MultiIndex.from_product([["a", "b", "c"], range(4)], names=["site", "visit"]),
+    "time zone": pd.date_range("2020-03-28", periods=12, tz="Europe/Oslo", name="when"),
+    "named": pd.RangeIndex(12, name="visit"),
+    "periods": pd.period_range("2020-01", periods=12, freq="M"),
+    "categories": pd.CategoricalIndex(list("abc") * 4),
+}
+
+
+@pytest.mark.parametrize("index", INDEXES)
+@pytest.mark.parametrize("method", [md.PCA, md.KMeans, md.NMF])
+def test_pandas_output_has_the_frames_index(rng, method, index):
+    frame = pd.DataFrame(rng.uniform(size=(12, 2)) @ [[1, 2, 0], [0, 1, 3]], INDEXES[index])
+    model = method(2, random_state=0).set_output(transform="pandas")
+    for scores in (model.fit_transform(frame), model.transform(frame)):
+        pd.testing.assert_index_equal(scores.index, frame.index, exact=True)

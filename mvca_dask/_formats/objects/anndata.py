@@ -33,5 +33,6 @@ def read_anndata(annotated: Any, read_element: Callable[[Any], Variable]) -> Cat
             continue
         variable = attempt(partial(read_element, element), f"the AnnData's {path}")
         variable = with_names(variable, *(names[frame] for frame in frames_of(path)))
-        catalog[path] = replace(variable, auxiliary=path != "X")
+        logged = "log1p" in annotated.uns if path == "X" else None
+        catalog[path] = replace(variable, auxiliary=path != "X", logged=logged)
     return catalog
