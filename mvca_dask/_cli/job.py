@@ -160,8 +160,8 @@ class Job(ExitStack):
         masked = before.rows_before or before.min_nonzero is None
         if masked and theirs and theirs.keep is not None and theirs.shape == own.shape:
             same = saved.origin and saved.origin.description == origin_of(matrix).description
-            names = [replace(axes, keep=None).names for axes in (theirs, own)]
-            if same or (names[0] is not None and np.array_equal(*names)):
+            old, new = (replace(axes, keep=None).names for axes in (theirs, own))
+            if same or (old is not None and new is not None and np.array_equal(old, new)):
                 keep = theirs.keep if own.keep is None else theirs.keep & own.keep
                 return revised(matrix, replace(own, keep=keep))
         if before.rows_before == own.size and not self._options["dropna"]:

@@ -416,7 +416,7 @@ def fit_of(model: Estimator, key: str | None = None) -> Fit:
 
 def digest_of(model: Estimator) -> str:
     """Return a name for a fitted model that saving keeps, from a sample of its values."""
-    arrays = [fit_of(model).vectors]
+    arrays: list[Any] = [fit_of(model).vectors]
     if arrays[0] is None:
         arrays = [values for _, values in model._saved_arrays().values()]
     samples = [np.asarray(values).flat[:: 1 + np.size(values) // 1024] for values in arrays]
