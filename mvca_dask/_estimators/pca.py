@@ -23,11 +23,12 @@ from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
 from mvca_dask._matrix.matrix import Matrix, resolution, selection_of, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral.centring import Origin
-from mvca_dask._methods.spectral.gappy import Gappy
+from mvca_dask._methods.spectral.gappy import Filling, Standard
 from mvca_dask._methods.spectral.problem import Problem, Solution
 from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation, variance_shares
 from mvca_dask._solvers.sampling import no_weight
 
+NO_FILLING = {"fill_loadings": None, "fill_noise": None}
 GAPS = {MAIN: Rule(missing=True)}
 
 
@@ -48,8 +49,9 @@ class PCA(SpectralEstimator):
     whiten : bool, default False
         Give the scores unit variance.
     missing : {"raise", "ignore"}, default "raise"
-        "ignore" fits the entries that are not NaN, by least squares, in a pass for each iteration.
-        `inverse_transform` fills the gaps. `tol` then bounds the error's relative change.
+        "ignore" fits probabilistic PCA to the entries that are not NaN, in a pass for each
+        iteration. Scores are those of the rows with their expected values in the gaps, so
+        `inverse_transform` fills them. `tol` bounds the change in the log-likelihood of an entry.
     rotation : {"varimax", "promax"}, optional
         Rotate the loadings, so that each leans on few columns. Promax's power is 4.
     solver, tol, max_iter, checkpoint, random_state
@@ -80,6 +82,9 @@ class PCA(SpectralEstimator):
         Their mean.
     relative_error_ : float
         The root of the share of the variance that is left out.
+    fill_loadings_, fill_noise_ : ndarray of shape (at most k, d) and (d,), or None
+        With ``missing="ignore"``: the loadings and the noise's deviations in the probabilistic
+        model that fills the gaps, over `scale_`.
     solver_ : str
     residuals_ : ndarray of shape (k,)
         ‖Au − λu‖ as a share of the largest eigenvalue. A rotated axis has the sum of those of
@@ -174,11 +179,11 @@ class PCA(SpectralEstimator):
         needs, solving = gappy.plan(self, dataset, problem)
 
         def solver() -> Solver[Fitted]:
-            solution, spreads, n_passes = yield from solving
+            solution, filling, n_passes = yield from solving
             # The solution is in standard units already.
             plain = replace(problem, scaled=False)
             fitted = self._concluded(matrix.shape, plain, solution, n_passes)
-            return replace(fitted, values={**fitted.values, "scale": spreads})
+            return replace(fitted, values={**fitted.values, **filling})
 
         return Job("PCA", dataset, needs, solver())
 
@@ -210,6 +215,7 @@ class PCA(SpectralEstimator):
             "truncation_error": truncation_error,
             "noise_variance": truncation_error / max(most - k, 1),
             "n_samples": shape[0],
+            **NO_FILLING,
         }
         variances, shares = kept, kept
         notes: list[Warning] = []
@@ -286,18 +292,20 @@ class PCA(SpectralEstimator):
         self, matrix: Matrix
     ) -> tuple[Dataset, Array | float, Callable[[Block], Array], Needs | None]:
         """Return the rows less an offset, the offset, what scores them, and what that takes."""
-        if self._has_gaps:
-            method = Gappy(self._width, self.mean_, self.scale_)
-            model = {"axes": self._patterns() / self.scale_, "shift": np.zeros(len(self.mean_))}
-            needs = replace(gappy.needs_of(*self.components_.shape), driver=0, summary=0)
-            return (
-                Dataset(selection_of(matrix), rules=GAPS),
-                0,
-                partial(method.scores, model),
-                needs,
-            )
         duals = self.components_ if self.rotation is None else np.linalg.pinv(self.components_).T
-        axes = np.ascontiguousarray((duals / self.scale_).T / self._score_spreads())
+        duals = duals.T / self._score_spreads()
+        if self._has_gaps:
+            units = Standard(self.mean_, self.scale_)
+            if self.fill_loadings_ is None:
+                score = partial(units.least_squares, self._patterns() / self.scale_)
+            else:
+                axes = np.linalg.qr(self.components_.T)[0].T
+                score = partial(
+                    Filling(units, self.fill_loadings_, self.fill_noise_).scores, axes, duals
+                )
+            needs = replace(gappy.needs_of(*self.components_.shape), driver=0, summary=0)
+            return Dataset(selection_of(matrix), rules=GAPS), 0, score, needs
+        axes = np.ascontiguousarray(duals / self.scale_[:, None])
         selection, offset = unshifted(matrix)
         return Dataset(selection), offset, partial(linear.project, self._origin(offset), axes), None
 
@@ -318,6 +326,9 @@ class PCA(SpectralEstimator):
         arrays = super()._saved_arrays()
         if self.rotation is not None:
             arrays["rotation_matrix"] = ("principal", "component"), self.rotation_matrix_
+        if self.fill_loadings_ is not None:
+            arrays["fill_loadings"] = ("factor", "feature"), self.fill_loadings_
+            arrays["fill_noise"] = ("feature",), self.fill_noise_
         return arrays
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
@@ -326,7 +337,7 @@ class PCA(SpectralEstimator):
             variances = fitted["explained_variance"]
             varies = variances > 1e-14 * variances[0] * self.center
             fitted["score_scale"] = np.sqrt(np.where(varies, variances, 1))
-        return super()._restore(fitted, n_columns)
+        return super()._restore(NO_FILLING | fitted, n_columns)
 
     def _left_over(self) -> Array:
         return left_over(self.explained_variance_, self.truncation_error_)
@@ -363,10 +374,10 @@ def _rounding_variances(problem: Problem, solution: Solution) -> Array:
     variances = columns.variance / spreads**2
     of_values = solution.axes**2 @ rounding_of(columns.mean / spreads, problem.resolution) ** 2
     of_values += solution.axes**2 @ variances * problem.resolution**2
-    # The d×d matrix keeps each column to its own precision. The other solvers mix the columns, so
-    # the largest variance sets their error.
-    if solution.solver == "tall":
-        of_solver = 1e-13 * solution.axes**2 @ variances + 1e-26 * solution.values[0]
+    # Two solvers mix the columns, so the largest variance sets their error. The others keep each
+    # column to its own precision.
+    if solution.solver in ("wide", "krylov"):
+        of_solver = 1e-14 * min(solution.values[0], variances.sum())
     else:
-        of_solver = 1e-14 * min(solution.values[0], variances.sum()) + 1e-26 * solution.values[0]
-    return np.asarray(of_values + of_solver)
+        of_solver = 1e-13 * solution.axes**2 @ variances
+    return np.asarray(of_values + of_solver + 1e-26 * solution.values[0])

@@ -54,3 +54,37 @@ def best_w(X, H, weights=1.0):
 def divergence(X, fitted):
     counted = X > 0
     return (X[counted] * np.log(X[counted] / fitted[counted])).sum() - X.sum() + fitted.sum()
+
+
+def filled_by_ppca(X, k, centred):
+    """Return X with expected values in its gaps, and its mean, by EM on the d×d covariance."""
+    (n, d), gaps = X.shape, np.isnan(X)
+    mean, covariance = np.nanmean(X, axis=0) * centred, np.eye(d)
+    n_loadings = k * d - k * (k - 1) / 2
+    for _ in range(150):
+        among_known = np.where(gaps[:, None] | gaps[:, :, None], np.eye(d), covariance)
+        slopes = np.linalg.solve(among_known, covariance * ~gaps[:, :, None])
+        filled = mean + np.einsum("ni,nij->nj", np.nan_to_num(X - mean), slopes)
+        doubt = (covariance - covariance @ slopes).sum(axis=0)
+        mean = filled.mean(axis=0) * centred
+        values, vectors = np.linalg.eigh(((filled - mean).T @ (filled - mean) + doubt) / n)
+        values[:-k] = values[:-k].sum() / (d - k - n_loadings / n)
+        covariance = vectors * values @ vectors.T
+    # The last step solves each column under a prior.
+    noise = values[0]
+    loadings = vectors[:, -k:] * np.sqrt(values[-k:] - noise)
+
+    def factors_of(loadings, mean):
+        doubts = np.linalg.inv(np.eye(k) + (loadings.T * ~gaps[:, None]) @ loadings / noise)
+        return np.einsum("nk,nkl->nl", np.nan_to_num(X - mean) @ loadings / noise, doubts), doubts
+
+    factors, doubts = factors_of(loadings, mean)
+    terms, origin = np.column_stack([factors, np.full(n, centred)]), np.nanmean(X, axis=0) * centred
+    prior = np.diag(np.full(k + 1, np.nanmean((X - origin) ** 2, axis=0).mean()))
+    prior[:k, :k] = loadings.T @ loadings / d
+    for column, known in enumerate(~gaps.T):
+        gram = terms[known].T @ terms[known] + noise * np.linalg.inv(prior)
+        gram[:k, :k] += doubts[known].sum(axis=0)
+        solved = np.linalg.solve(gram, terms[known].T @ (X - origin)[known, column])
+        loadings[column], mean[column] = solved[:k], origin[column] + solved[k]
+    return np.where(gaps, mean + factors_of(loadings, mean)[0] @ loadings.T, X), mean

@@ -11,6 +11,7 @@ from scipy.stats import special_ortho_group
 from sklearn import datasets
 
 import mvca_dask as md
+from mvca_dask._solvers.iteration import Run
 from tests.estimators.simulated import graded
 
 solvers = pytest.mark.parametrize("solver", ["tall", "wide", "krylov"])
@@ -165,3 +166,151 @@ def test_the_kernels_width_ignores_units_outliers_and_empty_rows():
     assert_allclose(md.KernelECA(3).fit_transform(1e4 * X + 7), model.transform(X), atol=1e-6)
     for extra in (np.full((2, 5), 1e5), np.tile(X.mean(axis=0), (300, 1))):
         assert 0.4 < md.KernelECA(3).fit(np.vstack([X, extra])).gamma_ / model.gamma_ < 3
+
+
+def with_gaps(X, share):
+    return np.where(np.random.default_rng(0).random(X.shape) < share, np.nan, X)
+
+
+def low_rank(n_rows, n_columns, rank, noise):
+    rng = np.random.default_rng(1)
+    signal = rng.standard_normal((n_rows, rank)) @ rng.standard_normal((rank, n_columns))
+    return signal + noise * rng.standard_normal(signal.shape)
+
+
+def test_iris_with_gaps_keeps_its_variance_and_its_petals():
+    X = with_gaps(datasets.load_iris().data, 0.1)
+    model = md.PCA(2, missing="ignore", scale=True, random_state=0).fit(X)
+    assert model.explained_variance_[0] == pytest.approx(2.93, rel=0.02)
+    assert model.inverse_transform(model.transform(X))[:, 2].max() < 7.5
+
+
+@pytest.mark.parametrize(
+    ("whole", "share", "ks"),
+    [
+        pytest.param(datasets.load_iris().data, 0.1, [1, 2, 3, 4], id="iris"),
+        pytest.param(datasets.load_wine().data, 0.3, [2, 6, 12], id="wine", marks=pytest.mark.slow),
+        pytest.param(low_rank(40, 20, 3, 1), 0.5, [3, 8, 20], id="few", marks=pytest.mark.slow),
+        pytest.param(low_rank(15, 60, 3, 1), 0.2, [3, 10, 15], id="wide", marks=pytest.mark.slow),
+        pytest.param(low_rank(300, 20, 2, 3), 0.3, [2, 8, 14], id="weak", marks=pytest.mark.slow),
+    ],
+)
+def test_fills_beat_the_columns_means_at_any_k(whole, share, ks):
+    X = with_gaps(whole, share)
+
+    def error(fills):
+        return np.square((fills - whole) / whole.std(axis=0))[np.isnan(X)].mean()
+
+    for k in ks:
+        model = md.PCA(k, missing="ignore", scale=True, random_state=0).fit(X)
+        assert error(model.inverse_transform(model.transform(X))) < error(np.nanmean(X, axis=0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_columns_in_different_units_are_filled_well_without_scaling(seed):
+    whole = datasets.load_wine().data
+    gaps = np.random.default_rng(seed).random(whole.shape) < 0.2
+    X = np.where(gaps, np.nan, whole)
+    for k in (1, 2, 3):
+        model = md.PCA(k, missing="ignore", random_state=0).fit(X)
+        errors = model.inverse_transform(model.transform(X)) - whole
+        assert errors[gaps].std() < 0.9 * (np.nanmean(X, axis=0) - whole)[gaps].std()
+
+
+def test_large_columns_with_no_more_noise_keep_their_precision():
+    whole = np.hstack([low_rank(100, 8, 2, 0), np.zeros((100, 12))])
+    whole += 0.01 * np.random.default_rng(2).standard_normal(whole.shape)
+    model = md.PCA(2, missing="ignore", random_state=0).fit(X := with_gaps(whole, 0.1))
+    assert (model.inverse_transform(model.transform(X)) - whole)[np.isnan(X)].std() < 0.015
+
+
+def test_columns_with_few_entries_are_filled_tamely():
+    whole = low_rank(200, 30, 4, 1)
+    X = whole.copy()
+    X[:, :10] = with_gaps(X[:, :10], 0.97)
+    model = md.PCA(6, missing="ignore", random_state=0).fit(X)
+    errors = (model.inverse_transform(model.transform(X)) - whole)[np.isnan(X)]
+    assert errors.std() < (np.nanmean(X, axis=0) - whole)[np.isnan(X)].std()
+
+
+def test_shrinkage_spares_exact_data_and_data_without_gaps():
+    whole = low_rank(100, 12, 3, 0)
+    model = md.PCA(3, missing="ignore", random_state=0).fit(X := with_gaps(whole, 0.2))
+    assert_allclose(model.inverse_transform(model.transform(X)), whole, atol=1e-6)
+    X = low_rank(100, 30, 3, 1)
+    ignoring, plain = md.PCA(3, missing="ignore", random_state=0).fit(X), md.PCA(3).fit(X)
+    assert_allclose(ignoring.transform(X), plain.transform(X), atol=1e-3)
+    assert_allclose(ignoring.noise_variance_, plain.noise_variance_, rtol=1e-6)
+
+
+def test_with_gaps_a_weight_counts_repeats():
+    X, repeats = with_gaps(low_rank(60, 6, 2, 0.5), 0.2), np.arange(60) % 4
+    weighted = md.PCA(2, missing="ignore", random_state=0).fit(X, sample_weight=repeats)
+    repeated = md.PCA(2, missing="ignore", random_state=0).fit(X.repeat(repeats, axis=0))
+    assert_allclose(weighted.transform(X), repeated.transform(X), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_checkpoint_of_least_squares_resumes(finished, tmp_path, monkeypatch):
+    def as_it_was(run):
+        state = {name: a for name, a in to_state(run).items() if "log_noise" not in name}
+        return state | {"converged": np.array(finished)}
+
+    X, to_state = with_gaps(low_rank(60, 6, 2, 0.5), 0.2), Run.to_state
+    model = md.PCA(2, missing="ignore", checkpoint=tmp_path / "progress", random_state=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "to_state", as_it_was)
+        scores = model.fit_transform(X)
+    assert_allclose(model.fit_transform(X), scores, atol=1e-3)
+
+
+@pytest.mark.parametrize("rotation", [None, "varimax", "promax"])
+@pytest.mark.parametrize(
+    "how",
+    ["tall", *(pytest.param(how, marks=pytest.mark.slow) for how in ("wide", "krylov", "gaps"))],
+)
+def test_every_attribute_agrees_with_transform(how, rotation):
+    X = low_rank(60, 7, 3, 0.5) * np.arange(1, 8) + 2
+    options = {"missing": "ignore"} if how == "gaps" else {"solver": how}
+    X = with_gaps(X, 0.15) if how == "gaps" else X
+    for center, scale, whiten, weighted in itertools.product([True, False], repeat=4):
+        repeats = np.arange(60) % 3 if weighted else np.ones(60, int)
+        model = md.PCA(3, center=center, scale=scale, whiten=whiten, rotation=rotation, **options)
+        model.set_params(random_state=0).fit(X, sample_weight=repeats if weighted else None)
+        rows = X.repeat(repeats, axis=0)
+        divisor, given = len(rows) - center, model.transform(rows)
+        scores = given * model.score_scale_ if whiten else given
+        fit = scores @ model.components_
+        assert_allclose(model.inverse_transform(given), fit * model.scale_ + model.mean_)
+        assert_allclose(np.linalg.norm(model.components_, axis=1), 1)
+        assert_allclose(np.linalg.norm(scores, axis=0), model.singular_values_)
+        assert_allclose(model.singular_values_**2 / divisor, model.explained_variance_)
+        assert_allclose(model.score_scale_**2, model.explained_variance_)
+        assert_allclose(scores / model.score_scale_ @ model.loadings_, fit)
+        if center:
+            # With gaps, mean_ is that of the probabilistic model, and not of the filled rows.
+            slack = 0.02 if how == "gaps" else 1e-7
+            assert_allclose(scores.mean(axis=0) / model.score_scale_, 0, atol=slack)
+        held = np.square(fit).sum() / divisor
+        total = held + model.truncation_error_
+        assert_allclose(model.explained_variance_ratio_.sum(), held / total)
+        if rotation != "promax":
+            assert_allclose(model.explained_variance_ratio_, model.explained_variance_ / total)
+        if rotation is None:
+            assert_allclose(scores.T @ scores, np.diag(model.singular_values_**2), atol=1e-4)
+        errors = (rows - model.mean_) / model.scale_ - fit
+        assert_allclose(model.residual_norms(rows) ** 2, np.nansum((errors * model.scale_) ** 2, 1))
+        if how != "gaps":
+            assert_allclose(np.square(errors).sum() / divisor, model.truncation_error_)
+        covariance = model.get_covariance() / np.outer(model.scale_, model.scale_)
+        assert_allclose(np.trace(covariance), total)
+        assert model.converged_
+
+
+def test_a_saved_model_fills_gaps_as_it_did(tmp_path):
+    X = with_gaps(low_rank(60, 6, 2, 0.5), 0.2)
+    model = md.PCA(2, missing="ignore", whiten=True, rotation="promax", random_state=0).fit(X)
+    model.save(tmp_path / "model.zarr")
+    assert_allclose(md.load(tmp_path / "model.zarr").transform(X), model.transform(X))

@@ -214,24 +214,25 @@ def test_residual_norms(model, kind):
 @pytest.mark.parametrize("options", [{}, {"center": False}, {"scale": True}], ids=str)
 def test_gaps_are_filled_as_dense_em_fills_them(options, tmp_path, scheduler):
     rng = np.random.default_rng(0)
-    whole = mixtures(400, 15, 4, noise=0.2)[0] * np.arange(1, 16) ** 0.3
-    X = np.where(rng.random(whole.shape) < 0.15, np.nan, whole)
+    whole = mixtures(200, 8, 4, noise=0.2)[0]
+    whole *= np.arange(1, 9) ** 0.3 / whole.std(axis=0)
+    gaps = rng.random(whole.shape) < 0.15
+    X = np.where(gaps, np.nan, whole)
     scales = np.nanstd(X, axis=0) if options.get("scale") else 1
-    filled, centred = (
-        np.where(np.isnan(X), np.nanmean(X, axis=0), X) / scales,
-        "center" not in options,
-    )
-    for _ in range(1500):
-        mean = filled.mean(axis=0) * centred
-        axes = oracles.pca(filled, 2, centred)[0]
-        rebuilt = (filled - mean) @ axes.T @ axes + mean
-        filled = np.where(np.isnan(X), rebuilt, filled)
-    model = md.PCA(2, missing="ignore", random_state=0, **options).fit(store(tmp_path, X, (90, 15)))
-    variances = oracles.pca(filled, 2, centred)[1]
-    assert_allclose(model.components_, axes, atol=1e-4)
-    assert_allclose(model.explained_variance_ratio_, variances[:2] / variances.sum(), rtol=1e-3)
-    assert_allclose(model.inverse_transform(model.transform(X)), rebuilt * scales, atol=2e-3)
-    expected = np.sqrt(np.nansum((X - rebuilt * scales) ** 2, axis=1))
+    centred = "center" not in options
+    filled, mean = oracles.filled_by_ppca(X / scales, 2, centred)
+    axes = oracles.pca(filled - mean, 2, False)[0]
+    roots = np.where(gaps, np.sqrt(1 + 10 * (2 / 8) ** 2), 1)
+    rows = zip(roots, filled - mean, strict=True)
+    fits = np.array([np.linalg.lstsq((axes * r).T, x * r)[0] for r, x in rows]) @ axes
+    model = md.PCA(2, missing="ignore", random_state=0, **options).fit(store(tmp_path, X, (90, 8)))
+    variances = np.linalg.svd(fits, compute_uv=False)[:2] ** 2
+    total = variances.sum() + np.square(filled - mean - fits).sum()
+    assert_allclose(model.components_, oracles.pca(fits, 2, False)[0], atol=1e-4)
+    assert_allclose(model.explained_variance_ratio_, variances / total, rtol=1e-3)
+    rebuilt = (fits + mean) * scales
+    assert_allclose(model.inverse_transform(model.transform(X)), rebuilt, atol=2e-3)
+    expected = np.sqrt(np.nansum((X - rebuilt) ** 2, axis=1))
     assert_allclose(model.residual_norms(X), expected, atol=1e-3)
 
 

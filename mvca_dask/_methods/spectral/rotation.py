@@ -6,7 +6,7 @@ from mvca_dask._core.block import Array
 
 ROTATIONS = ("varimax", "promax")
 PROMAX_POWER = 4
-MOST_SWEEPS = 2000
+MOST_STEPS = 2000
 # Varimax has local optima. It gets as many starts as keep a sweep of them all, which takes d·k²
 # operations a start, to about a hundredth of a second.
 MOST_STARTS = 16
@@ -57,6 +57,23 @@ def _varimax(units: Array) -> tuple[Array, bool]:
     return turns[0].T, converged
 
 
+def _approach(units: Array, turns: Array, tol: float) -> Array:
+    """Take the usual steps, to the rotation nearest the gradient, until they settle or swing.
+
+    They cost far less than Kaiser's sweeps, but can overshoot the optimum for ever.
+    """
+    before = np.full(turns.shape, np.inf)
+    for _ in range(MOST_STEPS):
+        factors = turns @ units.T
+        squares = factors**2
+        gradient = (factors * (squares - squares.mean(axis=2, keepdims=True))) @ units
+        left, _, right = np.linalg.svd(gradient)
+        earlier, before, turns = before, turns, left @ right
+        if not tol / 10 < np.abs(turns - before).max() < np.abs(turns - earlier).max():
+            break
+    return turns
+
+
 def _climb(units: Array, turns: Array, tol: float) -> tuple[Array, bool]:
     """Kaiser's method, from (s, k, k) starts with a factor in each row.
 
@@ -64,9 +81,10 @@ def _climb(units: Array, turns: Array, tol: float) -> tuple[Array, bool]:
     falls. It stops once no angle exceeds `tol`.
     """
     n_columns, k = units.shape
+    turns = _approach(units, turns, tol)
     # The turn is carried along as k more columns.
     factors = np.concatenate([turns @ units.T, turns], axis=2)
-    for _ in range(MOST_SWEEPS):
+    for _ in range(MOST_STEPS):
         largest = 0.0
         for total in range(k):
             # The pairs whose indices have one sum, modulo k, share no factor.
