@@ -8,6 +8,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import mvca_dask as md
+from examples.pet.phantom import Phantom, frame_weights
 from examples.pet.scoring import angles, matching
 from tests.estimators.simulated import store
 
@@ -130,7 +131,7 @@ def test_a_small_budget_gives_the_sources_of_a_large_one(n_pure, limit, weighted
 
 
 @pytest.mark.slow
-def test_a_flawed_store_is_settled_on_all_its_rows_and_resumes(tmp_path, scheduler):
+def test_a_flawed_store_is_settled_on_all_its_rows_and_resumes(tmp_path):
     rng = np.random.default_rng(4)
     X, H = scene(rng, 3, (30_000, 40), 5, 0.8, n_pure=40)
     path = store(tmp_path, spoilt(spoilt(X, "noise", 0.4, rng), "hot", 0.01, rng), (2000, 40))
@@ -138,6 +139,17 @@ def test_a_flawed_store_is_settled_on_all_its_rows_and_resumes(tmp_path, schedul
     first = in_budget("24MB", model, path).components_
     assert worst_angle(H, model) < 0.2
     assert_allclose(in_budget("24MB", model, path).components_, first, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_the_simulated_phantoms_curves_do_not_depend_on_the_budget():
+    phantom = Phantom()
+    X = phantom.activity().compute()[phantom.mask().compute()]
+    small, large = (
+        in_budget(memory, md.Unmixing(4, random_state=0), X, feature_weight=frame_weights())
+        for memory in ("24MB", "2GB")
+    )
+    assert worst_angle(large.components_, small) < 0.3
 
 
 def test_too_few_sources_are_reported():

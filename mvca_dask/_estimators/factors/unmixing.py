@@ -40,7 +40,8 @@ class Unmixing(Factorisation):
     """The pure sources of rows that are mixtures, such as spectra or time-activity curves.
 
     Where NMF seeks the least error, this seeks the corners of the cloud of rows. `transform` gives
-    the non-negative abundances that fit each row best.
+    the non-negative abundances that fit each row best. Rows of noise alone, and bad pixels, do not
+    move the sources.
 
     Parameters
     ----------
@@ -49,7 +50,8 @@ class Unmixing(Factorisation):
         "anchors" averages a few of the most extreme rows, and suits sources that differ from row
         to row by noise alone. "purified" averages all the nearly pure rows, and suits sources that
         vary. "min-volume" fits the smallest simplex that noise allows, and needs no pure row.
-        "auto" chooses by the rows' spectrum, and by how far they reach beyond the purest.
+        "auto" chooses by the rows' spectrum, and by how far they reach beyond the purest, but
+        takes no method that fits far worse than another.
     negative : {"allow", "raise"}, default "allow"
         Whether X may have negative values, as noise gives. The sources never do.
     sum_to_one : bool, default False

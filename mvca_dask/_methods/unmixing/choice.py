@@ -8,7 +8,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._methods.nmf import nnls
 from mvca_dask._methods.unmixing import simplex
 from mvca_dask._methods.unmixing.subspace import Subspace
-from mvca_dask._methods.unmixing.survey import Survey
+from mvca_dask._methods.unmixing.survey import Found, Survey
 
 METHODS = ("auto", "anchors", "purified", "min-volume")
 #: What may keep the rows from identifying the sources, in the order of a model's `doubts`.
@@ -33,8 +33,7 @@ NEGLIGIBLE = 0.005
 
 @dataclass(frozen=True)
 class Choice:
-    #: (k, d) the sources.
-    H: Array
+    found: Found
     method: str
     doubts: list[bool]
     #: How far the rows spread along the first axis that was left out.
@@ -54,12 +53,13 @@ def choose(survey: Survey, space: Subspace, method: str) -> Choice:
     k = space.k
     if not survey.weight:
         method = "anchors" if method == "auto" else method
-        return Choice(np.zeros((k, len(space.roots))), method, [d == "faint" for d in DOUBTS], 0.0)
+        zeros = np.zeros((k, len(space.roots)))
+        return Choice(Found(zeros, zeros, np.zeros(k)), method, [d == "faint" for d in DOUBTS], 0.0)
     fits = _Fits(survey, space)
     values, cloud = fits.values, fits.cloud
     beyond = values[k:] if len(values) > k else np.zeros(1)
     level = beyond[0] <= max(STEEP * beyond[-1], 1e-10 * values[0])
-    is_mixed = min(simplex.outside(cloud, each) for each in fits.purest) > REACH[not level]
+    is_mixed = min(simplex.outside(cloud, each) for each in fits.purest[:2]) > REACH[not level]
     if method == "auto":
         method = "min-volume" if is_mixed else "anchors" if level else "purified"
         if fits.error(method) > FAR_WORSE * fits.least_error:
@@ -73,7 +73,7 @@ def choose(survey: Survey, space: Subspace, method: str) -> Choice:
         error > POOR * fits.least_error,
         bool((beyond[:-1] > CLIFF * beyond[1:] + NEGLIGIBLE**2 * values.sum()).any()),
     ]
-    return Choice(fits.components(method), method, doubts, cloud.noise)
+    return Choice(Found(fits.components(method), *fits.tips()), method, doubts, cloud.noise)
 
 
 class _Fits:
@@ -82,6 +82,7 @@ class _Fits:
     def __init__(self, survey: Survey, space: Subspace) -> None:
         self._survey, self._roots, k = survey, space.roots, space.k
         self.values, turn = survey.spectrum()
+        self._axes = space.axes @ turn[:, :k]
         self._scores, self._to_scores = survey.points.scores @ turn, space.projection @ turn
         noise = float(np.sqrt(self.values[k:].max(initial=0)))
         self.cloud = simplex.Cloud(self._scores[:, :k], survey.points.weights(), noise)
@@ -94,16 +95,19 @@ class _Fits:
         #: The error of the first k axes, which no k sources can beat.
         self.least_error = float(np.sqrt(left + NEGLIGIBLE**2 * mean_square))
         self.purest = self._purest()
-        self._sources = {"anchors": self.purest[0]}
+        self._sources = {"anchors": self.purest.anchors}
 
     def sources(self, method: str) -> Array:
         """Return the sources' scores: on k axes, or on all the survey's if they are purified."""
         if method == "min-volume" and method not in self._sources:
-            self._sources[method] = simplex.least_simplex(self.cloud, self.purest[0])
+            self._sources[method] = simplex.least_simplex(self.cloud, self.purest.anchors)
         elif method not in self._sources:
-            pure = simplex.is_pure(self.cloud.points, self.purest[1]) * self.cloud.counts[:, None]
+            pure = (
+                simplex.is_pure(self.cloud.points, self.purest.purified)
+                * self.cloud.counts[:, None]
+            )
             means = pure.T @ self._scores / np.maximum(pure.sum(axis=0), 1e-300)[:, None]
-            self._sources[method] = np.hstack([self.purest[1], means[:, len(means) :]])
+            self._sources[method] = np.hstack([self.purest.purified, means[:, len(means) :]])
         return self._sources[method]
 
     def error(self, method: str) -> float:
@@ -118,6 +122,16 @@ class _Fits:
             H += means - means @ self._to_scores @ self._to_columns
         return np.maximum(H, 0)
 
+    def tips(self) -> tuple[Array, Array]:
+        """Return the anchors' directions, and cuts beyond which lie twice the rows averaged."""
+        cloud, directions = self.cloud, self.purest.directions
+        share = 1 - 2 * simplex.ANCHOR_SHARE
+        cuts = [
+            np.quantile(along, share, weights=cloud.counts, method="inverted_cdf")
+            for along in (cloud.points @ directions).T
+        ]
+        return (self._axes @ directions).T, np.array(cuts)
+
     def _error_of(self, sources: Array) -> float:
         H = np.maximum(sources @ self._to_columns[: sources.shape[1]], 0)
         gram, targets = (H * self._roots**2) @ H.T, self._scores @ (H @ self._to_scores).T
@@ -127,14 +141,14 @@ class _Fits:
         lost = np.average(np.vecdot(points, points) - fitted, weights=self.cloud.counts)
         return float(np.sqrt(self.least_error**2 + max(lost, 0)))
 
-    def _purest(self) -> tuple[Array, Array]:
+    def _purest(self) -> simplex.Purest:
         """Return the anchors and the purified sources.
 
         The corners of the lifted rows include a dark source, but may include a mere shadow or
         edge. Those of the rows as they are include neither, and are taken if they fit better.
         """
         lifted = simplex.purest(self.cloud, simplex.lifted(self.cloud))
-        if (error := self._error_of(lifted[0])) <= WORSE * self.least_error:
+        if (error := self._error_of(lifted.anchors)) <= WORSE * self.least_error:
             return lifted
         plain = simplex.purest(self.cloud, self.cloud.points)
-        return plain if error > WORSE * self._error_of(plain[0]) else lifted
+        return plain if error > WORSE * self._error_of(plain.anchors) else lifted

@@ -12,7 +12,7 @@ from mvca_dask._core.reduction import Context, Needs, Solver
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.unmixing.choice import METHODS, Choice, choose, n_strong
 from mvca_dask._methods.unmixing.subspace import N_NOISE_AXES, Subspace, robust_subspace
-from mvca_dask._methods.unmixing.survey import Survey, n_extreme
+from mvca_dask._methods.unmixing.survey import Found, Survey, n_extreme
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.method import Summing, Totals
 from mvca_dask._solvers.schedule import Stopping
@@ -53,10 +53,10 @@ class Corners(Alternating):
         survey = axes + pure_sums + points + int(min(self.n_outliers, n_rows) * row_bytes)
         return replace(
             scoring,
-            task=scoring.task + axes + 3 * survey,
+            task=scoring.task + 2 * axes + 3 * survey,
             summary=scoring.summary + survey,
             row=scoring.row + 32 * (n_axes + k),
-            driver=scoring.driver + axes,
+            driver=scoring.driver + 2 * axes,
             peak=scoring.peak + 8 * axes + survey,
         )
 
@@ -69,7 +69,7 @@ class Corners(Alternating):
         choice = choose(survey, space, self.method)
         if choice.method == "purified":
             # Only now is it known which rows are pure.
-            survey = surveyed(space, choice.H)
+            survey = surveyed(space, choice.found)
             choice = choose(survey, space, self.method)
         return [_model(choice, space)]
 
@@ -84,10 +84,11 @@ class Corners(Alternating):
     def summing(self, model: State) -> Summing:
         if PROVISIONAL not in model:
             return super().summing(model)
-        space, H = self._subspace(model), None if WIDENED in model else model["H"]
+        space = self._subspace(model)
+        found = None if WIDENED in model else Found(*(model[name] for name in Found._fields))
         return _Surveying(
             super().summing(model),
-            lambda block: Survey.of(block, space, H, self.n_points, self.n_outliers),
+            lambda block: Survey.of(block, space, found, self.n_points, self.n_outliers),
         )
 
     def update(self, model: State, totals: Totals) -> State:
@@ -114,7 +115,7 @@ class Corners(Alternating):
         # Each survey is also a step of subspace iteration on all the rows.
         space = space.spanning(survey.spectrum()[1].T @ survey.products)
         revised = _model(choice, space) | {PROVISIONAL: np.array(True)}
-        old, new = model["H"] * space.roots, choice.H * space.roots
+        old, new = model["H"] * space.roots, choice.found.H * space.roots
         moves = np.array([np.linalg.norm(old - source, axis=1).min() for source in new])
         still = (moves <= SETTLED * choice.noise + 1e-4 * np.linalg.norm(new, axis=1)).all()
         if still and all(np.array_equal(model[n], revised[n]) for n in ("method", "doubts")):
@@ -143,8 +144,8 @@ def _state(space: Subspace) -> State:
 
 
 def _model(choice: Choice, space: Subspace) -> State:
-    method = np.array(METHODS.index(choice.method))
-    return {"H": choice.H, "method": method, "doubts": np.array(choice.doubts), **_state(space)}
+    verdict = {"method": np.array(METHODS.index(choice.method)), "doubts": np.array(choice.doubts)}
+    return choice.found._asdict() | verdict | _state(space)
 
 
 class _Surveying:

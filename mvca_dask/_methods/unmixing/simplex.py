@@ -1,6 +1,7 @@
 """Finding the corners of a cloud of rows, once they have been projected on k axes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -30,6 +31,14 @@ class Cloud:
         return np.asarray(weights.T @ self.points)
 
 
+class Purest(NamedTuple):
+    #: (k, k) the sources, as anchors and purified.
+    anchors: Array
+    purified: Array
+    #: (k, k) in each column, the direction in which an anchor's rows are the most extreme.
+    directions: Array
+
+
 def shares_of(points: Array, sources: Array) -> Array:
     """Return each point's shares of the sources, once those have unit length."""
     units = sources / np.maximum(np.linalg.norm(sources, axis=1, keepdims=True), 1e-300)
@@ -52,18 +61,24 @@ def lifted(cloud: Cloud) -> Array:
     return np.asarray(points @ np.linalg.eigh(points.T @ (points * shares[:, None]))[1][:, 1:])
 
 
-def purest(cloud: Cloud, coordinates: Array) -> tuple[Array, Array]:
+def purest(cloud: Cloud, coordinates: Array) -> Purest:
     """Return the anchors that are extreme in these coordinates, and the sources purified."""
-    weights = anchors(cloud, coordinates)
+    weights, reaches = anchors(cloud, coordinates)
     extreme, pure = cloud.mean_of(weights), cloud.mean_of(purified(cloud, weights))
     # An anchor that is a mixture of the purified sources has found the scene's dim edge.
-    return np.where(shares_of(extreme, pure).diagonal()[:, None] > 0.7, extreme, pure), pure
+    extreme = np.where(shares_of(extreme, pure).diagonal()[:, None] > 0.7, extreme, pure)
+    # The coordinates are an affine function of the points, so this regression is exact.
+    directions = np.linalg.lstsq(cloud.points - cloud.points.mean(axis=0), reaches)[0]
+    return Purest(extreme, pure, directions)
 
 
-def anchors(cloud: Cloud, coordinates: Array) -> Array:
-    """Smoothed successive projection (Nadisic, Gillis and Kervazo). Return the rows' weights."""
+def anchors(cloud: Cloud, coordinates: Array) -> tuple[Array, Array]:
+    """Smoothed successive projection (Nadisic, Gillis and Kervazo).
+
+    Return each row's weight in each anchor, and how far it reaches towards it, both (n, k).
+    """
     left, counts = coordinates.copy(), cloud.counts
-    weights = np.zeros(left.shape)
+    weights, reaches = np.zeros((2, *left.shape))
     for source in range(left.shape[1]):
         lengths = np.vecdot(left, left) * (counts > 0)
         along = left @ left[lengths.argmax()] / (np.sqrt(lengths.max()) or 1)
@@ -76,10 +91,10 @@ def anchors(cloud: Cloud, coordinates: Array) -> Array:
             ANCHOR_SHARE * counts.sum(), FEWEST_AVERAGED * min(counts[counts > 0].min(), 1)
         )
         taken = np.diff(np.minimum(np.cumsum(near[order]), wanted), prepend=0)
-        weights[order, source] = taken / taken.sum()
+        weights[order, source], reaches[:, source] = taken / taken.sum(), along
         direction = weights[:, source] @ left
         left -= np.outer(left @ direction, direction / (direction @ direction or 1))
-    return weights
+    return weights, reaches
 
 
 def purified(cloud: Cloud, weights: Array) -> Array:

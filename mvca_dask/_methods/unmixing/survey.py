@@ -1,6 +1,7 @@
 """What one pass learns of the cloud of rows, in memory that does not grow with their number."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +10,19 @@ from mvca_dask._methods.unmixing import simplex
 from mvca_dask._methods.unmixing.subspace import Subspace, sums
 from mvca_dask._solvers.sampling import Misfits, largest, uniform_by_index
 
-# Only the rows near a face decide the smallest simplex, so they are drawn this much more often.
-FACE_ODDS = 8.0
+# Only the rows near a face decide the smallest simplex, and only those at a tip of the cloud an
+# anchor, so they are drawn this much more often.
+FACE_ODDS, TIP_ODDS = 8.0, 128.0
+
+
+class Found(NamedTuple):
+    """What is known of the sources so far, which tells a survey where to look."""
+
+    #: (k, d)
+    H: Array
+    #: (k, d) and (k,). A row is at a tip of the cloud if it passes the cut in that direction.
+    directions: Array
+    cuts: Array
 
 
 def n_extreme(n_random: int, k: int) -> int:
@@ -86,20 +98,20 @@ class Survey:
 
     @classmethod
     def of(
-        cls, block: Block, space: Subspace, H: Array | None, n_points: int, n_outliers: int
+        cls, block: Block, space: Subspace, found: Found | None, n_points: int, n_outliers: int
     ) -> "Survey":
-        """Survey a block. H holds the sources, if any have been found yet."""
         k, scores, squares = space.k, space.scores(block.rows), space.squares(block.rows)
         is_mixture, is_outlier = space.classify(scores, squares)
         counts = block.counts * is_mixture
         priorities = block.counts / uniform_by_index(np.arange(block.start, block.stop), 0)
         directions, pure, odds = np.eye(k), np.zeros((len(block), k)), np.ones(len(block))
-        if H is not None:
-            sources = H @ space.projection[:, :k]
+        if found is not None:
+            sources = found.H @ space.projection[:, :k]
             # A row's amount of a source is largest at that corner, and negative outside a face.
             directions = np.linalg.pinv(sources)
             pure = simplex.is_pure(scores[:, :k], sources) * counts[:, None]
             odds[simplex.is_near_face(scores[:, :k], sources).any(axis=1)] = FACE_ODDS
+            odds[(scores @ (found.directions @ space.axes).T > found.cuts).any(axis=1)] = TIP_ODDS
         weighted, used = scores * counts[:, None], counts > 0
         kept = scores[used], counts[used], odds[used], (odds * priorities)[used]
         return cls(
