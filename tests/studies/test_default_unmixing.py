@@ -73,7 +73,13 @@ def muufl(real_data):
 @pytest.mark.parametrize(("kind", "share"), FLAWS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"k": 5}, pytest.param({"concentration": 1, "most": 0.8}, marks=pytest.mark.slow)],
+    [
+        {},
+        *(
+            pytest.param(o, marks=pytest.mark.slow)
+            for o in ({"k": 5}, {"concentration": 1, "most": 0.8})
+        ),
+    ],
     ids=str,
 )
 def test_background_and_bad_pixels_leave_the_sources_alone(kind, share, options):
@@ -110,9 +116,9 @@ def test_a_group_of_outliers_is_a_source_only_if_one_is_lacking():
     assert worst_angle(np.vstack([H, rare]), md.Unmixing(4).fit(X)) < 1
 
 
-@pytest.mark.parametrize("weighted", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("n_pure", "limit"), [(60, 0.08), pytest.param(0, 0.15, marks=pytest.mark.slow)]
+    ("n_pure", "limit", "weighted"), [(60, 0.06, False), (60, 0.08, True), (0, 0.15, False)]
 )
 def test_a_small_budget_gives_the_sources_of_a_large_one(n_pure, limit, weighted):
     rng = np.random.default_rng(0)

@@ -49,15 +49,17 @@ class Corners(Alternating):
         n_axes = min(k + N_NOISE_AXES, n_columns)
         axes = 8 * n_axes * n_columns
         points = 8 * (n_axes + 3) * min(self.n_points + 2 * k * n_extreme(self.n_points, k), n_rows)
-        pure_sums = 8 * k * n_columns
-        survey = axes + pure_sums + points + int(min(self.n_outliers, n_rows) * row_bytes)
+        sums = axes + 8 * k * n_columns
+        rows = points + int(min(self.n_outliers, n_rows) * row_bytes)
+        # A task holds up to three surveys, and eight more may wait to be merged. Their rows do not
+        # count as `summary`, of which a sweep holds one for every k, though it surveys for one.
         return replace(
             scoring,
-            task=scoring.task + 2 * axes + 3 * survey,
-            summary=scoring.summary + survey,
+            task=scoring.task + 2 * axes + 3 * sums + 11 * rows,
+            summary=scoring.summary + sums,
             row=scoring.row + 32 * (n_axes + k),
             driver=scoring.driver + 2 * axes,
-            peak=scoring.peak + 8 * axes + survey,
+            peak=scoring.peak + 8 * axes + sums + rows,
         )
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
