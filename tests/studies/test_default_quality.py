@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
+import scipy.linalg
 import scipy.sparse as sp
 import xarray as xr
 from click.testing import CliRunner
@@ -77,6 +78,16 @@ def test_the_scores_of_multiplicative_steps_and_of_the_last_pass_are_counts():
     scores = xr.open_zarr("m.zarr").scores
     assert_allclose(scores, md.load("m.zarr").transform(X), atol=1e-5)
     assert_allclose(scores, counts, atol=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_exact_fit_under_the_divergence_has_converged(seed):
+    topics = scipy.linalg.block_diag(np.full(100, 0.01), 1)
+    counts = np.random.default_rng(seed).uniform(0, [100, 50], (60, 2))
+    counts[:3] = [60, 40], [80, 0], [0, 30]
+    model = md.NMF(2, **KL)
+    assert_allclose(model.fit_transform(counts @ topics), counts, atol=1e-3)
+    assert model.converged_
 
 
 def counts_and_weights(seed=0):

@@ -72,7 +72,8 @@ class Divergence:
         counts = self._counts
         logs = np.log(np.where(counts.data > 0, self._values, 1) / self._fit(W))
         masses = np.vecdot(W, self._masses)
-        self.floor += 1e-14 * masses.sum()
+        # No entry of H may be zero, which leaves an exact fit about 1e-12 a count.
+        self.floor += 1e-11 * masses.sum()
         terms = with_values(counts, counts.data * (logs - 1))
         return np.asarray(np.maximum(terms @ self._feature_weight + masses, 0))
 
