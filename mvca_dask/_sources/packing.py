@@ -53,7 +53,9 @@ class Unpacked(Stored):
     def be_strict(self) -> None:
         self.packed.be_strict()
 
-    def refuse_unfinished(self, columns: tuple[int, ...], missing: Sequence[Any] = ()) -> None:
+    def refuse_unfinished(
+        self, columns: tuple[int, ...] | None, missing: Sequence[Any] = ()
+    ) -> None:
         self.packed.refuse_unfinished(columns, self.markers)
 
     @property

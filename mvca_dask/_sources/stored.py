@@ -36,11 +36,12 @@ class Stored(ABC):
         """Refuse absent chunks, now and at every read, if the format has such chunks."""
 
     def refuse_unfinished(  # noqa: B027
-        self, columns: tuple[int, ...], missing: Sequence[Any] = ()
+        self, columns: tuple[int, ...] | None, missing: Sequence[Any] = ()
     ) -> None:
         """Refuse, as they are read, absent chunks that cannot be empty background.
 
-        `columns` are the axes along a row, and `missing` the values that are read as NaN.
+        `columns` are the axes along a row, or None if there can be no background. `missing` are
+        the values that are read as NaN.
         """
 
     @property

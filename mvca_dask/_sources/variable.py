@@ -11,6 +11,7 @@ from mvca_dask._sources.coordinates import Coordinate
 from mvca_dask._sources.stored import Stored, Unreadable, read_all
 
 _LISTED = 12
+_FEW_ENTRIES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +52,17 @@ class Variable:
         if strict:
             for array in self._stored:
                 array.be_strict()
-        elif strict is None and self._stored and isinstance(self._stored[0], Stored):
-            # The values of a sparse matrix are a vector, with no axis along a row.
-            sparse = isinstance(self.data, Compressed)
-            self._stored[0].refuse_unfinished(() if sparse else tuple(columns))
+        elif strict is None and isinstance(self.data, Stored):
+            self.data.refuse_unfinished(tuple(columns))
+        elif strict is None and isinstance(self.data, Compressed):
+            lines = self.data.lines
+            n_entries, (length,) = lines.data.shape[0], lines.indices.chunks or (1,)
+            if n_entries:
+                lines.data.refuse_unfinished(())
+                lines.indptr.refuse_unfinished(())
+            # A chunk of indices is all 0 only if each is a row's sole entry, as in one-hot data.
+            if n_entries > 2 * lines.shape[0] and (n_entries % length or length) > _FEW_ENTRIES:
+                lines.indices.refuse_unfinished(None)
 
     @property
     def _stored(self) -> list[Stored]:

@@ -1,8 +1,10 @@
 """A default fit uses the rows and columns that were meant, or is refused. Data is simulated."""
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse as sp
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -45,6 +47,17 @@ def test_scattered_zeros_do_not_excuse_absent_rows(tmp_path, rng):
     X[:, 0], X[60:] = 1, 0
     zarr.create_array(tmp_path / "x", data=X, chunks=(20, 4))
     with pytest.raises(md.InputError, match="unfinished"):
+        read(tmp_path / "x")
+
+
+@pytest.mark.filterwarnings("ignore:.*zarr")
+@pytest.mark.parametrize("part", ["data", "indices", "indptr"])
+def test_an_unfinished_sparse_store_is_refused(tmp_path, rng, part):
+    X = sp.csr_matrix(rng.poisson(2, (80, 8)))
+    anndata.io.write_elem(zarr.create_group(tmp_path / "x"), "X", X)
+    assert_array_equal(read(tmp_path / "x").toarray(), X.toarray())
+    zarr.open_array(tmp_path / "x/X" / part)[:] = 0  # Zarr then stores no chunk.
+    with pytest.raises(md.InputError, match=f"{part}.* absent"):
         read(tmp_path / "x")
 
 

@@ -99,10 +99,16 @@ class ZarrArray(Stored):
     def be_strict(self) -> None:
         self.require_chunks(_STRICT)
 
-    def refuse_unfinished(self, columns: tuple[int, ...], missing: Sequence[Any] = ()) -> None:
+    def refuse_unfinished(
+        self, columns: tuple[int, ...] | None, missing: Sequence[Any] = ()
+    ) -> None:
         fill = self.array.fill_value or 0
+        if columns is None:
+            self._refusal = _STRICT
         # What is read as missing cannot pass for data.
-        if self.dtype.kind in "biuf" and self.shape and not np.isnan(fill) and fill not in missing:
+        elif (
+            self.dtype.kind in "biuf" and self.shape and not np.isnan(fill) and fill not in missing
+        ):
             self._background = Background(self.shape, self.array.chunks, fill, columns)
 
     def require_chunks(self, refusal: str = _DAMAGED) -> None:
