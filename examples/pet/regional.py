@@ -17,7 +17,7 @@ from examples.pet.scoring import angles, percent_error
 
 SCAN = "pet/ds004869/sub-01_ses-baseline"
 KS = range(2, 8)
-K = 4
+K, N_FACTORS = 4, 6
 
 
 def analyse(data: Path):
@@ -43,10 +43,11 @@ def analyse(data: Path):
     kmeans = md.sweep(md.KMeans(n_init=10, random_state=0), evened, KS)
     fcm = md.sweep(md.FuzzyCMeans(random_state=0), evened, KS)
     nmf = md.sweep(md.NMF(random_state=0), regions, KS, feature_weight=weights)
-    labels = np.asarray(kmeans.best_estimator.labels_)
+    # The regions form a continuum with no best k, so the figure shows the simplest division.
+    labels = np.asarray(md.KMeans(2, n_init=10, random_state=0).fit(evened).labels_)
 
     free = {
-        "NMF": nmf.best_estimator,
+        "NMF": md.NMF(N_FACTORS, random_state=0).fit(regions, feature_weight=weights),
         "Unmixing": md.Unmixing(K).fit(regions, feature_weight=weights),
     }
     minutes = (starts + durations / 2) / 60
@@ -60,7 +61,7 @@ def analyse(data: Path):
         middle.plot(minutes, curve, c=colour, label=name)
 
     # A fixed component keeps its units, so its score is a share of blood, like a blood volume.
-    held = md.NMF(nmf.best_k + 1, init="custom", fixed_components=[0], random_state=0)
+    held = md.NMF(N_FACTORS + 1, init="custom", fixed_components=[0], random_state=0)
     volumes = 100 * np.asarray(held.fit_transform(regions, H=blood[None], feature_weight=weights))
     volumes = pd.Series(volumes[:, 0], names)
 
@@ -77,7 +78,7 @@ def analyse(data: Path):
     sweeps = {"PCA": pca, "k-means": kmeans, "FCM": fcm, "NMF": nmf}
     kinds = np.where(names.str.startswith("ctx-"), "cerebral cortex", "other")
     return figure, {
-        "best k": pd.Series({name: result.best_k for name, result in sweeps.items()}),
+        "best k": pd.Series({name: result.best_k or "none" for name, result in sweeps.items()}),
         "warnings": pd.Series(
             [w for r in sweeps.values() for w in r.warnings] + [*free["Unmixing"].warnings_]
         ),

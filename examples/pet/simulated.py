@@ -67,8 +67,9 @@ def choose_k(phantom, store):
     for ax, column, (name, result) in zip(axes, shown, sweeps.items(), strict=True):
         values = result.table[column]
         ax.plot(values, "o-", c=COLOURS[0], ms=4)
-        ax.plot(result.best_k, values[result.best_k], "o", c=COLOURS[1], ms=12, mfc="none", mew=2)
-        ax.set(title=f"{name}: {result.best_k}", xlabel="k", xticks=values.index)
+        if k := result.best_k:
+            ax.plot(k, values[k], "o", c=COLOURS[1], ms=12, mfc="none", mew=2)
+        ax.set(title=f"{name}: {k or 'no k'}", xlabel="k", xticks=values.index)
         ax.set_ylabel(column.replace("_", " ").capitalize())
     # Xie–Beni divides by the distance between the closest centres, which may all but coincide.
     axes[2].set(yscale="log", ylabel="Xie–Beni index")

@@ -11,7 +11,7 @@ from mvca_dask._cli.methods import CHECKPOINT, METHODS, MethodCommand
 from mvca_dask._cli.program import Command, Flag
 
 _CRITERIA = {
-    "retained": "the elbow of what is retained",
+    "retained": "the axes that stand above noise",
     "within_variance": "the elbow of the within-cluster variance",
     "xie_beni": "the Xie-Beni index",
     "held_out_error": "the error on held-out entries",
@@ -32,7 +32,7 @@ _OUTPUT = flags.output_flag(
 
 @click.group()
 def sweep() -> None:
-    """Compare values of k, and recommend one.
+    """Compare values of k, and recommend one if the data supports it.
 
     \b
     mvca-dask sweep kmeans scan.zarr -k 2-10 -o best.zarr
@@ -45,7 +45,10 @@ def _show(found: Any) -> None:
     table = found.table
     columns = {str(name).replace("_", " "): table[name] for name in table}
     show_table({"k": table.index, **columns})
-    say(f"Recommended: k = {found.best_k}, by {_CRITERIA[found.criterion]}")
+    if found.best_k is None:
+        say("No k is recommended, and nothing is written.")
+    else:
+        say(f"Recommended: k = {found.best_k}, by {_CRITERIA[found.criterion]}")
 
 
 def _sweep_command(method: MethodCommand) -> click.Command:
@@ -57,7 +60,8 @@ def _sweep_command(method: MethodCommand) -> click.Command:
             matrix = job.open()
             found = md.sweep(estimator, matrix, options["ks"], **job.fit_parameters(matrix))
             _show(found)
-            job.save(found.best_estimator, matrix)
+            if found.best_estimator is not None:
+                job.save(found.best_estimator, matrix)
 
     return Command(
         method.command,

@@ -16,14 +16,17 @@ def matched(reference: Array, other: Array) -> Array:
     return np.asarray(other[linear_sum_assignment(_distances(reference, other) ** 2)[1]])
 
 
-def stability(reference: Array, others: Sequence[Array]) -> Array:
+def stability(reference: Array, others: Sequence[Array], rivals: Sequence[Array] = ()) -> Array:
     """Return a value for each vector of the reference, from 0 to 1.
 
     It is 1 less the distance to its partner in another fit, as a share of the distance to its
     nearest neighbour in its own: 1 if it always recurs, and 0 if it could as well be another.
+    The vectors of the `rivals`, such as fits to noise, count as neighbours too.
     """
     gaps = _distances(reference, reference) + np.diag(np.full(len(reference), np.inf))
     room = gaps.min(axis=1) if len(reference) > 1 else np.sqrt(squared_lengths(reference))
+    for rival in rivals:
+        room = np.minimum(room, _distances(reference, rival).min(axis=1))
     moves = np.sqrt([squared_lengths(matched(reference, other) - reference) for other in others])
     return np.asarray(np.maximum(1 - moves / np.maximum(room, 1e-300), 0).mean(axis=0) * (room > 0))
 

@@ -20,6 +20,10 @@ N_FOLDS = 5
 MANY_ROWS = 20_000
 SILHOUETTE_ROWS = 2000
 LEAST_BEND = 0.05
+# Of held-out errors this close to the least, the one with the fewest components wins.
+CLOSE_ENOUGH = 1.01
+# An elbow in the held-out error must bend this much. Samson's bends by 1.2, and tf-idf's by 0.02.
+CLEAR_BEND = 0.3
 
 
 def cluster_sums(method: Method, model: State, block: Block) -> Array:
@@ -103,6 +107,25 @@ def is_sharp(bends: Array) -> bool:
     """Whether one bend is real, and well ahead of the others."""
     *_, second, first = np.sort(np.append(bends, 0))
     return bool(first > max(LEAST_BEND, 1.5 * second))
+
+
+def enough_factors(ks: list[int], errors: Array, rank: int) -> int | None:
+    """Return the k that leaves only noise, given how many centred axes stand above it.
+
+    Sources whose shares sum to 1 are one more than those axes. If every k leaves more than noise,
+    as on most real data, only a clear elbow names one.
+    """
+    # On data with no noise, every k that is large enough errs by what the solver leaves.
+    enough = int((errors <= CLOSE_ENOUGH * errors.min() + 1e-3 * errors.max()).argmax())
+    if ks[enough] >= rank:
+        return ks[enough]
+    # Where noise is most of the error, as in sparse counts, a real source gains less than 1%.
+    if (least := ks[errors.argmin()]) in (rank, rank + 1):
+        return int(least)
+    found = bends(ks, np.minimum.accumulate(errors), ks)
+    k = ks[found.argmax()]
+    # Two sources span the first axis, which dominates whatever follows it.
+    return int(k) if k > 2 and found.max() > CLEAR_BEND and is_sharp(found) else None
 
 
 def shared_span(first: Array, second: Array) -> float:

@@ -99,7 +99,7 @@ def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def sweep(result: Any, ax: "Axes | None" = None) -> "Axes":
-    """Draw a sweep's criterion against k, with the best k marked.
+    """Draw a sweep's criterion against k, with the best k marked if there is one.
 
     Parameters
     ----------
@@ -116,17 +116,19 @@ def sweep(result: Any, ax: "Axes | None" = None) -> "Axes":
     ax = one_axes(ax)
     ax.plot(values.index, values.to_numpy(), "o-", color=BLUE, markersize=4)
     ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "markeredgewidth": 2}
-    best = result.best_k
-    ax.plot([best], [values[best]], "o", color=RED, label=f"best k = {best}", **ring)
+    if (best := result.best_k) is None:
+        ax.set_title("No k stands out")
+    else:
+        ax.plot([best], [values[best]], "o", color=RED, label=f"best k = {best}", **ring)
+        ax.legend(borderpad=0.7)  # Unframed, its ring would pass for a second best k.
     finite = values[np.isfinite(values)]
     if finite.max() > 100 * finite.min() > 0 and result.criterion == "xie_beni":
         ax.set_yscale("log")
     else:
         ax.ticklabel_format(axis="y", useOffset=False)
-    what = "clusters" if hasattr(result.best_estimator, "cluster_centers_") else "components"
+    what = "clusters" if result.criterion in ("within_variance", "xie_beni") else "components"
     ax.set(xlabel=f"number of {what}, k", ylabel=_CRITERIA.get(result.criterion, result.criterion))
     whole_ticks(ax.xaxis)
-    ax.legend(borderpad=0.7)  # Unframed, its ring would pass for a second best k.
     return ax
 
 

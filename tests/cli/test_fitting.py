@@ -92,6 +92,13 @@ def test_sweep_recommends_and_saves_the_planted_k(run, X, method):
     assert xr.open_zarr("best.zarr").sizes["component"] == 3
 
 
+def test_sweep_of_noise_recommends_and_writes_nothing(run, tmp_path):
+    np.save("noise.npy", np.random.default_rng(0).normal(size=(200, 6)))
+    printed = run("sweep pca noise.npy -k 1-3 --seed 0 -o best.zarr --export best.csv").stdout
+    assert "No k is recommended" in printed
+    assert not list(tmp_path.glob("best*"))
+
+
 def test_a_running_scheduler_does_the_work(run, X, two_workers):
     X[5, 2] = np.nan
     zarr.create_array("gaps.zarr", data=X, chunks=(64, 6))

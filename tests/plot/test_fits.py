@@ -63,6 +63,13 @@ def test_a_sweep_marks_its_best_k(kind):
     assert list(ring.get_xdata()) == [found.best_k]
 
 
+def test_a_sweep_of_noise_marks_no_k():
+    with pytest.warns(md.FitWarning, match="No k"):
+        found = md.sweep(md.PCA(random_state=0), np.random.default_rng(0).random((99, 6)), [1, 2])
+    ax = found.plot()
+    assert (len(ax.lines), ax.get_title()) == (1, "No k stands out")
+
+
 @pytest.mark.filterwarnings("ignore:No k stands out", "ignore:The best k")
 def test_shares_near_one_are_ticked_in_full(digits):
     ax = md.sweep(md.MVCA(), digits, range(2, 6)).plot()

@@ -141,8 +141,9 @@ def test_golubs_three_classes(real_data):
 @pytest.mark.slow
 def test_gene_programmes_agree_between_seeds(real_data):
     path = real_data / "singlecell/pbmc_facs.h5ad"
-    first, second = (md.ConsensusNMF(10, random_state=n).fit(path).components_ for n in (0, 1))
-    cosines = first @ second.T
+    first, second = (md.ConsensusNMF(10, random_state=n).fit(path) for n in (0, 1))
+    assert np.median(first.stability_) > 0.6
+    cosines = first.components_ @ second.components_.T
     assert np.median(cosines[linear_sum_assignment(-cosines)]) > 0.99
 
 

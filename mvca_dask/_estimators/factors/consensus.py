@@ -15,14 +15,14 @@ from mvca_dask._methods.nmf.consensus import Consensus
 class ConsensusNMF(Factorisation):
     """NMF that depends little on its seed, and says which of its components can be trusted.
 
-    Random starts converge on one sample of the rows. Their components are matched, and the fit
-    goes on over all the rows from the medians.
+    Each random start converges on its own half of one sample of the rows. Their components are
+    matched, and the fit goes on over all the rows from the medians.
 
     Parameters
     ----------
     n_components : int, default 2
     n_init : int, default 20
-        How many starts. They cost time, and no pass.
+        How many starts, of which there are at least two. They cost time, and no pass.
     beta_loss, missing, negative, tol, max_iter, max_passes, checkpoint, random_state
         As in :class:`NMF`.
 
@@ -32,14 +32,15 @@ class ConsensusNMF(Factorisation):
         Scaled and ordered as in :class:`NMF`.
     stability_ : ndarray of shape (k,)
         1 for a component that every start finds, and 0 for one that is no nearer to its partners
-        in the starts than to another component.
+        in the starts than to another component, or to one fitted to the same columns shuffled.
+        Noise gives less than 0.5.
     reconstruction_err_, feature_weight_, history_, converged_, n_components_, n_iter_, n_passes_
         As in :class:`NMF`.
 
     Examples
     --------
-    >>> X = [[3.0, 0.0], [0.0, 1.0], [3.0, 1.0]]
-    >>> ConsensusNMF(2, random_state=0).fit(X).stability_.round(2)
+    >>> X = [[3.0, 1.0, 0.0, 0.0], [0.0, 0.0, 1.0, 2.0], [3.0, 1.0, 1.0, 2.0]] * 20
+    >>> ConsensusNMF(2, random_state=0).fit(X).stability_.round(1)
     array([1., 1.])
     """
 
