@@ -119,6 +119,7 @@ LEAST = int(np.median(np.count_nonzero(X, axis=1)))
 KEPT = np.count_nonzero(X, axis=1) >= LEAST
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "again"),
     [
