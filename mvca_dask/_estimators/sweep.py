@@ -195,6 +195,7 @@ def _sweep_spectral(
     if isinstance(estimator, PCA):
         table["truncation_error"] = left_over[ks]
     rng = np.random.default_rng(parameters.seed_from(estimator.random_state))
+    stability: Array | float
     if getattr(estimator, "kernel", None) == "precomputed":
         # A kernel matrix has no columns to shuffle, nor rows to halve.
         n_axes, stability = _largest_step(noise.steps(model.spectrum_[:, 0], ks[-1])), np.nan

@@ -22,7 +22,7 @@ SILHOUETTE_ROWS = 2000
 LEAST_BEND = 0.05
 # Of held-out errors this close to the least, the one with the fewest components wins.
 CLOSE_ENOUGH = 1.01
-# An elbow in the held-out error must bend this much. Samson's bends by 1.2, and tf-idf's by 0.02.
+# An elbow in the held-out error must bend this much. Samson's and Reuters' bend by under 0.15.
 CLEAR_BEND = 0.3
 
 

@@ -136,6 +136,15 @@ def test_topics_in_sparse_counts():
     assert md.sweep(md.NMF(random_state=0), sp.csr_array(counts(1000, 100)), [3, 4, 5]).best_k == 4
 
 
+@slow
+def test_sources_stand_out_from_faint_structure_beyond_them():
+    X, rng = mixtures(400, 40, 4, noise=0.001)[0], np.random.default_rng(1)
+    X += 0.01 * rng.random((400, 15)) @ rng.random((15, 40))
+    result = md.sweep(md.NMF(tol=1e-4, random_state=0), X, [3, 4, 5])
+    assert result.best_k == 4
+    assert result.table["above_noise"].all()
+
+
 def test_the_best_unmixing_is_a_plain_fit():
     X = mixtures(500, 20, 3, noise=0.01)[0]
     best = md.sweep(md.Unmixing(random_state=0), X, [2, 3, 4]).best_estimator
