@@ -111,13 +111,12 @@ class FuzzyCMeans(ClusterEstimator):
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         setup = super()._setup(matrix, sample_weight=sample_weight)
         assert isinstance(setup.method, FuzzyMethod)
-        if self.m == "auto" and setup.start is not None and self.tol == 0:
-            setup = replace(setup, method=replace(setup.method, m=2.0))
-        elif self.m == "auto":
-            method = replace(setup.method, m=None)
-            if setup.start is not None:
+        if self.m == "auto":
+            is_textbook = setup.start is not None and self.tol == 0
+            method = replace(setup.method, m=2.0 if is_textbook else None)
+            if setup.start is not None and not is_textbook:
                 method = FuzzyFromStart(**vars(method), given=setup.start["centres"])
-            setup = replace(setup, method=method, start=None)
+            setup = replace(setup, method=method, start=setup.start if is_textbook else None)
         if self.membership_tol is None:
             return setup
         bound = parameters.number("membership_tol", self.membership_tol)

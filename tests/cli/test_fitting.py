@@ -111,7 +111,7 @@ def test_a_running_scheduler_does_the_work(run, X, two_workers):
 
 def test_a_fit_warning_is_one_plain_line_and_is_kept(run):
     np.save("noise.npy", np.random.default_rng(0).normal(size=(500, 200)))
-    (line,) = run("fcm noise.npy -k 4 --seed 0 -o out.zarr").stderr.splitlines()
+    (line,) = run("fcm noise.npy -k 4 --m 2 --seed 0 -o out.zarr").stderr.splitlines()
     assert line.startswith("Warning: ")
     assert "coincide" in line
     assert line in run("info out.zarr").stdout

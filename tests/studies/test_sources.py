@@ -193,7 +193,7 @@ def test_a_sweep_says_when_it_is_in_doubt(model):
 def test_the_fuzziness_that_keeps_centres_apart():
     X = blobs(600, 200, 4, spread=14)[0]
     with pytest.warns(md.FitWarning, match="coincide"):
-        md.FuzzyCMeans(4, random_state=0).fit(X)
+        md.FuzzyCMeans(4, m=2, random_state=0).fit(X)
     model = md.FuzzyCMeans(4, m="auto", random_state=0).fit(X)
     assert 1 < model.m_ < 1.5
     assert md.metrics.clustering_error(blobs(600, 200, 4, spread=14)[1], model.labels_) == 0

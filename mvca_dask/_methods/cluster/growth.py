@@ -68,7 +68,8 @@ def grow(
 
 def _merged(groups: list[Array], merges: list[tuple[float, int, int]], k: int) -> list[Array]:
     """Make the cheapest merges, of which no two share a group, until k groups are left."""
-    left, joined = dict(enumerate(groups)), []
+    left = dict(enumerate(groups))
+    joined: list[Array] = []
     for _, a, b in reversed(merges):
         if len(left) + len(joined) > k and a in left and b in left:
             joined.append(np.concatenate([left.pop(a), left.pop(b)]))

@@ -110,7 +110,7 @@ class _Lloyd:
             costs = np.empty(len(block)) if costs is None else costs
             labels, packed = state.bounds.labels, centres.packed_for(rows, np.int16)
             add_by_label(block, labels, packed, self._weights, self._offsets, costs)
-            self._objective += block.counts @ costs
+            self._objective += float(block.counts @ costs)
         # Bounds refer to the centres that they were found for, and so keep those in memory.
         if memo and centres.values.size <= max(MANY_VALUES, rows.size):
             memo.put(key, state, state.nbytes + centres.values.nbytes * self._is_first)
