@@ -9,7 +9,9 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -30,10 +32,30 @@ def kernel(function: Function) -> Function:
     """Compile a function on its first call, and keep the result on disk where that is allowed."""
     # numba names its cache after the function, and would notice changes in its own file alone.
     function.__qualname__ += f"_{_sources_digest(function.__module__)}"
+    uncached = numba.njit(**OPTIONS)(function)
     try:
-        return cast(Function, numba.njit(cache=True, **OPTIONS)(function))
+        cached = numba.njit(cache=True, **OPTIONS)(function)
     except RuntimeError:  # no folder is writable
-        return cast(Function, numba.njit(**OPTIONS)(function))
+        return cast(Function, uncached)
+    if cached is not function:  # As it is where numba is switched off.
+        cached.compile = partial(_compile, cached, cached.compile, uncached)
+    return cast(Function, cached)
+
+
+def _compile(cached: Any, compile_or_load: Any, uncached: Any, types: Any) -> Any:
+    """Compile a kernel for some types, even if its cache is damaged or cannot be written."""
+    try:
+        return compile_or_load(types)
+    except Exception:  # noqa: BLE001  (a damaged pickle can raise anything)
+        # numba keeps a kernel that it compiled and then failed to save.
+        if tuple(types) not in cached.overloads:
+            uncached.compile(types)  # A fault of the kernel's own is raised again here.
+            cached.add_overload(uncached.overloads[tuple(types)])
+        # Without the index, the next process compiles the kernel and saves it afresh.
+        with suppress(OSError):
+            for index in Path(cached.stats.cache_path).glob(f"*.{cached.__qualname__}-*.nbi"):
+                index.unlink()
+        return cached.overloads[tuple(types)].entry_point
 
 
 @cache
