@@ -73,8 +73,6 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
     n_components_: int
     #: Its command, and its name in an AnnData, if not the class's name in lower case.
     _KEY: ClassVar[str] = ""
-    #: Parameters that release 0.1.0 lacks, and their defaults, at which a result leaves them out.
-    _ADDED: ClassVar[dict[str, Any]] = {"max_passes": None, "sample_size": None}
     _memory: State
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -285,18 +283,13 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         if not memory:
             raise InputError(
                 f"This {type(self).__name__} did not keep the sums of its rows, which partial_fit "
-                "needs. Release 0.1.0 kept none, and MVCA and PCA are sure to only with "
-                "solver='tall' or when begun by partial_fit. Fit all the rows anew."
+                "needs. Fit all the rows anew, and give MVCA or PCA solver='tall'."
             )
         return memory
 
     def _updated(self, fitted: Fitted) -> Self:
         _conclude(self, self._recipe, fitted)
         return self
-
-    def _is_new(self) -> bool:
-        """Whether release 0.1.0 would apply this model wrongly, or not load it."""
-        return False
 
     def _matrix_like_fit(self, X: Any) -> Matrix:
         check_is_fitted(self)
@@ -403,10 +396,8 @@ def result_of(model: Estimator, rows: dict[str, PerRow]) -> Result:
     names = *model._VALUES, *extras, "n_passes", "warnings"
     values = {name: getattr(model, f"{name}_") for name in names}
     method, given = saving.identity_of(model)
-    given = {n: v for n, v in given.items() if n not in model._ADDED or v != model._ADDED[n]}
-    is_new = model._is_new() or bool(given.keys() & model._ADDED.keys())
     saved = method, given, model._saved_arrays(), values, model._recipe, rows
-    return Result(*saved, memory=model._memory, is_new=is_new)
+    return Result(*saved, memory=model._memory)
 
 
 def fit_of(model: Estimator, key: str | None = None) -> Fit:

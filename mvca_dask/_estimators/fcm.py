@@ -149,9 +149,6 @@ class FuzzyCMeans(ClusterEstimator):
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         return {"m": self.m, **fitted}
 
-    def _is_new(self) -> bool:
-        return bool(self.m == "auto")
-
     def _row_results(self, setup: Setup, model: State) -> RowResults:
         k, dtype = len(model["centres"]), setup.dataset.selection.dtype
         assert isinstance(setup.method, FuzzyMethod)

@@ -111,7 +111,6 @@ class PCA(SpectralEstimator):
         "mean": ("feature",),
         "scale": ("feature",),
     }
-    _ADDED: ClassVar[dict[str, Any]] = {"missing": "raise", "rotation": None}
     _VALUES = (
         "n_components",
         "solver",

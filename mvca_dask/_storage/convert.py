@@ -15,7 +15,7 @@ from mvca_dask._core.block import Rows
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._formats.zarr.version import FIRST_VERSION
+from mvca_dask._formats.zarr.version import MATRIX_VERSION
 from mvca_dask._matrix.origin import open_variable
 from mvca_dask._matrix.splitting import Features, feature_axes, split_axes
 from mvca_dask._sources.compressed import Compressed, CsrSource, canonical
@@ -108,7 +108,7 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
             write_array(writer, name, coordinate.values, coordinate.dims, coordinate.attrs)
             listed += [name] if name not in axes.dims and len(name.split()) == 1 else []
     layout = {
-        "format_version": FIRST_VERSION,
+        "format_version": MATRIX_VERSION,
         "n_feature_axes": len(columns),
         "geometry": variable.geometry,
     }

@@ -32,8 +32,6 @@ class Result:
     package_version: str | None = None
     #: What `partial_fit` needs of the rows so far.
     memory: dict[str, Array] = field(default_factory=dict)
-    #: Whether the first release would apply this model wrongly, or not know it.
-    is_new: bool = False
     #: For the last model of a pipeline: the names of all its steps, and the models before it.
     names: tuple[str, ...] = ()
     earlier: tuple["Result", ...] = ()

@@ -12,7 +12,7 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.outputs import write_chunks
-from mvca_dask._formats.zarr.version import FIRST_VERSION, FORMAT_VERSION
+from mvca_dask._formats.zarr.version import FORMAT_VERSION
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, origin_of, samples_of
 from mvca_dask._matrix.origin import Origin
@@ -67,9 +67,8 @@ def write_result(
     with writing_group(Location.of(path, storage_options), "result", overwrite=overwrite) as writer:
         model, taken = _write_model(writer, result)
         features = model["recipe"]["features"]
-        is_new = result.is_new or result.names or "steps" in model["recipe"]
         attributes = {
-            "format_version": FORMAT_VERSION if is_new else FIRST_VERSION,
+            "format_version": FORMAT_VERSION,
             **model,
             "rows": list(result.rows),
             "source": _source_record(origin, samples, result.recipe),

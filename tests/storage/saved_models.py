@@ -45,6 +45,7 @@ def fits(rng):
     yield "cnmf", md.ConsensusNMF(2, 3), stepped
     yield "unmix", md.Unmixing(3), masked
     yield "rotated", md.PCA(2, rotation="promax", missing="ignore"), stepped.standardize(2)
+    yield "gaps", md.PCA(2, missing="ignore", scale=True, whiten=True), plain
     yield "fcm-auto", md.FuzzyCMeans(3, m="auto"), plain
     yield "pipeline", make_pipeline(md.MVCA(2), md.KMeans(3, metric="cosine")), plain.tfidf()
 

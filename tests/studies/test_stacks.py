@@ -152,7 +152,7 @@ def test_steps_are_repeated_unchanged_by_a_saved_model(tmp_path, model):
     scores = model.fit(expected).transform(expected)
     model.fit(matrix).save(tmp_path / "m.zarr", matrix)
     loaded, new = md.load(tmp_path / "m.zarr"), frame.iloc[:5, ::-1]
-    assert zarr.open_group(tmp_path / "m.zarr").attrs["format_version"] == 2
+    assert zarr.open_group(tmp_path / "m.zarr").attrs["format_version"] == 3
     assert_allclose(loaded.transform(new), scores[:5], atol=1e-9)
     with pytest.raises(md.InputError, match="lacks 1 of the columns"):
         loaded.transform(new.drop(columns="c"))

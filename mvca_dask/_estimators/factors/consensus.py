@@ -98,6 +98,3 @@ class ConsensusNMF(Factorisation):
         sample = int(min(schedule.sample_size, matrix.shape[0]) * schedule.row_bytes)
         needs = replace(needs, driver=needs.peak + held + sample, advice=advice)
         return Setup(matrix, dataset, method, schedule, needs, None, {"f": weights})
-
-    def _is_new(self) -> bool:
-        return True

@@ -139,6 +139,3 @@ class Unmixing(Factorisation):
 
     def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
         return super()._arrangement(H, usage, objective)[0], np.ones(len(H))
-
-    def _is_new(self) -> bool:
-        return True

@@ -5,10 +5,10 @@ from typing import Any
 
 from mvca_dask._core.errors import InputError
 
-#: The newest, of results and of converted matrices alike. docs/format.md describes them.
-FORMAT_VERSION = 2
-#: What an older release would read rightly is written in the version that it knows.
-FIRST_VERSION = 1
+#: The version of results, and the newest that is read. docs/format.md describes them all.
+FORMAT_VERSION = 3
+#: Converted matrices have not changed since the first.
+MATRIX_VERSION = 1
 
 
 def check_version(attributes: Mapping[str, Any], store: object) -> None:
