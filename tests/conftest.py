@@ -16,6 +16,20 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# These make many fits each, and together take half of the time of the tests that are not slow.
+THOROUGH = {
+    "test_contract.py",
+    "test_default_choice.py",
+    "test_few_passes.py",
+    "test_hard_sparse.py",
+    "test_many.py",
+    "test_many_clusters.py",
+    "test_nmf_large.py",
+    "test_proof.py",
+    "test_sources.py",
+    "test_sweep.py",
+}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -23,6 +37,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("examples", "faults"):
             item.add_marker(pytest.mark.slow)
+        elif item.path.name in THOROUGH and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture(autouse=True, scope="session")

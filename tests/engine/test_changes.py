@@ -11,6 +11,7 @@ from mvca_dask import extend
 from mvca_dask._engine.changes import checksum
 
 X = np.random.default_rng(0).random((60_000, 10))
+X[0] = 0  # With an empty row stored, an absent chunk does not look like an unfinished store.
 CHANGES = {
     "deleted": lambda path: (path / "c/29/0").unlink(),
     "one value": lambda path: zarr.open_array(path).set_basic_selection((59_000, 3), 0.5),

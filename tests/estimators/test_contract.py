@@ -1,9 +1,12 @@
 """scikit-learn's estimator checks."""
 
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from sklearn.utils import estimator_checks
 
 import mvca_dask as md
+from tests.estimators.simulated import mixtures
 
 ESTIMATORS = [
     md.MVCA(),
@@ -24,8 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::mvca_dask.FitWarning")
 
 
 def excused(estimator):
-    if isinstance(estimator, md.KMeans | md.FuzzyCMeans):
-        reason = "starts are drawn by row; from a given start, weights are tested against repeats"
+    if isinstance(estimator, md.KMeans | md.FuzzyCMeans | md.ConsensusNMF):
+        reason = "starts are drawn by row; other tests set weights against repeated rows"
         return {
             f"check_sample_weight_equivalence_on_{kind}_data": reason
             for kind in ("dense", "sparse")
@@ -41,6 +44,13 @@ def excused(estimator):
 @estimator_checks.parametrize_with_checks(ESTIMATORS, expected_failed_checks=excused)
 def test_estimator_check(estimator, check):
     check(estimator)
+
+
+def test_a_consensus_fits_weights_as_it_does_repeated_rows():
+    X, repeats = mixtures(120, 10, 3, noise=0.1)[0], np.arange(120) % 4
+    weighted = md.ConsensusNMF(3, 3, random_state=0).fit(X, sample_weight=repeats)
+    repeated = md.ConsensusNMF(3, 3, random_state=0).fit(X.repeat(repeats, axis=0))
+    assert_allclose(weighted.reconstruction_err_, repeated.reconstruction_err_, rtol=1e-5)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)

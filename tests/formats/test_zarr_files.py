@@ -35,8 +35,8 @@ OTHERS = [
 ]
 
 
-def source_of(path):
-    return open_matrix(path)._selection.source
+def source_of(path, **options):
+    return open_matrix(path, **options)._selection.source
 
 
 @pytest.mark.parametrize("layout", PLAIN)
@@ -71,7 +71,7 @@ def test_a_sound_chunk_of_another_size_is_corrupt(tmp_path, X, layout, rows):
 def test_every_byte_can_end_a_chunk(tmp_path):
     values = np.arange(256, dtype="u1").reshape(-1, 1)
     zarr.create_array(tmp_path, data=values, chunks=(1, 1))
-    source = source_of(tmp_path)
+    source = source_of(tmp_path, strict=False)
     assert [source.read(slice(row, row + 1)).item() for row in range(256)] == list(range(256))
 
 
@@ -89,7 +89,7 @@ def test_a_store_that_was_rewritten_is_not_misread(tmp_path, X):
 def test_a_remote_read_asks_for_metadata_only_where_a_chunk_may_be_absent(tmp_path, X, monkeypatch):
     X[10:15, 3:6] = 0
     zarr.create_array(url := f"memory://{tmp_path.name}/x.zarr", data=X, chunks=(5, 3))
-    source, checks = source_of(url), []
+    source, checks = source_of(url, strict=False), []
     monkeypatch.setattr(ZarrArray, "check_present", lambda array: checks.append(array))
     assert_array_equal(source.read(slice(2, 10)), X[2:10])
     assert not checks
