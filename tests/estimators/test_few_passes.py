@@ -122,3 +122,13 @@ def test_the_tall_solver_reads_again_only_if_float32_is_too_coarse(noise, n_pass
     assert_array_equal(model.eigenvalue_ranks_, ranks)
     assert_allclose(model.eigenvalues_, spectrum, rtol=1e-5)
     assert_allclose(model.mean_vector_values_, values, rtol=1e-3)
+
+
+def test_many_axes_out_of_core_stop_early_and_say_what_they_would_take(tmp_path):
+    X = sp.random_array((40_000, 3000), density=0.02, rng=0, format="csr", dtype="float32")
+    with dask.config.set({"mvca.memory": "48MB"}):
+        with pytest.warns(md.FitWarning, match=r"stopped proving more.*tall.*MiB"):
+            model = md.MVCA(30, random_state=0).fit(csr_store(tmp_path, X))
+    assert 1 <= model.n_proved_ < 30
+    assert model.n_passes_ < 40
+    assert not model.converged_

@@ -50,7 +50,7 @@ def test_any_range_of_any_axes_equals_numpys_reshape(data):
     order[:n_row_axes] = sorted(order[:n_row_axes])
     array = np.arange(np.prod(shape)).reshape(shape)
     stored = zarr.create_array({}, data=array, chunks=tuple(chunks))
-    source = source_of(stored, features=order[n_row_axes:])
+    source = source_of(stored, features=order[n_row_axes:], strict=False)
     flat = array.transpose(order).reshape(source.shape)
     for _ in range(4):
         rows, columns = (
