@@ -194,7 +194,9 @@ def _sweep_spectral(
     )
     if isinstance(estimator, PCA):
         table["truncation_error"] = left_over[ks]
-    rng = np.random.default_rng(parameters.seed_from(estimator.random_state))
+    # The axes need no seed to be repeatable, so neither must the choice among them.
+    seed = 0 if estimator.random_state is None else parameters.seed_from(estimator.random_state)
+    rng = np.random.default_rng(seed)
     stability: Array | float
     if getattr(estimator, "kernel", None) == "precomputed":
         # A kernel matrix has no columns to shuffle, nor rows to halve.
