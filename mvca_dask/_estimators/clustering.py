@@ -77,7 +77,7 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
         """Return how many rows the sample should hold, if SAMPLE_SIZE is too few."""
         return 64 * method.n_clusters
 
-    def _rows_to_refine(self, method: CentreMethod, dataset: Dataset) -> int:
+    def _rows_to_refine(self, method: CentreMethod) -> int:
         """Return the rows of a larger sample, on disk, that is worth iterating on."""
         return 0
 
@@ -106,7 +106,7 @@ class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
             method = replace(method, default_tols=tols._replace(whole=tols.passes))
         if self.sample_size is None:
             sample_size = max(SAMPLE_SIZE, self._rows_wanted(method, dataset))
-            n_larger = self._rows_to_refine(method, dataset)
+            n_larger = self._rows_to_refine(method)
         else:
             sample_size, n_larger = parameters.count("sample_size", self.sample_size), 0
         schedule = self._schedule(dataset, k, sample_size, repairs=False, n_larger=n_larger)

@@ -151,7 +151,7 @@ class KMeans(ClusterEstimator):
             peak=4 * centres,
         )
 
-    def _rows_to_refine(self, method: CentreMethod, dataset: Dataset) -> int:
+    def _rows_to_refine(self, method: CentreMethod) -> int:
         return ROWS_TO_REFINE * method.n_clusters if method.seeding == "growth" else 0
 
     def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:

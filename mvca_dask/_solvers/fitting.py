@@ -87,13 +87,13 @@ def _from_spilled(
     method, rows = loop.method, spilled.stored.rows
     subsample = partial(spilled.subsample, schedule.sample_size, int(rng.integers(2**63)))
     sample = yield from subsample()
-    if method.pilot is not None:
+    if (pilot := method.pilot) is not None:
         # Most of the objective lies in the rows that are hard to fit, so half of the sample is
         # drawn by cost. Rounding the costs keeps the draw the same under any chunking.
-        finding = method.pilot.find_starts(sample, rng, schedule)
+        finding = pilot.find_starts(sample, rng, schedule)
         (rough,) = yield from on(sample.block, finding)
         del sample, finding
-        costs = yield from on(spilled.stored, method.pilot.row_costs(rough))
+        costs = yield from on(spilled.stored, pilot.row_costs(rough))
         sample = yield from subsample(np.round(costs / (costs.mean() or 1)) + 1)
     starts = yield from on(sample.block, method.find_starts(sample, rng, schedule))
     model = (yield from rehearse(method, schedule, sample, starts)).model
