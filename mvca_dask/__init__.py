@@ -9,17 +9,16 @@ from mvca_dask._version import __version__
 if TYPE_CHECKING:
     from mvca_dask import extend, metrics, plot
     from mvca_dask._cluster import start_cluster
-    from mvca_dask._estimators.factors.consensus import ConsensusNMF
-    from mvca_dask._estimators.factors.nmf import NMF
-    from mvca_dask._estimators.factors.unmixing import Unmixing
-    from mvca_dask._estimators.fcm import FuzzyCMeans
+    from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
+    from mvca_dask._estimators.consensus import ConsensusNMF
     from mvca_dask._estimators.keca import KernelECA
-    from mvca_dask._estimators.kmeans import KMeans
     from mvca_dask._estimators.loading import load, save
     from mvca_dask._estimators.many import fit_many
     from mvca_dask._estimators.mvca import MVCA
+    from mvca_dask._estimators.nmf import NMF
     from mvca_dask._estimators.pca import PCA
     from mvca_dask._estimators.sweep import SweepResult, sweep
+    from mvca_dask._estimators.unmixing import Unmixing
     from mvca_dask._matrix.matrix import Matrix
     from mvca_dask._matrix.opening import open_matrix
     from mvca_dask._storage.checkpoint import CheckpointFolder
@@ -56,16 +55,16 @@ __all__ = [
 _SUBMODULES = ("extend", "metrics", "plot")
 _HOMES = {
     "CheckpointFolder": "_storage.checkpoint",
-    "ConsensusNMF": "_estimators.factors.consensus",
-    "FuzzyCMeans": "_estimators.fcm",
-    "KMeans": "_estimators.kmeans",
+    "ConsensusNMF": "_estimators.consensus",
+    "FuzzyCMeans": "_estimators.clustering",
+    "KMeans": "_estimators.clustering",
     "KernelECA": "_estimators.keca",
     "MVCA": "_estimators.mvca",
     "Matrix": "_matrix.matrix",
-    "NMF": "_estimators.factors.nmf",
+    "NMF": "_estimators.nmf",
     "PCA": "_estimators.pca",
     "SweepResult": "_estimators.sweep",
-    "Unmixing": "_estimators.factors.unmixing",
+    "Unmixing": "_estimators.unmixing",
     "fit_many": "_estimators.many",
     "load": "_estimators.loading",
     "open_matrix": "_matrix.opening",

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._core.combining import once
-from mvca_dask._core.reduction import Needs, Reduction
+from mvca_dask._core.passes import Needs, Reduction, once
 from mvca_dask._engine.mapping import per_row
 from mvca_dask._engine.session import Session
 from mvca_dask._estimators.base import PerRow, numeric, weighted
@@ -72,7 +71,7 @@ def open_passes(
     """
     dataset = weighted(as_matrix(numeric(X)), sample_weight)
     with Session(dataset, needs or Needs(), name=name) as session:
-        yield Passes(session, dataset.selection.shape)
+        yield Passes(session, dataset.shape)
 
 
 def map_rows(

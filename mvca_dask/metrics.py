@@ -1,5 +1,6 @@
 """Scores that compare results with known classes, in one pass and in bounded memory."""
 
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -10,13 +11,11 @@ from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.reduction import Needs, Reduction
-from mvca_dask._engine.checks import Rule
-from mvca_dask._engine.dataset import MAIN, Dataset
+from mvca_dask._core.passes import Needs, Reduction
+from mvca_dask._engine.dataset import MAIN, Rule
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
 from mvca_dask._matrix.aligned import open_aligned
-from mvca_dask._matrix.matrix import selection_of
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral.moments import Moments, column_moments
 
@@ -61,7 +60,7 @@ def clustering_error(labels_true: Any, labels_pred: Any) -> float:
         for name, codes in (("labels_true", true), ("labels_pred", predicted))
     }
     rules = {MAIN: Rule(missing=True)} | dict.fromkeys(sides, _LABELLED)
-    dataset = Dataset(selection_of(guide), aligned=sides, rules=rules)
+    dataset = replace(guide._dataset, aligned=sides, rules=rules)
     reduction = Reduction(_count_pairs, _add_counts, phase="counting labels")
     counts = reduce_rows(dataset, reduction, Needs(summary=MiB, row=96), "metrics")
     return float((true.size - _most_agreeing(counts)) / true.size)
@@ -91,10 +90,10 @@ def fisher_ratio(X: Any, labels: Any) -> float:
     """
     matrix, codes = as_matrix(X), _codes(labels, "labels")
     n_rows, n_columns = matrix.shape
-    if selection_of(matrix).keep is not None and codes.shape == (n_rows,):
+    if matrix._dataset.keep is not None and codes.shape == (n_rows,):
         codes = matrix.unflatten(codes).data
     side = open_aligned(codes, matrix, "labels", n_columns=1)
-    dataset = Dataset(selection_of(matrix), aligned={"labels": side}, rules={"labels": _LABELLED})
+    dataset = replace(matrix._dataset, aligned={"labels": side}, rules={"labels": _LABELLED})
     needs = Needs(task=SCRATCH_BYTES, summary=32 * n_columns, row=48)
     reduction = Reduction(_class_moments, _add_moments, phase="measuring classes")
     classes = reduce_rows(dataset, reduction, needs, "metrics")

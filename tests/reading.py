@@ -1,11 +1,12 @@
 """Fixtures for the tests of what is read and written."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from mvca_dask._engine.checks import Rule
-from mvca_dask._engine.dataset import MAIN, Dataset
+from mvca_dask._engine.dataset import MAIN, Rule
 from mvca_dask._engine.mapping import map_rows
 
 
@@ -17,8 +18,8 @@ def values_of():
         return block.rows.toarray() if sp.issparse(block.rows) else block.rows
 
     def read(matrix):
-        selection = getattr(matrix, "_selection", matrix)
-        dataset = Dataset(selection, rules={MAIN: Rule(missing=True)})
+        selection = getattr(matrix, "_dataset", matrix)
+        dataset = replace(selection, rules={MAIN: Rule(missing=True)})
         return map_rows(dataset, densify, selection.shape[1], selection.dtype).compute()
 
     return read

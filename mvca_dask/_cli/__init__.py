@@ -2,14 +2,11 @@
 
 import click
 
-from mvca_dask._cli.converting import convert
+from mvca_dask._cli.commands import convert, info, report
 from mvca_dask._cli.demo import demo
-from mvca_dask._cli.fitting import apply, fit_command, nearest, update
-from mvca_dask._cli.info import info
+from mvca_dask._cli.fitting import apply, fit_command, nearest, sweep, update
 from mvca_dask._cli.methods import METHODS
 from mvca_dask._cli.program import Program
-from mvca_dask._cli.reporting import report
-from mvca_dask._cli.sweeping import sweep
 from mvca_dask._version import __version__
 
 __all__ = ["main"]

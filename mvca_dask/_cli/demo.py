@@ -25,7 +25,7 @@ _OUTPUT = flags.output_flag(
 @click.command(cls=Command, params=[_OUTPUT])
 def demo(output: Path | None) -> None:
     """Run five methods on handwritten digits, on a local cluster."""
-    from mvca_dask._cli.summary import say, show_fit
+    from mvca_dask._cli.program import say, show_fit
     from mvca_dask._sources.location import Location
 
     folder = output or Path(tempfile.mkdtemp(prefix="mvca-dask-demo-"))

@@ -1,4 +1,7 @@
-"""The commands that fit a model, and the one that applies it."""
+"""The commands that fit a model, and the one that applies it.
+
+The command that compares values of k.
+"""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -9,15 +12,17 @@ import click
 
 import mvca_dask as md
 from mvca_dask._cli import flags
+from mvca_dask._cli.flags import integers
 from mvca_dask._cli.methods import (
     BLOOD,
+    CHECKPOINT,
     ENTRY_WEIGHT,
     METHODS,
     RESCALE,
     SAMPLE_WEIGHT,
     MethodCommand,
 )
-from mvca_dask._cli.program import Command
+from mvca_dask._cli.program import Command, Flag
 from mvca_dask._core.errors import InputError
 
 _MODEL_ONLY = flags.output_flag(
@@ -48,7 +53,7 @@ def fit_command(method: MethodCommand) -> click.Command:
     def fit(**options: Any) -> None:
         _require_an_output(options)
         from mvca_dask._cli.job import Job
-        from mvca_dask._cli.summary import show_fit
+        from mvca_dask._cli.program import show_fit
 
         with Job(method, options) as job:
             model = job.estimator()
@@ -134,7 +139,7 @@ def update(**options: Any) -> None:
     """
     _require_an_output(options)
     with _loaded(options, fits=True) as (job, model, matrix):
-        from mvca_dask._cli.summary import show_fit
+        from mvca_dask._cli.program import show_fit
 
         if not hasattr(model, "partial_fit"):
             raise InputError(f"{type(model).__name__} cannot take more rows. Fit them all anew.")
@@ -156,9 +161,81 @@ def nearest(**options: Any) -> None:
     """List the rows that are nearest to each centre of a saved model."""
     silent = dict.fromkeys(("output", "overwrite", "exports", "export_components"))
     with _loaded(options | silent) as (job, model, matrix):
-        from mvca_dask._cli.summary import show_nearest
+        from mvca_dask._cli.program import show_nearest
 
         if not hasattr(model, "nearest"):
             raise InputError(f"{type(model).__name__} has no centres.")
         distances, rows = model.nearest(matrix, options["n"])
         show_nearest(distances, rows, job.source.row_names)
+
+
+_CRITERIA = {
+    "retained": "the axes that stand above noise",
+    "within_variance": "the elbow of the within-cluster variance",
+    "xie_beni": "the Xie-Beni index",
+    "held_out_error": "the error on held-out entries",
+}
+_KS = Flag(
+    "-k",
+    "--ks",
+    section="Model",
+    type=integers,
+    metavar="LIST",
+    required=True,
+    help="The values of k to compare, such as 2-10 or 4,8,16.",
+)
+_OUTPUT = flags.output_flag(
+    "-o", "--output", metavar="OUT.zarr", help="Save the recommended model and its rows' results."
+)
+
+
+@click.group()
+def sweep() -> None:
+    """Compare values of k, and recommend one if the data supports it.
+
+    \b
+    mvca-dask sweep kmeans scan.zarr -k 2-10 -o best.zarr
+    """
+
+
+def _show(found: Any) -> None:
+    from mvca_dask._cli.program import say, show_table
+
+    table = found.table
+    columns = {str(name).replace("_", " "): table[name] for name in table}
+    show_table({"k": table.index, **columns})
+    if found.best_k is None:
+        say("No k is recommended, and nothing is written.")
+    else:
+        say(f"Recommended: k = {found.best_k}, by {_CRITERIA[found.criterion]}")
+
+
+def _sweep_command(method: MethodCommand) -> click.Command:
+    def run(**options: Any) -> None:
+        from mvca_dask._cli.job import Job
+
+        with Job(method, options) as job:
+            estimator = job.estimator()
+            matrix = job.open()
+            found = md.sweep(estimator, matrix, options["ks"], **job.fit_parameters(matrix))
+            _show(found)
+            if found.best_estimator is not None:
+                job.save(found.best_estimator, matrix)
+
+    return Command(
+        method.command,
+        callback=run,
+        help=f"Compare values of k for {method.estimator}.",
+        params=[
+            INPUTS,
+            _KS,
+            *(flag for flag in method.parameters if flag is not CHECKPOINT),
+            *method.fit_parameters,
+            *(_OUTPUT, *flags.SAVING, *flags.OPENING, *flags.STEPS, flags.AFTER, *flags.RUNNING),
+        ],
+    )
+
+
+for _method in METHODS:
+    if _method.sweeps:
+        sweep.add_command(_sweep_command(_method))

@@ -12,16 +12,16 @@ import numpy as np
 import mvca_dask as md
 from mvca_dask._cli import flags
 from mvca_dask._cli.methods import MethodCommand
-from mvca_dask._cli.summary import say
-from mvca_dask._cluster.checks import check_shared_output
+from mvca_dask._cli.program import say
+from mvca_dask._cluster.starting import check_shared_output
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.progress import showing
 from mvca_dask._engine.remembering import Remembered
-from mvca_dask._engine.sharing import run_job
+from mvca_dask._engine.session import run_job
 from mvca_dask._matrix.aligned import column_values, load_array
-from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, revised, samples_of
+from mvca_dask._matrix.matrix import Matrix, revised
 from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.location import Location
@@ -131,8 +131,8 @@ class Job(ExitStack):
         matrix, choice = self._chosen_rows(matrix, histories)
         self.source = self._stepped(matrix)
         rows = through(self._earlier, self.source, fitted)
-        history = replace(recipe_of(rows).history, **choice)
-        return rows if history == recipe_of(rows).history else revised(rows, history=history)
+        history = replace(rows._recipe.history, **choice)
+        return rows if history == rows._recipe.history else revised(rows, history=history)
 
     def _chosen_rows(
         self, matrix: Matrix, histories: Sequence[History]
@@ -144,7 +144,7 @@ class Job(ExitStack):
         least = before.min_nonzero if options.get("min_nonzero") is None else options["min_nonzero"]
         if options.get("after") and not options["mask"] and least == before.min_nonzero:
             matrix = self._with_saved_rows(matrix, before)
-        samples = samples_of(matrix)
+        samples = matrix._samples
         if least:
             # A saved model's steps may drop most of the columns, or fill in their zeros.
             counted = revised(matrix, steps=()).row_stats()
@@ -154,12 +154,12 @@ class Job(ExitStack):
 
     def _with_saved_rows(self, matrix: Matrix, before: History) -> Matrix:
         """Leave out the rows that the model of --after did, if INPUT is what it was fitted to."""
-        saved, own = read_result(self._options["after"], self._storage), samples_of(matrix)
+        saved, own = read_result(self._options["after"], self._storage), matrix._samples
         theirs = saved.samples
         # `min_nonzero` alone is simply applied again.
         masked = before.rows_before or before.min_nonzero is None
         if masked and theirs and theirs.keep is not None and theirs.shape == own.shape:
-            same = saved.origin and saved.origin.description == origin_of(matrix).description
+            same = saved.origin and saved.origin.description == matrix._origin.description
             old, new = (replace(axes, keep=None).names for axes in (theirs, own))
             if same or (old is not None and new is not None and np.array_equal(old, new)):
                 keep = theirs.keep if own.keep is None else theirs.keep & own.keep

@@ -5,7 +5,7 @@ from functools import partial
 
 import click
 
-from mvca_dask._cli import values
+from mvca_dask._cli.flags import count_or_share, integers, number_or_auto, number_or_same
 from mvca_dask._cli.program import Flag
 
 _model = partial(Flag, section="Model")
@@ -34,7 +34,7 @@ def _axes(whole: str) -> Flag:
     return _model(
         "-k",
         "--n-components",
-        type=values.count_or_share,
+        type=count_or_share,
         metavar="K",
         required=True,
         help=f"How many axes to keep, or below 1, the share of {whole} that they must hold.",
@@ -156,14 +156,14 @@ METHODS = (
             _model(
                 "--alpha-H",
                 "alpha_H",
-                type=values.number_or_same,
+                type=number_or_same,
                 metavar="FLOAT|same",
                 help="The penalty on the components.",
             ),
             _model("--l1-ratio", type=float, help="The share of the penalties that is L1."),
             _model(
                 "--fixed-components",
-                type=values.integers,
+                type=integers,
                 metavar="I,J",
                 help="The rows of --H, counted from 0, that stay as they are.",
             ),
@@ -224,7 +224,7 @@ METHODS = (
         (
             _model(
                 "--m",
-                type=values.number_or_auto,
+                type=number_or_auto,
                 metavar="FLOAT|auto",
                 help="The fuzziness, above 1. auto takes 2, or less if the centres would merge.",
             ),

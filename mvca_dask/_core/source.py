@@ -1,7 +1,7 @@
 """What the readers give and the engine takes: a 2-D array that can be read by rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from mvca_dask._core.block import EVERY, Array, Rows
 
-__all__ = ["EVERY", "Cuts", "Selection", "Source", "StoredRows"]
+__all__ = ["EVERY", "Cuts", "Source", "StoredRows"]
 
 INDEX_BYTES = 4
 OFFSETS_AT_ONCE = 2**18
@@ -113,69 +113,3 @@ class StoredRows:
     rows: Source
     weights: Array | None
     sides: Mapping[str, Source]
-
-
-@dataclass(frozen=True)
-class Selection:
-    """A source, and how its rows become the matrix that a method sees."""
-
-    source: Source
-    #: (source rows,) bool: the rows that are kept. None keeps all.
-    keep: Array | None = None
-    #: The source's columns that are kept, in order. None keeps all.
-    columns: Array | None = None
-    #: Scales float rows once rows and columns are chosen. It never changes its argument.
-    prepare: Callable[[Rows], Rows] | None = None
-    #: The path and variable that the source was opened by, which identify it when opened again.
-    address: str | None = None
-    #: How many columns `prepare` leaves if it drops some, and whether it makes sparse rows dense.
-    n_prepared: int | None = None
-    fills: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        n_rows, n_columns = self.source.shape
-        return (
-            n_rows if self.keep is None else int(np.count_nonzero(self.keep)),
-            self.n_prepared or (n_columns if self.columns is None else len(self.columns)),
-        )
-
-    @property
-    def sparse(self) -> bool:
-        return self.source.sparse and not self.fills
-
-    @property
-    def entries_per_row(self) -> float:
-        """An estimate of the values that a method is given for a row."""
-        share = self.shape[1] / max(self.source.shape[1], 1)
-        return self.source.entries_per_row * share if self.sparse else self.shape[1]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The precision of blocks: float32 for floats that narrow, otherwise float64."""
-        stored = self.source.dtype
-        return np.dtype(np.float32 if stored.kind == "f" and stored.itemsize <= 4 else np.float64)
-
-    @property
-    def in_memory(self) -> bool:
-        return self.source.in_memory
-
-    def starts(self, n_rows: int) -> Sequence[int]:
-        """Cut the kept rows into ranges no larger than twice so many average ones."""
-        source = self.source
-        if not source.sparse and (self.keep is not None or source.grid[0] > 2 * n_rows):
-            return range(0, self.shape[0], n_rows)
-        starts = source.cuts(n_rows).starts
-        if self.keep is None:
-            return starts
-        kept = np.flatnonzero(self.keep)
-        return sorted(set(kept.searchsorted(starts).tolist()) - {len(kept)})
-
-    @property
-    def row_bytes(self) -> float:
-        """The mean size of a decoded row, as stored or as computed, whichever is more."""
-        source = self.source
-        index = INDEX_BYTES * source.sparse
-        value = max(self.dtype.itemsize, source.dtype.itemsize)
-        stored = source.entries_per_row * (value + index) + index
-        return max(stored, self.fills * value * self.shape[1])

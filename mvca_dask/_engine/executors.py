@@ -29,8 +29,8 @@ from distributed.system import MEMORY_LIMIT
 from mvca_dask._core.errors import ClusterError, FitWarning
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._core.source import Source
-from mvca_dask._engine.admission import inside_task, one_blas_thread
 from mvca_dask._engine.cache import CacheKey, clear_abandoned, clear_cache, clear_dead_scratch
+from mvca_dask._engine.memory import inside_task, one_blas_thread
 from mvca_dask._version import __version__
 
 Graph = dict[Any, Any]

@@ -1,25 +1,29 @@
-"""A result for every row, as a lazy array or at once."""
+"""A result for every row, as a lazy array or at once.
+
+Compute lazy per-row results on their way out: to tasks that write them, or in order to here.
+"""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
+from dask.optimization import cull
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array, Block, stack_rows
-from mvca_dask._core.combining import once
-from mvca_dask._core.reduction import Needs, Reduction
+from mvca_dask._core.passes import Needs, Reduction, once
 from mvca_dask._core.settings import temporary_directory
-from mvca_dask._engine.admission import admitted
-from mvca_dask._engine.batches import Batch, deal, graph_of, span_bounds
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.executors import Threads
-from mvca_dask._engine.plan import make_plan
+from mvca_dask._engine.executors import Graph, Threads, current_executor
+from mvca_dask._engine.memory import admitted
+from mvca_dask._engine.plan import Batch, deal, graph_of, make_plan, span_bounds
+from mvca_dask._engine.progress import Progress
 from mvca_dask._engine.reading import Reader
 from mvca_dask._engine.session import Session
 
@@ -60,10 +64,10 @@ def per_row(
     name: str = "mvca-rows",
 ) -> PerRow:
     """Like `map_rows`, but at once and on this process's threads for rows that it holds."""
-    if not dataset.selection.in_memory:
+    if not dataset.in_memory:
         return map_rows(dataset, function, n_columns, dtype, needs=needs, name=name)
     trailing = () if n_columns is None else (n_columns,)
-    result = np.empty((dataset.selection.shape[0], *trailing), dtype)
+    result = np.empty((dataset.shape[0], *trailing), dtype)
 
     def fill(block: Block) -> int:
         result[block.start : block.stop] = function(block)
@@ -110,3 +114,65 @@ def map_rows(
     array = da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
     regular: da.Array = array.rechunk({0: max(counts)}, method="tasks")
     return regular
+
+
+#: Dask keeps about 10 kB for each task that it knows of, so it is told of a few at a time.
+KEYS_PER_THREAD = 64
+
+ChunkWrite = Callable[[tuple[int, ...], Array], None]
+
+
+def write_chunks(pairs: Sequence[tuple[da.Array, ChunkWrite]], name: str, n_rows: int) -> None:
+    """Have tasks call `write(index, values)` for each chunk of each array."""
+    graph: Graph = {}
+    places = {}
+    for array, write in pairs:
+        graph.update(array.__dask_graph__())
+        label = f"write-{uuid.uuid4().hex}"
+        for number, index in enumerate(np.ndindex(array.numblocks)):
+            key = (label, number)
+            graph[key] = Task(key, write, index, TaskRef((array.name, *index)))
+            places[key] = number / array.npartitions
+    # In the order of the rows, so that chunks of different arrays from one read are neighbours.
+    keys = sorted(places, key=places.__getitem__)
+    shares = iter([(n_rows + index) // len(keys) for index in range(len(keys))])
+    with closing(Progress(name)) as progress:
+        advance = progress.start("writing the results", n_rows)
+        _run(graph, keys, lambda: advance(next(shares)))
+
+
+def _run(graph: Graph, keys: list[Any], finished: Callable[[], None]) -> None:
+    executor, start = current_executor(), 0
+    while start < len(keys):
+        some = keys[start : start + KEYS_PER_THREAD * executor.capacity().threads]
+        needed = cull(graph, some)[0]
+        if len(needed) > 2 * len(graph) * len(some) / len(keys):
+            # Each round would repeat shared work, such as the mean that an array is centred on.
+            some = keys[start:]
+            needed = cull(graph, some)[0]
+        executor.get(needed, some, finished)
+        start += len(some)
+
+
+class RowStream:
+    """Arrays whose rows are computed in whole chunks, each once, and taken in any amounts."""
+
+    def __init__(self, arrays: Mapping[str, Array | da.Array]) -> None:
+        self._arrays = arrays
+        self._ready = {name: np.empty((0, *a.shape[1:]), a.dtype) for name, a in arrays.items()}
+        self._taken = 0
+
+    def take(self, count: int) -> dict[str, Array]:
+        lacking = {}
+        for name, array in self._arrays.items():
+            start, stop = self._taken + len(self._ready[name]), self._taken + count
+            if start < stop:
+                edges = np.cumsum(array.chunks[0]) if isinstance(array, da.Array) else [stop]
+                lacking[name] = array[start : int(edges[np.searchsorted(edges, stop)])]
+        # Together, so that results of the same tasks share them.
+        for name, rows in zip(lacking, da.compute(*lacking.values()), strict=True):
+            self._ready[name] = np.concatenate([self._ready[name], rows])
+        taken = {name: rows[:count] for name, rows in self._ready.items()}
+        self._ready = {name: rows[count:] for name, rows in self._ready.items()}
+        self._taken += count
+        return taken

@@ -1,16 +1,24 @@
-"""How a dataset is cut into blocks within the memory budget, or why it cannot be."""
+"""How a dataset is cut into blocks within the memory budget, or why it cannot be.
 
+A planned dataset as the arguments of tasks.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
+import numpy as np
 from dask.utils import format_bytes
 
 from mvca_dask._core.errors import BudgetError, InputError
-from mvca_dask._core.reduction import Needs
+from mvca_dask._core.passes import Needs
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._core.source import Cuts
-from mvca_dask._engine.admission import CACHE_SHARE
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Capacity, current_executor
+from mvca_dask._engine.memory import CACHE_SHARE
 
 MiB = 2**20
 LARGEST_BLOCK = 32 * MiB
@@ -51,11 +59,11 @@ def make_plan(
     dataset: Dataset, needs: Needs, capacity: Capacity | None = None, *, output_row: int = 0
 ) -> Plan:
     """Size the blocks and the cache. `output_row` is what a task keeps for each row of its span."""
-    if 0 in dataset.selection.shape:
-        rows, columns = dataset.selection.shape
+    if 0 in dataset.shape:
+        rows, columns = dataset.shape
         raise InputError(f"X has {rows} rows and {columns} columns; at least 1 of each is needed.")
-    capacity = capacity or current_executor(dataset.selection.in_memory).capacity()
-    source = dataset.selection.source
+    capacity = capacity or current_executor(dataset.in_memory).capacity()
+    source = dataset.source
     n_rows, n_columns = source.shape
     threads = capacity.threads_per_process
     row = dataset.row_bytes
@@ -124,7 +132,7 @@ def make_plan(
     # Work on a sample takes the tasks' memory while the driver holds its most.
     spare = min(room, capacity.budget - needs.peak * capacity.local) - work_bytes
     cache_bytes = int(CACHE_SHARE * max(spare, 0))
-    matrix_bytes = int(row * dataset.selection.shape[0])
+    matrix_bytes = int(row * dataset.shape[0])
     return Plan(
         cuts=cuts,
         block_rows=block_rows,
@@ -145,3 +153,60 @@ def _refusal(needed: float, budget: int, advice: str) -> BudgetError:
         f"{format_bytes(budget)}. {advice + ' Or raise' if advice else 'Raise'} mvca.memory "
         "(--memory on the command line)."
     )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The neighbouring spans that one task reads."""
+
+    #: The source rows at which they start and stop.
+    bounds: Sequence[int]
+    #: The index in the matrix of their first kept row, and how many are kept.
+    first_kept: int
+    n_kept: int
+    #: How many of the task's inputs each part has. They follow the mask of the rows.
+    n_inputs: tuple[int, ...]
+
+
+#: A batch, and the inputs that carry rows to its task: arrays, or references to tasks.
+Loaded = tuple[Batch, tuple[Any, ...]]
+
+
+def graph_of(dataset: Dataset) -> dict[Any, Any]:
+    return {key: task for p in dataset.parts.values() for key, task in p.source.graph().items()}
+
+
+def span_bounds(dataset: Dataset, plan: Plan, rows: range | None, least: int = 1) -> list[int]:
+    """Return the source rows that bound the spans of some of the matrix's rows, or of all."""
+    starts, keep = plan.cuts.starts, dataset.keep
+    if rows is None:
+        return [*starts, dataset.source.shape[0]]
+    start, stop = rows.start, rows.stop
+    if keep is not None:
+        start, stop = (np.flatnonzero(keep)[[start, stop - 1]] + [0, 1]).tolist()
+    bounds = [start, *starts[bisect_right(starts, start) : bisect_left(starts, stop)], stop]
+    if len(bounds) <= least and dataset.in_memory:
+        # So few spans would leave threads idle, and rows in memory can be cut anywhere.
+        even = [start + (stop - start) * index // least for index in range(least)]
+        return sorted({*bounds, *even})
+    return bounds
+
+
+def deal(dataset: Dataset, bounds: Sequence[int], count: int) -> list[Loaded]:
+    """Deal spans into at most `count` batches, of about as many rows each and none empty."""
+    keep, n_spans = dataset.keep, len(bounds) - 1
+    places = list(range(n_spans + 1))
+    if count < n_spans:
+        even = np.linspace(bounds[0], bounds[-1], count + 1)
+        places = np.unique(np.rint(np.interp(even, bounds, places)).astype(int)).tolist()
+    first_kept = bounds[0] if keep is None else int(np.count_nonzero(keep[: bounds[0]]))
+    batches = []
+    for first, last in pairwise(places):
+        start, stop = bounds[first], bounds[last]
+        mask = None if keep is None else keep[start:stop]
+        if n_kept := stop - start if mask is None else int(np.count_nonzero(mask)):
+            inputs = [part.source.inputs(start, stop) for part in dataset.parts.values()]
+            batch = Batch(bounds[first : last + 1], first_kept, n_kept, tuple(map(len, inputs)))
+            batches.append((batch, (mask, *(item for part in inputs for item in part))))
+        first_kept += n_kept
+    return batches

@@ -12,13 +12,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import EVERY, Array, Block, Rows, size_of
-from mvca_dask._core.source import Selection, Source
-from mvca_dask._engine.batches import Batch
-from mvca_dask._engine.cache import BlockCache, BlockMemo, scratch_root
-from mvca_dask._engine.changes import checksum
-from mvca_dask._engine.checks import checked
-from mvca_dask._engine.dataset import MAIN, WEIGHTS, Dataset
-from mvca_dask._sources.retrying import retrying
+from mvca_dask._core.source import Source
+from mvca_dask._engine.cache import BlockCache, BlockMemo, checksum, scratch_root
+from mvca_dask._engine.dataset import MAIN, WEIGHTS, Dataset, checked
+from mvca_dask._engine.plan import Batch
+from mvca_dask._sources.location import retrying
 
 # The rest of a cache is left for what methods keep about the blocks.
 BLOCK_SHARE = 0.9
@@ -45,7 +43,7 @@ class Reader:
         columns: slice | None = None,
     ) -> Iterator[Block]:
         """Yield the blocks of a batch that have rows, from the cache where they are in it."""
-        main = self.dataset.selection
+        main = self.dataset
         # A row that is scaled as a whole must be read as a whole.
         narrow = columns is not None and not (main.source.sparse or main.in_memory)
         narrow = narrow and main.columns is None and not (main.prepare or self.dataset.adapt)
@@ -130,7 +128,7 @@ class _Reading:
         return self._stage.read(rows.start - self._span.start, rows.stop - self._span.start)
 
     def _prepared(
-        self, rows: Rows, name: str, part: Selection, place: tuple[int, int], kept: Array | None
+        self, rows: Rows, name: str, part: Dataset, place: tuple[int, int], kept: Array | None
     ) -> Rows:
         if self._reader.trusted:
             return rows
@@ -193,7 +191,7 @@ def _values(rows: Rows) -> Array:
     return np.asarray(rows.data if sp.issparse(rows) else rows)
 
 
-def _chosen(rows: Rows, part: Selection, kept: Array | None, ordered: bool) -> Rows:
+def _chosen(rows: Rows, part: Dataset, kept: Array | None, ordered: bool) -> Rows:
     if kept is not None:
         rows = rows[kept]
     if part.columns is not None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._core.reduction import Needs, Reduction, Solver
+from mvca_dask._core.passes import Needs, Reduction, Solver
 from mvca_dask._core.settings import temporary_directory
 from mvca_dask._engine.cache import new_token, scratch_root
 from mvca_dask._engine.dataset import Dataset

@@ -1,29 +1,47 @@
-"""Runs solvers over a dataset: each reduction that they yield becomes a pass."""
+"""Runs solvers over a dataset: each reduction that they yield becomes a pass.
+
+Runs several jobs over one matrix in the same reads, as many at once as the budget holds.
+"""
 
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, Self
+from operator import add
+from typing import Any, Generic, Self
 
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
 from mvca_dask._core.block import Block, size_of
-from mvca_dask._core.combining import drive, once
-from mvca_dask._core.errors import ClusterError
-from mvca_dask._core.reduction import Accumulator, Needs, Reduction, Solver, T
+from mvca_dask._core.errors import BudgetError, ClusterError
+from mvca_dask._core.passes import (
+    Accumulator,
+    Needs,
+    Reduction,
+    Solver,
+    T,
+    amended,
+    drive,
+    once,
+    together,
+)
 from mvca_dask._core.settings import memory_budget, temporary_directory
 from mvca_dask._core.source import StoredRows
-from mvca_dask._engine.admission import admitted, reserved
-from mvca_dask._engine.allocator import release_memory
-from mvca_dask._engine.batches import Batch, Loaded, deal, graph_of, span_bounds
-from mvca_dask._engine.cache import CacheKey, new_token, open_cache
-from mvca_dask._engine.changes import Place, refuse_changes
+from mvca_dask._engine.cache import CacheKey, Place, new_token, open_cache, refuse_changes
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Executor, Graph, InputsLost, Threads, current_executor
-from mvca_dask._engine.plan import LARGE_SUMMARY, make_plan
+from mvca_dask._engine.memory import admitted, release_memory, reserved
+from mvca_dask._engine.plan import (
+    LARGE_SUMMARY,
+    Batch,
+    Loaded,
+    deal,
+    graph_of,
+    make_plan,
+    span_bounds,
+)
 from mvca_dask._engine.progress import Progress
 from mvca_dask._engine.reading import Reader
 
@@ -91,7 +109,7 @@ class Session(ExitStack):
         self._dataset, self._needs, self._name = dataset, needs, name
         self._is_sample = progress is not None
         self._progress = progress or Progress(name)
-        self._executor = executor or current_executor(dataset.selection.in_memory)
+        self._executor = executor or current_executor(dataset.in_memory)
         self._threads = self._executor if isinstance(self._executor, Threads) else Threads()
         self._rereads = rereads
         self._dealt: dict[range | None, list[Loaded]] = {}
@@ -113,7 +131,7 @@ class Session(ExitStack):
                 scratch,
                 trusted=self._is_sample,
             )
-            on_disk = self._is_sample and not self._dataset.selection.in_memory
+            on_disk = self._is_sample and not self._dataset.in_memory
             self._cache = CacheKey(
                 new_token(),
                 # Chunks that Dask computes are kept by Dask.
@@ -208,7 +226,7 @@ class Session(ExitStack):
 
     def _attempt(self, job: _Job, reduction: Reduction) -> Outcome:
         batches = self._batches(reduction.rows)
-        advance = self._progress.start(reduction.phase, self._dataset.selection.shape[0])
+        advance = self._progress.start(reduction.phase, self._dataset.shape[0])
         advance(reduction.rows.start if reduction.rows else 0)
         executor = self._executor
         # A cluster may need a summary again, so only threads merge in place.
@@ -274,11 +292,11 @@ class Session(ExitStack):
             return min(threads, self._plan.work_bytes // self._plan.task_bytes)
         if self._needs.summary > LARGE_SUMMARY or (self._needs.sticky and not self._capacity.local):
             return threads
-        if self._dataset.selection.in_memory:
+        if self._dataset.in_memory:
             return threads * min(max(n_spans // (8 * threads), 1), 8)
         # Enough to balance the load and move the progress bar, whatever the number of rows.
         per_thread = min(max(n_spans // (2 * threads), 2), 8)
-        if (source := self._dataset.selection.source).sparse and source.chunk_bytes:
+        if (source := self._dataset.source).sparse and source.chunk_bytes:
             # Sparse rows straddle chunks, so two tasks decode the chunk where their batches meet.
             n_chunks = self._plan.matrix_bytes // source.chunk_bytes
             per_thread = min(per_thread, max(n_chunks // (32 * threads), 1))
@@ -299,3 +317,95 @@ class Session(ExitStack):
 def _referenced(batches: Sequence[Loaded]) -> list[Any]:
     keys = (item.key for _, inputs in batches for item in inputs if isinstance(item, TaskRef))
     return list(dict.fromkeys(keys))
+
+
+@dataclass(frozen=True)
+class Job(Generic[T]):
+    """A solver that has not begun, with what it runs over and the memory that it takes."""
+
+    name: str
+    dataset: Dataset
+    needs: Needs
+    solver: Solver[T]
+    #: Whether it makes more than one pass.
+    rereads: bool = True
+
+
+def run_job(job: Job[T]) -> T:
+    with Session(job.dataset, job.needs, name=job.name, rereads=job.rereads) as session:
+        return session.solve(job.solver)
+
+
+def run_jobs(jobs: Sequence[Job[T]]) -> list[T]:
+    """Run jobs whose datasets differ only in their rules and in how they adapt a block."""
+    groups: list[list[int]] = []
+    for index, job in enumerate(jobs):
+        make_plan(job.dataset, job.needs)  # What cannot run alone is refused before any read.
+        roomy = (group for group in groups if _fit_together([job, *(jobs[i] for i in group)]))
+        if (group := next(roomy, None)) is None:
+            groups.append([index])
+        else:
+            group.append(index)
+    results: dict[int, T] = {}
+    for group in groups:
+        results.update(zip(group, run_job(_joined([jobs[i] for i in group])), strict=True))
+    return [results[index] for index in range(len(jobs))]
+
+
+def _fit_together(jobs: list[Job[T]]) -> bool:
+    if len({job.dataset.fills for job in jobs}) > 1:
+        return False  # PCA takes standardized rows sparse, and the others take them dense.
+    try:
+        make_plan(_shared_dataset(jobs), _shared_needs(jobs))
+    except BudgetError:
+        return False
+    return True
+
+
+def _joined(jobs: list[Job[T]]) -> Job[list[T]]:
+    dataset = _shared_dataset(jobs)
+    solvers = [
+        job.solver
+        if job.dataset.adapt is None or dataset.adapt is not None
+        else amended(job.solver, partial(_adapted, job.dataset.adapt))
+        for job in jobs
+    ]
+    return Job(
+        "+".join(dict.fromkeys(job.name for job in jobs)),
+        dataset,
+        _shared_needs(jobs),
+        together(solvers, dataset.shape[0]),
+        any(job.rereads for job in jobs),
+    )
+
+
+def _shared_needs(jobs: list[Job[T]]) -> Needs:
+    needs = reduce(add, (job.needs for job in jobs))
+    adapts = len({job.dataset.adapt for job in jobs}) > 1
+    return replace(needs, row=needs.row + int(jobs[0].dataset.row_bytes) * adapts)
+
+
+def _shared_dataset(jobs: list[Job[T]]) -> Dataset:
+    first = jobs[0].dataset
+    rules = {name: reduce(add, (job.dataset.rule(name) for job in jobs)) for name in first.parts}
+    alike = all(job.dataset.adapt is first.adapt for job in jobs)
+    return replace(first, rules=rules, adapt=first.adapt if alike else None)
+
+
+def _adapted(adapt: Callable[[Block], Block], reduction: Reduction) -> Reduction:
+    if not reduction.reads:
+        return reduction
+    return replace(reduction, accumulator=partial(_Adapting, adapt, reduction.new_accumulator))
+
+
+class _Adapting:
+    """Gives an accumulator its method's own view of each block."""
+
+    def __init__(self, adapt: Callable[[Block], Block], make: Callable[[], Accumulator]) -> None:
+        self._adapt, self._accumulator = adapt, make()
+
+    def add(self, block: Block) -> None:
+        self._accumulator.add(self._adapt(block))
+
+    def summary(self) -> Any:
+        return self._accumulator.summary()

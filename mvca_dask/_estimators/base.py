@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from inspect import signature
 from numbers import Real
@@ -20,17 +20,17 @@ from sklearn.utils.validation import check_is_fitted
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import FitWarning, InputError
-from mvca_dask._core.reduction import Needs
+from mvca_dask._core.passes import Needs
 from mvca_dask._engine.dataset import WEIGHTS, Dataset
 from mvca_dask._engine.mapping import PerRow, per_row
-from mvca_dask._engine.sharing import Job, run_job
-from mvca_dask._estimators import naming, parameters, saving
-from mvca_dask._estimators.display import Displayed
+from mvca_dask._engine.session import Job, run_job
+from mvca_dask._estimators import parameters, saving
+from mvca_dask._estimators.display import Displayed, annotate, row_index, top_features, variable_in
 from mvca_dask._estimators.saving import PathLike
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.lineage import labelled_like, note_model
-from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import MISSING, as_matrix, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.stacking import is_list_of_sources
@@ -131,24 +131,24 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         if not hasattr(adata, "obsm"):
             raise InputError(f"annotate takes an AnnData, not a {type(adata).__name__}.")
         if variable is None:
-            variable = naming.variable_in(adata, self._recipe, self._was_fitted_to)
+            variable = variable_in(adata, self._recipe, self._was_fitted_to)
         owner = type(self).__name__
         matrix = open_like(adata, self._recipe, owner=owner, variable=variable, missing=missing)
-        of_genes = not str(origin_of(matrix).name).startswith("obs")
+        of_genes = not str(matrix._origin.name).startswith("obs")
         about = {
             name: getattr(self, f"explained_{name}_")
             for name in ("variance", "variance_ratio")
             if hasattr(self, f"explained_{name}_")
         }
         rows, fit = self._results_for(matrix), fit_of(self, key)
-        naming.annotate(adata, rows, fit, digest_of(self), about, of_genes=of_genes)
+        annotate(adata, rows, fit, digest_of(self), about, of_genes=of_genes)
 
     def top_features(self, n: int = 10) -> pd.DataFrame:
         """Return the ``component``, ``feature`` and ``weight`` of each one's n largest, by size."""
         check_is_fitted(self)
         if (vectors := fit_of(self).vectors) is None:
             raise InputError(f"The axes of {type(self).__name__} do not lie among the columns.")
-        return naming.top_features(vectors, self._recipe.features, parameters.count("n", n))
+        return top_features(vectors, self._recipe.features, parameters.count("n", n))
 
     def save(
         self,
@@ -303,7 +303,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         dtype: DTypeLike | None = None,
         needs: Needs | None = None,
     ) -> PerRow:
-        selection = dataset.selection
+        selection = dataset
         return per_row(
             dataset,
             function,
@@ -320,7 +320,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
             raise InputError(
                 f"X has {matrix.shape[1]} columns of scores, but the model has {self._width}."
             )
-        return Dataset(selection_of(matrix))
+        return matrix._dataset
 
     def _expand(self, scores: Dataset, components: Array, origin: Array | None = None) -> PerRow:
         expand, needs = partial(linear.expand, components, origin), Needs(task=components.nbytes)
@@ -361,7 +361,7 @@ def _with_row_names(method: Callable[..., Any]) -> Callable[..., Any]:
         elif isinstance(X, pd.DataFrame):
             output.index = X.index
         elif not isinstance(X, np.ndarray):
-            index = naming.row_index(samples_of(self._matrix_like_fit(X)))
+            index = row_index(self._matrix_like_fit(X)._samples)
             output.index = output.index if index is None else index
         return output
 
@@ -377,7 +377,7 @@ def job_of(model: Estimator, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
 
 def conclude(model: Estimator, matrix: Matrix, fitted: Fitted) -> None:
     """Make it the fitted model, all at once, so that a fit that fails changes nothing."""
-    recipe, samples = recipe_of(matrix), samples_of(matrix)
+    recipe, samples = matrix._recipe, matrix._samples
     if samples.keep is not None and not (recipe.history.rows_before or recipe.history.min_nonzero):
         recipe = recipe.noting(rows_before=samples.size)
     _conclude(model, recipe, fitted)
@@ -460,8 +460,8 @@ def numeric(X: Any) -> Any:
 def weighted(matrix: Matrix, sample_weight: Any, **others: Any) -> Dataset:
     """Return the dataset of a matrix and its rows' weights."""
     if sample_weight is None:
-        return Dataset(selection_of(matrix), **others)
+        return replace(matrix._dataset, **others)
     if isinstance(sample_weight, Real):
-        sample_weight = np.broadcast_to(float(sample_weight), selection_of(matrix).source.shape[:1])
+        sample_weight = np.broadcast_to(float(sample_weight), matrix._dataset.source.shape[:1])
     weights = open_aligned(sample_weight, matrix, WEIGHTS, n_columns=1)
-    return Dataset(selection_of(matrix), weights, **others)
+    return replace(matrix._dataset, weights=weights, **others)

@@ -8,22 +8,20 @@ from typing import Any, Self
 import numpy as np
 
 from mvca_dask._core.block import State
-from mvca_dask._core.combining import counted
 from mvca_dask._core.errors import FitWarning
-from mvca_dask._core.reduction import Context, Needs, Solver
+from mvca_dask._core.passes import Context, Needs, Solver, counted
 from mvca_dask._core.settings import memory_budget, temporary_directory
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Threads, current_executor
 from mvca_dask._engine.remembering import Remembered, RowResults
-from mvca_dask._engine.sharing import Job, run_job
+from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, NotConverged
 from mvca_dask._estimators.saving import checkpoint_of
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._solvers import fitting
 from mvca_dask._solvers.iteration import Run
-from mvca_dask._solvers.method import Method, Totals
-from mvca_dask._solvers.schedule import Schedule
+from mvca_dask._solvers.method import Method, Schedule, Totals
 from mvca_dask._solvers.updating import add_rows
 
 __all__ = ["IterativeEstimator", "RowResults", "Setup", "Updatable", "finished", "setup_of"]
@@ -52,7 +50,7 @@ class Setup:
 
     @property
     def context(self) -> Context:
-        selection = self.dataset.selection
+        selection = self.dataset
         local = isinstance(current_executor(selection.in_memory), Threads)
         return Context(
             self.matrix.shape,
@@ -138,7 +136,7 @@ class IterativeEstimator(Estimator):
         """
         # The sample, the parts that it is joined from or a scaled copy, and one for repairs.
         row_bytes = (2 + repairs) * dataset.row_bytes + 128 + extra
-        n_rows, most_spilled = dataset.selection.shape[0], int(LARGEST_SPILL // dataset.row_bytes)
+        n_rows, most_spilled = dataset.shape[0], int(LARGEST_SPILL // dataset.row_bytes)
         if getattr(self, "sample_size", None) is None:
             sample_size = min(sample_size, most_spilled)
         most_indexed = memory_budget() // 16 // SPILLED_ROW_BYTES
@@ -230,7 +228,7 @@ def _start_bytes(setup: Setup) -> int:
 
 def cheap_rows(dataset: Dataset) -> int:
     """Return how many sparse rows are worth sampling: short ones cost little, and say little."""
-    return int(SPARSE_SAMPLE_BYTES // dataset.row_bytes) * dataset.selection.sparse
+    return int(SPARSE_SAMPLE_BYTES // dataset.row_bytes) * dataset.sparse
 
 
 def finished(model: IterativeEstimator, setup: Setup, run: Run, n_passes: int) -> Solver[Fitted]:

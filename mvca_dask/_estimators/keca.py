@@ -9,15 +9,15 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
-from mvca_dask._core.reduction import Context, Needs, Solver
-from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.sharing import Job
+from mvca_dask._core.passes import Context, Needs, Solver
+from mvca_dask._engine.session import Job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, PerRow, weighted
 from mvca_dask._estimators.mvca import ZERO_MEAN
 from mvca_dask._estimators.spectral import left_over, relative_error
-from mvca_dask._matrix.matrix import Matrix, resolution, selection_of
-from mvca_dask._methods.spectral import keca, tall
+from mvca_dask._matrix.matrix import Matrix, resolution
+from mvca_dask._methods.spectral import keca
+from mvca_dask._methods.spectral.exact import tall_needs
 from mvca_dask._methods.spectral.problem import Problem
 from mvca_dask._solvers.sampling import draw
 
@@ -122,7 +122,7 @@ class KernelECA(Estimator):
         kernel = keca.Kernel(self.kernel, self.gamma_, self.landmarks_)
         needs = Needs(task=_kernel_bytes(matrix, len(self.coefficients_)))
         scores = partial(kernel.scores, self.coefficients_)
-        return self._per_row(Dataset(selection_of(matrix)), scores, self._width, needs=needs)
+        return self._per_row(matrix._dataset, scores, self._width, needs=needs)
 
     def _left_over(self) -> Array:
         values = self.entropy_values_
@@ -199,11 +199,11 @@ def _solve(
 
 def _kernel_bytes(matrix: Matrix, n_landmarks: int) -> int:
     tile = min(keca.TILE_ROWS, matrix.shape[0])
-    return int(4 * (n_landmarks + tile) * selection_of(matrix).row_bytes) + 40 * tile * n_landmarks
+    return int(4 * (n_landmarks + tile) * matrix._dataset.own_row_bytes) + 40 * tile * n_landmarks
 
 
 def _needs(matrix: Matrix, n_landmarks: int) -> Needs:
-    needs, kernel = tall.needs(n_landmarks), _kernel_bytes(matrix, n_landmarks)
+    needs, kernel = tall_needs(n_landmarks), _kernel_bytes(matrix, n_landmarks)
     return replace(
         needs,
         task=needs.task + needs.summary + kernel,

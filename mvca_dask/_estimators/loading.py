@@ -18,14 +18,13 @@ from mvca_dask._estimators.base import (
     result_of,
     results_of,
 )
-from mvca_dask._estimators.factors.consensus import ConsensusNMF
-from mvca_dask._estimators.factors.nmf import NMF
-from mvca_dask._estimators.factors.unmixing import Unmixing
-from mvca_dask._estimators.fcm import FuzzyCMeans
+from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
+from mvca_dask._estimators.consensus import ConsensusNMF
 from mvca_dask._estimators.keca import KernelECA
-from mvca_dask._estimators.kmeans import KMeans
 from mvca_dask._estimators.mvca import MVCA
+from mvca_dask._estimators.nmf import NMF
 from mvca_dask._estimators.pca import PCA
+from mvca_dask._estimators.unmixing import Unmixing
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._storage.results import Result, check_output, read_result, write_result

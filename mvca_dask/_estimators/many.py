@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._engine.sharing import run_jobs
+from mvca_dask._engine.session import run_jobs
 from mvca_dask._estimators.base import Estimator, conclude, job_of, numeric
 from mvca_dask._matrix.opening import as_matrix
 

@@ -7,14 +7,13 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning
-from mvca_dask._core.reduction import Needs, Reduction
-from mvca_dask._engine.dataset import Dataset
+from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import PathLike, PerRow, weighted
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
-from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral.moments import column_moments
 from mvca_dask._methods.spectral.problem import Problem, Solution
@@ -151,7 +150,7 @@ class MVCA(SpectralEstimator):
 
     def residual_norms(self, X: Any) -> PerRow:
         """Return each row's distance from the span of the axes."""
-        dataset = Dataset(selection_of(self._matrix_like_fit(X)))
+        dataset = self._matrix_like_fit(X)._dataset
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
         norms = partial(linear.residual_norms, project, self.components_, None)
         return self._per_row(dataset, norms, None)
@@ -166,7 +165,7 @@ class MVCA(SpectralEstimator):
 
     def _transform(self, matrix: Matrix) -> PerRow:
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
-        return self._per_row(Dataset(selection_of(matrix)), project, self._width)
+        return self._per_row(matrix._dataset, project, self._width)
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         fitted = super()._restore(fitted, n_columns)

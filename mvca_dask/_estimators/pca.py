@@ -1,6 +1,10 @@
-"""Principal component analysis."""
+"""Principal component analysis.
+
+Planning a fit of PCA to rows with gaps.
+"""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -8,25 +12,83 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from mvca_dask._core.block import Array, Block
+from mvca_dask._core.block import Array, Block, State, rounding_of
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.reduction import Needs, Reduction, Solver
-from mvca_dask._core.rounding import rounding_of
-from mvca_dask._engine.checks import Rule
-from mvca_dask._engine.dataset import MAIN, Dataset
-from mvca_dask._engine.session import reduce_rows
-from mvca_dask._engine.sharing import Job
-from mvca_dask._estimators import gappy, parameters
+from mvca_dask._core.passes import Context, Needs, Reduction, Solver, counted
+from mvca_dask._core.settings import memory_budget
+from mvca_dask._engine.dataset import MAIN, Dataset, Rule
+from mvca_dask._engine.session import Job, reduce_rows
+from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, NotConverged, PathLike, PerRow, weighted
+from mvca_dask._estimators.saving import checkpoint_of
 from mvca_dask._estimators.spectral import SpectralEstimator, left_over
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
-from mvca_dask._matrix.matrix import Matrix, resolution, selection_of, unshifted
+from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral.centring import Origin
-from mvca_dask._methods.spectral.gappy import Filling, Standard
+from mvca_dask._methods.spectral.gappy import Filling, Standard, known_columns, likeliest
 from mvca_dask._methods.spectral.problem import Problem, Solution
 from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation, variance_shares
+from mvca_dask._solvers import fitting
+from mvca_dask._solvers.method import Schedule
 from mvca_dask._solvers.sampling import no_weight
+
+SAMPLE_SIZE = 2**14
+MOST_ITERATIONS = 1000
+
+
+def needs_of(k: int, n_columns: int) -> Needs:
+    summary = 8 * n_columns * max((k + 2) ** 2, k + 10)
+    advice = f"Gaps take a {k}×{k} matrix a column; try fewer components."
+    return Needs(
+        SCRATCH_BYTES + 3 * summary + 160 * n_columns, summary, 16 * k, 4 * summary, advice
+    )
+
+
+def plan(
+    model: Any, dataset: Dataset, problem: Problem
+) -> tuple[Needs, Solver[tuple[Solution, State, int]]]:
+    """The solver returns the axes, the fitted values that fill gaps, and its passes."""
+    k, shape = problem.count, dataset.shape
+    if k is None or model.n_components is None or model.solver != "auto":
+        raise InputError(
+            "missing='ignore' needs a whole number as n_components, and solver='auto'."
+        )
+    tol = None if model.tol is None else parameters.number("tol", model.tol)
+    most = (
+        MOST_ITERATIONS if model.max_iter is None else parameters.count("max_iter", model.max_iter)
+    )
+    size = int(max(min(SAMPLE_SIZE, memory_budget() / 8 // dataset.row_bytes), 4 * k))
+    schedule = Schedule(1, tol, most, size)
+    seed = parameters.seed_from(model.random_state)
+    checkpoint = checkpoint_of(model)
+
+    def solver() -> Solver[tuple[Solution, State, int]]:
+        columns, known_share = yield from known_columns()
+        context = Context(shape, dataset.weights is not None, checkpoint)
+        choosing = likeliest(context, problem, k, columns, known_share, size)
+        method, n_first = yield from counted(choosing, shape[0])
+        with checkpoint or nullcontext():
+            fit = fitting.fit(context, method, schedule, np.random.default_rng(seed))
+            run, n_passes = yield from counted(fit, shape[0])
+            if "log_noise" not in run.model:
+                # Release 0.1.0's checkpoint of a finished fit, by least squares, is only a start.
+                going_on = fitting.loop_of(context, method, schedule).converge(run.model)
+                run, n_more = yield from counted(going_on, shape[0])
+                n_passes += n_more
+        shortfall = "" if run.converged or tol == 0 else "iterations"
+        shrunk = method.shrunk(run.model, run.totals, columns)
+        closing = method.solution(
+            shrunk, k, columns, problem.spreads(columns), np.random.default_rng(seed)
+        )
+        (solution, filling), n_more = yield from counted(closing, shape[0])
+        solution = replace(solution, shortfall=shortfall, n_steps=len(run.history))
+        return solution, filling, 1 + n_first + n_passes + n_more
+
+    needs = needs_of(k, shape[1])
+    sample = int(2 * min(size, shape[0]) * dataset.row_bytes)
+    return replace(needs, driver=needs.driver + sample), solver()
+
 
 NO_FILLING = {"fill_loadings": None, "fill_noise": None}
 GAPS = {MAIN: Rule(missing=True)}
@@ -175,7 +237,7 @@ class PCA(SpectralEstimator):
             return super()._job(matrix, sample_weight=sample_weight)
         problem = self._problem(matrix.shape, resolution(matrix))
         dataset = weighted(matrix, sample_weight, rules=GAPS)
-        needs, solving = gappy.plan(self, dataset, problem)
+        needs, solving = plan(self, dataset, problem)
 
         def solver() -> Solver[Fitted]:
             solution, filling, n_passes = yield from solving
@@ -258,7 +320,7 @@ class PCA(SpectralEstimator):
 
     def score_samples(self, X: Any) -> PerRow:
         """Return each row's log-likelihood under probabilistic PCA."""
-        dataset = Dataset(selection_of(self._matrix_like_fit(X)))
+        dataset = self._matrix_like_fit(X)._dataset
         return self._per_row(dataset, self._log_density(), None, needs=self._scoring_needs())
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
@@ -302,11 +364,11 @@ class PCA(SpectralEstimator):
                 score = partial(
                     Filling(units, self.fill_loadings_, self.fill_noise_).scores, axes, duals
                 )
-            needs = replace(gappy.needs_of(*self.components_.shape), driver=0, summary=0)
-            return Dataset(selection_of(matrix), rules=GAPS), 0, score, needs
+            needs = replace(needs_of(*self.components_.shape), driver=0, summary=0)
+            return replace(matrix._dataset, rules=GAPS), 0, score, needs
         axes = np.ascontiguousarray(duals / self.scale_[:, None])
         selection, offset = unshifted(matrix)
-        return Dataset(selection), offset, partial(linear.project, self._origin(offset), axes), None
+        return selection, offset, partial(linear.project, self._origin(offset), axes), None
 
     def _patterns(self) -> Array:
         """Return what one unit of each score adds to a row."""

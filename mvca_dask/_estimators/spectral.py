@@ -8,26 +8,31 @@ import numpy as np
 from dask.utils import format_bytes
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.combining import counted
 from mvca_dask._core.errors import BudgetError
-from mvca_dask._core.reduction import Context, Solver
+from mvca_dask._core.passes import Context, Solver, counted
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import current_executor
 from mvca_dask._engine.plan import make_plan
-from mvca_dask._engine.sharing import Job, run_job
+from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, conclude, numeric, weighted
 from mvca_dask._estimators.saving import checkpoint_of
 from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._methods.spectral import tall
 from mvca_dask._methods.spectral.choice import (
     SOLVERS,
     Candidate,
     Workload,
     candidates,
     moments_are_cheap,
+)
+from mvca_dask._methods.spectral.exact import (
+    accumulate,
+    memory_of,
+    remembered,
+    solve_tall,
+    tall_needs,
 )
 from mvca_dask._methods.spectral.moments import Moments
 from mvca_dask._methods.spectral.problem import Problem, Solution
@@ -60,15 +65,15 @@ class SpectralEstimator(Estimator):
         def complete(moments: Moments) -> Moments:
             moments = replace(moments, mean=moments.mean + offset)
             if memory:
-                moments += tall.remembered(memory)
+                moments += remembered(memory)
             return moments
 
         def solver() -> Solver[Fitted]:
             context = Context(matrix.shape, dataset.weights is not None)
-            solving = tall.solve(context, problem, _workload(dataset).is_float32, complete)
+            solving = solve_tall(context, problem, _workload(dataset).is_float32, complete)
             return self._concluded(shape, problem, *(yield from counted(solving, matrix.shape[0])))
 
-        needs = tall.needs(shape[1])
+        needs = tall_needs(shape[1])
         advice = f"partial_fit holds a few {shape[1]}×{shape[1]} matrices. Fit all the rows anew."
         needs = replace(needs, driver=needs.driver + needs.summary, advice=advice)
         fitted = run_job(Job(type(self).__name__, dataset, needs, solver(), rereads=False))
@@ -90,8 +95,10 @@ class SpectralEstimator(Estimator):
     ) -> tuple[Dataset, Array | float]:
         """Return the rows, less an offset if they are to be centred anyway, and that offset."""
         dataset = weighted(matrix, sample_weight)
-        selection, offset = unshifted(matrix) if problem.centred else (dataset.selection, 0.0)
-        return replace(dataset, selection=selection), offset
+        if not problem.centred:
+            return dataset, 0.0
+        rows, offset = unshifted(matrix)
+        return replace(dataset, prepare=rows.prepare, fills=rows.fills), offset
 
     def _fitted(
         self, shape: tuple[int, int], problem: Problem, solution: Solution
@@ -115,7 +122,7 @@ class SpectralEstimator(Estimator):
                 solution, n_passes = yield from counted(solver.solve(context), matrix.shape[0])
             memory = solution.memory
             if remembers and not memory:
-                memory = tall.memory_of((yield from tall.accumulate(matrix.shape[1])))
+                memory = memory_of((yield from accumulate(matrix.shape[1])))
             columns = replace(solution.columns, mean=solution.columns.mean + offset)
             memory = memory and {**memory, "mean": columns.mean}
             solution = replace(solution, columns=columns, memory=memory)
@@ -151,7 +158,7 @@ class SpectralEstimator(Estimator):
     def _solver(self, dataset: Dataset, problem: Problem) -> tuple[Candidate, bool]:
         """Return the solver, and whether the moments are worth forming if it does not."""
         work = _workload(dataset)
-        capacity = current_executor(dataset.selection.in_memory).capacity()
+        capacity = current_executor(dataset.in_memory).capacity()
         solvers = candidates(
             parameters.choice("solver", self.solver, SOLVERS),
             problem,
@@ -193,9 +200,9 @@ def _shortfall(solution: Solution, shape: tuple[int, int]) -> str:
 
 
 def _workload(dataset: Dataset) -> Workload:
-    selection = dataset.selection
+    selection = dataset
     capacity = current_executor(selection.in_memory).capacity()
-    nbytes = selection.shape[0] * selection.row_bytes
+    nbytes = selection.shape[0] * selection.own_row_bytes
     return Workload(
         selection.shape,
         selection.sparse,

@@ -14,11 +14,10 @@ from dask.utils import format_bytes
 from sklearn.base import clone
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._core.combining import counted, on, once, together
 from mvca_dask._core.errors import BudgetError, FitWarning, InputError
-from mvca_dask._core.reduction import Context, Needs, Reduction, Solver
+from mvca_dask._core.passes import Context, Needs, Reduction, Solver, counted, on, once, together
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._engine.sharing import Job, run_job
+from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import (
     Estimator,
@@ -29,8 +28,8 @@ from mvca_dask._estimators.base import (
     truncate,
     weighted,
 )
-from mvca_dask._estimators.factors.base import Factorisation
-from mvca_dask._estimators.fcm import FuzzyCMeans
+from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
+from mvca_dask._estimators.factors import Factorisation
 from mvca_dask._estimators.iterative import (
     IterativeEstimator,
     Setup,
@@ -39,7 +38,6 @@ from mvca_dask._estimators.iterative import (
     setup_of,
 )
 from mvca_dask._estimators.keca import KernelECA
-from mvca_dask._estimators.kmeans import KMeans
 from mvca_dask._estimators.mvca import MVCA
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._kernels.tiles import unit_rows
@@ -48,10 +46,10 @@ from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import agreement, noise, selection
 from mvca_dask._methods.cluster.fcm import FuzzyMethod
 from mvca_dask._methods.nmf.alternating import Alternating
-from mvca_dask._methods.nmf.starts import filled_and_scaled
+from mvca_dask._methods.nmf.objective import filled_and_scaled
 from mvca_dask._solvers import fitting
+from mvca_dask._solvers.fitting import Rehearsal, rehearse
 from mvca_dask._solvers.iteration import Run
-from mvca_dask._solvers.rehearsal import Rehearsal, rehearse
 from mvca_dask._solvers.sampling import Sample, draw
 
 if TYPE_CHECKING:

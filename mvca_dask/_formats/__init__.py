@@ -10,13 +10,12 @@ from typing import Any
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.stamp import FileStamp
+from mvca_dask._sources.location import FileStamp, Location
 from mvca_dask._sources.variable import Catalog, Variable
 from mvca_dask._sources.whole import Whole
 
 _READERS = {
-    "zarr.store": (".zip",),
+    "zarr_store": (".zip",),
     "numpy_files": (".npy", ".npz", ".npy.gz"),
     "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".h5mu", ".loom"),
     "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
@@ -24,17 +23,17 @@ _READERS = {
     "nifti": (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
     "envi": (".bsq", ".bil", ".bip"),
     "tiff": (".tif", ".tiff"),
-    "tables.workbook": (".xlsx", ".xlsm"),
+    "workbook": (".xlsx", ".xlsm"),
     "market": (".mtx", ".mtx.gz", ".mm", ".mm.gz"),
-    "tables.parquet": (".parquet", ".pq"),
-    "tables.text": tuple(
+    "parquet": (".parquet", ".pq"),
+    "text": tuple(
         f".{kind}{packing}"
         for kind in ("csv", "tsv", "tab", "txt", "dat", "data")
         for packing in ("", ".gz", ".bz2", ".xz")
     ),
 }
 SUFFIXES = tuple(suffix for suffixes in _READERS.values() for suffix in suffixes)
-_REMOTE = {"numpy_files": (".npy",), "tables.parquet": (".parquet", ".pq")}
+_REMOTE = {"numpy_files": (".npy",), "parquet": (".parquet", ".pq")}
 _EXTRAS = {
     "h5py": "hdf5",
     "netCDF4": "netcdf",
@@ -60,7 +59,7 @@ def read_source(
         try:
             reader = import_module(f"{__name__}.{name}")
             stamp = FileStamp(location.url) if location.local and location.path.is_file() else None
-            if name.startswith("tables."):
+            if name in ("text", "workbook", "parquet"):
                 catalog = reader.read(location, options)
             else:
                 options.refuse_table_options(str(location))
@@ -92,7 +91,7 @@ def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:
 def _reader_name(location: Location) -> str:
     if not location.local:
         url = str(location).lower()
-        return next((name for name, ends in _REMOTE.items() if url.endswith(ends)), "zarr.store")
+        return next((name for name, ends in _REMOTE.items() if url.endswith(ends)), "zarr_store")
     if not os.path.exists(location.url):
         raise InputError(f"{location} does not exist.")
     name = location.path.name.lower()
@@ -100,7 +99,7 @@ def _reader_name(location: Location) -> str:
     if location.path.is_dir():
         if any(location.path.glob("matrix.mtx*")):
             return "market"
-        return "tables.parquet" if reader == "tables.parquet" else "zarr.store"
+        return "parquet" if reader == "parquet" else "zarr_store"
     if reader == "nifti" and name.endswith((".hdr", ".img")):
         headers = (Path(f"{location.url}.hdr"), location.path.with_suffix(".hdr"))
         if any(path.is_file() and path.read_bytes().startswith(b"ENVI") for path in headers):

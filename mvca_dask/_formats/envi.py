@@ -7,10 +7,9 @@ import numpy as np
 from spectral.io import envi
 
 from mvca_dask._formats.raw import RawArray
-from mvca_dask._sources.coordinates import Coordinate, as_labels
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.packing import unpack
-from mvca_dask._sources.variable import Catalog, Variable
+from mvca_dask._sources.stored import unpack
+from mvca_dask._sources.variable import Catalog, Coordinate, Variable, as_labels
 
 _DIMS = {"bsq": ("band", "y", "x"), "bil": ("y", "band", "x"), "bip": ("y", "x", "band")}
 

@@ -12,16 +12,25 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.single_cell import LAYOUT_ATTRIBUTES, tree_catalog
-from mvca_dask._sources.coordinates import Coordinate, as_labels, is_text, plain_attributes
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.packing import PACKING_ATTRIBUTES, unpack
-from mvca_dask._sources.stamp import FileStamp, changed
-from mvca_dask._sources.stored import Box, Stored, Unreadable, box_shape, boxes_in_chunks
+from mvca_dask._sources.location import FileStamp, Location, changed
+from mvca_dask._sources.stored import (
+    PACKING_ATTRIBUTES,
+    Box,
+    Stored,
+    Unreadable,
+    box_shape,
+    boxes_in_chunks,
+    unpack,
+)
 from mvca_dask._sources.variable import (
     Catalog,
+    Coordinate,
     Variable,
+    as_labels,
     attempt,
+    is_text,
     may_be_matrix,
+    plain_attributes,
     unlabelled,
     unnamed_dims,
 )

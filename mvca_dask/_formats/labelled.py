@@ -7,10 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mvca_dask._sources.coordinates import Coordinate, is_text, plain_attributes
-from mvca_dask._sources.packing import unpack
-from mvca_dask._sources.stored import Unreadable
-from mvca_dask._sources.variable import Catalog, Variable, attempt
+from mvca_dask._sources.stored import Unreadable, unpack
+from mvca_dask._sources.variable import (
+    Catalog,
+    Coordinate,
+    Variable,
+    attempt,
+    is_text,
+    plain_attributes,
+)
 
 _HELPERS = ("bounds", "climatology")
 

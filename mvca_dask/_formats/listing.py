@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.retrying import retrying
+from mvca_dask._sources.location import Location, retrying
 
 _ZARR = {"zarr.json", ".zarray", ".zgroup"}
 # Files that hold the names or the values of another, which is read in their place.

@@ -13,9 +13,8 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.raw import RawArray
+from mvca_dask._formats.raw import RawArray, open_unpacked
 from mvca_dask._formats.single_cell import with_names
-from mvca_dask._formats.streams import open_unpacked
 from mvca_dask._sources.compressed import index_dtype
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stored import Box, Stored

@@ -11,13 +11,10 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.raw import RawArray
-from mvca_dask._formats.streams import drain, open_unpacked, spill
-from mvca_dask._sources.coordinates import Coordinate
+from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.packing import Unpacked
-from mvca_dask._sources.stored import Stored
-from mvca_dask._sources.variable import Catalog, Variable
+from mvca_dask._sources.stored import Stored, Unpacked
+from mvca_dask._sources.variable import Catalog, Coordinate, Variable
 from mvca_dask._sources.whole import Whole
 
 #: nibabel's account of an image's values: shape, type, offset, slope and intercept.

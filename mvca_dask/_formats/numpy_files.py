@@ -13,10 +13,8 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.raw import RawArray
-from mvca_dask._formats.streams import drain, open_unpacked, spill, zip_members
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.stamp import FileStamp, stamp_of
+from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill, zip_members
+from mvca_dask._sources.location import FileStamp, Location, stamp_of
 from mvca_dask._sources.stored import sound
 from mvca_dask._sources.variable import Catalog, Variable, attempt, unlabelled
 from mvca_dask._sources.whole import Whole

@@ -12,9 +12,15 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._sources.compressed import Compressed, CsrSource
-from mvca_dask._sources.coordinates import Coordinate, as_labels
 from mvca_dask._sources.stored import Box, Stored, Unreadable, read_all
-from mvca_dask._sources.variable import Catalog, Variable, attempt, unlabelled
+from mvca_dask._sources.variable import (
+    Catalog,
+    Coordinate,
+    Variable,
+    as_labels,
+    attempt,
+    unlabelled,
+)
 
 #: The attributes of each group, by its path.
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]]

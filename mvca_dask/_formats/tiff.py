@@ -10,8 +10,7 @@ import tifffile
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.raw import RawArray
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.stamp import FileStamp
+from mvca_dask._sources.location import FileStamp, Location
 from mvca_dask._sources.stored import Box, Stored, box_shape
 from mvca_dask._sources.variable import Catalog, Variable, unlabelled
 

@@ -4,8 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Rows
-from mvca_dask._kernels.compiled import inlined, kernel
-from mvca_dask._kernels.layouts import Csr, for_kernel, read_only
+from mvca_dask._kernels.compiled import Csr, for_kernel, inlined, kernel, read_only
 
 #: What `tally` keeps of a column. The sums are about its first value, so that they do not cancel.
 FIRST, COUNT, SUM, SQUARES, NONZERO, LEAST, MOST, MISSING = range(8)

@@ -2,6 +2,8 @@
 
 Kernels take plain arrays, allocate nothing and use no array expressions, which keeps their
 compilation short. Tasks hold the Python functions that call them, never a kernel itself.
+
+One kernel for dense and sparse rows: the few steps that differ are chosen as it compiles.
 """
 
 import hashlib
@@ -12,9 +14,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
+import numpy as np
+import scipy.sparse as sp
+from numba import types
+from numba.extending import overload
+
+from mvca_dask._core.block import Array, Rows
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -73,3 +81,41 @@ def _sources_digest(module: str) -> str:
 def inlined(function: Function) -> Function:
     """Mark a part of a kernel. It is compiled once, within its caller."""
     return cast(Function, numba.njit(inline="always", **OPTIONS)(function))
+
+
+class Csr(NamedTuple):
+    indptr: Array
+    indices: Array
+    data: Array
+
+
+#: Rows as a kernel takes them: a 2-D array or a `Csr`.
+KernelRows = Any
+
+
+def for_kernel(rows: Rows) -> KernelRows:
+    if sp.issparse(rows):
+        return Csr(*map(read_only, (rows.indptr, rows.indices, rows.data)))
+    return read_only(rows)
+
+
+def read_only(array: Array) -> Array:
+    """Return a view. numba would compile a kernel anew for each mix of writable arrays."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function for kernels that is one or the other, by its first argument."""
+
+    def either(*arguments: Any) -> Any:
+        raise NotImplementedError("This runs only inside a kernel.")
+
+    options: Any = {**OPTIONS, "forceinline": True}
+
+    @overload(either, jit_options=options, strict=False)
+    def choose(*arguments: Any) -> Callable[..., Any]:
+        return dense if isinstance(arguments[0], types.Array) else sparse
+
+    return either

@@ -11,14 +11,14 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import EVERY, Selection
+from mvca_dask._core.source import EVERY
+from mvca_dask._engine.dataset import Dataset
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.frames import decayed_durations
+from mvca_dask._matrix.axes import Axes, unflatten
 from mvca_dask._matrix.matching import check_aligned, kinship
-from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.origin import open_variable
-from mvca_dask._matrix.unflattening import unflatten
+from mvca_dask._matrix.recipe import decayed_durations
 from mvca_dask._sources.arrays import MemorySource
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.making import check_loadable, make_source
@@ -28,7 +28,7 @@ from mvca_dask._sources.variable import Variable, shape_text
 def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | None) -> Matrix:
     """Leave out rows or columns, whichever the mask has the shape and labels of. Rows win a tie."""
     variable, mask_origin = open_variable(mask, storage_options=storage_options)
-    samples, features = samples_of(matrix), recipe_of(matrix).raw
+    samples, features = matrix._samples, matrix._recipe.raw
     variable = _broadcast(_broadcast(variable, samples, "The mask"), features, "The mask")
     fitting = [
         (axes, order, Axes.of(variable, order))
@@ -46,14 +46,12 @@ def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | N
     keep = (values != 0) & ~np.isnan(values)
     if not keep.any():
         raise InputError("The mask keeps nothing: all of its values are false.")
-    origin = origin_of(matrix)
+    origin = matrix._origin
     origin = replace(origin, locations=origin.locations + mask_origin.locations)
     if axes is samples:
-        return Matrix(
-            selection_of(matrix).source, samples.narrowed(keep), recipe_of(matrix), origin
-        )
-    recipe = replace(recipe_of(matrix), raw=features.narrowed(keep))
-    return Matrix(selection_of(matrix).source, samples, recipe, origin)
+        return Matrix(matrix._dataset.source, samples.narrowed(keep), matrix._recipe, origin)
+    recipe = replace(matrix._recipe, raw=features.narrowed(keep))
+    return Matrix(matrix._dataset.source, samples, recipe, origin)
 
 
 def column_values(
@@ -61,17 +59,17 @@ def column_values(
 ) -> Array:
     """Return (d,) floats from an array, a file, or a scan's "duration" or "decay" weights."""
     if isinstance(values, str) and values == "decay":
-        return decayed_durations(recipe_of(matrix).features, origin_of(matrix).description)
+        return decayed_durations(matrix._recipe.features, matrix._origin.description)
     if isinstance(values, str) and values in ("duration", "durations"):
         if matrix.frame_durations is None:
             raise InputError(
-                f"{name} asks for frame durations, but {origin_of(matrix).description} has none: "
+                f"{name} asks for frame durations, but {matrix._origin.description} has none: "
                 "they come from FrameDuration in a BIDS sidecar."
             )
         return matrix.frame_durations.astype(np.float64)
     variable, _ = open_variable(values, storage_options=storage_options)
-    features = recipe_of(matrix).features
-    found = _over_columns(_broadcast(variable, features, name), features, name, samples_of(matrix))
+    features = matrix._recipe.features
+    found = _over_columns(_broadcast(variable, features, name), features, name, matrix._samples)
     if found is None or found.size != features.n_kept:
         raise InputError(
             f"{name} needs one value for each of the {features.n_kept} columns, "
@@ -109,17 +107,17 @@ def load_array(source: Any, storage_options: Mapping[str, Any] | None = None) ->
     )
 
 
-def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | None) -> Selection:
+def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | None) -> Dataset:
     """Return values for each of the source's rows as a selection of the matrix's rows.
 
     They must have `n_columns` columns, or any number if that is None. Values for every column
     of the source lose the columns that the matrix has lost. They are never scaled.
     """
-    samples, features = samples_of(matrix), recipe_of(matrix).features
+    samples, features = matrix._samples, matrix._recipe.features
     if isinstance(values, Matrix):
-        given = samples_of(values), recipe_of(values).features
-        source, address = selection_of(values).source, selection_of(values).address
-        if source.shape[0] != samples.size or selection_of(values).prepare is not None:
+        given = values._samples, values._recipe.features
+        source, address = values._dataset.source, values._dataset.address
+        if source.shape[0] != samples.size or values._dataset.prepare is not None:
             raise InputError(f"{name} must have the source's {samples.size} rows, and be unscaled.")
     else:
         variable, origin = open_variable(values, None, _like(features))
@@ -128,7 +126,7 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
         if samples.keep is not None and variable.shape == (samples.n_kept,) and n_columns == 1:
             check_aligned(samples.kept(), Axes.of(variable, [0]), name, across=features)
             spread = unflatten(_load(variable, [0], name).astype(np.float64), samples)
-            return Selection(MemorySource(spread.reshape(-1, 1)), samples.keep)
+            return Dataset(MemorySource(spread.reshape(-1, 1)), samples.keep)
         rows, columns = _side_axes(variable, matrix, name, n_columns)
         given = Axes.of(variable, rows), Axes.of(variable, columns)
         source, address = make_source(variable.data, rows, columns, name), origin.address
@@ -142,10 +140,10 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
         and width == features.size
         and n_columns in (None, features.n_kept)
     ):
-        return Selection(source, samples.keep, np.flatnonzero(features.keep), address=address)
+        return Dataset(source, samples.keep, np.flatnonzero(features.keep), address=address)
     if n_columns is not None and width != n_columns:
         raise InputError(f"{name} must have {n_columns} column(s) for each row, but has {width}.")
-    return Selection(source, samples.keep, address=address)
+    return Dataset(source, samples.keep, address=address)
 
 
 def _broadcast(variable: Variable, axes: Axes, name: str) -> Variable:
@@ -196,7 +194,7 @@ def _over_columns(
 def _side_axes(
     variable: Variable, matrix: Matrix, name: str, n_columns: int | None
 ) -> tuple[list[int], list[int]]:
-    samples, features = samples_of(matrix), recipe_of(matrix).features
+    samples, features = matrix._samples, matrix._recipe.features
     shape, dims = variable.shape, variable.dims
     every = list(range(len(shape)))
     if n_columns in (None, 1) and (order := _order_over(variable, samples)) is not None:
@@ -208,7 +206,7 @@ def _side_axes(
             return rows, [dims.index(dim) for dim in rest if dim not in samples.dims]
     if len(shape) == len(samples.shape) + len(features.shape):
         # Laid out like the source, whose columns need not be its last axes.
-        columns = [position % len(shape) for position in recipe_of(matrix).positions]
+        columns = [position % len(shape) for position in matrix._recipe.positions]
         rows = [axis for axis in every if axis not in columns]
         fits = tuple(shape[axis] for axis in rows + columns) == samples.shape + features.shape
         if fits and n_columns in (None, features.n_kept, features.size):

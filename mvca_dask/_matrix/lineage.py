@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
+from mvca_dask._matrix.matrix import Matrix
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ _MODELS: dict[int, str] = {}
 
 
 def labelled_like(matrix: Matrix, results: T) -> T:
-    samples = samples_of(matrix)
+    samples = matrix._samples
     if isinstance(results, da.Array) and len(samples.dims) == 1 and samples.coordinates:
         _SAMPLES[results.name] = samples
         weakref.finalize(results, _SAMPLES.pop, results.name, None)
@@ -39,8 +39,8 @@ def model_of(results: Any) -> str | None:
 def with_lineage(matrix: Matrix, source: Any) -> Matrix:
     """Give a matrix what is known of its source, if that is a model's result."""
     samples = _SAMPLES.get(source.name) if isinstance(source, da.Array) else None
-    if (samples is None and model_of(source) is None) or recipe_of(matrix).positions != (-1,):
+    if (samples is None and model_of(source) is None) or matrix._recipe.positions != (-1,):
         return matrix
-    samples = samples_of(matrix) if samples is None else samples.kept()
-    recipe = recipe_of(matrix).noting(scores_of=model_of(source))
-    return Matrix(selection_of(matrix).source, samples, recipe, origin_of(matrix))
+    samples = matrix._samples if samples is None else samples.kept()
+    recipe = matrix._recipe.noting(scores_of=model_of(source))
+    return Matrix(matrix._dataset.source, samples, recipe, matrix._origin)

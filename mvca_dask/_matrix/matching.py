@@ -2,19 +2,155 @@
 
 New data must have the fit's labels. An array that goes with a matrix, such as a mask or weights,
 may instead have labels that are wholly unrelated, since they contradict nothing.
+
+Compare two runs of labels, which may be numbers, text or times, and stored in other ways.
+
+Match columns by name, and turn what stands in square brackets into places.
 """
 
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._matrix.axes import SPACE, Axes
-from mvca_dask._matrix.comparing import Difference, are_positions, first_difference, overlap
-from mvca_dask._sources.coordinates import Coordinate, Counting, is_text
-from mvca_dask._sources.variable import shape_text
+from mvca_dask._sources.stored import chunk_boxes, contiguous_chunks, read_all, read_box
+from mvca_dask._sources.variable import Coordinate, Counting, as_labels, is_text, shape_text
+
+_LABELS_AT_ONCE = 2**16
+_DURATIONS = ("days", "hours", "minutes", "seconds", "milliseconds", "microseconds", "nanoseconds")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first place, in C order, at which two runs of labels differ."""
+
+    place: int
+    expected: Any
+    found: Any
+    #: False if one run is words and the other numbers, which cannot show whether they agree.
+    comparable: bool = True
+
+
+def first_difference(expected: Coordinate, found: Coordinate) -> Difference | None:
+    """Compare coordinates of one shape, in bounded memory."""
+    # Times in the same units are compared as they are stored.
+    decode = _time_units(expected) != _time_units(found)
+    start = 0
+    for ours, theirs in zip(_runs(expected, decode), _runs(found, decode), strict=True):
+        if (pair := _of_one_kind(ours, theirs)) is None:
+            return Difference(start, _shown(ours[0]), _shown(theirs[0]), comparable=False)
+        if not (same := _same(*pair)).all():
+            place = int(same.argmin())
+            return Difference(start + place, _shown(ours[place]), _shown(theirs[place]))
+        start += len(ours)
+    return None
+
+
+def overlap(expected: Coordinate, found: Coordinate) -> bool:
+    """Return whether any of the first labels that were found is among the expected ones."""
+    import pandas as pd
+
+    theirs = next(_runs(found, decode=True))
+    for ours in _runs(expected, decode=True):
+        if (pair := _of_one_kind(ours, theirs)) is None:
+            return False
+        if any(side.dtype == np.float32 for side in pair):
+            pair = pair[0].astype(np.float32), pair[1].astype(np.float32)
+        if pd.Index(pair[0]).dropna().isin(pair[1]).any():
+            return True
+    return False
+
+
+def are_positions(labels: Coordinate) -> bool:
+    """Return whether n labels are whole numbers from 0 to n − 1, in whatever order."""
+    least, most = np.inf, -np.inf
+    for run in _runs(labels, decode=True):
+        pair = _of_one_kind(run, np.zeros(1))
+        if pair is None or (pair[0] != np.round(pair[0])).any():
+            return False
+        least, most = min(least, pair[0].min()), max(most, pair[0].max())
+    return (least, most) == (0, labels.values.shape[0] - 1)
+
+
+def _time_units(coordinate: Coordinate) -> tuple[str, str] | None:
+    units = str(coordinate.attrs.get("units"))
+    timed = (" since " in units or units in _DURATIONS) and not is_text(coordinate.values)
+    return (units, str(coordinate.attrs.get("calendar", "standard"))) if timed else None
+
+
+def _runs(coordinate: Coordinate, decode: bool) -> Iterator[Array]:
+    """Yield the labels in C order, some at a time."""
+    shape, units = coordinate.values.shape, _time_units(coordinate) if decode else None
+    for box in chunk_boxes(shape, contiguous_chunks(shape, _LABELS_AT_ONCE)):
+        run = as_labels(read_box(coordinate.values, box)).ravel()
+        yield run if units is None else _decoded(run, *units)
+
+
+def _decoded(numbers: Array, units: str, calendar: str) -> Array:
+    import pandas as pd
+    import xarray as xr
+
+    if units in _DURATIONS:
+        return np.asarray(pd.to_timedelta(numbers, units))
+    encoded = xr.Variable("time", numbers, {"units": units, "calendar": calendar})
+    try:
+        times = xr.coders.CFDatetimeCoder(time_unit="s").decode(encoded).to_numpy()
+    except (ValueError, OverflowError):  # Such as months, which have no one length.
+        times = np.array([f"{number:g} {units}" for number in numbers], object)
+    return times if times.dtype.kind == "M" else as_labels(times)
+
+
+def _of_one_kind(first: Array, second: Array) -> tuple[Array, Array] | None:
+    """Return both as text or both as numbers, or None. A file spells every heading as text."""
+    if is_text(first) != is_text(second):
+        import pandas as pd
+
+        text, other = (first, second) if is_text(first) else (second, first)
+        if other.dtype.kind == "M":
+            read = pd.to_datetime(text, errors="coerce", format="ISO8601", utc=True).tz_convert(
+                None
+            )
+        else:
+            read = pd.to_numeric(text, errors="coerce")
+        if pd.isna(read).all():
+            return None
+        first, second = (np.asarray(read), other) if text is first else (other, np.asarray(read))
+    if any((first.dtype.kind == time) != (second.dtype.kind == time) for time in "Mm"):
+        return None
+    return _as_numbers(first), _as_numbers(second)
+
+
+def _as_numbers(labels: Array) -> Array:
+    if labels.dtype.kind == "M":
+        labels = labels - np.datetime64(0, "s")
+    return labels / np.timedelta64(1, "s") if labels.dtype.kind == "m" else labels
+
+
+def _same(ours: Array, theirs: Array) -> Array:
+    """Floats may have been saved in single precision, but never reach a neighbouring label."""
+    if "f" not in (ours.dtype.kind, theirs.dtype.kind):
+        return np.asarray(ours == theirs)
+    with np.errstate(all="ignore"):
+        finite = np.nan_to_num(ours.astype(np.float64), posinf=0, neginf=0)
+        gaps = abs(np.diff(finite, prepend=np.inf, append=np.inf))
+        gaps[gaps == 0] = np.inf
+        slack = np.minimum(1e-6 * abs(finite).max(), np.minimum(gaps[:-1], gaps[1:]) / 10)
+        same = np.isclose(ours, theirs, rtol=0, atol=slack, equal_nan=True)
+        if np.float32 in (ours.dtype, theirs.dtype):
+            same |= ours.astype(np.float32) == theirs.astype(np.float32)
+    return same
+
+
+def _shown(label: Any) -> Any:
+    if isinstance(label, np.datetime64 | np.timedelta64):
+        return str(label)
+    return label.item() if isinstance(label, np.generic) else label
+
 
 # In millimetres: far below a voxel, and above the rounding of a header's single precision.
 _AFFINE_TOLERANCE = 1e-3
@@ -181,3 +317,92 @@ def _check_names(fitted: Axes, given: Axes) -> None:
     if len(lines) == 1:
         lines.append("Feature names must be in the same order as they were in fit.")
     raise InputError("\n".join(lines) + "\n")
+
+
+def index_of(axes: Axes) -> Any:
+    """Return the labels of every place of a single axis as a pandas index, or None."""
+    if len(axes.dims) > 1 or axes.dims[0] not in axes.coordinates:
+        return None
+    import pandas as pd
+
+    return pd.Index(read_all(axes.coordinates[axes.dims[0]].values))
+
+
+def is_named(axes: Axes) -> bool:
+    own = axes.coordinates.get(axes.dims[0]) if len(axes.dims) == 1 else None
+    return own is not None and is_text(own.values)
+
+
+def places_of(wanted: Any, own: Any, source: str, needed: Array | None = None) -> Array | None:
+    """Return where each wanted name is among a source's own, or −1. None if they are the same.
+
+    Only the `needed` ones are looked for.
+    """
+    if wanted.equals(own):
+        return None
+    needed = np.ones(len(wanted), bool) if needed is None else needed
+    twice = own.duplicated(keep=False)
+    doubtful = wanted.isin(own[twice]) | (wanted.duplicated(keep=False) & wanted.isin(own))
+    if (doubtful := doubtful & needed).any():
+        raise InputError(
+            f"The columns of {source} cannot be matched by name, since several are called "
+            f"{listed(wanted[doubtful].unique())}. Make the names unique."
+        )
+    found = own[~twice].get_indexer(wanted)
+    places = np.append(np.flatnonzero(~twice), -1)[found]
+    return np.where(needed, places, -1).astype(np.int32)
+
+
+def with_index(axes: Axes, index: Any) -> Axes:
+    """Return an axis of the same name with other labels, and no other coordinate."""
+    (dim,) = axes.dims
+    own: Coordinate = replace(axes.coordinates[dim], values=index.to_numpy())
+    return Axes((dim,), (len(index),), {dim: own})
+
+
+def listed(names: Iterable[Any]) -> str:
+    names = list(names)
+    shown = ", ".join(
+        repr(name if isinstance(name, str) else np.asarray(name).item()) for name in names[:5]
+    )
+    return shown + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+
+
+def chosen_places(key: Any, axes: Axes, side: str) -> Array:
+    """Return places among the kept ones, given a slice, positions, flags or names."""
+    size = axes.n_kept
+    if isinstance(key, slice):
+        try:
+            places = np.arange(*key.indices(size))
+        except TypeError:
+            raise InputError(f"A slice of {side} takes positions. Give names in a list.") from None
+    else:
+        places = _listed_places(key, axes, side)
+    if not len(places):
+        raise InputError(f"This choice leaves no {side}.")
+    return places
+
+
+def _listed_places(key: Any, axes: Axes, side: str) -> Array:
+    given, size = np.atleast_1d(key), axes.n_kept
+    if given.ndim > 1:
+        raise InputError(f"The choice of {side} must be flat, not of the shape {given.shape}.")
+    if given.dtype.kind == "b":
+        if len(given) != size:
+            raise InputError(f"There are {size} {side}, but {len(given)} flags to choose them by.")
+        return np.flatnonzero(given)
+    if given.dtype.kind in "iu" or not len(given):
+        if ((given < -size) | (given >= size)).any():
+            raise InputError(f"A position is outside the {size} {side}.")
+        return np.asarray(given.astype(np.int64) % size)
+    if not is_text(given) or axes.names is None:
+        kinds = "position, flag or name" if axes.names is not None else "position or flag"
+        raise InputError(f"These {side} are chosen by {kinds}, not by {listed(given[:1])}.")
+    import pandas as pd
+
+    distinct, order = np.unique(given.astype(object), return_inverse=True)
+    places = places_of(pd.Index(distinct), pd.Index(axes.names), "the matrix")
+    places = np.arange(size) if places is None else places
+    if (places < 0).any():
+        raise InputError(f"None of the {side} is called {listed(distinct[places < 0])}.")
+    return np.asarray(places[order].astype(np.int64))

@@ -9,24 +9,18 @@ from typing import TYPE_CHECKING, Any
 import dask.array as da
 import numpy as np
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, resolution_of, standard_divisors
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.rounding import resolution_of, standard_divisors
-from mvca_dask._core.source import Selection, Source
-from mvca_dask._engine.checks import Rule
-from mvca_dask._engine.dataset import MAIN, Dataset
+from mvca_dask._core.source import Source
+from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import map_rows
 from mvca_dask._matrix import statistics
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.frames import blood_by_frame
-from mvca_dask._matrix.joining import chosen_places
-from mvca_dask._matrix.matching import check_aligned
+from mvca_dask._matrix.axes import Axes, unflatten, unflatten_lazily
+from mvca_dask._matrix.matching import check_aligned, chosen_places
 from mvca_dask._matrix.origin import File, Origin, open_variable
-from mvca_dask._matrix.recipe import Recipe
-from mvca_dask._matrix.scaling import Scaling
-from mvca_dask._matrix.steps import Choice, Preparation, Standardizing, Step, followed_by
-from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
-from mvca_dask._sources.picking import picked_rows
+from mvca_dask._matrix.recipe import Recipe, blood_by_frame
+from mvca_dask._matrix.steps import Choice, Preparation, Scaling, Standardizing, Step, followed_by
+from mvca_dask._sources.stack import picked_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +43,7 @@ class Matrix:
         self._recipe = recipe
         self._origin = origin
         columns, kinds = recipe.raw.keep, set(map(type, recipe.steps))
-        self._selection = Selection(
+        self._dataset = Dataset(
             source,
             keep=samples.keep,
             columns=None if columns is None else np.flatnonzero(columns),
@@ -65,12 +59,12 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of rows and columns, without those that are left out."""
-        return self._selection.shape
+        return self._dataset.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The precision in which rows are used: float32 or float64."""
-        return self._selection.dtype
+        return self._dataset.dtype
 
     @property
     def feature_names(self) -> Array | None:
@@ -156,7 +150,7 @@ class Matrix:
         """Keep the logged columns that scanpy's ``highly_variable_genes(flavor="seurat")`` does."""
         if not isinstance(n_top, Integral) or n_top < 1:
             raise InputError(f"n_top must be a whole number of at least 1, not {n_top!r}.")
-        self._column_stats, unlogged = statistics.column_stats(self._selection, unlogged=True)
+        self._column_stats, unlogged = statistics.column_stats(self._dataset, unlogged=True)
         return self._with_columns(statistics.most_variable(unlogged, int(n_top)))
 
     def standardize(self, max_value: float | None = None) -> "Matrix":
@@ -188,18 +182,18 @@ class Matrix:
 
     def to_dask(self) -> da.Array:
         """Return the prepared values, lazily. Sparse rows come as SciPy's CSR arrays."""
-        dataset = Dataset(self._selection, rules={MAIN: Rule(missing=True)})
-        sparse = self._selection.sparse
+        dataset = replace(self._dataset, rules={MAIN: Rule(missing=True)})
+        sparse = self._dataset.sparse
         return map_rows(dataset, attrgetter("rows"), self.shape[1], self.dtype, sparse=sparse)
 
     def _columns(self) -> statistics.ColumnStats:
-        if self._column_stats is None or self._selection.in_memory:  # Then it may have changed.
-            (self._column_stats,) = statistics.column_stats(self._selection)
+        if self._column_stats is None or self._dataset.in_memory:  # Then it may have changed.
+            (self._column_stats,) = statistics.column_stats(self._dataset)
         return self._column_stats
 
     def _rows(self) -> dict[str, Array]:
-        if self._row_stats is None or self._selection.in_memory:
-            self._row_stats = statistics.row_stats(self._selection)
+        if self._row_stats is None or self._dataset.in_memory:
+            self._row_stats = statistics.row_stats(self._dataset)
         return self._row_stats
 
     def _then(self, step: Step) -> "Matrix":
@@ -221,7 +215,7 @@ class Matrix:
             matrix = revised(self, samples.chosen(places))
         else:
             index = places if samples.keep is None else np.flatnonzero(samples.keep)[places]
-            source = picked_rows(self._selection.source, index)
+            source = picked_rows(self._dataset.source, index)
             origin = Origin(self._origin.description, self._origin.locations)
             matrix = Matrix(source, samples.taken(index), self._recipe, origin)
         matrix._row_stats = self._row_stats and {n: v[places] for n, v in self._row_stats.items()}
@@ -290,7 +284,7 @@ class Matrix:
     def _summary(self) -> tuple[str, dict[str, str]]:
         """Return a title and some facts, none of which takes a read."""
         n_rows, n_columns = self.shape
-        kind = f"sparse {self.dtype}" if self._selection.source.sparse else self.dtype
+        kind = f"sparse {self.dtype}" if self._dataset.source.sparse else self.dtype
         facts = {
             "source": self._origin.description,
             "rows": _axes_text(self._samples),
@@ -309,23 +303,7 @@ class Matrix:
 
 def resolution(matrix: Matrix) -> float:
     """Return the relative rounding of its values."""
-    return resolution_of(matrix.dtype, matrix._selection.source.dtype)
-
-
-def selection_of(matrix: Matrix) -> Selection:
-    return matrix._selection
-
-
-def samples_of(matrix: Matrix) -> Axes:
-    return matrix._samples
-
-
-def recipe_of(matrix: Matrix) -> Recipe:
-    return matrix._recipe
-
-
-def origin_of(matrix: Matrix) -> Origin:
-    return matrix._origin
+    return resolution_of(matrix.dtype, matrix._dataset.source.dtype)
 
 
 def files_of(matrix: Matrix) -> list[File]:
@@ -341,9 +319,9 @@ def files_of(matrix: Matrix) -> list[File]:
     return [replace(file, samples=replace(file.samples, keep=mask)) for file, mask in pairs]
 
 
-def unshifted(matrix: Matrix) -> tuple[Selection, Array | float]:
+def unshifted(matrix: Matrix) -> tuple[Dataset, Array | float]:
     """Return the rows less an offset, and that offset. Standardized rows then stay sparse."""
-    selection, steps = matrix._selection, matrix._recipe.steps
+    selection, steps = matrix._dataset, matrix._recipe.steps
     filling = [step for step in steps if isinstance(step, Standardizing)]
     if not selection.fills or filling != [steps[-1]]:
         return selection, 0.0
@@ -363,7 +341,7 @@ def _places(key: Any, axes: Axes, side: str) -> Array | None:
 def revised(matrix: Matrix, samples: Axes | None = None, **changes: Any) -> Matrix:
     """Return the same source with other rows, or with changes to its recipe."""
     recipe = replace(matrix._recipe, **changes)
-    return Matrix(matrix._selection.source, samples or matrix._samples, recipe, matrix._origin)
+    return Matrix(matrix._dataset.source, samples or matrix._samples, recipe, matrix._origin)
 
 
 def _axes_text(axes: Axes) -> str:

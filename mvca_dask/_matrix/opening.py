@@ -1,5 +1,9 @@
-"""Open any source as a matrix, and prepare it in the way that a fit's was."""
+"""Open any source as a matrix, and prepare it in the way that a fit's was.
 
+Leaving out the rows, or the columns, that have a missing value.
+"""
+
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,22 +11,75 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.errors import InputError
+from mvca_dask._core.block import Array, Block
+from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._core.passes import Needs, Reduction
+from mvca_dask._engine.dataset import MAIN, Rule
+from mvca_dask._engine.session import reduce_rows
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix import stacking
 from mvca_dask._matrix.aligned import apply_mask, column_values
-from mvca_dask._matrix.gaps import without_missing
-from mvca_dask._matrix.joining import index_of, is_named, listed, places_of
 from mvca_dask._matrix.lineage import with_lineage
-from mvca_dask._matrix.matching import check_columns
-from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, revised, samples_of, selection_of
+from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
+from mvca_dask._matrix.matrix import Matrix, revised
 from mvca_dask._matrix.origin import Origin, open_variable
 from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Recipe
-from mvca_dask._matrix.scaling import Scaling
 from mvca_dask._matrix.splitting import as_raw_matrix, feature_axes, feature_axes_like
+from mvca_dask._matrix.steps import Scaling
 from mvca_dask._sources.location import redact
 from mvca_dask._sources.stack import Part, Stack
 from mvca_dask._sources.variable import Variable
+
+KEEP_GAPS = "PCA and NMF can fit around gaps, with missing='ignore'."
+
+
+def without_missing(matrix: Matrix, side: str) -> Matrix:
+    if matrix._dataset.source.dtype.kind != "f":
+        return matrix
+    n_rows, n_columns = matrix.shape
+    dataset = replace(matrix._dataset, rules={MAIN: Rule(missing=True)})
+    needs = Needs(summary=8 * n_columns, row=1 if matrix._dataset.source.sparse else n_columns)
+    phase = "finding missing values"
+    if side == "columns":
+        gaps = reduce_rows(dataset, Reduction(_gaps_by_column, phase=phase), needs)
+        keep, n_gaps = gaps == 0, gaps.sum()
+    else:
+        packed = reduce_rows(dataset, Reduction(_rows_with_nan, phase=phase), needs)
+        keep = ~np.concatenate([np.unpackbits(bits, count=n).view(bool) for bits, n, _ in packed])
+        n_gaps = sum(count for _, _, count in packed)
+    if not keep.any():
+        other = "columns" if side == "rows" else "rows"
+        raise InputError(
+            f"All {n_rows if side == 'rows' else n_columns} {side} have a missing value, so "
+            f"dropna={side!r} leaves none. Try dropna={other!r}, or a mask. {KEEP_GAPS}"
+        )
+    # Land in a map of the sea is no loss, however much of it there is.
+    if 2 * keep.mean() * n_rows * n_columns < n_rows * n_columns - n_gaps:
+        warnings.warn(
+            f"dropna={side!r} keeps only {keep.sum():,} of {len(keep):,} {side}, and so drops most "
+            f"of the values that are known. {KEEP_GAPS}",
+            FitWarning,
+            stacklevel=3,
+        )
+    if side == "rows":
+        return revised(matrix, matrix._samples.narrowed(keep))
+    return revised(matrix, raw=matrix._recipe.raw.narrowed(keep))
+
+
+def _gaps_by_column(block: Block) -> Array:
+    rows = block.rows
+    if sp.issparse(rows):
+        return np.bincount(rows.indices[np.isnan(rows.data)], minlength=rows.shape[1])
+    return np.asarray(np.isnan(rows).sum(axis=0))
+
+
+def _rows_with_nan(block: Block) -> list[tuple[Array, int, int]]:
+    """Return a bit for each row, the count of them, and that of the gaps."""
+    rows = block.rows
+    gaps = np.isnan(rows.data if sp.issparse(rows) else rows)
+    missing = np.isnan(rows.sum(axis=1)) if sp.issparse(rows) else gaps.any(axis=1)
+    return [(np.packbits(missing), len(block), int(gaps.sum()))]
+
 
 #: What may be done about the columns that new data lacks.
 MISSING = ("raise", "zero", "always-zero")
@@ -180,12 +237,12 @@ def _opened(
     def open_part(number: int) -> Matrix:
         nonlocal shared, masks
         part = finish(open_one(sources[number], True))
-        if shared and len(samples_of(part).dims) > 1:  # One mask for images on one grid.
+        if shared and len(part._samples.dims) > 1:  # One mask for images on one grid.
             shared, masks = False, [mask] * len(sources)
         try:
             return part if masks is None else apply_mask(part, masks[number], storage_options)
         except InputError as error:
-            raise InputError(f"{origin_of(part).description}: {error}") from None
+            raise InputError(f"{part._origin.description}: {error}") from None
 
     named = redact(str(source)) if stacking.is_path(source) else "a list"
     matrix = stacking.stack(sources, open_part, join, f"{named} of {len(sources):,} sources")
@@ -200,7 +257,7 @@ def as_matrix(X: Any, recipe: Recipe | None = None, *, owner: str = "the model")
     if recipe is None:
         return X if isinstance(X, Matrix) else open_matrix(X)
     if isinstance(X, Matrix) and not (recipe.by_name and _is_raw(X)):
-        recipe.check_prepared(recipe_of(X), owner)
+        recipe.check_prepared(X._recipe, owner)
         return X
     return open_like(X, recipe, owner=owner)
 
@@ -260,22 +317,22 @@ def open_like(
         matrix = matched(source)
     else:
         matrix = _opened(source, open_one, "exact", mask, storage_options, matched)
-    masked = recipe_of(matrix).raw.keep
+    masked = matrix._recipe.raw.keep
     if masked is not None and not np.array_equal(masked, np.asarray(recipe.raw.keep)):
         raise InputError("The columns are those of the fit, so a mask can only choose rows.")
-    matrix = revised(matrix, raw=replace(recipe_of(matrix).raw, keep=recipe.raw.keep))
+    matrix = revised(matrix, raw=replace(matrix._recipe.raw, keep=recipe.raw.keep))
     if dropna is not None:
         matrix = without_missing(matrix, dropna)
     return revised(matrix, steps=recipe.steps, by_name=recipe.by_name)
 
 
 def _is_raw(matrix: Matrix) -> bool:
-    return not recipe_of(matrix).steps and recipe_of(matrix).raw.keep is None
+    return not matrix._recipe.steps and matrix._recipe.raw.keep is None
 
 
 def _in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, missing: str | None) -> Matrix:
     """Return a raw matrix in the columns that a fit's source had, or refuse it."""
-    fitted, given, origin = recipe.raw, recipe_of(matrix).raw, origin_of(matrix)
+    fitted, given, origin = recipe.raw, matrix._recipe.raw, matrix._origin
     if not (recipe.by_name and is_named(fitted) and is_named(given)):
         if origin.locations and matrix.shape[0] == fitted.size != matrix.shape[1]:
             raise InputError(
@@ -304,9 +361,9 @@ def _in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, missing: str | No
             "kind, or fit to the shared columns. If what is absent really is zero, as words that "
             "never occur are, give missing='always-zero' (--missing always-zero)."
         )
-    source = Stack([Part(selection_of(matrix).source, places)], fitted.size)
-    own = replace(recipe_of(matrix), raw=replace(fitted, keep=None))
-    return Matrix(source, samples_of(matrix), own, origin)
+    source = Stack([Part(matrix._dataset.source, places)], fitted.size)
+    own = replace(matrix._recipe, raw=replace(fitted, keep=None))
+    return Matrix(source, matrix._samples, own, origin)
 
 
 def _absent_share(recipe: Recipe, absent: Any) -> float:
@@ -321,11 +378,11 @@ def _noting_logs(matrix: Matrix, found: Variable) -> Matrix:
     if found.logged is None:
         return matrix
     logged = found.logged and not _holds_counts(matrix)
-    return revised(matrix, history=replace(recipe_of(matrix).history, logged=logged))
+    return revised(matrix, history=replace(matrix._recipe.history, logged=logged))
 
 
 def _holds_counts(matrix: Matrix) -> bool:
-    rows = selection_of(matrix).source.read(slice(0, min(_ROWS_LOOKED_AT, matrix.shape[0])))
+    rows = matrix._dataset.source.read(slice(0, min(_ROWS_LOOKED_AT, matrix.shape[0])))
     values = rows.data if sp.issparse(rows) else rows
     return not np.any(np.floor(values) < values)
 
@@ -333,7 +390,7 @@ def _holds_counts(matrix: Matrix) -> bool:
 def _check_logs(recipe: Recipe, matrix: Matrix, owner: str) -> None:
     """Refuse an AnnData whose values are logged where the fit's were not, or the reverse."""
     takes_logs = False if any(step.log1p for step in recipe.scalings) else recipe.history.logged
-    logged, source = recipe_of(matrix).history.logged, origin_of(matrix).description
+    logged, source = matrix._recipe.history.logged, matrix._origin.description
     if logged and takes_logs is False:
         raise InputError(f"{source} {LOGGED}, but {owner} takes raw values. {CHOOSE_LAYER}")
     # Logged values lose their note when they are copied to another AnnData.

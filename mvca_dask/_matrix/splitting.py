@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from mvca_dask._core.errors import InputError
-from mvca_dask._core.remedies import convert_command
+from mvca_dask._core.errors import InputError, convert_command
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.joining import index_of, is_named
+from mvca_dask._matrix.matching import index_of, is_named
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import Recipe

@@ -11,14 +11,20 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import SUFFIXES, listing
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.joining import index_of, is_named, listed, places_of, with_index
-from mvca_dask._matrix.matching import check_columns
-from mvca_dask._matrix.matrix import Matrix, origin_of, recipe_of, samples_of, selection_of
+from mvca_dask._matrix.matching import (
+    check_columns,
+    index_of,
+    is_named,
+    listed,
+    places_of,
+    with_index,
+)
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.origin import File, Origin
 from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED
-from mvca_dask._sources.coordinates import Coordinate, Spread, in_units_of, is_text
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import Joined, Part, Stack
+from mvca_dask._sources.variable import Coordinate, Spread, in_units_of, is_text
 
 JOINS = ("exact", "inner", "outer")
 #: The coordinate that says which file a row came from.
@@ -76,36 +82,36 @@ def stack(
     model, index = None, None
     for number in range(len(sources)):
         matrix = open_one(number)
-        origin, columns = origin_of(matrix), recipe_of(matrix).raw
+        origin, columns = matrix._origin, matrix._recipe.raw
         name = origin.locations[0] if origin.address else f"source {number}"
-        if 0 in selection_of(matrix).source.shape:
+        if 0 in matrix._dataset.source.shape:
             raise InputError(f"{name} is empty. Leave it out.")
         own = index_of(columns) if is_named(columns) or join != "exact" else None
         if own is None and join != "exact":
             raise InputError(f"join={join!r} matches columns by name, and {name} has no names.")
         if model is None or (own is not None and index is None):
             if model is not None:
-                _check_like(columns, recipe_of(model).raw, str(name), files[0].name)
+                _check_like(columns, model._recipe.raw, str(name), files[0].name)
             model = matrix
         elif own is None:
-            _check_like(recipe_of(model).raw, columns, str(name), files[0].name)
-        if not np.array_equal(np.asarray(columns.keep), np.asarray(recipe_of(model).raw.keep)):
+            _check_like(model._recipe.raw, columns, str(name), files[0].name)
+        if not np.array_equal(np.asarray(columns.keep), np.asarray(model._recipe.raw.keep)):
             raise InputError("A mask for each source chooses its rows, and cannot choose columns.")
-        if {recipe_of(one).history.logged for one in (model, matrix)} == {True, False}:
+        if {one._recipe.history.logged for one in (model, matrix)} == {True, False}:
             raise InputError(f"Of {files[0].name} and {name}, only one {LOGGED}. {CHOOSE_LAYER}")
         index = index if own is None or own.equals(index) else own
-        parts.append((selection_of(matrix).source, None if own is None else index))
-        files.append(File(str(name), samples_of(matrix), origin.geometry))
+        parts.append((matrix._dataset.source, None if own is None else index))
+        files.append(File(str(name), matrix._samples, origin.geometry))
         locations += origin.locations
     assert model is not None
-    columns, maps = _joined(recipe_of(model).raw, [index for _, index in parts], files, join)
+    columns, maps = _joined(model._recipe.raw, [index for _, index in parts], files, join)
     stacked = [Part(source, own) for (source, _), own in zip(parts, maps, strict=True)]
     known = all(map(is_path, sources))
-    address = "\n".join([str(origin_of(model).name), *(file.name for file in files)])
+    address = "\n".join([str(model._origin.name), *(file.name for file in files)])
     return Matrix(
         Stack(stacked, columns.size, np.nan),
         _samples(files),
-        replace(recipe_of(model), raw=columns, by_name=True),
+        replace(model._recipe, raw=columns, by_name=True),
         Origin(description, tuple(locations), None, address if known else None, files=tuple(files)),
     )
 

@@ -1,6 +1,6 @@
 """Facts about each column or row of a matrix, from one pass, and the genes that they single out."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,8 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.reduction import Needs, Reduction
-from mvca_dask._core.source import Selection
-from mvca_dask._engine.checks import Rule
-from mvca_dask._engine.dataset import MAIN, Dataset
+from mvca_dask._core.passes import Needs, Reduction
+from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.tiles import with_values
 
@@ -69,7 +67,7 @@ class ColumnStats:
         return counts | {name: np.where(self.count > 0, v, np.nan) for name, v in values.items()}
 
 
-def column_stats(selection: Selection, *, unlogged: bool = False) -> list[ColumnStats]:
+def column_stats(selection: Dataset, *, unlogged: bool = False) -> list[ColumnStats]:
     """Return the statistics of the values and, if asked, those of exp(x) − 1 from the same read."""
     summary = 96 * selection.shape[1]
     needs = Needs(task=4 * summary, summary=summary, row=int(8 * selection.entries_per_row))
@@ -78,7 +76,7 @@ def column_stats(selection: Selection, *, unlogged: bool = False) -> list[Column
     return stats
 
 
-def row_stats(selection: Selection) -> dict[str, Array]:
+def row_stats(selection: Dataset) -> dict[str, Array]:
     needs = Needs(row=int(16 * selection.entries_per_row) + 64)
     parts = reduce_rows(_any_values(selection), Reduction(_of_rows, phase="row statistics"), needs)
     nonzero, total, l1, squares = np.concatenate(parts, axis=1)
@@ -102,8 +100,8 @@ def most_variable(unlogged: ColumnStats, n_top: int) -> Array:
     return np.flatnonzero(scores >= ranked[-min(n_top, len(ranked))])
 
 
-def _any_values(selection: Selection) -> Dataset:
-    return Dataset(selection, rules={MAIN: Rule(missing=True)}, ordered=False)
+def _any_values(selection: Dataset) -> Dataset:
+    return replace(selection, rules={MAIN: Rule(missing=True)}, ordered=False)
 
 
 def _of_columns(unlogged: bool, block: Block) -> list[ColumnStats]:

@@ -8,12 +8,12 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._core.reduction import Solver
-from mvca_dask._methods.cluster.distances import two_nearest
+from mvca_dask._core.passes import Solver
 from mvca_dask._methods.cluster.kmeans import KMeansMethod
-from mvca_dask._solvers.rehearsal import rehearse
+from mvca_dask._methods.cluster.packed import two_nearest
+from mvca_dask._solvers.fitting import rehearse
+from mvca_dask._solvers.method import Schedule
 from mvca_dask._solvers.sampling import Sample
-from mvca_dask._solvers.schedule import Schedule
 
 # A sample must beat its copy by this factor, and by what chance adds in few rows. Set on simulated
 # Gaussian, uniform, Poisson and log-normal noise of 40 to 5,000 rows and 1 to 500 columns.

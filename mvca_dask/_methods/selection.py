@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._kernels.tiles import dense, tiles
-from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
+from mvca_dask._methods.cluster.packed import squared_distances, two_nearest
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.sweeps import Scorer, Sweep
 from mvca_dask._solvers.method import Method

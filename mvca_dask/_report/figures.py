@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from mvca_dask import plot
-from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.axes import Axes, unflatten_lazily
 from mvca_dask._matrix.matrix import labelled
-from mvca_dask._matrix.unflattening import unflatten_lazily
-from mvca_dask._storage.result import Result
+from mvca_dask._storage.result_reader import Result
 from mvca_dask.plot._canvas import DETACHED, MOST_PANELS
 from mvca_dask.plot._components import fullest_cuts, natural_kind
 

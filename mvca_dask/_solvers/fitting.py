@@ -1,23 +1,175 @@
-"""A whole iterative fit: choose among starts on a sample, then finish on all the rows."""
+"""A whole iterative fit: choose among starts on a sample, then finish on all the rows.
+
+Work on a sample: converging the starts side by side, and mending what the sample missed.
+
+Resuming from a checkpoint, which knows its data by values alone, however they are stored.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
-from mvca_dask._core.block import State
-from mvca_dask._core.combining import Allowance, immediately, on, together
-from mvca_dask._core.reduction import Context, Solver
+from mvca_dask._core.block import Array, Block, Rows, State, stack_blocks
+from mvca_dask._core.passes import Allowance, Context, Reduction, Solver, immediately, on, together
 from mvca_dask._solvers.iteration import Loop, Run
-from mvca_dask._solvers.method import Method
-from mvca_dask._solvers.rehearsal import Rehearsal, rehearse, repaired
-from mvca_dask._solvers.resuming import resume
+from mvca_dask._solvers.method import Method, Schedule, Stopping
 from mvca_dask._solvers.sampling import Sample
-from mvca_dask._solvers.schedule import Schedule
 from mvca_dask._solvers.spilled import SpilledSample
+
+# The worst rows get a second look if they hold this share of the objective, and the very worst
+# costs this many times the mean.
+MISFIT_SHARE = 0.002
+MISFIT_RATIO = 10
+MOST_REPAIRS = 8
+# With one pass left, a repair takes the place of a step, so it must gain more than steps do.
+WORTH_A_STEP = 0.02
+
+
+@dataclass
+class Rehearsal:
+    """The best start, and where it led on the sample."""
+
+    start: State
+    model: State
+    #: None where nothing would have used the totals.
+    run: Run | None
+
+
+def rehearse(
+    method: Method, schedule: Schedule, sample: Sample, starts: list[State]
+) -> Solver[Rehearsal]:
+    """Converge every start on the sample, side by side where they fit, and return the best."""
+    stopping = schedule.on_sample(method.default_tols, sample.whole)
+    if len(starts) == 1 and not sample.whole:
+        found = yield from on(
+            sample.block, method.approach(starts[0], sample.block, False, stopping)
+        )
+        if found[2]:
+            return Rehearsal(starts[0], found[0], None)
+        run = yield from on(sample.block, _continued(method, found, sample.block, stopping))
+        return Rehearsal(starts[0], run.model, run)
+    best, least = None, 0.0
+    for first in range(0, len(starts), schedule.starts_at_once):
+        some = starts[first : first + schedule.starts_at_once]
+        # To the engine a new block is a new sample, so it frees what the starts before kept.
+        block = replace(sample.block)
+        solvers = (_settled(method, start, block, sample.whole, stopping) for start in some)
+        runs = yield from on(block, together(solvers, len(block)))
+        for start, run in zip(some, runs, strict=True):
+            # Starts that reach one optimum differ by rounding, which must not choose among them.
+            if best is None or run.totals.objective < (1 - 1e-6) * least:
+                best, least = Rehearsal(start, run.model, run), run.totals.objective
+    assert best is not None
+    return best
+
+
+def repaired(
+    method: Method,
+    schedule: Schedule,
+    get_sample: Callable[[], Solver[Sample]],
+    run: Run,
+    passes_to_spare: bool,
+) -> Solver[State | None]:
+    """Return a better model if the rows fitted worst show something that the sample missed."""
+    totals, misfits = run.totals, run.totals.misfits
+    assert misfits is not None
+    share = MISFIT_SHARE if passes_to_spare else WORTH_A_STEP
+    if (
+        misfits.costs @ misfits.block.counts <= share * totals.objective
+        or misfits.costs.max() <= MISFIT_RATIO * totals.objective / totals.weight
+    ):
+        return None
+    drawn = (yield from get_sample()).block
+    drawn = replace(drawn, weights=drawn.counts * (totals.weight / drawn.counts.sum()))
+    enlarged = stack_blocks([drawn, misfits.block])
+    del drawn
+    stopping = schedule.on_sample(method.default_tols, whole=False)
+    best = unmended = yield from on(
+        enlarged, _settled(method, run.model, enlarged, False, stopping)
+    )
+    for _ in range(MOST_REPAIRS):
+        start = method.repair(best.model, enlarged, misfits.block)
+        if start is None:
+            break
+        trial = yield from on(enlarged, _settled(method, start, enlarged, False, stopping))
+        if trial.totals.objective > (1 - MISFIT_SHARE / 4) * best.totals.objective:
+            break
+        best = trial
+    if best is unmended:
+        # Converging anew on few rows loses what more rows taught, so it must gain on the misfits.
+        scoring = method.evaluate(best.model, "scoring the worst rows")
+        left = (yield from on(misfits.block, scoring)).objective
+        if not passes_to_spare or left > misfits.costs @ misfits.block.counts / 2:
+            return None
+    return method.generalise(best.model, enlarged.rows.size)
+
+
+def _settled(
+    method: Method, model: State, sample: Block, whole: bool, stopping: Stopping
+) -> Solver[Run]:
+    found = yield from method.approach(model, sample, whole, stopping)
+    return (yield from _continued(method, found, sample, stopping))
+
+
+def _continued(
+    method: Method, found: tuple[State, list[float], bool], sample: Block, stopping: Stopping
+) -> Solver[Run]:
+    """Converge on the sample from where `Method.approach` ended."""
+    model, history, converged = found
+    loop = Loop(Context.of(sample), method, stopping, "on a sample, iteration")
+    run = yield from loop.begin(model)
+    run.history, run.converged = [*history[:-1], run.totals.objective][: len(history)], converged
+    return (yield from loop.iterate(run))
+
+
+VALUES_AT_ONCE = 2**16
+ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def resume(context: Context) -> Solver[State | None]:
+    """Return the state of an interrupted run of this fit, if there is one."""
+    if context.checkpoint is None:
+        return None
+    digest = yield Reduction(digest_block, add_digests, phase="identifying the data")
+    return context.checkpoint.open(f"{context.shape[0]}x{context.shape[1]}-{digest:016x}")
+
+
+def digest_block(block: Block) -> int:
+    weights = [] if block.weights is None else [block.weights[:, None]]
+    parts = [block.rows, *weights, *(block.sides[name] for name in sorted(block.sides))]
+    total = sum((2 * index + 1) * _digest(rows, block.start) for index, rows in enumerate(parts))
+    return total % 2**64
+
+
+def add_digests(first: int, second: int) -> int:
+    return (first + second) % 2**64
+
+
+def _digest(rows: Rows, first_row: int) -> int:
+    """Sum a hash of each value times a hash of its place. Zeros add nothing."""
+    values = rows.data if sp.issparse(rows) else rows.reshape(-1)
+    total = 0
+    for start in range(0, len(values), VALUES_AT_ONCE):
+        some = values[start : start + VALUES_AT_ONCE].astype(np.float64)
+        places = np.arange(start, start + len(some))
+        if sp.issparse(rows):
+            row = rows.indptr.searchsorted(places, "right") - 1
+            places = row * rows.shape[1] + rows.indices[places]
+        places = (places + first_row * rows.shape[1] + 1).astype(np.uint64)
+        total += int(np.dot(_mixed(some.view(np.uint64)), _mixed(places) | np.uint64(1)))
+    return total
+
+
+def _mixed(bits: Array) -> Array:
+    half = np.uint64(32)
+    bits = (bits ^ (bits >> half)) * ODD
+    return np.asarray(bits ^ (bits >> half))
+
 
 MOST_SPILLED_ITERATIONS = 50
 # Each check that fails takes a pass, and mends many faults at once.

@@ -7,10 +7,8 @@ from functools import partial
 import numpy as np
 
 from mvca_dask._core.block import State
-from mvca_dask._core.combining import Allowance, amended, together
-from mvca_dask._core.reduction import Context, Solver
-from mvca_dask._solvers.method import Method, Totals
-from mvca_dask._solvers.schedule import Stopping
+from mvca_dask._core.passes import Allowance, Context, Solver, amended, together
+from mvca_dask._solvers.method import Method, Stopping, Totals
 
 MODEL = "model_"
 BEFORE = "before_"

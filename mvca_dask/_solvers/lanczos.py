@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.combining import each
-from mvca_dask._core.reduction import Solver
+from mvca_dask._core.passes import Solver, each
 from mvca_dask._kernels.tiles import tiles
 
 # What is left of a unit row after a projection is rounding if it is shorter than so many epsilons.

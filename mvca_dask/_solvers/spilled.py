@@ -20,9 +20,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import EVERY, Array, Block, Rows, size_of, stack_blocks, stack_rows
-from mvca_dask._core.combining import on
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.reduction import Context, Reduction, Solver
+from mvca_dask._core.passes import Context, Reduction, Solver, on
 from mvca_dask._core.source import Cuts, Source, StoredRows
 from mvca_dask._solvers.sampling import Sample, choose_rows, draw, no_weight, pick
 

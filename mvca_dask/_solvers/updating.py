@@ -14,14 +14,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State, stack_blocks
-from mvca_dask._core.combining import on, together
-from mvca_dask._core.reduction import Context, Solver
-from mvca_dask._solvers.fitting import loop_of
+from mvca_dask._core.passes import Context, Solver, on, together
+from mvca_dask._solvers.fitting import loop_of, rehearse
 from mvca_dask._solvers.iteration import Run
-from mvca_dask._solvers.method import Method, Summing, Totals
-from mvca_dask._solvers.rehearsal import rehearse
+from mvca_dask._solvers.method import Method, Schedule, Summing, Totals
 from mvca_dask._solvers.sampling import Sample, draw
-from mvca_dask._solvers.schedule import Schedule
 
 MODEL, SUM = "model_", "sum_"
 # A fresh start renames some clusters, so it must lower the objective by this share.

@@ -1,12 +1,21 @@
-"""A path or URL, kept apart from the keys that open it."""
+"""A path or URL, kept apart from the keys that open it.
+
+Ask a disk, a server or an object store again, where its failure may pass.
+
+What a file was like when it was opened, so that another is never read in its place.
+"""
 
 import os
+import platform
+import random
 import re
-from collections.abc import Iterator, Mapping
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import fsspec
@@ -122,3 +131,156 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield from _secrets(value)
         elif isinstance(value, str) and _SECRET_OPTION.search(name):
             yield value
+
+
+T = TypeVar("T")
+
+#: The longest pause before each further try, in seconds.
+PAUSES = (0.1, 0.4, 1.6, 4.0)
+
+_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+# Failures on the way to a server, of which most are no `OSError`.
+_TRANSPORT = {
+    "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
+    "botocore.exceptions": (
+        "ConnectionError",
+        "HTTPClientError",
+        "IncompleteReadError",
+        "ResponseStreamingError",
+    ),
+}
+
+
+def retrying(action: Callable[[], T], what: str, scrub: Callable[[str], str] = redact) -> T:
+    """Return what the action does, trying again after a pause while its failure may pass.
+
+    A failure of storage ends as an `InputError`, whose sentence begins with `what`.
+    """
+    tries = 0
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            tries += 1
+            if (pause := pause_after(error, tries, what, scrub)) is None:
+                raise
+        time.sleep(pause)
+
+
+def pause_after(
+    error: Exception, tries: int, what: str, scrub: Callable[[str], str]
+) -> float | None:
+    """Return how long to wait for the next try, or raise `InputError` if there is to be none.
+
+    None means that storage is not what failed.
+    """
+    passing = _may_pass(error)
+    if passing is None:
+        return None
+    if passing and tries <= len(PAUSES):
+        # Tasks that were turned away together should not come back together.
+        return PAUSES[tries - 1] * random.SystemRandom().uniform(0.5, 1)
+    reason = scrub(str(error)).strip().rstrip(".") or type(error).__name__
+    effort = f" in {tries} tries" if tries > 1 else ""
+    # The cause is left out, since its text may hold a key.
+    raise InputError(f"{what} could not be read{effort}: {reason}.") from None
+
+
+def _may_pass(error: BaseException) -> bool | None:
+    if isinstance(error, InputError):
+        return None
+    # s3fs and fsspec raise their own error from the one that has the server's answer.
+    if (status := _status(error) or _status(error.__cause__)) is not None:
+        return status in _PASSING_STATUSES
+    if isinstance(error, OSError):
+        return not isinstance(error, _LASTING)
+    for module, names in _TRANSPORT.items():
+        library = sys.modules.get(module)
+        if library and isinstance(error, tuple(getattr(library, name) for name in names)):
+            return True
+    return None
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Return the HTTP status in an error of botocore or aiohttp."""
+    response = getattr(error, "response", None)
+    metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    status = metadata.get("HTTPStatusCode", getattr(error, "status", None))
+    return status if isinstance(status, int) and 400 <= status < 600 else None
+
+
+class FileStamp:
+    """A file's identity, size and date.
+
+    A file of many members, such as HDF5, may be edited in place, as when results are written into
+    it. Its reader checks the member, and gives the `least_size` that the file must keep.
+    """
+
+    def __init__(self, path: str | Path, *, least_size: int | None = None) -> None:
+        self.path, self.least_size = os.path.abspath(path), least_size
+        self.host, self.status = platform.node(), os.stat(path)
+
+    @property
+    def size(self) -> int:
+        return self.status.st_size
+
+    def open(self) -> Any:
+        return open(self.path, "rb")
+
+    def check(self) -> None:
+        try:
+            now, then = os.stat(self.path), self.status
+        except FileNotFoundError:
+            raise InputError(f"{self.path} is missing, or this process cannot see it.") from None
+        if self.least_size is None:
+            resized, rewritten = now.st_size != then.st_size, now.st_mtime_ns != then.st_mtime_ns
+        else:
+            resized, rewritten = now.st_size < self.least_size, False
+        # Another machine may have a copy of its own at the same path.
+        if resized or (platform.node() == self.host and (rewritten or now.st_ino != then.st_ino)):
+            raise changed(self.path)
+
+    def guard(self, read: Callable[[], T]) -> T:
+        """Return what was read, unless the file changed before or during the reading."""
+        self.check()
+        try:
+            return read()
+        finally:
+            self.check()
+
+
+class RemoteStamp(FileStamp):
+    """The same for a file behind a URL."""
+
+    def __init__(self, location: Location) -> None:
+        self.path, self._location = str(location), location
+        self._version = self._look()
+
+    @property
+    def size(self) -> int:
+        return int(self._version[0])
+
+    def open(self) -> Any:
+        filesystem, path = self._location.filesystem()
+        return filesystem.open(path, "rb", cache_type="none")
+
+    def check(self) -> None:
+        if self._look() != self._version:
+            raise changed(self.path)
+
+    def _look(self) -> list[Any]:
+        filesystem, path = self._location.filesystem()
+        facts = retrying(lambda: filesystem.info(path), self.path, self._location.scrub)
+        return [facts.get(key) for key in ("size", "ETag", "etag", "mtime")]
+
+
+def stamp_of(location: Location) -> FileStamp:
+    return FileStamp(location.url) if location.local else RemoteStamp(location)
+
+
+def changed(name: object) -> InputError:
+    return InputError(
+        f"{name} has changed: it was rewritten after it was opened. Open it again once nothing "
+        "writes to it."
+    )

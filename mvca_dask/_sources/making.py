@@ -17,7 +17,7 @@ from mvca_dask._core.settings import memory_budget
 from mvca_dask._core.source import EVERY, Source
 from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.compressed import Compressed, canonical
-from mvca_dask._sources.flat import FlatSource
+from mvca_dask._sources.stored import FlatSource
 from mvca_dask._sources.whole import LoadedArray, LoadedCsr, Whole
 
 

@@ -1,16 +1,22 @@
-"""The N-dimensional arrays that readers give, which are read a box at a time."""
+"""The N-dimensional arrays that readers give, which are read a box at a time.
+
+Packed values and missing markers, as the CF conventions and NIfTI define them.
+
+A dense stored array of any number of axes, seen as rows and columns.
+"""
 
 import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.source import EVERY, Source
 
 #: One slice for each axis, with a start and a stop inside the array and no step.
 Box: TypeAlias = tuple[slice, ...]
@@ -178,3 +184,156 @@ def sound(matrix: Any) -> Any:
     if hasattr(matrix, "check_format"):
         copy.copy(matrix).check_format(full_check=True)  # On a copy, since it also tidies.
     return matrix
+
+
+#: The attributes that unpacking uses up.
+PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+#: Set by the netCDF reader, whose library masks more than xarray does: the least and greatest
+#: valid value, of which either may be None.
+VALID = "mvca_dask:valid"
+
+
+class Unpacked(Stored):
+    """A stored array, decoded by xarray, with NaN also at markers and outside a valid range."""
+
+    def __init__(
+        self,
+        packed: Stored,
+        dtype: Any,
+        encoding: Mapping[str, Any],
+        markers: Sequence[Any] = (),
+        valid: Sequence[Any] = (None, None),
+    ) -> None:
+        self.packed = packed
+        self.shape, self.chunks, self.dtype = packed.shape, packed.chunks, np.dtype(dtype)
+        self.encoding, self.markers, self.valid = dict(encoding), markers, valid
+
+    def read(self, box: Box) -> Array:
+        values = packed = self.packed.read(box)
+        if self.encoding:
+            import xarray as xr  # Not at the top: it takes a worker a second to import.
+
+            dims = [f"dim_{axis}" for axis in range(packed.ndim)]
+            decoded = xr.decode_cf(xr.Dataset({"packed": (dims, packed, self.encoding)}))
+            values = decoded["packed"].to_numpy()
+        values = values.astype(self.dtype, copy=False)
+        missing = [packed == marker for marker in self.markers]
+        view = f"{'u' if '_Unsigned' in self.encoding else packed.dtype.kind}{packed.itemsize}"
+        for beyond, bound in zip((np.less, np.greater), self.valid, strict=True):
+            missing += [] if bound is None else [beyond(packed.view(view), bound.view(view))]
+        for places in missing:
+            values = np.where(places, np.nan, values) if places.any() else values
+        return values
+
+    def absent_chunks(self) -> Iterator[str] | None:
+        return self.packed.absent_chunks()
+
+    def be_strict(self) -> None:
+        self.packed.be_strict()
+
+    def refuse_unfinished(
+        self, columns: tuple[int, ...] | None, missing: Sequence[Any] = ()
+    ) -> None:
+        self.packed.refuse_unfinished(columns, self.markers)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.packed.chunk_bytes
+
+
+def unpack(array: Any, attributes: Mapping[str, Any]) -> Any:
+    """Apply an array's CF attributes. Any that is no number is passed over, as netCDF4 does."""
+    if array.dtype.kind not in "iuf":
+        return array
+    scale, offset, *marked = (numbers_in(attributes.get(name)) for name in PACKING_ATTRIBUTES[:4])
+    if len(set(scale)) > 1 or len(set(offset)) > 1:
+        raise ValueError("its scale_factor or add_offset holds several numbers, where CF has one")
+    with np.errstate(over="ignore"):
+        # A float32 array's marker is often written down in double precision.
+        cast = array.dtype.type if array.dtype.kind == "f" else np.generic.item
+        markers = list(dict.fromkeys(cast(m) for part in marked for m in part if not np.isnan(m)))
+    # CF: the unpacked type is that of the scale and offset.
+    single = np.result_type(array.dtype, *scale[:1], *offset[:1]) == np.float32
+    real = np.float32 if single else np.float64
+    encoding: dict[str, Any] = {}
+    if scale.size or offset.size:
+        encoding = {"scale_factor": real((*scale, 1)[0]), "add_offset": real((*offset, 0)[0])}
+    if array.dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true":
+        encoding["_Unsigned"] = "true"
+        # A marker may be written down with or without its sign.
+        span = 2 ** (8 * array.dtype.itemsize)
+        markers = [marker - span * (marker >= span // 2) for marker in markers]
+    valid = attributes.get(VALID, (None, None))
+    if not encoding and not markers and all(bound is None for bound in valid):
+        return array
+    return Unpacked(array, real, encoding, markers, valid)
+
+
+def numbers_in(attribute: Any) -> Array:
+    """Return the numbers that an attribute holds or spells, which may be none."""
+    try:
+        values = np.ravel([] if attribute is None else attribute)
+        return values if values.dtype.kind in "iuf" else values.astype(np.float64)
+    except (TypeError, ValueError):
+        return np.empty(0)
+
+
+class FlatSource(Source):
+    """Some axes of a stored array as columns and the others as rows, both in C order."""
+
+    def __init__(self, array: Stored, row_axes: Sequence[int], column_axes: Sequence[int]) -> None:
+        self.array = array
+        self.order = (*row_axes, *column_axes)
+        self.row_shape = tuple(array.shape[axis] for axis in row_axes)
+        self.column_shape = tuple(array.shape[axis] for axis in column_axes)
+        self.shape = (math.prod(self.row_shape), math.prod(self.column_shape))
+        self.dtype = array.dtype
+        self.chunk_bytes = array.chunk_bytes
+        if array.chunks is not None:
+            self.grid = (
+                _aligned_length(self.row_shape, [array.chunks[axis] for axis in row_axes]),
+                _aligned_length(self.column_shape, [array.chunks[axis] for axis in column_axes]),
+            )
+
+    def read(self, rows: slice, columns: slice = EVERY) -> Array:
+        top, bottom = bounds_of(rows, self.shape[0])
+        left, right = bounds_of(columns, self.shape[1])
+        row_boxes = list(boxes_of_range(top, bottom, self.row_shape))
+        column_boxes = list(boxes_of_range(left, right, self.column_shape))
+        shape = (bottom - top, right - left)
+        if len(row_boxes) == len(column_boxes) == 1:
+            return self._read_box(row_boxes[0] + column_boxes[0]).reshape(shape)
+        if 0 in shape:
+            self.array.read((slice(0, 0),) * len(self.order))  # Fails if the store is unseen.
+
+        result = np.empty(shape, self.dtype)
+        for row_box, row_range in zip(row_boxes, _ranges(row_boxes), strict=True):
+            for column_box, column_range in zip(column_boxes, _ranges(column_boxes), strict=True):
+                part = result[row_range, column_range]
+                part[...] = self._read_box(row_box + column_box).reshape(part.shape)
+        return result
+
+    def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
+        # Weights and other sides are read in the blocks of their matrix, whatever their own chunks.
+        own = copy.copy(self)
+        own.array = Sequential.of(self.array) if self.order[0] == 0 else self.array
+        return own
+
+    def _read_box(self, box: Box) -> Array:
+        stored_box = tuple(box[self.order.index(axis)] for axis in range(len(box)))
+        return self.array.read(stored_box).transpose(self.order)
+
+
+def _ranges(boxes: Sequence[Box]) -> list[slice]:
+    sizes = [math.prod(box_shape(box)) for box in boxes]
+    return [slice(stop - size, stop) for stop, size in zip(np.cumsum(sizes), sizes, strict=True)]
+
+
+def _aligned_length(shape: tuple[int, ...], chunks: Sequence[int]) -> int:
+    """Return the least count of C-order places whose multiples all fall between chunks."""
+    for axis, (size, chunk) in enumerate(zip(shape, chunks, strict=True)):
+        if min(size, chunk) > 1:
+            # A short last chunk would put every later slab out of step.
+            in_step = size % chunk == 0 or math.prod(shape[:axis]) == 1
+            return max(1, (min(chunk, size) if in_step else size) * math.prod(shape[axis + 1 :]))
+    return 1

@@ -14,8 +14,7 @@ import numpy as np
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.source import EVERY, Source
 from mvca_dask._sources.compressed import canonical
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.stamp import changed
+from mvca_dask._sources.location import Location, changed
 from mvca_dask._sources.stored import Box, Stored
 from mvca_dask._sources.variable import Variable
 

@@ -15,8 +15,7 @@ import numpy as np
 from mvca_dask._core.block import State
 from mvca_dask._core.errors import InputError
 from mvca_dask._sources.location import Location, redact
-from mvca_dask._storage.folder import Folder
-from mvca_dask._storage.lock import Lock
+from mvca_dask._storage.folder import Folder, Lock
 
 FORMAT_VERSION = 1
 HEADER = "checkpoint_header"

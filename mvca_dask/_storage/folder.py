@@ -1,16 +1,34 @@
-"""Files in a folder on any file system, and the one step by which a file takes its place whole."""
+"""Files in a folder on any file system, and the one step by which a file takes its place whole.
+
+One writer at a time in a folder, on a disk, a network file system or an object store.
+
+An object store has no file locks, and those of a cluster's file system may hold on one node only.
+So a writer puts a file with a name of its own in the folder and then lists the folder, and it
+holds the lock if it finds no other. The name says which process wrote the file, which tells its
+own machine at once whether the writer lives. For other machines it rewrites the file as it works.
+"""
 
 import glob
+import hashlib
+import logging
 import os
+import random
+import re
+import socket
+import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+
+import psutil
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.retrying import retrying
+from mvca_dask._sources.location import Location, retrying
 
 T = TypeVar("T")
 
@@ -90,3 +108,125 @@ class Folder:
     def _find(self, name: str) -> tuple[Any, str]:
         files, path = self.location.filesystem()
         return files, f"{path}/{name}".rstrip("/")
+
+
+HEARTBEAT_SECONDS = 2.0
+#: A writer on another machine that has been silent for so long is taken to be dead.
+SILENCE_SECONDS = 30.0
+LOCK_FILE = re.compile(r"\.mvca-lock-(?P<machine>\w+)-(?P<pid>\d+)-(?P<born>\d+)-\w+")
+_TRIES = 20
+
+_logger = logging.getLogger(__name__)
+# The lock files that this process answers for.
+_own: set[str] = set()
+
+
+class Lock:
+    """Entering it raises `InputError` while another writer lives. Messages call it `shown`."""
+
+    def __init__(self, folder: Folder, shown: object) -> None:
+        self._folder, self._shown = folder, shown
+        process = psutil.Process()
+        self._name = f".mvca-lock-{_machine()}-{process.pid}-{_born(process)}-{uuid.uuid4().hex}"
+        self._released = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, name="mvca-lock", daemon=True)
+
+    def __enter__(self) -> Self:
+        _own.add(self._name)
+        try:
+            for _ in range(_TRIES):
+                if self._try():
+                    self._heartbeat.start()
+                    return self
+                # Writers that met should not meet again.
+                time.sleep(random.SystemRandom().uniform(0, 0.1))
+            raise self._refusal("another process")
+        except BaseException:
+            self._give_up()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._heartbeat.join()
+        self._give_up()
+
+    def check(self) -> None:
+        """Raise if this writer has been taken for dead."""
+        if self._folder.read(self._name) is None:
+            raise InputError(
+                f"Another process began to write {self._shown} meanwhile, or it was deleted."
+            )
+
+    def _try(self) -> bool:
+        for name in self._lock_files():
+            if holder := self._living_holder(name):
+                raise self._refusal(holder)
+            self._folder.remove(name)
+        try:
+            self._folder.write(self._name, b"0")
+        except (FileNotFoundError, FileExistsError):
+            return False  # The last writer removed the empty folder just as this one made it.
+        if self._lock_files() == [self._name]:
+            return True
+        self._folder.remove(self._name)
+        return False
+
+    def _lock_files(self) -> list[str]:
+        return list(filter(LOCK_FILE.fullmatch, self._folder.entries()))
+
+    def _living_holder(self, name: str) -> str | None:
+        """Say who holds a lock file, or return None if nobody does any longer."""
+        holder = LOCK_FILE.fullmatch(name)
+        assert holder is not None
+        if holder["machine"] != _machine():
+            return "a process on another machine" if self._is_beating(name) else None
+        if int(holder["pid"]) == os.getpid():
+            return "this process" if name in _own else None
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(holder["pid"]))
+            if _born(process) == holder["born"] and process.status() != psutil.STATUS_ZOMBIE:
+                return f"process {process.pid}"
+        return None
+
+    def _is_beating(self, name: str) -> bool:
+        """Watch for a change, since the clocks of two machines need not agree."""
+        _logger.warning(
+            "Waiting up to %g s to see if the writer of %s lives.", SILENCE_SECONDS, self._shown
+        )
+        first = now = self._folder.read(name)
+        deadline = time.monotonic() + SILENCE_SECONDS
+        while now is not None and now == first and time.monotonic() < deadline:
+            time.sleep(HEARTBEAT_SECONDS / 4)
+            now = self._folder.read(name)
+        return now not in (None, first)
+
+    def _beat(self) -> None:
+        beats = count(1)
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(InputError, OSError):  # The writer meets the same fault, and reports it.
+                self.check()
+                self._folder.write(self._name, b"%d" % next(beats))
+
+    def _give_up(self) -> None:
+        with suppress(InputError, OSError):  # What stays is cleared as a dead writer's.
+            self._folder.remove(self._name)
+        _own.discard(self._name)
+
+    def _refusal(self, holder: str) -> InputError:
+        return InputError(
+            f"{self._shown} is being written by {holder}. Wait for that to end, or choose another "
+            "place."
+        )
+
+
+def _machine() -> str:
+    """Name the set of processes that this one can see. Containers and users have their own."""
+    namespace = os.path.basename(os.path.realpath("/proc/self/ns/pid"))
+    user = psutil.Process().username()
+    identity = f"{socket.gethostname()} {psutil.boot_time()} {namespace} {user}"
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]
+
+
+def _born(process: psutil.Process) -> str:
+    """Tell a process from a later one with the same number."""
+    return str(round(100 * process.create_time()))

@@ -5,26 +5,96 @@ So the root's ``zarr.json``, which holds the consolidated metadata of every arra
 last, and is what makes the group exist. Zarr has two ways to name chunks, ``c/0/0`` and
 ``0/0``. A group that replaces another uses the way that the other does not, so the old chunks
 stay as they are until the new root has taken over.
+
+Write the chunks of an unfinished group, from any process, for as long as the group is ours.
 """
 
 import copy
 import json
 import re
+import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._matrix.unflattening import missing_value
+from mvca_dask._matrix.axes import missing_value
 from mvca_dask._sources.location import Location
-from mvca_dask._storage.chunks import UNFINISHED, ArrayWriter, Permit
-from mvca_dask._storage.folder import Folder
-from mvca_dask._storage.lock import LOCK_FILE, Lock
+from mvca_dask._sources.stored import Box
+from mvca_dask._storage.folder import LOCK_FILE, Folder, Lock
 from mvca_dask._storage.staging import check_absent, check_apart, staged, staging_folder
 from mvca_dask._version import __version__
+
+if TYPE_CHECKING:
+    import zarr
+
+#: Present while a group is being written, or if its writer died. It holds the write's identifier.
+UNFINISHED = ".mvca-unfinished"
+
+# The identifier of each chunk's write that is under way in this process.
+_writing: list[str] = []
+_changed = threading.Condition()
+
+
+@dataclass(frozen=True)
+class Permit:
+    """Lets tasks write to a group. They may run elsewhere, and outlive the lock of their driver."""
+
+    folder: Folder
+    identifier: str
+
+    def grant(self) -> None:
+        self.folder.write(UNFINISHED, self.identifier.encode())
+
+    def check(self) -> None:
+        if self.folder.read(UNFINISHED) != self.identifier.encode():
+            raise InputError(
+                f"A worker cannot see the output {self.folder.location}, or another process has "
+                "begun to write it. On a cluster, write to a shared disk or to an object store."
+            )
+
+    def revoke(self) -> None:
+        """Let no task begin to write, and wait for those in this process that have.
+
+        Dask raises at the first task that fails, while the others run on.
+        """
+        self.check()
+        self.folder.write(UNFINISHED, b"")
+        with _changed:
+            _changed.wait_for(lambda: self.identifier not in _writing)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with _changed:
+            _writing.append(self.identifier)
+        try:
+            self.check()
+            yield
+        finally:
+            with _changed:
+                _writing.remove(self.identifier)
+                _changed.notify_all()
+
+
+@dataclass(frozen=True)
+class ArrayWriter:
+    array: "zarr.Array[Any]"
+    permit: Permit
+
+    def write(self, box: Box, values: Array) -> None:
+        """Store whole chunks. A part of one would be read and rewritten, and so could be lost."""
+        with self.permit.in_use():
+            self.permit.folder.insist(lambda: self.array.set_basic_selection(box, values))
+
+    def write_chunk(self, index: tuple[int, ...], values: Array) -> None:
+        sides = zip(index, self.array.chunks, strict=True)
+        self.write(tuple(slice(at * side, (at + 1) * side) for at, side in sides), values)
+
 
 METADATA = "zarr.json"
 #: The root attribute that marks a group as this package's, and says what kind it is.
@@ -115,7 +185,7 @@ class GroupWriter:
         attributes: Mapping[str, Any] | None = None,
     ) -> ArrayWriter:
         """Declare an array, or declare it anew, and return what writes its chunks."""
-        from mvca_dask._formats.zarr.array import moved
+        from mvca_dask._formats.zarr_array import moved
 
         dtype = np.dtype(dtype)
         text = dtype.kind in "OSTU"

@@ -7,8 +7,8 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._sources.coordinates import Coordinate, is_text
 from mvca_dask._sources.stored import Stored, chunk_boxes, contiguous_chunks, read_all, read_box
+from mvca_dask._sources.variable import Coordinate, is_text
 from mvca_dask._storage.group import GroupWriter
 
 _CHUNK_BYTES = 2**22

@@ -1,9 +1,12 @@
-"""Read a stored result back into plain data."""
+"""Read a stored result back into plain data.
+
+A fitted model as plain data, between an estimator and its store.
+"""
 
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dask.array as da
@@ -13,23 +16,46 @@ from zarr.storage import StorePath
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.zarr.array import ZarrArray
-from mvca_dask._formats.zarr.version import check_version
-from mvca_dask._matrix.axes import Axes
+from mvca_dask._formats.zarr_array import ZarrArray
+from mvca_dask._formats.zarr_store import check_version
+from mvca_dask._matrix.axes import Axes, flatten
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import History, Recipe
-from mvca_dask._matrix.scaling import Scaling
-from mvca_dask._matrix.steps import KINDS, Step
-from mvca_dask._matrix.unflattening import flatten
-from mvca_dask._sources.coordinates import Coordinate
-from mvca_dask._sources.flat import FlatSource
+from mvca_dask._matrix.steps import KINDS, Scaling, Step
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Box, read_all
-from mvca_dask._storage.chunks import UNFINISHED
+from mvca_dask._sources.stored import Box, FlatSource, read_all
+from mvca_dask._sources.variable import Coordinate
 from mvca_dask._storage.folder import Folder
-from mvca_dask._storage.group import KIND, METADATA, arrays_of, read_root
+from mvca_dask._storage.group import KIND, METADATA, UNFINISHED, arrays_of, read_root
 from mvca_dask._storage.labels import read_axes
-from mvca_dask._storage.result import Result
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A fitted model as plain data."""
+
+    #: The estimator's class name.
+    method: str
+    #: JSON values, or NumPy arrays.
+    parameters: dict[str, Any]
+    #: Each fitted array with the names of its dimensions. "feature" runs over kept columns.
+    arrays: dict[str, tuple[tuple[str, ...], Array]]
+    #: Fitted JSON scalars and lists.
+    values: dict[str, Any]
+    recipe: Recipe
+    #: (n,) or (n, k) results for the kept rows, as NumPy or dask arrays.
+    rows: dict[str, Any] = field(default_factory=dict)
+    #: The axes of those rows, and where they came from. Writing takes both from its `matrix`
+    #: if it is given one.
+    samples: Axes | None = None
+    origin: Origin | None = None
+    #: The version of the package that wrote a result that was read.
+    package_version: str | None = None
+    #: What `partial_fit` needs of the rows so far.
+    memory: dict[str, Array] = field(default_factory=dict)
+    #: For the last model of a pipeline: the names of all its steps, and the models before it.
+    names: tuple[str, ...] = ()
+    earlier: tuple["Result", ...] = ()
 
 
 class _Member(ZarrArray):

@@ -11,19 +11,17 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._engine.outputs import write_chunks
-from mvca_dask._formats.zarr.version import FORMAT_VERSION
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matrix import Matrix, origin_of, samples_of
+from mvca_dask._engine.mapping import write_chunks
+from mvca_dask._formats.zarr_store import FORMAT_VERSION
+from mvca_dask._matrix.axes import Axes, unflatten, unflatten_lazily
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import History, Recipe
-from mvca_dask._matrix.scaling import Scaling
-from mvca_dask._matrix.steps import KINDS
-from mvca_dask._matrix.unflattening import unflatten, unflatten_lazily
+from mvca_dask._matrix.steps import KINDS, Scaling
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 from mvca_dask._storage.labels import write_array, write_axes
-from mvca_dask._storage.result import Result
+from mvca_dask._storage.result_reader import Result
 
 __all__ = ["Result", "check_output", "read_result", "write_result"]
 
@@ -42,7 +40,7 @@ def check_output(
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Refuse an output that exists, or that overlaps the files of the matrix."""
-    inputs = () if matrix is None else origin_of(matrix).locations
+    inputs = () if matrix is None else matrix._origin.locations
     check_group(Location.of(path, storage_options), "result", overwrite=overwrite, inputs=inputs)
 
 
@@ -57,9 +55,7 @@ def write_result(
     """Write a result, whole or not at all."""
     check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
     samples, origin = (
-        (result.samples, result.origin)
-        if matrix is None
-        else (samples_of(matrix), origin_of(matrix))
+        (result.samples, result.origin) if matrix is None else (matrix._samples, matrix._origin)
     )
     if samples is None and result.rows:
         samples = Axes(("sample",), (len(next(iter(result.rows.values()))),))

@@ -11,8 +11,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import temporary_directory
 from mvca_dask._engine.cache import clear_dead_scratch, new_token, scratch_root
 from mvca_dask._sources.location import Location
-from mvca_dask._storage.folder import Folder, put_in_place
-from mvca_dask._storage.lock import Lock
+from mvca_dask._storage.folder import Folder, Lock, put_in_place
 
 
 def check_apart(output: Location, inputs: Iterable[Location]) -> None:

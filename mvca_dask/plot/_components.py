@@ -9,9 +9,10 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes as Features
+from mvca_dask._matrix.axes import unflatten
 from mvca_dask._matrix.matrix import labelled
-from mvca_dask._matrix.unflattening import unflatten
 from mvca_dask.plot._canvas import (
+    PALETTE,
     VERBATIM,
     chosen,
     even_columns,
@@ -22,7 +23,6 @@ from mvca_dask.plot._canvas import (
     shown,
     whole_ticks,
 )
-from mvca_dask.plot._colours import PALETTE
 from mvca_dask.plot._maps import COMPONENT, Plane, plane_dims, titled
 
 if TYPE_CHECKING:

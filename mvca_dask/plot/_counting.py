@@ -12,15 +12,14 @@ from dask.base import is_dask_collection
 
 from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.reduction import Needs, Reduction
-from mvca_dask._engine.checks import Rule
-from mvca_dask._engine.dataset import MAIN, Dataset
+from mvca_dask._core.passes import Needs, Reduction
+from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._matrix.aligned import open_aligned
-from mvca_dask._matrix.matrix import Matrix, selection_of
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask.plot._colours import Key
+from mvca_dask.plot._canvas import Key
 
 LABELS = "labels"
 MOST_LABELS = 10_000
@@ -53,7 +52,7 @@ class Cloud:
     @classmethod
     def of(cls, matrix: Matrix, columns: Sequence[int], labels: Any) -> "Cloud":
         """`columns` are in ascending order."""
-        selection = selection_of(matrix)
+        selection = matrix._dataset
         kept = np.arange(matrix.shape[1]) if selection.columns is None else selection.columns
         if selection.prepare is None:
             selection = replace(selection, columns=kept[list(columns)])
@@ -66,7 +65,7 @@ class Cloud:
             numbers, names = _numbered(labels)
             sides[LABELS] = open_aligned(numbers, matrix, LABELS, n_columns=1)
         rules = dict.fromkeys((MAIN, LABELS), Rule(missing=True))
-        return cls(Dataset(selection, aligned=sides, rules=rules), names)
+        return cls(replace(selection, aligned=sides, rules=rules), names)
 
     def points(self) -> tuple[Array, Array, Key]:
         """Return every row, its entry in the key, and the key."""
@@ -92,7 +91,7 @@ class Cloud:
         return Key.of(counts, self.names)
 
     def _pass(self, summarise: Any, needs: Needs, phase: str) -> Any:
-        needs = replace(needs, row=64 + 32 * self.dataset.selection.shape[1])
+        needs = replace(needs, row=64 + 32 * self.dataset.shape[1])
         return reduce_rows(self.dataset, Reduction(summarise, phase=phase), needs, "plot")
 
 

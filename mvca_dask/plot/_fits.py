@@ -6,8 +6,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask.plot._canvas import fitted, one_axes, whole_ticks
-from mvca_dask.plot._colours import BLUE, GREY, ORANGE, RED
+from mvca_dask.plot._canvas import BLUE, GREY, ORANGE, RED, fitted, one_axes, whole_ticks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,8 +10,11 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask.plot._canvas import (
+    OTHERS,
     VERBATIM,
+    Key,
     chosen,
+    colour_scale,
     even_columns,
     legend,
     one_axes,
@@ -19,7 +22,6 @@ from mvca_dask.plot._canvas import (
     shown,
     whole_ticks,
 )
-from mvca_dask.plot._colours import OTHERS, Key, colour_scale
 from mvca_dask.plot._counting import whole_numbers
 
 if TYPE_CHECKING:

@@ -9,8 +9,17 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask.plot._canvas import VERBATIM, chosen, legend, one_axes, panels, shown, whole_ticks
-from mvca_dask.plot._colours import MARKERS, Key
+from mvca_dask.plot._canvas import (
+    MARKERS,
+    VERBATIM,
+    Key,
+    chosen,
+    legend,
+    one_axes,
+    panels,
+    shown,
+    whole_ticks,
+)
 from mvca_dask.plot._counting import Cloud, Pairs, survey_labels
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import mvca_dask as md
-from mvca_dask._cli import main, values
+from mvca_dask._cli import flags, main
 from mvca_dask._cli.methods import METHODS
 
 
@@ -54,14 +54,14 @@ def test_the_package_runs_as_a_module():
 
 
 def test_a_count_stays_an_integer():
-    assert [repr(values.count_or_share(text)) for text in ("1", "1.0", ".9")] == ["1", "1.0", "0.9"]
+    assert [repr(flags.count_or_share(text)) for text in ("1", "1.0", ".9")] == ["1", "1.0", "0.9"]
 
 
 def test_ranges_include_both_ends():
-    assert values.integers("2-4, 8") == [2, 3, 4, 8]
+    assert flags.integers("2-4, 8") == [2, 3, 4, 8]
 
 
 @pytest.mark.parametrize("text", ["", "4-2", "2..5", "-1", "2-" + "9" * 30])
 def test_a_wrong_list_is_refused(text):
     with pytest.raises(ValueError, match=r"list"):
-        values.integers(text)
+        flags.integers(text)

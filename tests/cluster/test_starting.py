@@ -12,9 +12,8 @@ import pytest
 from distributed import Client, LocalCluster, Security, default_client
 
 import mvca_dask as md
-from mvca_dask._cluster import checks
-from mvca_dask._cluster.batch import empty_cluster
-from mvca_dask._cluster.security import security_from, temporary_security
+from mvca_dask._cluster import starting
+from mvca_dask._cluster.launchers import empty_cluster, security_from, temporary_security
 from mvca_dask._cluster.settings import read_settings
 from mvca_dask._engine.executors import worker_wait
 from mvca_dask._sources.location import Location
@@ -100,11 +99,11 @@ def test_a_fit_waits_for_replacements_as_long_as_for_the_first_workers(two_worke
 
 
 def test_an_output_that_workers_cannot_see_is_refused(client, tmp_path):
-    checks.check_shared_output(client, Location.of(tmp_path / "new" / "out.zarr"))
+    starting.check_shared_output(client, Location.of(tmp_path / "new" / "out.zarr"))
     assert not list(tmp_path.iterdir())
     # Each process has a memory file system of its own, as each node has a /tmp.
     with pytest.raises(md.ClusterError, match="cannot write the output"):
-        checks.check_shared_output(client, Location.of("memory://results/out.zarr"))
+        starting.check_shared_output(client, Location.of("memory://results/out.zarr"))
 
 
 @pytest.fixture

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from mvca_dask._core.block import Block
-from mvca_dask._core.combining import counted, drive, each, on, together
-from mvca_dask._core.reduction import Reduction
+from mvca_dask._core.passes import Reduction, counted, drive, each, on, together
 from tests.looping import Plain
 
 X = np.arange(40.0).reshape(20, 2)

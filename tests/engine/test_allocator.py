@@ -10,7 +10,7 @@ def test_a_worker_reuses_memory_during_a_task(client):
 
         import numpy as np
 
-        from mvca_dask._engine.admission import admitted
+        from mvca_dask._engine.memory import admitted
 
         def count():
             before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt

@@ -8,7 +8,7 @@ import zarr
 
 import mvca_dask as md
 from mvca_dask import extend
-from mvca_dask._engine.changes import checksum
+from mvca_dask._engine.cache import checksum
 
 X = np.random.default_rng(0).random((60_000, 10))
 X[0] = 0  # With an empty row stored, an absent chunk does not look like an unfinished store.

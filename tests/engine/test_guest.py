@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import mvca_dask as md
-from mvca_dask._engine.admission import reserved
+from mvca_dask._engine.memory import reserved
 from tests.estimators.simulated import graded, store
 
 X = graded(2000, 8)

@@ -8,18 +8,17 @@ import scipy.sparse as sp
 
 from mvca_dask import BudgetError, InputError
 from mvca_dask._core.block import EVERY
-from mvca_dask._core.reduction import Needs, Reduction
-from mvca_dask._core.source import Selection, Source
+from mvca_dask._core.passes import Needs, Reduction
+from mvca_dask._core.source import Source
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.mapping import map_rows
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Session
-from mvca_dask._solvers.resuming import add_digests, digest_block
+from mvca_dask._solvers.fitting import add_digests, digest_block
 from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.compressed import CsrSource
-from mvca_dask._sources.flat import FlatSource
 from mvca_dask._sources.stack import Part, Stack
-from mvca_dask._sources.stored import Stored
+from mvca_dask._sources.stored import FlatSource, Stored
 
 X = np.random.default_rng(0).random((6000, 40))
 
@@ -67,8 +66,10 @@ def test_blocks_carry_their_rows_weights_and_place(kind, scheduler):
     columns = np.array([1, 5, 38])
     weights = np.linspace(0, 2, len(X))
     dataset = Dataset(
-        Selection(SOURCES[kind](), keep, columns),
-        Selection(DaskSource(da.from_array(weights[:, None], chunks=777))),
+        SOURCES[kind](),
+        keep,
+        columns,
+        weights=Dataset(DaskSource(da.from_array(weights[:, None], chunks=777))),
     )
     kept = X[keep][:, columns]
     with dask.config.set({"mvca.memory": "8MB"}):
@@ -87,7 +88,7 @@ def test_a_chunk_is_decoded_once_a_pass(grid, tmp_path):
     settings = {"mvca.memory": "1MB", "temporary-directory": str(tmp_path)}
     with (
         dask.config.set(settings),
-        Session(Dataset(Selection(source)), Needs(), rereads=False) as p,
+        Session(Dataset(source), Needs(), rereads=False) as p,
     ):
         np.testing.assert_allclose(total(p), X.T @ np.arange(len(X)))
         assert (source.decoded == 1).all()
@@ -113,7 +114,7 @@ def test_chunks_that_blocks_straddle_are_decoded_once_a_task(chunk, stacked):
     vectors = [CountingVector(v, chunk) for v in (rows.data, rows.indices, rows.indptr, weights)]
     source = CsrSource(*vectors[:3], rows.shape, "X")
     source = Stack([Part(source)], X.shape[1]) if stacked else source
-    dataset = Dataset(Selection(source), Selection(FlatSource(vectors[3], [0], [])))
+    dataset = Dataset(source, weights=Dataset(FlatSource(vectors[3], [0], [])))
     with (
         dask.config.set({"mvca.memory": "2MB", "num_workers": 1}),
         Session(dataset, Needs(), rereads=False) as passes,
@@ -145,7 +146,7 @@ def test_large_summaries_leave_no_core_idle_and_cost_a_block_nothing(memory):
 
     needs = Needs(task=50 * 10**6, summary=40 * 10**6, accumulates=True)
     with dask.config.set({"mvca.memory": memory, "num_workers": 2}):
-        with Session(Dataset(Selection(CountingSource(X, (100, 40)))), needs) as passes:
+        with Session(Dataset(CountingSource(X, (100, 40))), needs) as passes:
             assert passes.run(Reduction(accumulator=Counting)) == len(X)
     assert len(made) == 2
 
@@ -154,16 +155,16 @@ def test_large_summaries_leave_no_core_idle_and_cost_a_block_nothing(memory):
 def test_blocks_that_fit_are_not_read_again(memory, rereads):
     source = CountingSource(X, (100, 40))
     with dask.config.set({"mvca.memory": memory}):
-        with Session(Dataset(Selection(source)), Needs()) as passes:
+        with Session(Dataset(source), Needs()) as passes:
             total(passes), total(passes)
     assert rereads[0] <= (source.decoded == 2).sum() <= rereads[1]
 
 
 def test_passing_read_errors_are_retried_a_bounded_number_of_times(monkeypatch):
-    monkeypatch.setattr("mvca_dask._sources.retrying.PAUSES", (0, 0))
-    with Session(Dataset(Selection(CountingSource(X[:9], (9, 40), 2))), Needs()) as passes:
+    monkeypatch.setattr("mvca_dask._sources.location.PAUSES", (0, 0))
+    with Session(Dataset(CountingSource(X[:9], (9, 40), 2)), Needs()) as passes:
         np.testing.assert_allclose(total(passes), X[:9].T @ np.arange(9))
-    with Session(Dataset(Selection(CountingSource(X[:9], (9, 40), 3))), Needs()) as passes:
+    with Session(Dataset(CountingSource(X[:9], (9, 40), 3)), Needs()) as passes:
         with pytest.raises(InputError, match=r"3 tries.*connection reset"):
             total(passes)
 
@@ -172,14 +173,14 @@ def test_a_chunk_too_large_is_refused_with_the_figures():
     source = CountingSource(X, X.shape)
     with dask.config.set({"mvca.memory": "1MiB"}):
         with pytest.raises(BudgetError, match=r"mvca.memory is 1.00 MiB.*decodes to 1.83 MiB"):
-            make_plan(Dataset(Selection(source)), Needs())
+            make_plan(Dataset(source), Needs())
     assert not source.decoded.any()
 
 
 def test_sparse_blocks_are_sized_by_their_entries():
     crowded = sp.vstack([sp.csr_array((50_000, 40)), sp.csr_array(X)], format="csr")
     with dask.config.set({"mvca.memory": "2MB"}):
-        plan = make_plan(Dataset(Selection(MemorySource(crowded))), Needs())
+        plan = make_plan(Dataset(MemorySource(crowded)), Needs())
     assert np.diff(crowded.indptr[[*plan.cuts.starts, -1]]).max() * 12 <= plan.block_bytes
 
 
@@ -189,15 +190,15 @@ def test_a_bad_value_is_named_by_its_place_in_the_source(container, value, name)
     bad = X.copy()
     bad[5, 5] = bad[4321, 0] = np.nan  # masked
     bad[4321, 17] = value
-    selection = Selection(MemorySource(container(bad)), np.arange(6000) > 9, np.arange(1, 40))
-    with Session(Dataset(selection), Needs()) as passes:
+    selection = Dataset(MemorySource(container(bad)), np.arange(6000) > 9, np.arange(1, 40))
+    with Session(selection, Needs()) as passes:
         with pytest.raises(InputError, match=f"{name}.* at row 4321, column 17"):
             total(passes)
 
 
 def test_the_digest_follows_the_values_alone():
     def digest(source):
-        with Session(Dataset(Selection(source)), Needs()) as passes:
+        with Session(Dataset(source), Needs()) as passes:
             return passes.run(Reduction(digest_block, add_digests))
 
     assert len({digest(make()) for make in SOURCES.values()}) == 1

@@ -10,9 +10,9 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mvca_dask as md
-from mvca_dask._core.combining import drive
-from mvca_dask._methods.spectral import choice, tall
-from mvca_dask._solvers.by_length import sample_by_length
+from mvca_dask._core.passes import drive
+from mvca_dask._methods.spectral import choice, exact
+from mvca_dask._solvers.sampling import sample_by_length
 from tests.estimators import oracles
 from tests.estimators.simulated import csr_store, graded, store
 from tests.looping import Plain
@@ -112,7 +112,7 @@ def test_the_sample_is_unbiased_and_the_same_in_any_blocks(words):
 
 @pytest.mark.parametrize(("noise", "n_passes"), [(1, 1), (1e-3, 2)])
 def test_the_tall_solver_reads_again_only_if_float32_is_too_coarse(noise, n_passes, monkeypatch):
-    monkeypatch.setattr(tall, "LARGE_PRODUCT", 0)
+    monkeypatch.setattr(exact, "LARGE_PRODUCT", 0)
     rng = np.random.default_rng(0)
     X = noise * graded(6000, 40) + rng.standard_normal((6000, 2)) @ rng.standard_normal((2, 40))
     X = X.astype("float32")

@@ -12,12 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mvca_dask as md
 from mvca_dask._core.block import Block
-from mvca_dask._core.combining import drive
-from mvca_dask._core.reduction import Context
-from mvca_dask._estimators.factors import base
+from mvca_dask._core.passes import Context, drive
+from mvca_dask._estimators import factors
 from mvca_dask._methods.nmf import sweeps
 from mvca_dask._methods.nmf.objective import Objective
-from mvca_dask._solvers.by_length import draw_by_length
+from mvca_dask._solvers.sampling import draw_by_length
 from tests.estimators import oracles
 from tests.estimators.simulated import counts, sparse_blocks
 
@@ -26,10 +25,10 @@ KL = {"beta_loss": "kullback-leibler"}
 
 @pytest.fixture
 def small_is_large(monkeypatch):
-    monkeypatch.setattr(base, "LARGE_FIT", 0)
-    monkeypatch.setattr(base, "SAMPLE_SIZE", 400)
-    monkeypatch.setattr(base, "cheap_rows", lambda _: 0)
-    monkeypatch.setattr(base.options, "least_precision", lambda _: np.dtype("f4"))
+    monkeypatch.setattr(factors, "LARGE_FIT", 0)
+    monkeypatch.setattr(factors, "SAMPLE_SIZE", 400)
+    monkeypatch.setattr(factors, "cheap_rows", lambda _: 0)
+    monkeypatch.setattr(factors.options, "least_precision", lambda _: np.dtype("f4"))
 
 
 def objective(divergence, feature_weight=None):

@@ -35,7 +35,7 @@ def test_a_passing_read_error_is_retried(store, undisturbed):
 
 
 def test_a_lasting_read_error_is_given_up_on(store, monkeypatch):
-    monkeypatch.setattr("mvca_dask._sources.retrying.PAUSES", (0, 0, 0))
+    monkeypatch.setattr("mvca_dask._sources.location.PAUSES", (0, 0, 0))
     array = flaky(store, 100)
     with pytest.raises(md.InputError, match="connection reset"):
         FITS["pca"]().fit(array)

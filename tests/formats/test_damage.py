@@ -19,7 +19,6 @@ from numpy.testing import assert_array_equal
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, ZstdCodec
 
 from mvca_dask import InputError, open_matrix
-from mvca_dask._matrix.matrix import selection_of
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.convert import convert
 
@@ -171,7 +170,7 @@ def test_a_damaged_chunk(tmp_path, layout, damages):
 
 
 def source_of(path, **options):
-    return selection_of(open_matrix(path, **options)).source
+    return open_matrix(path, **options)._dataset.source
 
 
 @pytest.mark.parametrize("name", ["x.nii.gz", "x.npy.gz", "x.mtx.gz"])

@@ -17,7 +17,6 @@ from numpy.testing import assert_array_equal
 from mvca_dask import BudgetError, InputError, open_matrix
 from mvca_dask._formats import raw
 from mvca_dask._formats.describe import describe
-from mvca_dask._matrix.matrix import selection_of
 from mvca_dask._storage.convert import convert
 
 
@@ -94,12 +93,12 @@ def path(request, tmp_path, counts):
 def test_every_format_gives_the_values_written(path, counts, values_of, scheduler):
     matrix = open_matrix(path)
     assert_array_equal(values_of(matrix), counts)
-    assert selection_of(matrix).source.sparse == path.name.startswith("sparse")
-    assert not selection_of(matrix).in_memory
+    assert matrix._dataset.source.sparse == path.name.startswith("sparse")
+    assert not matrix._dataset.in_memory
 
 
 def test_a_source_reads_any_range_and_pickles_without_its_values(path, counts):
-    source = open_matrix(path)._selection.source
+    source = open_matrix(path)._dataset.source
     unread = len(pickle.dumps(source))
     part = source.read(slice(5, 19), slice(2, 9))
     assert_array_equal(part.toarray() if source.sparse else part, counts[5:19, 2:9])
@@ -107,7 +106,7 @@ def test_a_source_reads_any_range_and_pickles_without_its_values(path, counts):
 
 
 def test_a_process_that_cannot_see_the_file_says_so(path):
-    sent = pickle.dumps(open_matrix(path)._selection.source)
+    sent = pickle.dumps(open_matrix(path)._dataset.source)
     path.unlink()
     with pytest.raises(InputError, match=path.name):
         pickle.loads(sent).read(slice(0, 0))
@@ -143,7 +142,7 @@ def test_converting_changes_no_value(path, tmp_path, values_of, features):
     )
     assert_array_equal(values_of(after), values_of(before))
     assert_array_equal(after.feature_names, before.feature_names)
-    assert selection_of(after).source.sparse == selection_of(before).source.sparse
+    assert after._dataset.source.sparse == before._dataset.source.sparse
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -152,7 +151,7 @@ def test_a_raw_file_is_read_through_small_windows(tmp_path, rng, monkeypatch, or
     monkeypatch.setattr(raw, "_SLAB_BYTES", 30)
     cube = rng.normal(size=(4, 5, 6, 3))
     np.save(tmp_path / "x.npy", np.asarray(cube, order=order))
-    source = open_matrix(tmp_path / "x.npy")._selection.source
+    source = open_matrix(tmp_path / "x.npy")._dataset.source
     assert_array_equal(source.read(slice(7, 101), slice(1, 3)), cube.reshape(-1, 3)[7:101, 1:])
 
 

@@ -10,11 +10,10 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 from mvca_dask import InputError, open_matrix
-from mvca_dask._matrix.matrix import selection_of
 
 
 def test_a_numpy_array_is_not_copied(X):
-    assert open_matrix(X)._selection.source.array is X
+    assert open_matrix(X)._dataset.source.array is X
 
 
 def test_lists_and_masked_arrays(values_of):
@@ -41,7 +40,7 @@ def test_what_is_no_real_matrix_is_refused(source, cause):
 @pytest.mark.parametrize("kind", [sp.csr_matrix, sp.csc_array, sp.coo_array, sp.lil_matrix])
 def test_sparse_stays_sparse(counts, values_of, kind):
     matrix = open_matrix(kind(counts), features=0)
-    assert selection_of(matrix).source.sparse
+    assert matrix._dataset.source.sparse
     assert_array_equal(values_of(matrix), counts.T)
 
 
@@ -56,7 +55,7 @@ def test_the_callers_sparse_matrix_is_left_alone(values_of):
 def test_sparse_blocks_under_a_dense_meta(counts, values_of, features):
     blocks = da.from_array(counts, ((0, 20, 11), (5, 7))).map_blocks(sp.csc_matrix, meta=counts[:0])
     matrix = open_matrix(blocks, features=features)
-    assert selection_of(matrix).source.sparse
+    assert matrix._dataset.source.sparse
     assert_array_equal(values_of(matrix), counts if features else counts.T)
 
 
@@ -84,7 +83,7 @@ def test_a_data_frame_keeps_its_names(frame, values_of, lazy):
     matrix = open_matrix(dd.from_pandas(frame, 2) if lazy else frame)
     assert_array_equal(values_of(matrix), [[1.5, 1, 1], [2, np.nan, 0], [3, 3, 1]])
     assert (list(matrix.row_names), list(matrix.feature_names)) == (list("pqr"), list("abc"))
-    assert selection_of(matrix).in_memory != lazy
+    assert matrix._dataset.in_memory != lazy
 
 
 def test_a_text_column_is_never_dropped_in_silence(frame):
@@ -97,7 +96,7 @@ def test_a_text_column_is_never_dropped_in_silence(frame):
 
 def test_a_sparse_data_frame_stays_sparse(counts, values_of):
     matrix = open_matrix(pd.DataFrame(counts).astype(pd.SparseDtype(float, 0)))
-    assert selection_of(matrix).source.sparse
+    assert matrix._dataset.source.sparse
     assert matrix.feature_names is None
     assert_array_equal(values_of(matrix), counts)
 
@@ -117,7 +116,7 @@ def test_xarray_is_lazy_unless_it_is_in_memory(tmp_path, rng, values_of, state):
         field.to_zarr(tmp_path, consolidated=False)
         source = xr.open_zarr(tmp_path, chunks={} if state == "dask" else None, consolidated=False)
     matrix = open_matrix(source.load() if state == "loaded" else source, features=("y", "x"))
-    assert selection_of(matrix).in_memory == (state in ("memory", "loaded"))
+    assert matrix._dataset.in_memory == (state in ("memory", "loaded"))
     assert_array_equal(values_of(matrix), field.transpose("time", ...).values.reshape(5, 12))
     assert matrix.unflatten(np.arange(5)).indexes["time"].equals(times)
 
@@ -138,8 +137,8 @@ def test_anndata(tmp_path, counts, values_of, kind, form):
     matrix = open_matrix(source)
     assert_array_equal(values_of(matrix), counts)
     assert (list(matrix.row_names), list(matrix.feature_names)) == (cells, genes)
-    assert selection_of(matrix).in_memory == (form == "memory")
-    assert selection_of(matrix).source.sparse == (kind is not np.asarray)
+    assert matrix._dataset.in_memory == (form == "memory")
+    assert matrix._dataset.source.sparse == (kind is not np.asarray)
     layer = open_matrix(source, variable="layers/twice", features=0)
     assert_array_equal(values_of(layer), 2 * counts.T)
     assert list(layer.feature_names) == cells

@@ -12,7 +12,6 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mvca_dask as md
-from mvca_dask._matrix.matrix import selection_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
 
@@ -110,7 +109,7 @@ def test_a_real_file(real_data, name, options, load):
     expected = load(real_data / name, **options)
     expected = sp.csr_array(expected) if sp.issparse(expected) else expected
     matrix = md.open_matrix(real_data / name, **options)
-    selection = selection_of(matrix)
+    selection = matrix._dataset
     values = selection.source.read(slice(None))
     values = values if selection.keep is None else values[selection.keep]
     values = values if selection.columns is None else values[:, selection.columns]

@@ -14,7 +14,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 from mvca_dask import InputError
-from mvca_dask._sources import retrying
+from mvca_dask._sources import location
 
 
 class Handler(SimpleHTTPRequestHandler):
@@ -38,7 +38,7 @@ class Handler(SimpleHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(retrying, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(location, "PAUSES", (0, 0, 0))
 
 
 @pytest.fixture
@@ -121,10 +121,10 @@ def test_the_errors_of_an_object_store(error, tries):
         raise error
 
     with pytest.raises(InputError, match="The rows could not be read"):
-        retrying.retrying(fail, "The rows")
+        location.retrying(fail, "The rows")
     assert len(calls) == tries
 
 
 def test_a_fault_in_the_program_is_neither_retried_nor_disguised():
     with pytest.raises(ZeroDivisionError):
-        retrying.retrying(lambda: 1 / 0, "The rows")
+        location.retrying(lambda: 1 / 0, "The rows")

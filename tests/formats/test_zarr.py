@@ -17,11 +17,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mvca_dask import BudgetError, InputError, open_matrix
 from mvca_dask._formats.describe import describe
-from mvca_dask._matrix.matrix import selection_of
 
 
 def source_of(*args, **options):
-    return open_matrix(*args, **options)._selection.source
+    return open_matrix(*args, **options)._dataset.source
 
 
 @pytest.mark.parametrize(
@@ -37,8 +36,8 @@ def test_layouts_read_alike(tmp_path, X, values_of, layout):
     zarr.create_array(tmp_path / "x", shape=X.shape, **{"dtype": "f8", **layout})[:] = X
     matrix = open_matrix(tmp_path / "x")
     assert_array_equal(values_of(matrix), X)
-    assert selection_of(matrix).source.grid == layout["chunks"]
-    assert selection_of(matrix).source.chunk_bytes == 8 * np.prod(layout["chunks"])
+    assert matrix._dataset.source.grid == layout["chunks"]
+    assert matrix._dataset.source.chunk_bytes == 8 * np.prod(layout["chunks"])
 
 
 @given(st.data())

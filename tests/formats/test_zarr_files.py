@@ -12,8 +12,8 @@ from numpy.testing import assert_array_equal
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec, ZstdCodec
 
 from mvca_dask import InputError, open_matrix
-from mvca_dask._formats.zarr.array import ZarrArray
-from mvca_dask._formats.zarr.files import ChunkFiles
+from mvca_dask._formats.zarr_array import ZarrArray
+from mvca_dask._formats.zarr_chunks import ChunkFiles
 from mvca_dask._storage.convert import convert
 
 PLAIN = [
@@ -36,7 +36,7 @@ OTHERS = [
 
 
 def source_of(path, **options):
-    return open_matrix(path, **options)._selection.source
+    return open_matrix(path, **options)._dataset.source
 
 
 @pytest.mark.parametrize("layout", PLAIN)

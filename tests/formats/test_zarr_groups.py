@@ -139,6 +139,6 @@ def test_ten_million_chunks_are_not_listed(tmp_path):
 
 
 def test_a_block_of_many_chunks_is_read_in_parts(tmp_path, X, stored, monkeypatch):
-    monkeypatch.setattr("mvca_dask._formats.zarr.array._CHUNKS_AT_ONCE", 3)
+    monkeypatch.setattr("mvca_dask._formats.zarr_array._CHUNKS_AT_ONCE", 3)
     zarr.create_array(tmp_path, data=X, chunks=(5, 2), compressors=zarr.codecs.GzipCodec())
     assert_array_equal(stored(tmp_path), X)

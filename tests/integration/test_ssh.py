@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 import mvca_dask as md
-from mvca_dask._cluster.security import temporary_security
+from mvca_dask._cluster.launchers import temporary_security
 from tests.faults.harness import FITS, assert_same_fit
 
 pytestmark = pytest.mark.integration

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from mvca_dask._kernels import gram_products, products, sparse_products
+from mvca_dask._kernels import products, sparse_products
 from mvca_dask._kernels.tiles import squared_lengths
 
 
@@ -33,7 +33,7 @@ def test_a_long_sum_of_equal_products_keeps_its_digits(dtype, width, rtol):
     rows, counts = few[np.arange(100_000) % 5], np.full(100_000, 0.5)
     vectors, centres = rng.random((9, width)).astype(dtype), -rng.random(width)
     totals = np.zeros((10, width))
-    sums = gram_products.GramSums(vectors, centres, totals)
+    sums = sparse_products.GramSums(vectors, centres, totals)
     sums.add(rows, counts)
     sums.close()
     scores = 10_000 * (few.toarray() @ vectors.astype(float) - centres)

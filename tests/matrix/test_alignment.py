@@ -8,7 +8,6 @@ from numpy.testing import assert_array_equal
 
 from mvca_dask import InputError, open_matrix
 from mvca_dask._matrix.aligned import match_columns, open_aligned
-from mvca_dask._matrix.matrix import recipe_of
 from mvca_dask._matrix.opening import as_matrix
 
 FRAME = pd.DataFrame(np.arange(12.0).reshape(4, 3), list("pqrs"), list("abc"))
@@ -108,7 +107,7 @@ def test_weights_for_the_kept_columns_or_in_a_matrix_of_their_own():
 
 
 def test_given_components_are_checked_and_lose_the_masked_columns():
-    features = recipe_of(open_matrix(FRAME, mask=[1, 0, 1])).features
+    features = open_matrix(FRAME, mask=[1, 0, 1])._recipe.features
     for start in (FRAME[:2], FRAME.loc[:"q", ["a", "c"]], [FRAME.iloc[0], FRAME.iloc[1]]):
         assert_array_equal(match_columns(start, features, "init"), [[0, 2], [3, 5]])
     for start in (FRAME.iloc[:2, ::-1], FRAME.iloc[0, ::-1], FRAME[["c", "a"]]):
@@ -117,7 +116,7 @@ def test_given_components_are_checked_and_lose_the_masked_columns():
 
 
 def test_given_maps_are_flattened_by_the_names_of_their_axes():
-    features = recipe_of(open_matrix(FIELD, features=MAPS)).features
+    features = open_matrix(FIELD, features=MAPS)._recipe.features
     assert_array_equal(match_columns(FIELD.T, features, "H"), FIELD.values.reshape(2, 12))
     with pytest.raises(InputError, match="'lat'"):
         match_columns(FIELD[:, ::-1], features, "H")

@@ -13,7 +13,7 @@ from sklearn.preprocessing import normalize
 from mvca_dask import InputError, open_matrix
 from mvca_dask._matrix.aligned import column_values, open_aligned
 from mvca_dask._matrix.opening import as_matrix, open_like
-from mvca_dask._matrix.scaling import Scaling
+from mvca_dask._matrix.steps import Scaling
 
 
 @pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
-from mvca_dask._core.combining import drive
-from mvca_dask._core.reduction import Context
+from mvca_dask._core.passes import Context, drive
 from mvca_dask._solvers.fitting import fit
-from mvca_dask._solvers.method import Method, Totals
-from mvca_dask._solvers.schedule import Schedule
+from mvca_dask._solvers.method import Method, Schedule, Totals
 from tests.looping import Plain
 
 X = np.random.default_rng(0).exponential(size=(4000, 3))

@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mvca_dask as md
-from mvca_dask._sources import retrying
+from mvca_dask._sources import location
 from mvca_dask._storage.convert import convert
 
 ROWS = np.random.default_rng(0).random((200, 4))
@@ -66,7 +66,7 @@ def test_a_root_that_was_cut_short_is_refused_by_name(tmp_path):
 @pytest.fixture
 def failing(monkeypatch):
     """Make an object store fail so many times at the first write or removal of each object."""
-    monkeypatch.setattr(retrying, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(location, "PAUSES", (0, 0, 0))
     failures = []
 
     def fail(times, matching=""):

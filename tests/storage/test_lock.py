@@ -7,9 +7,7 @@ import pytest
 
 from mvca_dask import InputError
 from mvca_dask._sources.location import Location
-from mvca_dask._storage import lock
-from mvca_dask._storage.folder import Folder
-from mvca_dask._storage.lock import Lock
+from mvca_dask._storage.folder import Folder, Lock
 
 
 @pytest.fixture(params=["disk", "url"])
@@ -50,7 +48,7 @@ def test_of_threads_that_arrive_together_exactly_one_gets_in(folder):
 
 
 def test_a_writer_on_another_machine_is_known_by_its_heartbeat(folder, monkeypatch):
-    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr("mvca_dask._storage.folder.HEARTBEAT_SECONDS", 0.02)
     with from_another_machine(folder):
         with pytest.raises(InputError, match="on another machine"):
             Lock(folder, "out").__enter__()
@@ -58,8 +56,8 @@ def test_a_writer_on_another_machine_is_known_by_its_heartbeat(folder, monkeypat
 
 def test_a_silent_writer_on_another_machine_gives_way_and_is_told(folder, monkeypatch):
     monkeypatch.setattr(Lock, "_beat", lambda _: None)
-    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.02)
-    monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("mvca_dask._storage.folder.HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr("mvca_dask._storage.folder.SILENCE_SECONDS", 0.05)
     with from_another_machine(folder) as frozen, Lock(folder, "out") as later:
         later.check()
         with pytest.raises(InputError, match="Another process began to write out"):
@@ -69,7 +67,7 @@ def test_a_silent_writer_on_another_machine_gives_way_and_is_told(folder, monkey
 def test_a_later_process_with_a_dead_writers_number_does_not_hold_its_lock(folder):
     with Lock(folder, "out"):
         (name,) = folder.entries()
-    machine = lock.LOCK_FILE.fullmatch(name)["machine"]
+    machine = folder.LOCK_FILE.fullmatch(name)["machine"]
     folder.write(f".mvca-lock-{machine}-{psutil.Process().ppid()}-1-0", b"0")
     with Lock(folder, "out"):
         assert len(folder.entries()) == 1

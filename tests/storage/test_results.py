@@ -23,9 +23,8 @@ from numpy.testing import assert_array_equal
 
 import mvca_dask
 from mvca_dask import PCA, InputError, open_matrix
-from mvca_dask._matrix import unflattening as folding
+from mvca_dask._matrix import axes
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matrix import recipe_of
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.convert import convert
 from mvca_dask._storage.results import Result, read_result, write_result
@@ -38,7 +37,7 @@ def result_of(matrix, **rows):
         {"n_components": np.int64(2), "init": np.eye(2), "tol": np.inf, "fixed": (0, 1)},
         {"components": (("component", "feature"), components), "error": ((), np.array(0.5))},
         {"history": [1.0, -np.inf], "warnings": ["text"]},
-        recipe_of(matrix),
+        matrix._recipe,
         rows,
     )
 
@@ -74,7 +73,7 @@ def test_a_result_comes_back_as_it_was_and_opens_in_xarray(tmp_path, rng, schedu
     for name, (dims, values) in written.arrays.items():
         assert read.arrays[name][0] == dims
         assert_array_equal(read.arrays[name][1], values)
-    read.recipe.check_prepared(recipe_of(matrix), "PCA")
+    read.recipe.check_prepared(matrix._recipe, "PCA")
     assert list(read.recipe.features.names) == ["a", "c"]
     assert_array_equal(read.rows["scores"].compute(), scores)
     assert read.rows["scores"][3, 1].compute() == scores[3, 1]
@@ -110,8 +109,8 @@ def test_lazy_folding_equals_numpys_in_regular_chunks(data):
     expected = np.full(shape, -1)
     expected[keep] = np.arange(keep.sum())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(folding, "SMALLEST_CHUNK_BYTES", data.draw(st.integers(1, 99)))
-        folded = folding.unflatten_lazily(
+        patch.setattr(axes, "SMALLEST_CHUNK_BYTES", data.draw(st.integers(1, 99)))
+        folded = axes.unflatten_lazily(
             rows, Axes(tuple("abc"[: len(shape)]), shape, keep=keep.ravel())
         )
     assert_array_equal(folded.compute(scheduler="sync"), expected)
@@ -119,7 +118,7 @@ def test_lazy_folding_equals_numpys_in_regular_chunks(data):
 
 
 def test_each_object_has_one_writer_and_each_block_is_computed_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(folding, "SMALLEST_CHUNK_BYTES", 1)
+    monkeypatch.setattr(axes, "SMALLEST_CHUNK_BYTES", 1)
     writes, computed = Counter(), Counter()
     store_object = zarr.storage.LocalStore.set
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.single_cell import frames_of, with_names
-from mvca_dask._sources.coordinates import as_labels
-from mvca_dask._sources.variable import Catalog, Variable, attempt
+from mvca_dask._sources.variable import Catalog, Variable, as_labels, attempt
 
 
 def read_anndata(annotated: Any, read_element: Callable[[Any], Variable]) -> Catalog:

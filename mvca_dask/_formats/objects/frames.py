@@ -8,10 +8,15 @@ import pandas as pd
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._formats.tables.columns import assign_roles
-from mvca_dask._formats.tables.identifiers import HEAD_ROWS
-from mvca_dask._sources.coordinates import Coordinate, Counting, as_labels, encoded_coordinate
-from mvca_dask._sources.variable import Variable, unnamed_dims
+from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles
+from mvca_dask._sources.variable import (
+    Coordinate,
+    Counting,
+    Variable,
+    as_labels,
+    encoded_coordinate,
+    unnamed_dims,
+)
 
 ROWS, COLUMNS = unnamed_dims(2)
 #: What pandas infers of a column of Python objects that are all numbers, or missing.

@@ -7,8 +7,7 @@ import numpy as np
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.objects.arrays import as_array, is_instance
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.retrying import retrying
+from mvca_dask._sources.location import Location, retrying
 from mvca_dask._sources.variable import Catalog, unlabelled
 
 
@@ -25,11 +24,11 @@ def read_object(source: Any, options: ReadOptions) -> Catalog:
 
         return read_xarray(source)
     if is_instance(source, "zarr", "Array", "Group"):
-        from mvca_dask._formats.zarr.store import read_node
+        from mvca_dask._formats.zarr_store import read_node
 
         return read_node(source)
     if is_instance(source, "zarr.abc.store", "Store"):
-        from mvca_dask._formats.zarr.store import open_node
+        from mvca_dask._formats.zarr_store import open_node
 
         if (node := retrying(lambda: open_node(source), "The zarr store")) is None:
             raise InputError("The zarr store holds no array or group.")

@@ -11,10 +11,9 @@ import xarray as xr
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.objects.arrays import as_array
-from mvca_dask._sources.coordinates import Coordinate, encoded_coordinate
 from mvca_dask._sources.location import redact
 from mvca_dask._sources.stored import Box, Stored
-from mvca_dask._sources.variable import Catalog, Variable, attempt
+from mvca_dask._sources.variable import Catalog, Coordinate, Variable, attempt, encoded_coordinate
 
 
 class BackendArray(Stored):

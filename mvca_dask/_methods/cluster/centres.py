@@ -1,24 +1,80 @@
-"""What k-means and fuzzy c-means share: how their centres start, and how one is moved."""
+"""What k-means and fuzzy c-means share: how their centres start, and how one is moved.
+
+Giving centres to far groups of rows that a sample missed, by merging the closest clusters.
+
+Both sides of the trade are known for all the rows. Merging clusters of weights a and b costs
+ab/(a + b) times the squared distance between their means (Ward's formula), and the rows fitted
+worst show what a new centre among them would save.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.combining import each
-from mvca_dask._core.reduction import Solver
+from mvca_dask._core.passes import Solver, each
 from mvca_dask._kernels.tiles import dense, squared_lengths, unit_rows
 from mvca_dask._methods.agreement import matched
-from mvca_dask._methods.cluster import relocation
-from mvca_dask._methods.cluster.distances import squared_distances, two_nearest
 from mvca_dask._methods.cluster.growth import grow
-from mvca_dask._methods.cluster.packed import Centres
-from mvca_dask._solvers.method import Method, Totals
-from mvca_dask._solvers.sampling import Sample
-from mvca_dask._solvers.schedule import Schedule, Tolerances
+from mvca_dask._methods.cluster.packed import Centres, nearest, squared_distances, two_nearest
+from mvca_dask._solvers.method import Method, Schedule, Tolerances, Totals
+from mvca_dask._solvers.sampling import Misfits, Sample
+
+# A cluster may be merged with any of its so many nearest.
+N_NEIGHBOURS = 3
+
+
+class Group(NamedTuple):
+    rows: Block
+    #: How much a centre of their own would lower the objective, at least.
+    gain: float
+
+
+def far_groups(misfits: Misfits, least_gain: float) -> list[Group]:
+    """Return the groups of misfits that would gain most by a centre of their own, best first."""
+    rows, counts, costs = misfits.block.rows, misfits.block.counts, misfits.costs.copy()
+    if not counts @ costs > least_gain:
+        return []
+    rows = rows.astype(np.float64)
+    if not sp.issparse(rows):
+        rows -= np.median(rows, axis=0)
+    squares = squared_lengths(rows)
+    distances = np.maximum(squares[:, None] + squares - 2 * dense(rows @ rows.T), 0)
+    np.fill_diagonal(distances, 0)
+    groups: list[Group] = []
+    while True:
+        # Each misfit is tried as the centre, which takes those that are nearer to it than now.
+        gains = np.maximum(costs - distances, 0) @ counts
+        if not gains[best := gains.argmax()] > least_gain:
+            return groups
+        taken = np.flatnonzero((distances[best] < costs) & (counts > 0))
+        groups.append(Group(misfits.block.take(taken), float(gains[best])))
+        costs[taken] = 0
+
+
+def relocate(centres: Array, weights: Array, groups: list[Group], least_gain: float) -> int:
+    """Move centres, in place, while a group gains more than a merge costs. Return how many."""
+    others, squares = nearest(centres, centres, min(N_NEIGHBOURS + 1, len(centres)))
+    own = np.broadcast_to(np.arange(len(centres)), others.shape)
+    first, second = weights[own], weights[others]
+    costs = squares * (first * second / np.maximum(first + second, np.finfo(float).tiny))
+    costs[own == others] = np.inf
+    for n_moved, group in enumerate(groups):
+        cheapest = np.unravel_index(costs.argmin(), costs.shape)
+        if not group.gain - costs[cheapest] > least_gain:
+            return n_moved
+        pair = [own[cheapest], others[cheapest]]
+        if weights[pair].any():
+            centres[pair[0]] = weights[pair] @ centres[pair] / weights[pair].sum()
+        counts = group.rows.counts
+        centres[pair[1]] = counts @ group.rows.rows / counts.sum()
+        # The costs of these two are out of date. The next pass gives new ones.
+        costs[np.isin(own, pair) | np.isin(others, pair)] = np.inf
+    return len(groups)
+
 
 #: Centres with more values than this are held as few times as can be.
 MANY_VALUES = 2**20
@@ -78,11 +134,11 @@ class CentreMethod(Method):
     def relocate(self, model: State, totals: Totals) -> State | None:
         assert totals.misfits is not None
         least = LEAST_GAIN * totals.objective / self.n_clusters
-        groups = relocation.far_groups(totals.misfits, least)
+        groups = far_groups(totals.misfits, least)
         if not groups:
             return None
         moved = self.update(model, totals)
-        n_moved = relocation.relocate(moved["centres"], totals.sums["weights"], groups, least)
+        n_moved = relocate(moved["centres"], totals.sums["weights"], groups, least)
         if self.cosine:
             moved["centres"] = unit_rows(moved["centres"])
         return moved if n_moved else None

@@ -6,19 +6,25 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.combining import on
-from mvca_dask._core.reduction import Context, Solver
+from mvca_dask._core.passes import Context, Solver, on
 from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, unit_rows
-from mvca_dask._methods.nmf import at_hand, nnls, starts
+from mvca_dask._methods.nmf import nnls
 from mvca_dask._methods.nmf.divergence import Divergence
-from mvca_dask._methods.nmf.objective import GIVEN_W, Objective, penalty
+from mvca_dask._methods.nmf.objective import (
+    GIVEN_W,
+    Objective,
+    filled_and_scaled,
+    nndsvd,
+    penalty,
+    pure_rows,
+    random,
+)
+from mvca_dask._methods.nmf.sparse_sample import converge
 from mvca_dask._methods.nmf.squares import Squares
 from mvca_dask._methods.nmf.sweeps import Scorer, Sweep, rough_steps
-from mvca_dask._solvers.by_length import draw_by_length
 from mvca_dask._solvers.iteration import Loop
-from mvca_dask._solvers.method import Method, Summing, Totals
-from mvca_dask._solvers.sampling import Sample
-from mvca_dask._solvers.schedule import Stopping, Tolerances
+from mvca_dask._solvers.method import Method, Stopping, Summing, Tolerances, Totals
+from mvca_dask._solvers.sampling import Sample, draw_by_length
 
 #: Where a model keeps the `rough_steps` of its passes.
 ROUGH = "rough_steps"
@@ -103,7 +109,7 @@ class Alternating(Method):
         rows, objective = sample.rows, self.objective
         at_all = self.works_at_hand(sp.issparse(rows), objective.per_entry(sample))
         if at_all and rows.size >= MANY_ENTRIES:
-            found = yield from at_hand.converge(objective, model["H"], sample, stopping)
+            found = yield from converge(objective, model["H"], sample, stopping)
             return model | {"H": found[0]}, found[1], found[2]
         few = self._few_of(sample)
         if few is sample or objective.divergence or not self.learns_from_sample:
@@ -258,19 +264,19 @@ class Alternating(Method):
         return H
 
     def _drawn(self, sample: Block, rng: np.random.Generator, attempt: int) -> Array:
-        rows, counts = starts.filled_and_scaled(sample, self.objective), sample.counts
+        rows, counts = filled_and_scaled(sample, self.objective), sample.counts
         weights = self.objective.feature_weight
         roots = np.ones(rows.shape[1]) if weights is None else np.sqrt(weights)
         prior = np.empty((0, rows.shape[1])) if self.prior is None else self.prior
         k = self.n_components - len(prior)
         init = self.init if self.init not in (None, "custom") else self.usual_init
         if init == "rows" or len(prior):
-            H = starts.pure_rows(rows, counts, k, prior * roots, rng, greedy=attempt == 0)
+            H = pure_rows(rows, counts, k, prior * roots, rng, greedy=attempt == 0)
         elif init == "random" or attempt:
-            H = starts.random(rows, k, rng)
+            H = random(rows, k, rng)
         else:
-            H = starts.nndsvd(rows, counts, k, rng)
-        H = np.where(H.any(axis=1, keepdims=True), H, starts.random(rows, k, rng))
+            H = nndsvd(rows, counts, k, rng)
+        H = np.where(H.any(axis=1, keepdims=True), H, random(rows, k, rng))
         if self.objective.sum_to_one and init != "rows" and not len(prior):
             H = unit_rows(H) * np.sqrt(np.average(squared_lengths(rows), weights=counts))
         if init != "nndsvd":

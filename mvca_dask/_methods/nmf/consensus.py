@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.reduction import Solver
+from mvca_dask._core.passes import Solver
 from mvca_dask._kernels.tiles import unit_rows
 from mvca_dask._methods import agreement, noise
 from mvca_dask._methods.nmf.alternating import Alternating
-from mvca_dask._solvers.rehearsal import rehearse
+from mvca_dask._solvers.fitting import rehearse
+from mvca_dask._solvers.method import Schedule
 from mvca_dask._solvers.sampling import Sample, random_rows
-from mvca_dask._solvers.schedule import Schedule
 
 # How many fits are made to a shuffled copy of the sample.
 NOISE_FITS = 4

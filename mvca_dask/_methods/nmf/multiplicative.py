@@ -13,14 +13,13 @@ from typing import ClassVar
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.reduction import Context, Reduction, Solver
+from mvca_dask._core.passes import Context, Reduction, Solver
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.objective import GIVEN_W
 from mvca_dask._methods.nmf.sweeps import Sweep, exact_loss
-from mvca_dask._solvers.method import Summing, Totals
+from mvca_dask._solvers.method import Summing, Tolerances, Totals
 from mvca_dask._solvers.sampling import uniform_by_index
-from mvca_dask._solvers.schedule import Tolerances
 
 # Past this size, a trail that is larger than W gives way to W itself, the *base* of a new trail.
 LONG_TRAIL = 2**22

@@ -6,8 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._kernels.compiled import kernel
-from mvca_dask._kernels.layouts import Csr, for_kernel
+from mvca_dask._kernels.compiled import Csr, for_kernel, kernel
 from mvca_dask._kernels.products import Factors, weighted_sums
 from mvca_dask._kernels.sparse_products import SparseFactors, SparseSums
 from mvca_dask._kernels.tiles import dense, tile_rows, tiles, with_values

@@ -9,9 +9,8 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block
 from mvca_dask._kernels.tiles import with_values
-from mvca_dask._methods.nmf.divergence import Divergence
+from mvca_dask._methods.nmf.divergence import Divergence, RoughDivergence
 from mvca_dask._methods.nmf.objective import Objective, Observed, penalty
-from mvca_dask._methods.nmf.rough_divergence import RoughDivergence
 from mvca_dask._methods.nmf.squares import Squares
 from mvca_dask._solvers.method import Totals
 

@@ -11,7 +11,7 @@ from mvca_dask._core.block import Array, Block, Rows, stack_rows, view_rows
 from mvca_dask._kernels.tiles import aligned, runs, tile_rows, tiles
 
 if TYPE_CHECKING:
-    from mvca_dask._kernels.gram_products import GramSums
+    from mvca_dask._kernels.sparse_products import GramSums
 
 # Up to this ratio of a squared mean to a variance, subtracting it afterwards costs three digits.
 MILD_MEAN = 100.0
@@ -127,10 +127,10 @@ class Images:
                     totals[:-1] += tile.T @ (weights * (tile @ vectors))
             return
         if not self._sparse:
-            from mvca_dask._kernels import gram_products
+            from mvca_dask._kernels.sparse_products import GramSums
 
             parts = zip(self._panels, self._centres, self._totals, strict=True)
-            self._sparse = [gram_products.GramSums(*part) for part in parts]
+            self._sparse = [GramSums(*part) for part in parts]
         for sums in self._sparse:
             for place, tile in self._origin.shifted(block.rows):
                 sums.add(tile, counts[place])

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mvca_dask._core.reduction import Context, Needs, Solver
+from mvca_dask._core.passes import Context, Needs, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
-from mvca_dask._methods.spectral import krylov, tall, wide
+from mvca_dask._methods.spectral import krylov
+from mvca_dask._methods.spectral.exact import solve_tall, solve_wide, tall_needs, wide_needs
 from mvca_dask._methods.spectral.operators import PANEL
 from mvca_dask._methods.spectral.problem import Problem, Solution
-from mvca_dask._solvers import by_length
+from mvca_dask._solvers.sampling import SLACK
 
 SOLVERS = ("auto", "tall", "wide", "krylov")
 # A dense eigenproblem of this side takes some ten seconds, and grows with the cube.
@@ -130,18 +131,18 @@ def moments_are_cheap(work: Workload, candidate: Candidate) -> bool:
 
 
 def _tall(problem: Problem, work: Workload) -> Candidate:
-    solve = partial(tall.solve, problem=problem, is_float32=work.is_float32)
+    solve = partial(solve_tall, problem=problem, is_float32=work.is_float32)
     n_steps = _direct_steps(problem, work, work.shape[1])
-    return Candidate(tall.needs(work.shape[1]), solve, n_steps, rereads=False)
+    return Candidate(tall_needs(work.shape[1]), solve, n_steps, rereads=False)
 
 
 def _wide(problem: Problem, work: Workload) -> Candidate:
     n_slabs = min(int(work.nbytes // (work.budget / 8)) + 1, work.shape[1])
     n_axes = problem.count or problem.most // 2
-    needs = wide.needs(work.shape, n_axes, int(work.nbytes / n_slabs))
+    needs = wide_needs(work.shape, n_axes, int(work.nbytes / n_slabs))
     # Each slab takes a pass, and is multiplied by one task. A last pass forms the axes.
     n_steps = 2 * _direct_steps(problem, work, work.shape[0]) + n_slabs
-    return Candidate(needs, partial(wide.solve, problem=problem, n_slabs=n_slabs), n_steps)
+    return Candidate(needs, partial(solve_wide, problem=problem, n_slabs=n_slabs), n_steps)
 
 
 def _direct_steps(problem: Problem, work: Workload, side: int) -> float:
@@ -255,9 +256,7 @@ def _krylov_needs(problem: Problem, work: Workload, limits: krylov.Limits) -> Ne
     # Between passes: the summary and the images, or the axes as they leave the basis.
     results = max(8 * block + 2 * itemsize * block, itemsize * dimension * n_axes)
     return Needs(
-        task=SCRATCH_BYTES // 2
-        + COLUMN_BYTES * n_columns
-        + max(task, int(by_length.SLACK * sample_bytes)),
+        task=SCRATCH_BYTES // 2 + COLUMN_BYTES * n_columns + max(task, int(SLACK * sample_bytes)),
         summary=summary,
         accumulates=True,
         row=row,

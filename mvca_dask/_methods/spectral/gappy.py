@@ -13,16 +13,20 @@ from functools import partial
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State, view_rows
-from mvca_dask._core.combining import on
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.reduction import Context, Reduction, Solver
+from mvca_dask._core.passes import Context, Reduction, Solver, on
 from mvca_dask._kernels.tiles import dense, tile_rows, tiles
-from mvca_dask._methods.spectral import eigen
-from mvca_dask._methods.spectral.problem import Columns, Problem, Solution, signed
+from mvca_dask._methods.spectral.problem import (
+    Columns,
+    Problem,
+    Solution,
+    descending,
+    graded,
+    signed,
+)
 from mvca_dask._solvers.iteration import Loop
-from mvca_dask._solvers.method import Method, Totals
+from mvca_dask._solvers.method import Method, Stopping, Tolerances, Totals
 from mvca_dask._solvers.sampling import draw
-from mvca_dask._solvers.schedule import Stopping, Tolerances
 
 # The least noise, as a share of a column's variance. It keeps the k×k systems solvable.
 RIDGE = 1e-10
@@ -141,7 +145,7 @@ class Gappy(Method):
             basis = np.linalg.qr(basis)[0]
             images = sum(x.T @ (x @ basis * shares[at]) for at, x, _ in self.units.tiles(sample, k))
             basis, before = np.asarray(images), basis
-        values, turn = eigen.descending(before.T @ basis)
+        values, turn = descending(before.T @ basis)
         axes = np.sqrt(values[:k, None]) * turn[:k] @ before.T
         noise = (self.variance * n_columns - values[:k].sum()) / max(n_columns - k, 1)
         return [self._model(axes, np.zeros(n_columns), noise)]
@@ -225,7 +229,7 @@ class Gappy(Method):
         for _ in range(MOST_AXES_PASSES):
             basis = np.linalg.qr(images.T)[0].T
             images = yield Reduction(partial(_images, filling, basis), phase="finding axes")
-            values, turn = eigen.graded(basis @ images.T)
+            values, turn = graded(basis @ images.T)
             before, held = held, values[:k].sum()
             if held - before <= AXES_TOL * held or len(basis) == len(spreads):
                 break
@@ -233,7 +237,7 @@ class Gappy(Method):
         residuals = np.linalg.norm(images - values[:k, None] * basis, axis=1) / (values[0] or 1)
         # Turn the axes so that the scores, as `transform` gives them, are uncorrelated.
         sums = yield Reduction(partial(_score_sums, filling, basis), phase="scoring")
-        values, turn = eigen.graded(sums[: k * k].reshape(k, k) / columns.weight)
+        values, turn = graded(sums[: k * k].reshape(k, k) / columns.weight)
         axes = signed(turn @ basis, None)
         variance = values @ axes**2 + sums[k * k :] / columns.weight
         columns = replace(columns, mean=units.origin / spreads, variance=variance)

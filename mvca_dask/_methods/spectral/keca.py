@@ -9,10 +9,10 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._core.reduction import Reduction, Solver
+from mvca_dask._core.passes import Reduction, Solver
 from mvca_dask._kernels.tiles import dense, squared_lengths, tiles, unit_rows
-from mvca_dask._methods.spectral import tall
 from mvca_dask._methods.spectral.centring import Origin
+from mvca_dask._methods.spectral.exact import from_moments
 from mvca_dask._methods.spectral.moments import Moments, full_moments
 from mvca_dask._methods.spectral.problem import Problem, Solution
 
@@ -83,7 +83,7 @@ def whitening(among_landmarks: Array) -> tuple[Array, float]:
 
 def solve(kernel: Kernel, whitener: Array, problem: Problem) -> Solver[Solution]:
     moments = yield Reduction(partial(_feature_moments, kernel, whitener), phase="accumulating")
-    return tall.from_moments(moments, problem)
+    return from_moments(moments, problem)
 
 
 def _feature_moments(kernel: Kernel, whitener: Array, block: Block) -> Moments:

@@ -14,15 +14,22 @@ from typing import Any
 import numpy as np
 
 from mvca_dask._core.block import Array, State
-from mvca_dask._core.combining import each, on, once, together
-from mvca_dask._core.reduction import Context, Reduction, Solver
-from mvca_dask._methods.spectral import eigen, proof
+from mvca_dask._core.passes import Context, Reduction, Solver, each, on, once, together
+from mvca_dask._methods.spectral import proof
 from mvca_dask._methods.spectral.moments import column_moments
 from mvca_dask._methods.spectral.operators import Operator, OverColumns, OverRows
-from mvca_dask._methods.spectral.problem import Columns, Eigenpairs, Problem, Solution, signed
-from mvca_dask._solvers.by_length import LengthSample, sample_by_length
+from mvca_dask._methods.spectral.problem import (
+    Columns,
+    Eigenpairs,
+    Problem,
+    Solution,
+    descending,
+    of_projection,
+    signed,
+)
+from mvca_dask._solvers.fitting import resume
 from mvca_dask._solvers.lanczos import KrylovBasis, combine
-from mvca_dask._solvers.resuming import resume
+from mvca_dask._solvers.sampling import LengthSample, sample_by_length
 
 # A residual below this share of its eigenvalue leaves no doubt that is worth another step.
 EXACT = 1e-10
@@ -137,10 +144,10 @@ class _Search:
         yield from self.start(rng)
         for _ in range(SAMPLE_STEPS * -(-n_guesses // limits.width)):
             if not self.basis.has_room(limits.width):
-                yield from self.basis.restart(eigen.descending(self.basis.projected)[1][:n_guesses])
+                yield from self.basis.restart(descending(self.basis.projected)[1][:n_guesses])
             if len(self.basis.waiting):
                 yield from on(sample.block, self.step("solving on a sample", rng))
-        values, vectors = eigen.descending(self.basis.projected)
+        values, vectors = descending(self.basis.projected)
         self.limits, smallest = limits, values[: min(self.problem.n_pairs, n_guesses)][-1]
         if smallest * limits.tol < limits.rounding * values[0]:
             self.use_float64()
@@ -177,7 +184,7 @@ class _Search:
 
     def ritz(self, quick: bool) -> _Ritz:
         problem, basis, tol = self.problem, self.basis, self.limits.tol
-        pairs = eigen.of_projection(basis.projected, self.lead, rooted=self.operator.rooted)
+        pairs = of_projection(basis.projected, self.lead, rooted=self.operator.rooted)
         coupled = basis.coupling @ pairs.vectors.T
         residuals = np.linalg.norm(coupled, axis=0)
         floor, rounding = SMALL_EIGENVALUE * self.variance, self.limits.rounding * pairs.values[0]
@@ -283,7 +290,7 @@ class _Search:
         self.lead, self.n_starts = state["lead"], int(state["n_starts"])
         if self.basis.rows.dtype != self.limits.dtype:
             # A float32 basis, where this budget calls for float64.
-            yield from self.start_again(eigen.descending(self.basis.projected)[1], rng)
+            yield from self.start_again(descending(self.basis.projected)[1], rng)
 
     def _from_images(
         self, vectors: Array, images: Array, rng: np.random.Generator

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._core.reduction import Reduction, Solver
+from mvca_dask._core.passes import Reduction, Solver
 from mvca_dask._kernels.tiles import aligned, tile_rows, tiles
 from mvca_dask._methods.spectral.centring import Images, Origin
 from mvca_dask._methods.spectral.problem import Columns, Problem

@@ -6,7 +6,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._kernels.tiles import tile_rows, tiles
-from mvca_dask._methods.spectral.eigen import TIE
+from mvca_dask._methods.spectral.problem import TIE
 
 # Bounds the error of the Lanczos relation, as a share of the variance.
 ROUNDING = 1e-13

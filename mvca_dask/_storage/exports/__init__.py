@@ -14,7 +14,7 @@ import numpy as np
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import missing_extra
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matrix import Matrix, files_of, origin_of, recipe_of, samples_of
+from mvca_dask._matrix.matrix import Matrix, files_of
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.exports.pieces import Export, Fit
 from mvca_dask._storage.staging import check_file, writing_file
@@ -105,7 +105,7 @@ def _plan(
     path: PathLike, matrix: Matrix, results: Mapping[str, Any], components: bool, overwrite: bool
 ) -> tuple[Any, list[Export]]:
     """Return the module that writes a format, and what it is to write."""
-    location, origin = Location.of(path), origin_of(matrix)
+    location, origin = Location.of(path), matrix._origin
     suffix = next((s for s in _WRITERS if location.url.lower().endswith(s)), None)
     if suffix is None or not location.local:
         raise InputError(
@@ -114,9 +114,9 @@ def _plan(
         )
     kind, target = _WRITERS[suffix], location.path
     is_image, stem = kind in ("image", "tiff"), target.name[: -len(suffix)]
-    sides = {stem: (samples_of(matrix), origin.geometry)}
+    sides = {stem: (matrix._samples, origin.geometry)}
     if components:
-        sides = {stem: (recipe_of(matrix).features, files_of(matrix)[0].geometry)}
+        sides = {stem: (matrix._recipe.features, files_of(matrix)[0].geometry)}
     elif is_image and origin.files:
         files = files_of(matrix)
         pairs = zip(_short_names([file.name for file in files]), files, strict=True)

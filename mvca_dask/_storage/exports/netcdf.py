@@ -4,10 +4,9 @@ from typing import Any
 
 import netCDF4
 
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.unflattening import missing_value, unflatten
-from mvca_dask._sources.coordinates import is_text
+from mvca_dask._matrix.axes import Axes, missing_value, unflatten
 from mvca_dask._sources.stored import box_shape, chunk_boxes, contiguous_chunks, read_box
+from mvca_dask._sources.variable import is_text
 from mvca_dask._storage.exports.pieces import Export, pieces
 
 _LABELS_AT_ONCE = 2**16

@@ -10,12 +10,11 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._engine.outputs import RowStream
-from mvca_dask._matrix.axes import Axes
+from mvca_dask._engine.mapping import RowStream
+from mvca_dask._matrix.axes import Axes, unflatten
 from mvca_dask._matrix.matrix import labelled
-from mvca_dask._matrix.unflattening import unflatten
-from mvca_dask._sources.coordinates import Coordinate
 from mvca_dask._sources.stored import Box, box_shape, chunk_boxes, contiguous_chunks, read_box
+from mvca_dask._sources.variable import Coordinate
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from mvca_dask import InputError, open_matrix
-from mvca_dask._matrix.matrix import selection_of
 
 FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=list("abc"))
 
@@ -17,7 +16,7 @@ def refusals(source, file, contents):
     for content in contents:
         file.write_bytes(content)
         try:
-            values = selection_of(open_matrix(source)).source.read(slice(None))
+            values = open_matrix(source)._dataset.source.read(slice(None))
         except InputError as error:
             message = str(error)
         else:
@@ -58,7 +57,7 @@ def test_a_file_in_a_parquet_folder(tmp_path, rng, compression):
 
 def test_a_parquet_file_that_is_replaced_after_opening(tmp_path):
     FRAME.to_parquet(path := tmp_path / "t.parquet")
-    source = selection_of(open_matrix(path)).source
+    source = open_matrix(path)._dataset.source
     FRAME[:30].to_parquet(path)
     with pytest.raises(InputError, match="has changed"):
         source.read(slice(0, 5))

@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from mvca_dask import InputError, open_matrix
-from mvca_dask._matrix.matrix import recipe_of
 from mvca_dask._matrix.opening import as_matrix
 
 N = 12
@@ -50,7 +49,7 @@ def test_identifiers_are_refused_until_an_option_places_them(table, heading, cel
 
 def test_new_data_follows_the_fits_choice(table):
     source = table("id", SERIAL)
-    kept, named = (recipe_of(open_matrix(source, row_names=name)) for name in (False, "id"))
+    kept, named = (open_matrix(source, row_names=name)._recipe for name in (False, "id"))
     assert as_matrix(source, kept).shape == (N, 3)
     assert_array_equal(as_matrix(source, named).row_names, SERIAL.astype(str))
 

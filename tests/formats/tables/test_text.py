@@ -15,7 +15,6 @@ from numpy.testing import assert_array_equal
 from mvca_dask import BudgetError, InputError, open_matrix
 from mvca_dask._cli import main
 from mvca_dask._formats.describe import describe
-from mvca_dask._matrix.matrix import selection_of
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._storage.convert import convert
 
@@ -31,7 +30,7 @@ def read(tmp_path):
         (tmp_path / "t.csv").write_bytes(text.encode(saved_as))
         matrix = open_matrix(tmp_path / "t.csv", **options)
         names = [None if n is None else list(n) for n in (matrix.row_names, matrix.feature_names)]
-        return selection_of(matrix).source.read(slice(None)).tolist(), *names
+        return matrix._dataset.source.read(slice(None)).tolist(), *names
 
     return read_text
 
@@ -98,7 +97,7 @@ def test_what_pandas_saves_is_read_exactly(tmp_path_factory, data):
     frame = pd.DataFrame(values).add_prefix("c, ") if named else pd.DataFrame(values)
     path = tmp_path_factory.mktemp("table") / "t.csv"
     frame.to_csv(path, sep=sep, decimal=decimal, index=index, header=named or index)
-    assert_array_equal(open_matrix(path)._selection.source.read(slice(None)), values)
+    assert_array_equal(open_matrix(path)._dataset.source.read(slice(None)), values)
 
 
 @pytest.mark.parametrize(
@@ -341,10 +340,10 @@ def test_mixed_types_read_as_pandas_reads_them_across_pieces(tmp_path, rng, sep)
     with dask.config.set({"mvca.memory": "300kB"}):
         matrix = open_matrix(path)
     for copy in (matrix, pickle.loads(pickle.dumps(matrix))):
-        assert_array_equal(selection_of(copy).source.read(slice(None)), expected.astype(float))
+        assert_array_equal(copy._dataset.source.read(slice(None)), expected.astype(float))
     assert_array_equal(matrix.row_names, expected.index)
 
 
 def test_a_source_pickles_without_its_values(tmp_path, rng):
     np.savetxt(path := tmp_path / "t.txt", rng.normal(size=(2000, 5)))
-    assert len(pickle.dumps(selection_of(open_matrix(path)).source)) < 5000
+    assert len(pickle.dumps(open_matrix(path)._dataset.source)) < 5000

@@ -12,7 +12,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from mvca_dask import InputError, open_matrix
-from mvca_dask._matrix.matrix import samples_of, selection_of
 
 DECIMALS = [Decimal("0.1"), None, Decimal("123456789.123457"), Decimal("-7.000003")]
 COLUMNS = {
@@ -41,7 +40,7 @@ INDEXES = {
 
 
 def values(matrix):
-    return selection_of(matrix).source.read(slice(None))
+    return matrix._dataset.source.read(slice(None))
 
 
 @pytest.fixture(params=["pandas", "dask", "file", "folder"])
@@ -78,7 +77,7 @@ def test_any_mix_of_types_gives_each_value_exactly(held, rng):
 def test_an_index_labels_the_rows_and_is_no_feature(held, index):
     matrix = open_matrix(held(pd.DataFrame({"a": [1.5, 2, 3, 1], "b": 0.5}, index)))
     assert list(matrix.feature_names) == ["a", "b"]
-    labels = samples_of(matrix).labels("sample")
+    labels = matrix._samples.labels("sample")
     known = ~index.isna()
     assert [str(label).removesuffix(".0") for label in labels[known]] == [*map(str, index[known])]
     assert all(str(label) in ("None", "nan", "<NA>") for label in labels[~known])

@@ -1,0 +1,158 @@
+"""TLS with one certificate for the client, the scheduler and the workers.
+
+Workers as SLURM or PBS jobs, replaced as they end.
+
+A scheduler and workers on machines that we log in to.
+"""
+
+import shlex
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import dask
+from distributed import Security, SSHCluster
+from distributed.deploy.spec import ProcessInterface
+
+from mvca_dask._cluster.settings import Settings
+from mvca_dask._core.errors import ClusterError, InputError
+
+ROLES = ("client", "scheduler", "worker")
+
+
+def security_from(ca_file: Path, cert: Path, key: Path) -> Security:
+    """Return the settings that prove who we are, and ask every peer to do so."""
+    return Security(
+        require_encryption=True,
+        tls_ca_file=str(ca_file),
+        **{f"tls_{role}_cert": str(cert) for role in ROLES},
+        **{f"tls_{role}_key": str(key) for role in ROLES},
+    )
+
+
+def temporary_security(folder: Path) -> Security:
+    """Write a new self-signed certificate and its key to a private folder."""
+    made = Security.temporary().get_tls_config_for_role("client")
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    cert.write_text(made["cert"])
+    key.touch(mode=0o600)
+    key.write_text(made["key"])
+    return security_from(cert, cert, key)
+
+
+# Shares of the walltime. A worker retires at 85 ± 5%, which leaves it a tenth to start and to
+# hand its results over. The stagger keeps jobs that began together from ending together.
+LIFETIME, STAGGER = 0.85, 0.05
+
+
+def start_jobs(settings: Settings, resources: ExitStack) -> Any:
+    """Submit the jobs, and keep submitting one for each that ends."""
+    cluster = empty_cluster(settings, resources)
+
+    async def submit() -> None:
+        # Unlike `scale`, this raises the queue's refusal where the caller can see it.
+        cluster.worker_spec.update(cluster.new_worker_spec())
+        await cluster
+
+    cluster.sync(submit)
+    cluster.adapt(minimum_jobs=settings.workers, maximum_jobs=settings.workers)
+    return cluster
+
+
+def empty_cluster(settings: Settings, resources: ExitStack) -> Any:
+    """Start the scheduler. Compute nodes must reach it, so it admits only this run's key."""
+    from dask_jobqueue.pbs import PBSCluster
+    from dask_jobqueue.slurm import SLURMCluster
+
+    shared = settings.shared_directory or Path.home()
+    for folder in filter(None, (shared, settings.log_directory)):
+        if shlex.quote(str(folder)) != str(folder):  # dask-jobqueue writes these unquoted.
+            raise InputError(
+                f"A job script cannot name the folder {str(folder)!r}. Choose a shared_directory "
+                "and a log_directory with no spaces or special characters."
+            )
+    keys = resources.enter_context(TemporaryDirectory(prefix=".mvca-dask-", dir=shared))
+    cluster_class: Any = SLURMCluster if settings.kind == "slurm" else PBSCluster
+
+    class Job(cluster_class.job_cls):  # type: ignore[misc]
+        async def close(self) -> None:
+            # dask-jobqueue never marks a job as closed, which its cluster asserts on closing.
+            await super().close()
+            await ProcessInterface.close(self)
+
+    cluster = cluster_class(job_cls=Job, **_options(settings, temporary_security(Path(keys))))
+    resources.callback(cluster.close)
+    return cluster
+
+
+def _options(settings: Settings, security: Security) -> dict[str, Any]:
+    minutes, seconds = divmod(round(settings.walltime), 60)
+    listen = {} if settings.interface else {"host": socket.gethostname()}
+    return {
+        "job_name": "mvca-dask",
+        "cores": settings.threads,
+        "memory": settings.memory,
+        # Dask notices that a job has ended only if the job is a single worker.
+        "processes": 1,
+        "walltime": f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}",
+        "queue": settings.queue,
+        "account": settings.account,
+        "job_extra_directives": list(settings.directives),
+        "job_script_prologue": list(settings.prologue),
+        "python": shlex.quote(settings.python or sys.executable),
+        # Double quotes, so that the node expands a variable such as $TMPDIR.
+        "local_directory": settings.scratch and f'"{settings.scratch}"',
+        "log_directory": settings.log_directory and str(settings.log_directory),
+        "interface": settings.interface,
+        "security": security,
+        "scheduler_options": {"dashboard_address": "127.0.0.1:0", **listen},
+        "worker_extra_args": [
+            f"--lifetime={LIFETIME * settings.walltime:.0f}s",
+            f"--lifetime-stagger={STAGGER * settings.walltime:.0f}s",
+            "--dashboard-address=127.0.0.1:0",
+        ],
+    }
+
+
+def start_over_ssh(settings: Settings, resources: ExitStack) -> Any:
+    """Start one worker on each host."""
+    import asyncssh
+
+    # The remote processes take their options as JSON, which cannot carry a `Security`, but
+    # they inherit Dask's configuration.
+    tls = {
+        "distributed.comm.require-encryption": True,
+        "distributed.comm.tls.ca-file": str(settings.tls_ca_file),
+        **{f"distributed.comm.tls.{role}.cert": str(settings.tls_cert) for role in ROLES},
+        **{f"distributed.comm.tls.{role}.key": str(settings.tls_key) for role in ROLES},
+    }
+    listen = {"protocol": "tls", "dashboard_address": "127.0.0.1:0"}
+    connect: dict[str, Any] = {"connect_timeout": settings.timeout}
+    if settings.ssh_config:
+        connect["config"] = [settings.ssh_config]
+    try:
+        with dask.config.set(tls):
+            cluster = SSHCluster(
+                [settings.scheduler_host, *settings.hosts],
+                connect_options=connect,
+                scheduler_options={**listen, "host": settings.scheduler_host, "port": 0},
+                worker_options={
+                    **listen,
+                    "nthreads": settings.threads,
+                    "memory_limit": settings.memory or "auto",
+                    "local_directory": settings.scratch,
+                    "death_timeout": 60,
+                },
+                remote_python=shlex.quote(settings.python or sys.executable),
+            )
+    except Exception as error:  # Dask raises a bare Exception when a remote process fails.
+        advice = "" if isinstance(error, asyncssh.Error) else _ADVICE
+        raise ClusterError(f"The SSH cluster did not start: {error}.{advice}") from error
+    resources.callback(cluster.close)
+    return cluster
+
+
+_ADVICE = " Each host must let you log in, and have `python` and the TLS files at the paths given."

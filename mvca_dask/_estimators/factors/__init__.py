@@ -1,1 +1,0 @@
-"""The estimators that write rows as sums of non-negative parts."""

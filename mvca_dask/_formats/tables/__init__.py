@@ -1,1 +1,0 @@
-"""Tables of named columns: delimited text and Parquet."""
