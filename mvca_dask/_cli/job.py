@@ -18,15 +18,13 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.progress import showing
-from mvca_dask._engine.remembering import Remembered
-from mvca_dask._engine.session import run_job
 from mvca_dask._matrix.aligned import column_values, load_array
 from mvca_dask._matrix.matrix import Matrix, revised
 from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._storage import exports
-from mvca_dask._storage.results import check_output, read_result, write_result
+from mvca_dask._storage.results import check_output, read_result
 from mvca_dask._storage.staging import check_apart
 
 _NAMED_STARTS = ("k-means++", "random")
@@ -58,8 +56,8 @@ class Job(ExitStack):
         self,
         method: MethodCommand,
         options: Mapping[str, Any],
-        earlier: Sequence[tuple[str, Any]] = (),
-        name: str = "",
+        earlier: Sequence[tuple[str | None, Any]] = (),
+        name: str | None = None,
     ) -> None:
         """`earlier` are the steps of a pipeline that go before the model of this `name`."""
         super().__init__()
@@ -73,7 +71,8 @@ class Job(ExitStack):
         self._writing = {"overwrite": options["overwrite"], "storage_options": self._storage}
         self._check_paths()
         self.enter_context(configured(options))
-        self._remembered = self.enter_context(Remembered())
+        #: The rows' results, if the fit's last pass found them.
+        self._rows: dict[str, Any] = {}
         if options.get("after"):
             self._follow(options["after"])
 
@@ -85,7 +84,8 @@ class Job(ExitStack):
         steps = steps_of(md.load(path, storage_options=self._storage))
         self._earlier = [(name or type(model).__name__.lower(), model) for name, model in steps]
         self._name = self._method.estimator.lower()
-        self._name += f"-{len(steps) + 1}" * (self._name in dict(self._earlier))
+        if self._name in dict(self._earlier):
+            self._name += f"-{len(steps) + 1}"
 
     def estimator(self) -> Any:
         options, method = self._options, self._method
@@ -108,11 +108,10 @@ class Job(ExitStack):
         leaves out the rows that the saved models did.
         """
         # Here, so that `convert` loads no scikit-learn.
-        from mvca_dask._estimators.base import recipe_fitted_by
-        from mvca_dask._estimators.loading import through
+        from mvca_dask._estimators.base import transform_through
 
         first = self._earlier[0][1] if self._earlier else fitted
-        recipe = first and recipe_fitted_by(first)
+        recipe = None if first is None else first._recipe
         options = self._options
         cluster = options["cluster"]
         if options["scheduler"]:
@@ -127,10 +126,10 @@ class Job(ExitStack):
                 check_shared_output(client, Location.of(self._output, self._storage))
         matrix = self._open(recipe, options) if postponed else matrix
         saved = [*(model for _, model in self._earlier), fitted] if fits else []
-        histories = [recipe_fitted_by(model).history for model in saved if model is not None]
+        histories = [model._recipe.history for model in saved if model is not None]
         matrix, choice = self._chosen_rows(matrix, histories)
         self.source = self._stepped(matrix)
-        rows = through(self._earlier, self.source, fitted)
+        rows = transform_through(self._earlier, self.source, fitted)
         history = replace(rows._recipe.history, **choice)
         return rows if history == rows._recipe.history else revised(rows, history=history)
 
@@ -183,13 +182,14 @@ class Job(ExitStack):
 
     def fit(self, model: Any, matrix: Matrix) -> None:
         """Fit. A last pass that is known in advance also finds the rows' results."""
-        from mvca_dask._estimators.base import conclude, job_of
+        from mvca_dask._estimators.base import fit_with_results
 
         options, parameters = self._options, self.fit_parameters(matrix)
         writes = options["exports"] or not options["model_only"]
         if options.get("max_passes") and writes and not options.get("distances"):
-            parameters["remembered"] = self._remembered
-        conclude(model, matrix, run_job(job_of(model, matrix, **parameters)))
+            self._rows = self.enter_context(fit_with_results(model, matrix, **parameters))
+        else:
+            model.fit(matrix, **parameters)
 
     def fit_parameters(self, matrix: Matrix) -> dict[str, Any]:
         parameters = flags.given(self._method.fit_parameters, self._options)
@@ -212,36 +212,34 @@ class Job(ExitStack):
     def rescaled(self, model: Any, rescaling: tuple[int | str, Array] | None) -> Any:
         if rescaling is None:
             return model
-        scaled, self._remembered.rows = model.rescale(*rescaling), {}
+        scaled, self._rows = model.rescale(*rescaling), {}
         for index in np.flatnonzero(np.isfinite(scaled.misfits_)):
             misfit = scaled.misfits_[index]
             say(f"Scaled component {index} to the curve: it is {misfit:.1%} off the samples")
         return scaled
 
     def save(self, model: Any, matrix: Matrix) -> None:
-        from mvca_dask._estimators.base import fit_of, results_of
-        from mvca_dask._estimators.loading import result_of_steps
+        from mvca_dask._estimators.base import checked_results, components_of, save_steps
 
         options, overwrite = self._options, self._options["overwrite"]
-        model_only, rows = options.get("model_only"), self._remembered.rows
+        model_only, rows = options.get("model_only"), self._rows
         if not rows and (options["exports"] or (self._output and not model_only)):
             asked = self.located(["entry_weight"]) | flags.given([flags.DISTANCES], options)
-            rows = results_of(model, matrix, **asked)
+            rows = checked_results(model, matrix, asked)
         if self._output:
             steps = [*self._earlier, (self._name, model)]
-            result = result_of_steps(steps, {} if model_only else rows, chained=bool(self._name))
             source = None if model_only else self.source
-            write_result(result, self._output, matrix=source, **self._writing)
+            save_steps(steps, self._output, source, rows=rows, **self._writing)
             say(f"Wrote {Location.of(self._output)}")
         for path in options["exports"] or ():
             with showing(self._method.estimator, "writing the results"):
                 files = exports.export_rows(
-                    rows, self.source, path, overwrite=overwrite, fit=fit_of(model)
+                    rows, self.source, path, overwrite=overwrite, fit=components_of(model)
                 )
             for file in files:
                 say(f"Wrote {file}")
         if path := options["export_components"]:
-            vectors = fit_of(model).vectors
+            vectors = components_of(model).vectors
             for file in exports.export_components(vectors, matrix, path, overwrite=overwrite):
                 say(f"Wrote {file}")
 

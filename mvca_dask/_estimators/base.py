@@ -1,8 +1,10 @@
-"""What every estimator shares: taking input, applying a model to rows, and saving."""
+"""The base of every estimator: taking input, applying a fitted model to rows, and saving it."""
 
 import hashlib
+import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from inspect import signature
@@ -13,9 +15,10 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
+from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_array
+from sklearn.utils import check_array, estimator_html_repr
 from sklearn.utils.validation import check_is_fitted
 
 from mvca_dask._core.block import Array, Block, State
@@ -23,10 +26,9 @@ from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Needs
 from mvca_dask._engine.dataset import WEIGHTS, Dataset
 from mvca_dask._engine.mapping import PerRow, per_row
+from mvca_dask._engine.progress import showing
 from mvca_dask._engine.session import Job, run_job
-from mvca_dask._estimators import parameters, saving
-from mvca_dask._estimators.display import Displayed, annotate, row_index, top_features, variable_in
-from mvca_dask._estimators.saving import PathLike
+from mvca_dask._estimators import display, parameters
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.lineage import labelled_like, note_model
@@ -35,48 +37,59 @@ from mvca_dask._matrix.opening import MISSING, as_matrix, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.stacking import is_list_of_sources
 from mvca_dask._methods import linear
+from mvca_dask._storage.exports import export_rows
 from mvca_dask._storage.exports.pieces import Fit
+from mvca_dask._storage.last_pass import LastPass
 from mvca_dask._storage.results import Result, check_output, write_result
 
 __all__ = ["Estimator", "PathLike", "PerRow"]
 
+PathLike = str | os.PathLike[str]
+#: The steps of a pipeline with their names. A model that is in no pipeline has the name None.
+Steps = Sequence[tuple[str | None, "Estimator"]]
+
+#: The fitted values that are saved with every method's own.
+_COMMON_VALUES = ("relative_error", "n_passes", "warnings")
+
 
 class NotConverged(FitWarning, ConvergenceWarning):  # type: ignore[misc]
-    """Caught by a filter for either kind."""
+    """A fit stopped early. A filter for our FitWarning or for scikit-learn's warning catches it."""
 
 
 @dataclass(frozen=True)
 class Fitted:
     """What a fit found."""
 
-    #: The fitted attributes, by their names without the last underscore.
+    #: The fitted attributes, named without their last underscore. "memory" is what `partial_fit`
+    #: needs of the rows so far. A name that starts with an underscore is set as it is.
     values: Mapping[str, Any]
     n_passes: int
     notes: Sequence[Warning] = ()
-    #: Turns results that the last pass found for the rows into those of the finished model.
+    #: Reorders and rescales the last pass's per-row results as the components were after it.
     arrange: Callable[[PerRow], PerRow] | None = None
 
 
-class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    #: The fitted arrays with their dimensions, and the other fitted values, as they are saved.
+class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """A subclass declares what is saved, and implements `_plan` and `_results_for`."""
+
+    #: The fitted arrays with their dimensions, and the other fitted values, named without their
+    #: last underscore. Those that a model lacks are not saved. The first array with dimensions
+    #: ("component", "feature") holds the model's components or centres.
     _ARRAYS: ClassVar[dict[str, tuple[str, ...]]]
     _VALUES: ClassVar[tuple[str, ...]]
-    #: Fitted values that a model may lack, with the dimensions of those that are arrays. An
-    #: earlier release saved none of them, and only `rescale` gives the arrays.
-    _OPTIONAL: ClassVar[dict[str, tuple[str, ...]]] = {
-        "relative_error": (),
-        "reference_curves": ("component", "feature"),
-        "misfits": ("component",),
-    }
-    relative_error_: float
-    n_components: Any
-    n_components_: int
-    #: Its command, and its name in an AnnData, if not the class's name in lower case.
+    #: Its command, and its key in an AnnData, if that is not the class's name in lower case.
     _KEY: ClassVar[str] = ""
+
+    relative_error_: float
+    n_components: Any  # TEMPORARY
+    n_components_: int  # TEMPORARY
+    _recipe: Recipe
     _memory: State
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if "_job" in vars(cls):  # TEMPORARY
+            cls._plan = vars(cls)["_job"]  # type: ignore[method-assign]  # TEMPORARY
         for name in vars(cls).keys() & {"transform", "fit_transform"}:
             setattr(cls, name, _with_row_names(vars(cls)[name]))
 
@@ -131,24 +144,22 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         if not hasattr(adata, "obsm"):
             raise InputError(f"annotate takes an AnnData, not a {type(adata).__name__}.")
         if variable is None:
-            variable = variable_in(adata, self._recipe, self._was_fitted_to)
+            variable = display.default_variable(self, adata)
         owner = type(self).__name__
         matrix = open_like(adata, self._recipe, owner=owner, variable=variable, missing=missing)
         of_genes = not str(matrix._origin.name).startswith("obs")
-        about = {
-            name: getattr(self, f"explained_{name}_")
-            for name in ("variance", "variance_ratio")
-            if hasattr(self, f"explained_{name}_")
-        }
-        rows, fit = self._results_for(matrix), fit_of(self, key)
-        annotate(adata, rows, fit, digest_of(self), about, of_genes=of_genes)
+        rows, components = self._results_for(matrix), components_of(self, key)
+        display.annotate(self, adata, rows, components, digest_of(self), of_genes=of_genes)
 
     def top_features(self, n: int = 10) -> pd.DataFrame:
-        """Return the ``component``, ``feature`` and ``weight`` of each one's n largest, by size."""
+        """Return the n weights of each component that are largest in magnitude.
+
+        The table has the columns ``component``, ``feature`` and ``weight``.
+        """
         check_is_fitted(self)
-        if (vectors := fit_of(self).vectors) is None:
+        if (vectors := components_of(self).vectors) is None:
             raise InputError(f"The axes of {type(self).__name__} do not lie among the columns.")
-        return top_features(vectors, self._recipe.features, parameters.count("n", n))
+        return display.top_features(vectors, self._recipe.features, parameters.count("n", n))
 
     def save(
         self,
@@ -174,18 +185,15 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         **transform_params
             Passed on as to `transform`.
         """
-        check_is_fitted(self)
         if X is None and transform_params:
             raise InputError(f"{', '.join(transform_params)} has no meaning without X.")
-        matrix = None if X is None else self._matrix_like_fit(X)
-        check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
-        rows = {} if matrix is None else results_of(self, matrix, **transform_params)
-        write_result(
-            result_of(self, rows),
+        save_steps(
+            [(None, self)],
             path,
-            matrix=matrix,
+            None if X is None else self._matrix_like_fit(X),
             overwrite=overwrite,
             storage_options=storage_options,
+            transform_params=transform_params,
         )
 
     def export(
@@ -197,8 +205,9 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         cluster add each row's ``distance`` to its centre.
         """
         matrix = self._matrix_like_fit(X)
-        rows = results_of(self, matrix, **transform_params)
-        saving.export(type(self).__name__, rows, fit_of(self), matrix, path, overwrite)
+        rows = checked_results(self, matrix, transform_params)
+        with showing(type(self).__name__, "writing the results"):
+            export_rows(rows, matrix, path, overwrite=overwrite, fit=components_of(self))
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of `transform`'s columns, such as ``pca0``."""
@@ -227,22 +236,85 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         state = super().__getstate__()
         return {name: value for name, value in state.items() if not isinstance(value, da.Array)}
 
-    @property
-    def _width(self) -> int:
-        """The number of `transform`'s columns."""
-        return self.n_components_
+    def _repr_html_(self) -> str | None:
+        if get_config()["display"] == "text":
+            return None
+        if hasattr(self, "n_passes_"):
+            return display.summary_html(self)
+        return str(estimator_html_repr(self))
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        bundle = {"text/plain": repr(self)}
+        if (html := self._repr_html_()) is not None:
+            bundle["text/html"] = html
+        return bundle
+
+    def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+        """Check the parameters and plan a fit, given the arguments of `fit`. Nothing is read."""
+        raise NotImplementedError
+
+    def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
+        """Return the scores, labels or memberships that are saved for the rows, by name."""
+        return {"scores": self._transform(matrix)}  # TEMPORARY: raise NotImplementedError
 
     def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
-        arrays = self._ARRAYS | {name: dims for name, dims in self._extras().items() if dims}
-        return {name: (dims, getattr(self, f"{name}_")) for name, dims in arrays.items()}
-
-    def _extras(self) -> dict[str, tuple[str, ...]]:
-        return {name: dims for name, dims in self._OPTIONAL.items() if hasattr(self, f"{name}_")}
+        """Return each array to save, with its dimensions. Extend it for what `_ARRAYS` omits."""
+        declared = self._ARRAYS | _TEMPORARY_ARRAYS
+        found = {name: getattr(self, f"{name}_", None) for name in declared}
+        return {name: (declared[name], array) for name, array in found.items() if array is not None}
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
-        """Return the fitted values, given what was saved of them."""
+        """Return the fitted values, given those saved. Extend it for what old files lack."""
         return fitted
 
+    @property
+    def _width(self) -> int:
+        """The number of components or clusters, which is that of `transform`'s columns."""
+        name, dims = next(item for item in self._ARRAYS.items() if "component" in item[1])
+        return int(getattr(self, f"{name}_").shape[dims.index("component")])
+
+    def _matrix_like_fit(self, X: Any) -> Matrix:
+        """Open X with its columns chosen and prepared as the fit's were."""
+        check_is_fitted(self)
+        return as_matrix(numeric(X), self._recipe, owner=type(self).__name__)
+
+    def _fit(self, X: Any, **fit_params: Any) -> Self:
+        matrix = as_matrix(numeric(X))
+        return self._set_fitted(run_job(self._plan(matrix, **fit_params)), matrix)
+
+    def _set_fitted(self, fitted: Fitted, matrix: Matrix | None = None) -> Self:
+        """Take a finished fit's values and give its warnings, so a failed fit changes nothing.
+
+        `matrix` is what was fitted. `partial_fit` leaves it out, to keep the model's columns.
+        """
+        recipe = self._recipe if matrix is None else matrix._recipe
+        filter_known = recipe.history.rows_before or recipe.history.min_nonzero
+        if matrix is not None and matrix._samples.keep is not None and not filter_known:
+            recipe = recipe.noting(rows_before=matrix._samples.size)
+        self._become(recipe, fitted.values, fitted.n_passes, [str(note) for note in fitted.notes])
+        for note in fitted.notes:
+            warnings.warn(note, stacklevel=4)
+        return self
+
+    def _become(
+        self, recipe: Recipe, fitted: Mapping[str, Any], n_passes: int, notes: list[str]
+    ) -> None:
+        """Replace all the fitted attributes."""
+        for stale in ("feature_names_in", "labels", *_COMMON_VALUES, *self._ARRAYS, *self._VALUES):
+            self.__dict__.pop(f"{stale}_", None)
+        for stale in _TEMPORARY_ARRAYS:
+            self.__dict__.pop(f"{stale}_", None)
+        values = dict(fitted)
+        self._recipe, self._memory = recipe, values.pop("memory", {})
+        for name, value in values.items():
+            setattr(self, name if name.startswith("_") else f"{name}_", value)
+        self.n_features_in_: int = recipe.features.n_kept
+        self.n_passes_: int = n_passes
+        self.warnings_: tuple[str, ...] = tuple(notes)
+        if (names := recipe.features.names) is not None:
+            self.feature_names_in_ = np.asarray(names).astype(object)
+
+    # TEMPORARY from here
     def _left_over(self) -> Array:
         """Return what the first 0, 1, …, k components leave, where they are nested."""
         raise NotImplementedError
@@ -258,21 +330,8 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
                 setattr(self, f"{name}_", kept)
         self.n_components = self.n_components_ = k
 
-    def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
-        return {"scores": self._transform(matrix)}
-
     def _transform(self, matrix: Matrix) -> PerRow:
         raise NotImplementedError
-
-    def _was_fitted_to(self, X: Any) -> bool:
-        """Whether rows get the fit's labels or its objective, which only clusters can tell."""
-        if not hasattr(self, "cluster_centers_"):
-            return False
-        labels = getattr(self, "labels_", ())
-        if len(labels) == len(X) and np.array_equal(labels, self.predict(X)):
-            return True
-        objective = self.inertia_ if hasattr(self, "inertia_") else self.objective_
-        return bool(np.isclose(-self.score(X), objective, rtol=1e-5, atol=0))
 
     def _scores_for(self, X: Any) -> PerRow:
         matrix = self._matrix_like_fit(X)
@@ -288,12 +347,7 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         return memory
 
     def _updated(self, fitted: Fitted) -> Self:
-        _conclude(self, self._recipe, fitted)
-        return self
-
-    def _matrix_like_fit(self, X: Any) -> Matrix:
-        check_is_fitted(self)
-        return as_matrix(numeric(X), self._recipe, owner=type(self).__name__)
+        return self._set_fitted(fitted)
 
     def _per_row(
         self,
@@ -326,32 +380,15 @@ class Estimator(Displayed, TransformerMixin, BaseEstimator):  # type: ignore[mis
         expand, needs = partial(linear.expand, components, origin), Needs(task=components.nbytes)
         return self._per_row(scores, expand, components.shape[1], needs=needs)
 
-    def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
-        """Check the parameters and plan a fit, given the arguments of `fit`. Nothing is read."""
-        raise NotImplementedError
-
-    def _fit(self, X: Any, **fit_params: Any) -> Self:
-        matrix = as_matrix(numeric(X))
-        conclude(self, matrix, run_job(self._job(matrix, **fit_params)))
-        return self
-
-    def _become(
-        self, recipe: Any, fitted: Mapping[str, Any], n_passes: int, notes: list[str]
-    ) -> None:
-        for stale in ("feature_names_in", "labels", *self._OPTIONAL):
-            self.__dict__.pop(f"{stale}_", None)
-        for name, value in {"memory": {}, **fitted}.items():
-            setattr(self, "_memory" if name == "memory" else f"{name}_", value)
-        self._recipe = recipe
-        self.n_features_in_: int = recipe.features.n_kept
-        self.n_passes_: int = n_passes
-        self.warnings_: tuple[str, ...] = tuple(notes)
-        if (names := recipe.features.names) is not None:
-            self.feature_names_in_ = np.asarray(names).astype(object)
+    # TEMPORARY to here
 
 
 def _with_row_names(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Name the rows of pandas output, and note whose results an array holds."""
+    """Wrap `transform` so that pandas output has the names of X's rows.
+
+    An array is instead marked as this model's output. A model that is fitted to it records that,
+    and its `annotate` can then find the right scores in an AnnData.
+    """
 
     @wraps(method)
     def named(self: Estimator, X: Any, *arguments: Any, **options: Any) -> Any:
@@ -361,79 +398,154 @@ def _with_row_names(method: Callable[..., Any]) -> Callable[..., Any]:
         elif isinstance(X, pd.DataFrame):
             output.index = X.index
         elif not isinstance(X, np.ndarray):
-            index = row_index(self._matrix_like_fit(X)._samples)
+            index = display.row_index(self._matrix_like_fit(X)._samples)
             output.index = output.index if index is None else index
         return output
 
     return named
 
 
-# Estimators are public, so what only the package needs of one is reached through these.
+def apply_to_rows(
+    model: Estimator,
+    dataset: Dataset,
+    function: Callable[[Block], Array],
+    n_columns: int | None,
+    dtype: DTypeLike | None = None,
+    needs: Needs | None = None,
+) -> PerRow:
+    """Apply a function to every block, to give (n, `n_columns`), or (n,) if that is None.
+
+    By default the result has the rows' type, and a task holds three copies of the components.
+    """
+    needs = needs or Needs(task=SCRATCH_BYTES // 2 + 24 * model._width * dataset.shape[1])
+    name = f"{type(model).__name__.lower()}-rows"
+    return per_row(dataset, function, n_columns, dtype or dataset.dtype, needs=needs, name=name)
 
 
-def job_of(model: Estimator, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
-    return model._job(matrix, **fit_params)
+def reconstruct(
+    model: Estimator, scores: Any, components: Array, mean: Array | None = None
+) -> PerRow:
+    """Return ``scores @ components + mean``, (n, d), for `inverse_transform`."""
+    matrix = as_matrix(numeric(scores))
+    if matrix.shape[1] != len(components):
+        raise InputError(
+            f"X has {matrix.shape[1]} columns of scores, but the model has {len(components)}."
+        )
+    expand, needs = partial(linear.expand, components, mean), Needs(task=components.nbytes)
+    return apply_to_rows(model, matrix._dataset, expand, components.shape[1], needs=needs)
 
 
-def conclude(model: Estimator, matrix: Matrix, fitted: Fitted) -> None:
-    """Make it the fitted model, all at once, so that a fit that fails changes nothing."""
-    recipe, samples = matrix._recipe, matrix._samples
-    if samples.keep is not None and not (recipe.history.rows_before or recipe.history.min_nonzero):
-        recipe = recipe.noting(rows_before=samples.size)
-    _conclude(model, recipe, fitted)
+def kept_sums(model: Estimator, remedy: str = "Fit all the rows anew.") -> State:
+    """Return the sums over the rows so far, to which `partial_fit` adds new rows."""
+    memory: State = getattr(model, "_memory", {})
+    if not memory:
+        raise InputError(
+            f"This {type(model).__name__} did not keep the sums of its rows, which partial_fit "
+            f"needs. {remedy}"
+        )
+    return memory
 
 
-def _conclude(model: Estimator, recipe: Recipe, fitted: Fitted) -> None:
-    notes = [str(note) for note in fitted.notes]
-    model._become(recipe, fitted.values, fitted.n_passes, notes)
-    for note in fitted.notes:
-        warnings.warn(note, stacklevel=5)
+@contextmanager
+def fit_with_results(
+    model: Estimator, matrix: Matrix, **fit_params: Any
+) -> Iterator[dict[str, PerRow]]:
+    """Fit an iterative model, and yield the per-row results that its last pass found.
+
+    They are lazy, and read scratch files that last as long as the block. There are none unless
+    `max_passes` told the fit which pass was its last.
+    """
+    with closing(LastPass()) as last_pass:
+        model._fit(matrix, last_pass=last_pass, **fit_params)
+        yield last_pass.rows
 
 
-def result_of(model: Estimator, rows: dict[str, PerRow]) -> Result:
-    """Return a model as it is saved."""
-    extras = [name for name, dims in model._extras().items() if not dims]
-    names = *model._VALUES, *extras, "n_passes", "warnings"
+def save_steps(
+    steps: Steps,
+    path: PathLike,
+    matrix: Matrix | None,
+    *,
+    overwrite: bool,
+    storage_options: Mapping[str, Any] | None,
+    transform_params: Mapping[str, Any] | None = None,
+    rows: dict[str, PerRow] | None = None,
+) -> None:
+    """Save a model or a pipeline, and with `matrix`, what the last step gives for it.
+
+    `matrix` is the first step's input. `rows` are those results, if the caller has them already.
+    """
+    *earlier, (name, model) = steps
+    check_is_fitted(model)
+    check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
+    if matrix is None:
+        rows = {}
+    elif rows is None:
+        scores = transform_through(earlier, matrix, model)
+        rows = checked_results(model, scores, transform_params or {})
+    result = replace(_as_result(model), rows=rows)
+    if name is not None:
+        names = tuple(str(name) for name, _ in steps)
+        result = replace(result, names=names, earlier=tuple(_as_result(m) for _, m in earlier))
+    write_result(result, path, matrix=matrix, overwrite=overwrite, storage_options=storage_options)
+
+
+def transform_through(steps: Steps, matrix: Matrix, following: Estimator | None) -> Matrix:
+    """Transform a matrix by each step in turn, and open the scores for the model that follows."""
+    scores: Any = matrix
+    for _, model in steps:
+        scores = model.transform(scores)
+    return as_matrix(scores, None if following is None else following._recipe)
+
+
+def checked_results(
+    model: Estimator, matrix: Matrix, transform_params: Mapping[str, Any]
+) -> dict[str, PerRow]:
+    """Return the rows' results. Refuse parameters that this kind of model does not take."""
+    if unknown := transform_params.keys() - signature(model._results_for).parameters.keys():
+        raise InputError(f"{type(model).__name__} takes no {', '.join(sorted(unknown))}.")
+    return model._results_for(matrix, **transform_params)
+
+
+def _as_result(model: Estimator) -> Result:
+    names = [name for name in (*model._VALUES, *_COMMON_VALUES) if hasattr(model, f"{name}_")]
     values = {name: getattr(model, f"{name}_") for name in names}
-    method, given = saving.identity_of(model)
-    saved = method, given, model._saved_arrays(), values, model._recipe, rows
-    return Result(*saved, memory=model._memory)
+    method, given = parameters.as_saved(model)
+    return Result(method, given, model._saved_arrays(), values, model._recipe, memory=model._memory)
 
 
-def fit_of(model: Estimator, key: str | None = None) -> Fit:
-    vectors = getattr(model, "components_", getattr(model, "cluster_centers_", None))
+def components_of(model: Estimator, key: str | None = None) -> Fit:
+    """Return the model's components or centres, with what an export needs to label them."""
+    names = [name for name, dims in model._ARRAYS.items() if dims == ("component", "feature")]
+    vectors = getattr(model, f"{names[0]}_") if names else None
     return Fit(key or model._KEY or type(model).__name__.lower(), vectors, model._recipe.features)
 
 
 def digest_of(model: Estimator) -> str:
-    """Return a name for a fitted model that saving keeps, from a sample of its values."""
-    arrays: list[Any] = [fit_of(model).vectors]
+    """Identify a fitted model by a hash of some of its values, which saving does not change."""
+    arrays: list[Any] = [components_of(model).vectors]
     if arrays[0] is None:
         arrays = [values for _, values in model._saved_arrays().values()]
     samples = [np.asarray(values).flat[:: 1 + np.size(values) // 1024] for values in arrays]
     return hashlib.sha256(np.concatenate(samples).astype("<f8").tobytes()).hexdigest()[:16]
 
 
-def restore(model: Estimator, result: Result) -> None:
-    """Make it the fitted model that was saved."""
-    fitted: dict[str, Any] = {name: values for name, (_, values) in result.arrays.items()}
-    fitted |= {**result.values, "memory": result.memory}
-    if "labels" in result.rows:
-        fitted["labels"] = result.rows["labels"]
-    fitted = model._restore(fitted, result.recipe.features.n_kept)
-    n_passes, notes = fitted.pop("n_passes"), fitted.pop("warnings")
-    model._become(result.recipe, fitted, n_passes, notes)
+# TEMPORARY from here
+_TEMPORARY_ARRAYS: dict[str, tuple[str, ...]] = {
+    "reference_curves": ("component", "feature"),
+    "misfits": ("component",),
+}
+
+
+def job_of(model: Estimator, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
+    return model._plan(matrix, **fit_params)
+
+
+def conclude(model: Estimator, matrix: Matrix, fitted: Fitted) -> None:
+    model._set_fitted(fitted, matrix)
 
 
 def recipe_fitted_by(model: Estimator) -> Recipe:
-    recipe: Recipe = model._recipe
-    return recipe
-
-
-def results_of(model: Estimator, matrix: Matrix, **transform_params: Any) -> dict[str, PerRow]:
-    if unknown := transform_params.keys() - signature(model._results_for).parameters.keys():
-        raise InputError(f"{type(model).__name__} takes no {', '.join(sorted(unknown))}.")
-    return model._results_for(matrix, **transform_params)
+    return model._recipe
 
 
 def left_over_by(model: Estimator) -> Array:
@@ -444,8 +556,11 @@ def truncate(model: Estimator, k: int) -> None:
     model._truncate(k)
 
 
+# TEMPORARY to here
+
+
 def numeric(X: Any) -> Any:
-    """Refuse a plain array in scikit-learn's words. Lazy input is left alone, unread."""
+    """Check an array or a list as scikit-learn does. Any other input is returned unread."""
     bare = hasattr(X, "__array__") and not hasattr(X, "shape")
     if not (bare or type(X) in (np.ndarray, list, tuple)) or is_list_of_sources(X):
         return X
@@ -458,7 +573,7 @@ def numeric(X: Any) -> Any:
 
 
 def weighted(matrix: Matrix, sample_weight: Any, **others: Any) -> Dataset:
-    """Return the dataset of a matrix and its rows' weights."""
+    """Return the matrix's dataset with the rows' weights, and with `others` as further fields."""
     if sample_weight is None:
         return replace(matrix._dataset, **others)
     if isinstance(sample_weight, Real):

@@ -1,17 +1,12 @@
-"""A fitted model in a few facts and a table, as a notebook and a report show it.
+"""A fitted model under the names of its rows and columns: in tables, HTML and an AnnData."""
 
-Results under the names of their rows and columns: in data frames, and in an AnnData.
-"""
-
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import pandas as pd
-from sklearn import get_config
-from sklearn.utils import estimator_html_repr
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
@@ -19,113 +14,12 @@ from mvca_dask._matrix.axes import Axes, unflatten
 from mvca_dask._matrix.lineage import model_of
 from mvca_dask._matrix.matching import index_of, is_named, places_of
 from mvca_dask._matrix.matrix import labelled
-from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._storage.exports.annotated import slot_of, vectors_slot
 from mvca_dask._storage.exports.pieces import Fit
 
 #: The key, within `uns[key]`, that says which model wrote the scores.
 _WRITER = "mvca_dask"
-
-
-def row_index(samples: Axes) -> Any:
-    """Return the labels of the kept rows, or None if they have none."""
-    if len(samples.dims) > 1 or samples.dims[0] not in samples.coordinates:
-        return None
-    kept = samples.kept()
-    own = Axes(kept.dims, kept.shape, {kept.dims[0]: kept.coordinates[kept.dims[0]]})
-    return labelled(np.broadcast_to(False, own.shape), own).get_index(own.dims[0]).rename(None)
-
-
-def top_features(vectors: Array, features: Axes, n: int) -> pd.DataFrame:
-    places = np.argsort(-np.abs(vectors), axis=1, kind="stable")[:, :n]
-    names = index_of(features.kept()) if len(features.dims) == 1 else None
-    if names is None:
-        names = np.arange(features.size)[slice(None) if features.keep is None else features.keep]
-    columns = {
-        "component": np.arange(len(vectors)).repeat(places.shape[1]),
-        "feature": np.asarray(names)[places].ravel(),
-        "weight": np.take_along_axis(vectors, places, 1).ravel(),
-    }
-    return pd.DataFrame(columns)
-
-
-def variable_in(annotated: Any, recipe: Recipe, was_fitted_to: Callable[[Any], bool]) -> str | None:
-    """Return the embedding that a model must mean, or None if it does not mean one.
-
-    Each fit of a PCA has axes of its own, so another's scores have the right shape and no meaning.
-    """
-    wanted, named = recipe.history.scores_of, recipe.variable or ""
-    if named.startswith("obsm/X_"):
-        fitting = [name for name in annotated.obsm if f"obsm/{name}" == named]
-    elif named or recipe.raw.coordinates or (annotated.n_vars == recipe.raw.size and not wanted):
-        return None
-    else:
-        fitting = [n for n, rows in annotated.obsm.items() if rows.shape[1:] == recipe.raw.shape]
-    if not fitting and not wanted:
-        return None
-    writers = {name: _writer_of(annotated, name) for name in fitting}
-    trusted = [name for name in fitting if wanted and writers[name] == wanted]
-    trusted = trusted[:1] or [name for name in fitting if was_fitted_to(annotated.obsm[name])]
-    if not trusted and not wanted:
-        trusted = [name for name in fitting if writers[name]]
-    if len(trusted) > 1:
-        raise InputError(
-            f"The model could apply to any of obsm's {', '.join(trusted)}. Choose one, as in "
-            f"variable='obsm/{trusted[0]}'."
-        )
-    if not trusted:
-        held = f"obsm's {', '.join(fitting)} may be another fit's" if fitting else "obsm has none"
-        raise InputError(
-            f"The model was fitted to scores, and {held}. First call annotate with the model that "
-            "gave those scores. Or say that some are on the same axes, as in "
-            f"variable='obsm/{(*fitting, 'X_pca')[0]}'."
-        )
-    return f"obsm/{trusted[0]}"
-
-
-def _writer_of(annotated: Any, name: str) -> str | None:
-    """Return the digest of the model that gave an embedding, if it is one of this package's."""
-    scores, about = annotated.obsm[name], annotated.uns.get(name.removeprefix("X_"))
-    if not isinstance(about, Mapping) or _WRITER not in about:
-        return model_of(scores)
-    # Any choice of the cells stays within the range, and scores that replaced ours would not.
-    low, high = about[_WRITER]["range"]
-    kept = len(low) == scores.shape[1] and not np.any((scores < low) | (scores > high))
-    return str(about[_WRITER]["model"]) if kept else model_of(scores)
-
-
-def annotate(
-    annotated: Any,
-    rows: dict[str, Any],
-    fit: Fit,
-    digest: str,
-    about: Mapping[str, Array],
-    *,
-    of_genes: bool,
-) -> None:
-    """Write the results, and replace or remove what described earlier ones of the same key."""
-    for name, values in da.compute(rows)[0].items():
-        slot, key = slot_of(name, fit.key)
-        if name == "labels":
-            assert fit.vectors is not None
-            values = pd.Categorical.from_codes(values, np.arange(len(fit.vectors)).astype(str))
-            annotated.uns.pop(f"{key}_colors", None)
-        getattr(annotated, slot)[key] = values
-        if slot == "obsm":
-            extremes = np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])
-            annotated.uns[fit.key] = {**about, _WRITER: {"model": digest, "range": extremes}}
-    annotated.varm.pop(vectors_slot(fit.key), None)
-    if fit.vectors is None or not of_genes:
-        return
-    # As in scanpy, a gene that took no part has zeros.
-    weights = np.nan_to_num(unflatten(fit.vectors.T, fit.features))
-    if is_named(fit.features):
-        places = places_of(annotated.var_names, index_of(fit.features), "the model")
-        weights = weights if places is None else weights[places] * (places >= 0)[:, None]
-    if len(weights) == annotated.n_vars:
-        annotated.varm[vectors_slot(fit.key)] = weights
-
-
+#: The most components that a summary lists, and how many columns it names for each.
 MOST_ROWS = 12
 _NAMES_SHOWN = 3
 #: The fitted values that a summary shows, by the words that it uses for them.
@@ -160,17 +54,126 @@ _PER_COMPONENT = {
 }
 
 
-class Displayed:
-    """IPython's display protocol. Until it is fitted, a model shows scikit-learn's diagram."""
+def row_index(samples: Axes) -> Any:
+    """Return the labels of the kept rows, or None if they have none."""
+    if len(samples.dims) > 1 or samples.dims[0] not in samples.coordinates:
+        return None
+    kept = samples.kept()
+    own = Axes(kept.dims, kept.shape, {kept.dims[0]: kept.coordinates[kept.dims[0]]})
+    return labelled(np.broadcast_to(False, own.shape), own).get_index(own.dims[0]).rename(None)
 
-    def _repr_html_(self) -> str | None:
-        if get_config()["display"] == "text":
-            return None
-        return _summary(self) if hasattr(self, "n_passes_") else str(estimator_html_repr(self))
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        html = self._repr_html_()
-        return {"text/plain": repr(self)} | ({} if html is None else {"text/html": html})
+def top_features(vectors: Array, features: Axes, n: int) -> pd.DataFrame:
+    places = np.argsort(-np.abs(vectors), axis=1, kind="stable")[:, :n]
+    names = index_of(features.kept()) if len(features.dims) == 1 else None
+    if names is None:
+        names = np.arange(features.size)[slice(None) if features.keep is None else features.keep]
+    columns = {
+        "component": np.arange(len(vectors)).repeat(places.shape[1]),
+        "feature": np.asarray(names)[places].ravel(),
+        "weight": np.take_along_axis(vectors, places, 1).ravel(),
+    }
+    return pd.DataFrame(columns)
+
+
+def default_variable(model: Any, annotated: Any) -> str | None:
+    """Return the entry of an AnnData's obsm that a model applies to, or None for its usual input.
+
+    Each fit of a PCA has axes of its own, so another fit's scores have the right shape and give
+    wrong answers. So scores are taken only on evidence that they are the right ones.
+    """
+    recipe = model._recipe
+    wanted, named = recipe.history.scores_of, recipe.variable or ""
+    if named.startswith("obsm/X_"):
+        fitting = [name for name in annotated.obsm if f"obsm/{name}" == named]
+    elif named or recipe.raw.coordinates or (annotated.n_vars == recipe.raw.size and not wanted):
+        return None
+    else:
+        fitting = [n for n, rows in annotated.obsm.items() if rows.shape[1:] == recipe.raw.shape]
+    if not fitting and not wanted:
+        return None
+    writers = {name: _writer_of(annotated, name) for name in fitting}
+    trusted = [name for name in fitting if wanted and writers[name] == wanted]
+    trusted = trusted[:1] or [
+        name for name in fitting if _reproduces_fit(model, annotated.obsm[name])
+    ]
+    if not trusted and not wanted:
+        trusted = [name for name in fitting if writers[name]]
+    if len(trusted) > 1:
+        raise InputError(
+            f"The model could apply to any of obsm's {', '.join(trusted)}. Choose one, as in "
+            f"variable='obsm/{trusted[0]}'."
+        )
+    if not trusted:
+        held = f"obsm's {', '.join(fitting)} may be another fit's" if fitting else "obsm has none"
+        raise InputError(
+            f"The model was fitted to scores, and {held}. First call annotate with the model that "
+            "gave those scores. Or say that some are on the same axes, as in "
+            f"variable='obsm/{(*fitting, 'X_pca')[0]}'."
+        )
+    return f"obsm/{trusted[0]}"
+
+
+def _reproduces_fit(model: Any, X: Any) -> bool:
+    """Whether a clustering gives X the labels or the objective of its fit."""
+    if not hasattr(model, "cluster_centers_"):
+        return False
+    labels = getattr(model, "labels_", ())
+    if len(labels) == len(X) and np.array_equal(labels, model.predict(X)):
+        return True
+    objective = model.inertia_ if hasattr(model, "inertia_") else model.objective_
+    return bool(np.isclose(-model.score(X), objective, rtol=1e-5, atol=0))
+
+
+def _writer_of(annotated: Any, name: str) -> str | None:
+    """Return the digest of the model that gave an embedding, if it is one of this package's."""
+    scores, about = annotated.obsm[name], annotated.uns.get(name.removeprefix("X_"))
+    if not isinstance(about, Mapping) or _WRITER not in about:
+        return model_of(scores)
+    # A subset of the cells stays within the recorded range. Another tool's scores would not.
+    low, high = about[_WRITER]["range"]
+    kept = len(low) == scores.shape[1] and not np.any((scores < low) | (scores > high))
+    return str(about[_WRITER]["model"]) if kept else model_of(scores)
+
+
+def annotate(
+    model: Any,
+    annotated: Any,
+    rows: dict[str, Any],
+    fit: Fit,
+    digest: str,
+    *,
+    of_genes: bool,
+) -> None:
+    """Write a model's results into an AnnData, in place of any earlier ones of the same key.
+
+    `of_genes` says that the model's columns are the AnnData's variables, and not scores.
+    """
+    about = {
+        name: getattr(model, f"explained_{name}_")
+        for name in ("variance", "variance_ratio")
+        if hasattr(model, f"explained_{name}_")
+    }
+    for name, values in da.compute(rows)[0].items():
+        slot, key = slot_of(name, fit.key)
+        if name == "labels":
+            assert fit.vectors is not None
+            values = pd.Categorical.from_codes(values, np.arange(len(fit.vectors)).astype(str))
+            annotated.uns.pop(f"{key}_colors", None)
+        getattr(annotated, slot)[key] = values
+        if slot == "obsm":
+            extremes = np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])
+            annotated.uns[fit.key] = {**about, _WRITER: {"model": digest, "range": extremes}}
+    annotated.varm.pop(vectors_slot(fit.key), None)
+    if fit.vectors is None or not of_genes:
+        return
+    # As in scanpy, a gene that took no part has zeros.
+    weights = np.nan_to_num(unflatten(fit.vectors.T, fit.features))
+    if is_named(fit.features):
+        places = places_of(annotated.var_names, index_of(fit.features), "the model")
+        weights = weights if places is None else weights[places] * (places >= 0)[:, None]
+    if len(weights) == annotated.n_vars:
+        annotated.varm[vectors_slot(fit.key)] = weights
 
 
 def as_text(value: Any) -> str:
@@ -182,9 +185,10 @@ def as_text(value: Any) -> str:
 
 
 def facts(model: Any) -> dict[str, str]:
+    """Return a model's scalar results as text, by their titles."""
     found = {word: getattr(model, name) for word, name in _FACTS.items() if hasattr(model, name)}
     if found.get("solver") in ("tall", "wide"):
-        # These solve directly, so these say nothing.
+        # Direct solvers do not iterate.
         for word in ("iterations", "converged", "axes proved", "ranks certain"):
             found.pop(word, None)
     return {word: _shown(word, value) for word, value in found.items()}
@@ -235,7 +239,8 @@ def _table(columns: Mapping[str, list[str]]) -> str:
     return f"<table><thead>{_row(columns, 'th')}</thead><tbody>{body}</tbody></table>"
 
 
-def _summary(model: Any) -> str:
+def summary_html(model: Any) -> str:
+    """Return what a notebook shows of a fitted model."""
     columns, n_more = per_component(model, MOST_ROWS)
     parts = [
         f"<p><code>{escape(repr(model))}</code>, fitted</p>",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,6 @@ from mvca_dask._core.passes import Context, Needs, Solver, counted
 from mvca_dask._core.settings import memory_budget, temporary_directory
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Threads, current_executor
-from mvca_dask._engine.remembering import Remembered, RowResults
 from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, NotConverged
@@ -23,6 +23,7 @@ from mvca_dask._solvers import fitting
 from mvca_dask._solvers.iteration import Run
 from mvca_dask._solvers.method import Method, Schedule, Totals
 from mvca_dask._solvers.updating import add_rows
+from mvca_dask._storage.last_pass import LastPass, RowResults
 
 __all__ = ["IterativeEstimator", "RowResults", "Setup", "Updatable", "finished", "setup_of"]
 
@@ -90,31 +91,22 @@ class IterativeEstimator(Estimator):
         return None
 
     def _job(
-        self, matrix: Matrix, *, remembered: Remembered | None = None, **fit_params: Any
+        self, matrix: Matrix, *, last_pass: LastPass | None = None, **fit_params: Any
     ) -> Job[Fitted]:
         setup = setup_of(self, matrix, **fit_params)
         rng = np.random.default_rng(parameters.seed_from(self.random_state))
         checkpoint = checkpoint_of(self, **setup.fit_arrays)
 
-        offered: list[State] = []
-
-        def last_pass(model: State) -> Solver[None]:
-            offered.append(model)
-            if remembered is not None and (results := self._row_results(setup, model)):
-                needs = replace(setup.needs, driver=0, summary=0, peak=0)
-                yield from remembered.write(setup.dataset, needs, results)
-
         def solver() -> Solver[Fitted]:
-            offer = None if remembered is None else last_pass
+            results = partial(self._row_results, setup)
+            offer = last_pass and partial(last_pass.record, setup.dataset, setup.needs, results)
             context = replace(setup.context, checkpoint=checkpoint, last_pass=offer)
             fit = fitting.fit(context, setup.method, setup.schedule, rng, setup.start)
             with checkpoint or nullcontext():
                 run, n_passes = yield from counted(fit, matrix.shape[0])
             fitted = yield from finished(self, setup, run, n_passes)
-            if remembered is not None and offered and offered[-1] is not run.model:
-                remembered.rows = {}  # The last pass tried a repair, which lost.
-            if remembered is not None and fitted.arrange is not None:
-                remembered.rows = {n: fitted.arrange(rows) for n, rows in remembered.rows.items()}
+            if last_pass is not None:
+                last_pass.finish(run.model, fitted.arrange)
             return fitted
 
         return Job(type(self).__name__, setup.dataset, setup.total_needs, solver())

@@ -1,4 +1,4 @@
-"""Pipelines of estimators to results, and results back to either."""
+"""The public `save` and `load`, for estimators and for pipelines of them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,16 +8,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._estimators.base import (
-    Estimator,
-    PathLike,
-    digest_of,
-    numeric,
-    recipe_fitted_by,
-    restore,
-    result_of,
-    results_of,
-)
+from mvca_dask._estimators.base import Estimator, PathLike, Steps, digest_of, save_steps
 from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
 from mvca_dask._estimators.consensus import ConsensusNMF
 from mvca_dask._estimators.keca import KernelECA
@@ -25,17 +16,12 @@ from mvca_dask._estimators.mvca import MVCA
 from mvca_dask._estimators.nmf import NMF
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._estimators.unmixing import Unmixing
-from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._storage.results import Result, check_output, read_result, write_result
+from mvca_dask._storage.results import Result, read_result
 
 ESTIMATORS: dict[str, type[Estimator]] = {
     kind.__name__: kind
     for kind in (MVCA, PCA, KernelECA, KMeans, FuzzyCMeans, NMF, ConsensusNMF, Unmixing)
 }
-
-
-Steps = list[tuple[str, Estimator]]
 
 
 def save(
@@ -56,41 +42,20 @@ def save(
     X : matrix, optional
         Also write what the last step gives for it.
     """
-    steps, matrix, rows = steps_of(pipeline), None, {}
-    if X is not None:
-        first = steps[0][1]
-        matrix = as_matrix(numeric(X), recipe_fitted_by(first), owner=type(first).__name__)
-    check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
-    if matrix is not None:
-        rows = results_of(steps[-1][1], through(steps[:-1], matrix, steps[-1][1]))
-    result = result_of_steps(steps, rows, chained=isinstance(pipeline, Pipeline))
-    write_result(result, path, matrix=matrix, overwrite=overwrite, storage_options=storage_options)
+    steps = steps_of(pipeline)
+    matrix = None if X is None else steps[0][1]._matrix_like_fit(X)
+    save_steps(steps, path, matrix, overwrite=overwrite, storage_options=storage_options)
 
 
 def steps_of(pipeline: Any) -> Steps:
-    steps = pipeline.steps if isinstance(pipeline, Pipeline) else [("", pipeline)]
+    """Return the steps of a fitted pipeline, or a fitted estimator as the only step."""
+    steps = pipeline.steps if isinstance(pipeline, Pipeline) else [(None, pipeline)]
     steps = [(name, model) for name, model in steps if model not in (None, "passthrough")]
-    for _, model in steps or [("", None)]:
+    for _, model in steps or [(None, None)]:
         if not isinstance(model, Estimator):
             raise InputError(f"Only this package's estimators can be saved, and not {model!r}.")
         check_is_fitted(model)
     return steps
-
-
-def through(steps: Steps, matrix: Matrix, following: Estimator | None = None) -> Matrix:
-    """Return what some steps make of a matrix, for the fitted model that follows them if any."""
-    rows: Any = matrix
-    for _, model in steps:
-        rows = model.transform(rows)
-    return as_matrix(rows, following and recipe_fitted_by(following))
-
-
-def result_of_steps(steps: Steps, rows: dict[str, Any], *, chained: bool) -> Result:
-    last = result_of(steps[-1][1], rows)
-    if not chained:
-        return last
-    earlier = tuple(result_of(model, {}) for _, model in steps[:-1])
-    return replace(last, names=tuple(name for name, _ in steps), earlier=earlier)
 
 
 def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> Any:
@@ -116,8 +81,15 @@ def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) ->
 
 
 def estimator_of(result: Result) -> Estimator:
+    """Return the fitted estimator that a result holds: for a pipeline, its last step."""
     if result.method not in ESTIMATORS:
         raise InputError(f"The result is of the method {result.method!r}, which is unknown here.")
     model = ESTIMATORS[result.method](**result.parameters)
-    restore(model, result)
+    fitted: dict[str, Any] = {name: array for name, (_, array) in result.arrays.items()}
+    fitted |= {**result.values, "memory": result.memory}
+    if "labels" in result.rows:
+        fitted["labels"] = result.rows["labels"]
+    fitted = model._restore(fitted, result.recipe.features.n_kept)
+    n_passes, notes = fitted.pop("n_passes"), fitted.pop("warnings")
+    model._become(result.recipe, fitted, n_passes, notes)
     return model

@@ -1,6 +1,7 @@
 """Checks of estimators' parameters, and their plain forms for checkpoints and results."""
 
 import hashlib
+import inspect
 import math
 import os
 from collections.abc import Collection
@@ -13,6 +14,13 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._sources.location import redact
+from mvca_dask._storage.checkpoint import Checkpoint
+
+#: The methods that a subclass must not redefine if it is to be saved.
+_APPLYING = ("transform", "inverse_transform", "predict", "score")
+#: Defaults that have changed, as (now, before). A call that leaves one to its default also
+#: resumes a checkpoint that has the earlier default.
+_FORMER_DEFAULTS = {"m": ("'auto'", "2.0")}
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
@@ -83,8 +91,48 @@ def seed_from(random_state: Any) -> int:
     return count("random_state", random_state, 0) % 2**63
 
 
+def as_saved(estimator: Any) -> tuple[str, dict[str, Any]]:
+    """Return the class name and the parameters to save. A subclass is saved as our class."""
+    kind, ours = type(estimator), _our_class(estimator)
+    for name in _APPLYING:
+        if hasattr(ours, name) and getattr(kind, name) is not getattr(ours, name):
+            raise InputError(
+                f"{kind.__name__} redefines {name}, but a result holds no code and would load as "
+                f"{ours.__name__}. Pickle the estimator instead."
+            )
+    return ours.__name__, {name: plain(value) for name, value in _parameters(estimator).items()}
+
+
+def checkpoint_of(estimator: Any, **fit_arrays: Any) -> Checkpoint | None:
+    """Return the estimator's checkpoint, which only a fit with the same parameters may resume.
+
+    `fit_arrays` are the small arrays given to `fit`, which must be the same too.
+    """
+    given = _parameters(estimator) | estimator.get_params()
+    folder = given.pop("checkpoint")
+    if folder is None:
+        return None
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"checkpoint must be a folder or a URL, not {folder!r}.")
+    texts = {name: fingerprint(value) for name, value in (given | fit_arrays).items()}
+    former = {name: old for name, (new, old) in _FORMER_DEFAULTS.items() if texts.get(name) == new}
+    return Checkpoint(folder, {"method": type(estimator).__name__, **texts}, former)
+
+
+def _our_class(estimator: Any) -> type:
+    """Return the estimator's class, or for a user's subclass, the one of ours that it extends."""
+    classes = type(estimator).__mro__
+    return next(kind for kind in classes if kind.__module__.startswith("mvca_dask."))
+
+
+def _parameters(estimator: Any) -> dict[str, Any]:
+    """Return the parameters of our class, which a subclass may fix or add to."""
+    names = sorted(inspect.signature(_our_class(estimator)).parameters)
+    return {name: getattr(estimator, name) for name in names}
+
+
 def plain(value: Any) -> Any:
-    """Return a parameter as a result stores it: with no generator's state and no key."""
+    """Return a parameter as a result stores it: no random generator, and no secret in a URL."""
     if isinstance(value, np.random.RandomState | np.random.Generator):
         return None
     if isinstance(value, str | os.PathLike):
@@ -98,6 +146,7 @@ def plain(value: Any) -> Any:
 
 
 def fingerprint(value: Any) -> str:
+    """Return a parameter as text, which a checkpoint compares. An array is hashed."""
     value = plain(value)
     if isinstance(value, np.ndarray):
         digest = hashlib.sha256(np.ascontiguousarray(value, np.float64).data).hexdigest()

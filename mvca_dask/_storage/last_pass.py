@@ -3,15 +3,15 @@
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mvca_dask._core.block import Array, Block
+from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.passes import Needs, Reduction, Solver
 from mvca_dask._core.settings import temporary_directory
 from mvca_dask._engine.cache import new_token, scratch_root
@@ -21,26 +21,44 @@ from mvca_dask._engine.mapping import PerRow, map_rows
 
 @dataclass(frozen=True)
 class RowResults:
-    """A model's results for a block's rows, and each one's type and width, if it has columns."""
+    """How to find a model's named results for the rows of a block."""
 
     function: Callable[[Block], dict[str, Array]]
+    #: Each result's type and number of columns, which is None for a vector.
     kinds: Mapping[str, tuple[DTypeLike, int | None]]
 
 
-class Remembered(closing["Remembered"]):
-    """The files are a cache: a task that does not find them, as on another machine, reads X."""
+class LastPass:
+    """The files are only a cache. A task that lacks them, as on another machine, reads X again."""
 
     def __init__(self) -> None:
-        super().__init__(self)
         self._folder: Path | None = None
-        #: Lazy, and empty unless a pass has left them.
+        self._model: State | None = None
+        #: Lazy arrays that read the files. It is empty until a pass has written them.
         self.rows: dict[str, PerRow] = {}
 
     def close(self) -> None:
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def write(self, dataset: Dataset, needs: Needs, results: RowResults) -> Solver[None]:
+    def finish(self, model: State, arrange: Callable[[PerRow], PerRow] | None) -> None:
+        """Keep the results if they are the final model's, and `arrange` their columns as its."""
+        if model is not self._model:  # The last pass tried a model that turned out worse.
+            self.rows = {}
+        elif arrange is not None:
+            self.rows = {name: arrange(rows) for name, rows in self.rows.items()}
+
+    def record(
+        self,
+        dataset: Dataset,
+        needs: Needs,
+        results_of: Callable[[State], RowResults | None],
+        model: State,
+    ) -> Solver[None]:
+        """Write a model's results in one pass, which the fit shares with its own last one."""
+        if (results := results_of(model)) is None:
+            return
+        self._model, needs = model, replace(needs, driver=0, summary=0, peak=0)
         self._folder = scratch_root(temporary_directory()) / f"mvca-{new_token()}"
         self._folder.mkdir(mode=0o700)
         stops = yield Reduction(partial(_write, self._folder, results.function))
@@ -68,6 +86,7 @@ def _write(folder: Path, function: Callable[[Block], dict[str, Array]], block: B
 
 
 def _recall(folder: Path, name: str, stops: Sequence[int], start: int, stop: int) -> Array | None:
+    """Return the results of rows start:stop, given where each block ended. None if any is lost."""
     parts = []
     for index in range(bisect_right(stops, start), bisect_right(stops, stop - 1) + 1):
         first = stops[index - 1] if index else 0
