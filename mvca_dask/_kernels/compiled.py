@@ -1,9 +1,7 @@
-"""The one policy for compiled kernels.
+"""How numba compiles and caches the package's kernels.
 
-Kernels take plain arrays, allocate nothing and use no array expressions, which keeps their
-compilation short. Tasks hold the Python functions that call them, never a kernel itself.
-
-One kernel for dense and sparse rows: the few steps that differ are chosen as it compiles.
+A kernel takes plain arrays, allocates nothing and uses no array expressions, which keeps its
+compilation short. A task holds the Python function that calls a kernel, never the kernel itself.
 """
 
 import hashlib
@@ -14,19 +12,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
-import scipy.sparse as sp
 from numba import types
 from numba.extending import overload
 
-from mvca_dask._core.block import Array, Rows
+from mvca_dask._kernels.tiles import Csr as Csr  # TEMPORARY
+from mvca_dask._kernels.tiles import KernelRows as KernelRows  # TEMPORARY
+from mvca_dask._kernels.tiles import for_kernel as for_kernel  # TEMPORARY
+from mvca_dask._kernels.tiles import read_only as read_only  # TEMPORARY
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Enough for sums to vectorise. The rest of `fastmath` would assume away NaN and infinity.
+# These `fastmath` flags let sums vectorise. The others would assume that there is no NaN or inf.
 OPTIONS: dict[str, Any] = {
     "nogil": True,
     "error_model": "numpy",
@@ -38,14 +37,15 @@ IMPORT = re.compile(r"^from (mvca_dask[\w.]*) import (\([^)]*|.*)", re.MULTILINE
 
 def kernel(function: Function) -> Function:
     """Compile a function on its first call, and keep the result on disk where that is allowed."""
-    # numba names its cache after the function, and would notice changes in its own file alone.
+    # numba notices a change in the function's own file, but not in helpers from other files. It
+    # names the cache after the function, so put a digest of all those files in the name.
     function.__qualname__ += f"_{_sources_digest(function.__module__)}"
     uncached = numba.njit(**OPTIONS)(function)
     try:
         cached = numba.njit(cache=True, **OPTIONS)(function)
     except RuntimeError:  # no folder is writable
         return cast(Function, uncached)
-    if cached is not function:  # As it is where numba is switched off.
+    if cached is not function:  # NUMBA_DISABLE_JIT returns the function itself.
         cached.compile = partial(_compile, cached, cached.compile, uncached)
     return cast(Function, cached)
 
@@ -68,7 +68,7 @@ def _compile(cached: Any, compile_or_load: Any, uncached: Any, types: Any) -> An
 
 @cache
 def _sources_digest(module: str) -> str:
-    """Return a digest of a module's source, and of the package's that it imports at any remove."""
+    """Hash a module's source, and that of all our modules that it imports, directly or not."""
     sources, waiting = {}, [module]
     while waiting:
         if (name := waiting.pop()) not in sources and name in sys.modules:
@@ -79,35 +79,15 @@ def _sources_digest(module: str) -> str:
 
 
 def inlined(function: Function) -> Function:
-    """Mark a part of a kernel. It is compiled once, within its caller."""
+    """Mark a helper that is compiled as part of each kernel that calls it."""
     return cast(Function, numba.njit(inline="always", **OPTIONS)(function))
 
 
-class Csr(NamedTuple):
-    indptr: Array
-    indices: Array
-    data: Array
-
-
-#: Rows as a kernel takes them: a 2-D array or a `Csr`.
-KernelRows = Any
-
-
-def for_kernel(rows: Rows) -> KernelRows:
-    if sp.issparse(rows):
-        return Csr(*map(read_only, (rows.indptr, rows.indices, rows.data)))
-    return read_only(rows)
-
-
-def read_only(array: Array) -> Array:
-    """Return a view. numba would compile a kernel anew for each mix of writable arrays."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
-    return view
-
-
 def by_layout(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function for kernels that is one or the other, by its first argument."""
+    """Return a function for kernels: `dense` if its first argument is an array, else `sparse`.
+
+    The choice is made at compile time, so one kernel can serve both kinds of rows.
+    """
 
     def either(*arguments: Any) -> Any:
         raise NotImplementedError("This runs only inside a kernel.")

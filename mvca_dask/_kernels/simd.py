@@ -1,8 +1,12 @@
-"""SIMD vectors: a few floats that a kernel treats as one value, held in the CPU's registers.
+"""SIMD vectors and small matrix products, for use inside compiled kernels.
 
-LLVM vectorises long loops by itself, but not the short ones over a row's components. It splits a
-vector into whatever registers the CPU has. Vectors take + − × ÷ with each other and with numbers.
-Nothing here checks bounds, and nothing works outside a kernel.
+A vector is a few floats that a kernel treats as one value, held in the CPU's registers. LLVM
+vectorises long loops by itself, but not the short ones over a row's k components. Vectors take
++ − × ÷ with each other and with numbers. The operations are listed at the end of the file.
+
+Each operation is a numba intrinsic: a function that is given the types of its arguments, and
+returns a signature and `emit`, which writes the LLVM instructions. Nothing here checks bounds, and
+nothing works outside a kernel.
 """
 
 import math
@@ -11,13 +15,23 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-#: The width of an array for `load_row` is a multiple of this.
-ROW_MULTIPLE = 8
+from mvca_dask._core.block import Array
+from mvca_dask._kernels.compiled import inlined
+from mvca_dask._kernels.tiles import WIDTH_MULTIPLE
+
+ROW_MULTIPLE = WIDTH_MULTIPLE  # TEMPORARY
+_FEATURES = binding.get_host_cpu_features()
+#: Whether the CPU multiplies pairs of int16 at twice the rate of float32. See `multiply`.
+FAST_PAIRS = bool(_FEATURES.get("avx2"))
+#: `multiply` computes a strip of the product at a time: four rows, each two registers wide. That
+#: many independent sums keep the CPU's multipliers busy.
+STRIP_ROWS = 4
+STRIP_BYTES = 128 if _FEATURES.get("avx512f") else 64
 _FLAGS = ("contract", "nsz")
 
 
@@ -41,7 +55,7 @@ class _VectorModel(models.PrimitiveModel):
 def loader(count: int) -> Callable[..., Any]:
     """Return ``load(array, row, column)``, which gives `count` values of a 2-D array in C order.
 
-    An array of one dimension stands for one whose columns are all the same.
+    Of a 1-D array it gives array[row], repeated `count` times.
     """
 
     def load(_: Any, array: Any, row: Any, column: Any) -> Any:
@@ -61,11 +75,11 @@ def loader(count: int) -> Callable[..., Any]:
 
 def width_of(array: Any) -> tuple[int, ...]:
     """Return an array's width for `load_row`, as a value whose type tells it to the compiler."""
-    return (0,) * int(array.shape[1] // ROW_MULTIPLE)
+    return (0,) * int(array.shape[1] // WIDTH_MULTIPLE)
 
 
 def _load_row(_: Any, array: Any, row: Any, width: Any) -> Any:
-    kind = _Vector(array.dtype, ROW_MULTIPLE * len(width))
+    kind = _Vector(array.dtype, WIDTH_MULTIPLE * len(width))
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = context.make_array(array)(context, builder, arguments[0]).data
@@ -105,41 +119,40 @@ def _total(_: Any, kind: Any) -> Any:
 
 def _prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        _ask_for(builder, _address(context, builder, signature, arguments), 0)
+        _prefetch_line(builder, _address(context, builder, signature, arguments), 0)
         return context.get_dummy_value()
 
     return types.none(array, types.intp, types.intp), emit
 
 
 def _prefetch_row(_: Any, array: Any, row: Any, width: Any) -> Any:
-    count = ROW_MULTIPLE * len(width)
+    count = WIDTH_MULTIPLE * len(width)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = context.make_array(array)(context, builder, arguments[0]).data
         address = builder.gep(values, [builder.mul(arguments[1], arguments[1].type(count))])
         for offset in range(0, count * array.dtype.bitwidth // 8, 64):
-            _ask_for(builder, address, offset)
+            _prefetch_line(builder, address, offset)
         return context.get_dummy_value()
 
     return types.none(array, types.intp, width), emit
 
 
-def _ask_for(builder: Any, address: Any, offset: int) -> None:
-    """Prefetch the cache line so many bytes past an address."""
+def _prefetch_line(builder: Any, address: Any, offset: int) -> None:
+    """Prefetch the cache line that lies `offset` bytes past an address."""
     byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
     shape = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
-    # To be read, into every cache, as data.
+    # The flags mean: for reading, into every level of cache, as data.
     hint = [builder.gep(builder.bitcast(address, byte), [flag(offset)]), flag(0), flag(3), flag(1)]
     builder.call(builder.module.declare_intrinsic("llvm.prefetch.p0", (), shape), hint)
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Return a pointer to array[row, column], or array[row] if 1-D, for arguments in that order."""
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    offset = arguments[1]
     if signature.args[0].ndim == 2:
-        width = builder.extract_value(array.shape, 1)
-        offset = builder.add(builder.mul(offset, width), arguments[2])
-    return builder.gep(array.data, [offset])
+        return _entry(builder, array, arguments[1], arguments[2])
+    return builder.gep(array.data, [arguments[1]])
 
 
 def _parts(context: Any, builder: Any, value: Any, given: Any, kind: _Vector) -> list[Any]:
@@ -155,7 +168,7 @@ def _parts(context: Any, builder: Any, value: Any, given: Any, kind: _Vector) ->
 
 
 def _common(*kinds: Any) -> Any:
-    """Return the one type of vector among numbers, or None."""
+    """Return the vector type of operands that are all numbers or of that one type, else None."""
     others = {kind for kind in kinds if not isinstance(kind, types.Number)}
     return others.pop() if len(others) == 1 and isinstance(next(iter(others)), _Vector) else None
 
@@ -235,6 +248,147 @@ def _power(_: Any, kind: Any, exponent: Any) -> Any:
     return kind(kind, exponent), _elementwise(raised)
 
 
+@inlined
+def multiply(a: Array, b: Array, c: Array, keep: bool) -> None:
+    """Set c to a @ b, or add that to c if `keep`. All are in C order, and c's width is padded.
+
+    BLAS repacks both factors at every call, which for a tile and a few centres costs as much as the
+    product. This repacks nothing. It also sums each entry in the same order wherever its row lies
+    in the tile, so results do not depend on how the rows were cut.
+
+    In factors of type int32, each value stands for two consecutive int16 terms of the inner sum.
+    """
+    width = STRIP_BYTES // a.itemsize
+    wide = c.shape[1] - c.shape[1] % width
+    for row in range(0, len(c), STRIP_ROWS):
+        for column in range(0, wide, width):
+            _wide_strip(a, b, c, row, column, keep)
+        for column in range(wide, c.shape[1], WIDTH_MULTIPLE):
+            _narrow_strip(a, b, c, row, column, keep)
+
+
+@inlined
+def transpose(a: Array, out: Array) -> None:
+    """Set out to a.T. Both sides of `a` are multiples of 8."""
+    for row in range(0, a.shape[0], WIDTH_MULTIPLE):
+        for column in range(0, a.shape[1], WIDTH_MULTIPLE):
+            _transpose_square(a, out, row, column)
+
+
+def _entry(builder: Any, array: Any, row: Any, column: Any, count: int = 0) -> Any:
+    """Return a pointer to array[row, column], or to a vector of `count` entries from there."""
+    offset = builder.add(builder.mul(row, builder.extract_value(array.shape, 1)), column)
+    entry = builder.gep(array.data, [offset])
+    vector = ir.VectorType(entry.type.pointee, count)
+    return builder.bitcast(entry, vector.as_pointer()) if count else entry
+
+
+def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(picks))(picks))
+
+
+def _arrays(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    pairs = zip(signature.args, arguments, strict=True)
+    return [
+        context.make_array(kind)(context, builder, value)
+        for kind, value in pairs
+        if isinstance(kind, types.Array)
+    ]
+
+
+def _add_product(builder: Any, total: Any, number: Any, vector: Any) -> Any:
+    """Emit total + number·vector."""
+    count = vector.type.count
+    one = builder.insert_element(vector.type(None), number, ir.IntType(32)(0))
+    factors = _shuffle(builder, one, one, [0] * count), vector
+    if not isinstance(number.type, ir.IntType):
+        flags = ("contract",)
+        return builder.fadd(total, builder.fmul(*factors, flags=flags), flags=flags)
+    # LLVM knows this pattern as one instruction, pmaddwd.
+    narrow, wide = (ir.VectorType(ir.IntType(bits), 2 * count) for bits in (16, 32))
+    terms = builder.mul(*(builder.sext(builder.bitcast(f, narrow), wide) for f in factors))
+    halves = (_shuffle(builder, terms, terms, list(range(i, 2 * count, 2))) for i in (0, 1))
+    return builder.add(total, builder.add(*halves))
+
+
+def _strip(count_for: Callable[[int], int]) -> Callable[..., None]:
+    """Return an intrinsic that makes four rows of a product, `count_for(itemsize)` entries wide."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, b, c = _arrays(context, builder, signature, arguments)
+        row, column, keep = arguments[3:]
+        count, index = count_for(signature.args[0].dtype.bitwidth // 8), row.type
+        # A strip that reaches past the last row computes that row again instead.
+        last = builder.sub(builder.extract_value(c.shape, 0), index(1))
+        rows = [builder.add(row, index(step)) for step in range(STRIP_ROWS)]
+        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
+
+        kind = ir.VectorType(a.data.type.pointee, count)
+        entry, loop, end = builder.block, builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(loop)
+        builder.position_at_end(loop)
+        term, sums = builder.phi(index), [builder.phi(kind) for _ in rows]
+        vector = builder.load(_entry(builder, b, term, column, count), align=1)
+        totals = [
+            _add_product(builder, total, builder.load(_entry(builder, a, row, term)), vector)
+            for row, total in zip(rows, sums, strict=True)
+        ]
+        following = builder.add(term, index(1))
+        for phi, later in zip([term, *sums], [following, *totals], strict=True):
+            phi.add_incoming(phi.type(None), entry)
+            phi.add_incoming(later, loop)
+        n_terms = builder.extract_value(a.shape, 1)
+        builder.cbranch(builder.icmp_signed("<", following, n_terms), loop, end)
+
+        builder.position_at_end(end)
+        places = [_entry(builder, c, row, column, count) for row in rows]
+        held = [builder.load(place, align=1) for place in places]
+        for total, before, place in zip(totals, held, places, strict=True):
+            real = total if kind == before.type else builder.sitofp(total, before.type)
+            builder.store(builder.select(keep, builder.fadd(before, real), real), place, align=1)
+        return context.get_dummy_value()
+
+    def typed(_: Any, a: Any, b: Any, c: Any, row: Any, column: Any, keep: Any) -> Any:
+        fits = (
+            a.dtype == b.dtype in (c.dtype, types.int32) and a.layout == b.layout == c.layout == "C"
+        )
+        return (types.none(a, b, c, types.intp, types.intp, types.boolean), emit) if fits else None
+
+    return intrinsic(typed)
+
+
+def _square(_: Any, a: Any, out: Any, row: Any, column: Any) -> Any:
+    """Transpose the 8×8 square of `a` that starts at (row, column) into `out`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, out = _arrays(context, builder, signature, arguments)
+        row, column = arguments[2:]
+        steps = [row.type(step) for step in range(WIDTH_MULTIPLE)]
+        vectors = [
+            builder.load(
+                _entry(builder, a, builder.add(row, step), column, WIDTH_MULTIPLE), align=1
+            )
+            for step in steps
+        ]
+        # Each round swaps one bit of the row's number with that bit of the column's.
+        for bit in (4, 2, 1):
+            low = [i + WIDTH_MULTIPLE - bit if i & bit else i for i in range(WIDTH_MULTIPLE)]
+            high = [i + bit for i in low]
+            vectors = [
+                _shuffle(builder, vectors[i & ~bit], vectors[i | bit], high if i & bit else low)
+                for i in range(WIDTH_MULTIPLE)
+            ]
+        for step, vector in zip(steps, vectors, strict=True):
+            place = _entry(builder, out, builder.add(column, step), row, WIDTH_MULTIPLE)
+            builder.store(vector, place, align=1)
+        return context.get_dummy_value()
+
+    return types.none(a, out, types.intp, types.intp), emit
+
+
+_wide_strip = _strip(lambda itemsize: STRIP_BYTES // itemsize)
+_narrow_strip = _strip(lambda _: WIDTH_MULTIPLE)
+_transpose_square: Callable[..., None] = intrinsic(_square)
 _arithmetic("fadd", operator.add, operator.iadd)
 _arithmetic("fsub", operator.sub, operator.isub)
 _arithmetic("fmul", operator.mul, operator.imul)
@@ -243,14 +397,14 @@ _arithmetic("fdiv", operator.truediv)
 load_row: Callable[..., Any] = intrinsic(_load_row)
 #: ``total(vector)`` is the sum of its elements.
 total: Callable[..., Any] = intrinsic(_total)
-#: ``store(array, row, column, vector)``
+#: ``store(array, row, column, vector)`` writes to a 2-D array in C order.
 store: Callable[..., None] = intrinsic(_store)
 #: ``prefetch(array, row, column)`` asks for a cache line ahead of its use.
 prefetch: Callable[..., None] = intrinsic(_prefetch)
 #: ``prefetch_row(array, row, width_of(array))`` asks for all that `load_row` would read.
 prefetch_row: Callable[..., None] = intrinsic(_prefetch_row)
-#: ``if_less(left, right, then, otherwise)``, element by element.
+#: ``if_less(left, right, then, otherwise)`` is ``np.where(left < right, then, otherwise)``.
 if_less: Callable[..., Any] = intrinsic(_if_less)
 sqrt: Callable[..., Any] = intrinsic(_sqrt)
-#: ``power(vector, number)``, for results that do not overflow. It is 0 where either is subnormal.
+#: ``power(x, p)`` is xᵖ, which must not overflow. It is 0 where x or the result is subnormal.
 power: Callable[..., Any] = intrinsic(_power)

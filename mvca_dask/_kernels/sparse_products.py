@@ -1,31 +1,33 @@
-"""Products of CSR rows with a few vectors, which stay in registers while a row's entries go by.
+"""Compiled loops over CSR rows: products with a few vectors, and sums over columns.
 
-Σw·x(xᵀV − c) over CSR rows x, with both products in one sweep of the entries.
-
-The time goes to fetching a row of V and a row of the sums for each entry. So the vectors are cut
-into panels, few enough for the CPU's cache, and may be float32.
+In X @ V and Xᵀ @ S, most of the time goes to fetching one row of V, or of the sums, for each entry
+of X. So those rows are prefetched, may be float32, and are handled as SIMD vectors.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from mvca_dask._core.block import Array, Rows
-from mvca_dask._kernels.compiled import Csr, for_kernel, inlined, kernel
-from mvca_dask._kernels.simd import ROW_MULTIPLE, load_row, prefetch, prefetch_row, store, width_of
-from mvca_dask._kernels.tiles import aligned, tiles
+from mvca_dask._core.block import Array, Rows, view_rows
+from mvca_dask._kernels.compiled import inlined, kernel
+from mvca_dask._kernels.simd import load_row, prefetch, prefetch_row, store, width_of
+from mvca_dask._kernels.tiles import WIDTH_MULTIPLE, Csr, aligned, for_kernel, runs, with_values
 
 #: The most vectors that a kernel takes at once. In float64 they fill half of AVX2's registers.
 MOST_VECTORS = 32
-#: The vectors outgrow the CPU's cache, so their rows are asked for this many entries early.
+#: How many entries ahead a row of the vectors is prefetched.
 AHEAD = np.uint64(64)
-#: float32 sums are carried over after this many entries for each, which costs about 1% more.
+#: The same for `GramSums`. It was the best of 12 to 48, on word counts and gene counts.
+GRAM_AHEAD = np.uint64(24)
+#: `SparseSums` adds its float32 sums to the float64 total after this many entries for each sum,
+#: which takes about 1% more time.
 ENTRIES_PER_SUM = 4
+#: The entries in a tile of `add_lower_products`, which must stay in the CPU's cache.
+TILE_ENTRIES = 2**17
 
 
 class SparseFactors:
-    """(d, k) columns to multiply rows by, in the given type."""
+    """A (d, k) matrix, laid out for multiplying CSR rows by it in the given type."""
 
     def __init__(self, columns: Array, dtype: Any = np.float64) -> None:
         self._k, self._columns = columns.shape[1], padded(columns, dtype)
@@ -41,7 +43,7 @@ class SparseFactors:
 class SparseSums:
     """A running sum of rowsᵀ @ scores.
 
-    In float32 it takes half the cache, and is added to a float64 total before it grows long.
+    Float32 sums take half the cache, and are moved to a float64 total before they lose digits.
     """
 
     def __init__(self, n_columns: int, k: int, dtype: Any = np.float64) -> None:
@@ -67,30 +69,21 @@ class SparseSums:
             self._recent[:], self._n_entries = 0, 0
 
 
-def panels(k: int) -> Iterator[slice]:
-    """Cut k vectors into the groups that the CPU's cache can hold while all the rows go by."""
-    return tiles(k, ROW_MULTIPLE)
-
-
-def sums_by_label(rows: Rows, labels: Array, counts: Array, k: int) -> Array:
-    """Return each label's weighted sum of rows, (k, d)."""
-    sums = np.zeros((k, rows.shape[1]))
-    _add_by_label(rows.indptr, rows.indices, rows.data, labels, counts, sums)
-    return sums
-
-
 def padded(array: Array, dtype: Any) -> Array:
     """Return an aligned copy, with columns of zeros up to a width that `load_row` takes."""
     width = array.shape[1]
-    copy = aligned((len(array), width + -width % ROW_MULTIPLE), dtype)
+    copy = aligned((len(array), width + -width % WIDTH_MULTIPLE), dtype)
     copy[:, :width], copy[:, width:] = array, 0
     return copy
 
 
 def _in_strips(by_column: Array, by_row: Array) -> tuple[Array, Array, int, tuple[int, ...]]:
-    """Cut each row of both arrays into equal strips. Return them, their number and their width."""
+    """Reshape (d, k) and (n, k) arrays so that each row becomes several that fit in registers.
+
+    Return the two views, the number of these strips in a row, and `width_of` a strip.
+    """
     k = by_row.shape[1]
-    width = max(w for w in range(ROW_MULTIPLE, MOST_VECTORS + 1, ROW_MULTIPLE) if k % w == 0)
+    width = max(w for w in range(WIDTH_MULTIPLE, MOST_VECTORS + 1, WIDTH_MULTIPLE) if k % w == 0)
     by_column, by_row = by_column.reshape(-1, width), by_row.reshape(-1, width)
     return by_column, by_row, k // width, width_of(by_row)
 
@@ -123,29 +116,17 @@ def _scatter(rows: Csr, sums: Array, scores: Array, n_strips: int, width: tuple[
                 store(sums, place, 0, load_row(sums, place, width) + values[entry] * score)
 
 
-@kernel
-def _add_by_label(
-    indptr: Array, indices: Array, values: Array, labels: Array, counts: Array, sums: Array
-) -> None:
-    for row in range(len(labels)):
-        label, count = np.uint32(labels[row]), counts[row]
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            sums[label, np.uint32(indices[entry])] += count * values[entry]
-
-
-#: Rows are asked for this many entries early. The best of 12 to 48, on word and gene counts.
-GRAM_AHEAD = np.uint64(24)
-
-
 class GramSums:
-    """A running sum for one panel of vectors, (d, 8j), that is added to float64 `totals`.
+    """Adds Σw·x(xᵀV − c), over CSR rows x, to float64 `totals`, with one sweep of the entries.
 
-    A long sum in float32 loses digits. So each column's sums move to the totals after 256
-    additions, which costs nothing for the many columns that are rare.
+    V is `vectors`, (d, b) with b a multiple of 8, and c is `centres`, (b,). `totals` is (d + 1, b),
+    and its last row gets Σw(xᵀV − c).
+
+    If V is float32, so are the recent sums. A long float32 sum loses digits, so a column's sums
+    move to the totals after 256 additions. That costs nothing for the many columns that are rare.
     """
 
     def __init__(self, vectors: Array, centres: Array, totals: Array) -> None:
-        """`totals` has one row more than `vectors`, for Σw(xᵀV − c)."""
         self._vectors, self._totals = vectors, totals
         self._negated = -centres[None].astype(vectors.dtype)
         self._recent, self._n_recent = totals, None
@@ -155,11 +136,16 @@ class GramSums:
             self._n_recent = np.zeros(len(totals), np.uint8)
 
     def add(self, rows: Rows, counts: Array) -> None:
-        dtype = self._vectors.dtype
         _add_rows(
-            rows.indptr, rows.indices, rows.data, counts.astype(dtype, copy=False), self._vectors,
-            self._negated, self._recent, self._n_recent, self._totals, width_of(self._vectors),
-        )  # fmt: skip
+            for_kernel(rows),
+            counts.astype(self._vectors.dtype, copy=False),
+            self._vectors,
+            self._negated,
+            self._recent,
+            self._n_recent,
+            self._totals,
+            width_of(self._vectors),
+        )
 
     def close(self) -> None:
         """Bring the totals up to date. No rows may follow."""
@@ -169,9 +155,7 @@ class GramSums:
 
 @kernel
 def _add_rows(
-    indptr: Array,
-    indices: Array,
-    values: Array,
+    rows: Csr,
     counts: Array,
     vectors: Array,
     negated_centres: Array,
@@ -180,9 +164,10 @@ def _add_rows(
     totals: Array,
     width: Any,
 ) -> None:
+    indptr, indices, values = rows
     last, extra = np.uint64(len(indices) - 1), len(vectors)
-    # Each prefetch brings 64 bytes: 16 values in float32, and the whole of a float64 panel.
-    n_vectors = ROW_MULTIPLE * len(width)
+    # Each prefetch brings 64 bytes: 16 values in float32, or all 8 that are used in float64.
+    n_vectors = WIDTH_MULTIPLE * len(width)
     for row in range(len(counts)):
         start, stop = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
         scores = load_row(negated_centres, 0, width)
@@ -211,3 +196,97 @@ def _count(column: Any, recent: Array, n_recent: Array, totals: Array, n_vectors
         for vector in range(n_vectors):
             totals[column, vector] += recent[column, vector]
             recent[column, vector] = 0
+
+
+def add_lower_products(rows: Rows, counts: Array, lower: Array) -> None:
+    """Add the lower triangle of Σw·xxᵀ to `lower`, (d, d), for CSR rows with sorted indices."""
+    for place in runs(rows.indptr, TILE_ENTRIES):
+        tile = view_rows(rows, place)
+        # For each column, the rows that have it, and where in tile.data those entries are.
+        by_column = with_values(tile, np.arange(tile.nnz, dtype=np.int32)).tocsc()
+        _add_lower(for_kernel(tile), counts[place], for_kernel(by_column), lower)
+
+
+@kernel
+def _add_lower(rows: Csr, counts: Array, by_column: Csr, lower: Array) -> None:
+    indptr, indices, values = rows
+    column_starts, column_rows, column_entries = by_column
+    # Column by column, so that all the writes of the inner loops go to one row of the result.
+    for column in range(len(lower)):
+        target = lower[column]
+        for place in range(column_starts[column], column_starts[column + 1]):
+            row, last = column_rows[place], np.uint64(column_entries[place])
+            factor = counts[row] * values[last]
+            for entry in range(np.uint64(indptr[row]), last + np.uint64(1)):
+                target[np.uint32(indices[entry])] += factor * values[entry]
+
+
+def sums_by_label(rows: Rows, labels: Array, counts: Array, k: int) -> Array:
+    """Return each label's weighted sum of rows, (k, d)."""
+    sums = np.zeros((k, rows.shape[1]))
+    _add_by_label(for_kernel(rows), labels, counts, sums)
+    return sums
+
+
+@kernel
+def _add_by_label(rows: Csr, labels: Array, counts: Array, sums: Array) -> None:
+    indptr, indices, values = rows
+    for row in range(len(labels)):
+        label, count = np.uint32(labels[row]), counts[row]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            sums[label, np.uint32(indices[entry])] += count * values[entry]
+
+
+def column_sums(rows: Rows, counts: Array, centre: Array) -> tuple[Array, ...]:
+    """Return Σw, Σw(x − c) and Σw(x − c)² over each column's stored numbers, and Σw of its NaN."""
+    # A column's centre lies beside its sums, so that each entry touches one cache line.
+    sums, missing = np.zeros((len(centre), 4)), np.zeros(len(centre))
+    sums[:, 3] = centre
+    _add_powers(for_kernel(rows), counts, sums, missing)
+    return *sums.T[:3], missing
+
+
+@kernel
+def _add_powers(rows: Csr, counts: Array, sums: Array, missing: Array) -> None:
+    indptr, indices, values = rows
+    for row in range(len(counts)):
+        count = counts[row]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column = np.uint32(indices[entry])
+            if np.isnan(values[entry]):
+                missing[column] += count
+                continue
+            gap = values[entry] - sums[column, 3]
+            sums[column, 0] += count
+            sums[column, 1] += count * gap
+            sums[column, 2] += count * gap * gap
+
+
+@kernel
+def add_ranges(rows: Csr, ranges: Array) -> None:
+    """Update (d, 4) `ranges`: each column's stored entries, nonzeros, minimum and maximum."""
+    _, indices, values = rows
+    for entry in range(len(values)):
+        column, value = np.uint32(indices[entry]), np.float64(values[entry])
+        ranges[column, 0] += 1
+        if not np.isnan(value):
+            ranges[column, 1] += value != 0
+            ranges[column, 2] = min(ranges[column, 2], value)
+            ranges[column, 3] = max(ranges[column, 3], value)
+
+
+@kernel
+def renumber(rows: Csr, places: Array, ends: Array, new_indices: Array, new_values: Array) -> None:
+    """Copy each entry to column places[its column], or drop it if that is −1. `ends` is indptr."""
+    (indptr, indices, values), count = rows, np.uint64(0)
+    for row in range(1, len(indptr)):
+        for entry in range(np.uint64(indptr[row - 1]), np.uint64(indptr[row])):
+            place = places[np.uint32(indices[entry])]
+            # Always write, and let the next entry overwrite a dropped one. That avoids a branch.
+            new_indices[count], new_values[count] = place, values[entry]
+            count += np.uint64(place >= 0)
+        ends[row] = count
+
+
+def panels(k: int) -> Any:  # TEMPORARY
+    return (slice(start, min(start + 8, k)) for start in range(0, k, 8))

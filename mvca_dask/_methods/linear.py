@@ -1,31 +1,111 @@
-"""Linear maps of a block's rows, to scores and back."""
+"""Linear algebra on rows that several methods share: centring, projecting, a randomised SVD."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block
-from mvca_dask._kernels.tiles import dense, tile_rows, tiles, with_values
-from mvca_dask._methods.spectral.centring import Origin
+from mvca_dask._core.block import Array, Block, Rows, stack_rows, view_rows
+from mvca_dask._kernels.columns import MILD_MEAN
+from mvca_dask._kernels.tiles import dense, runs, tile_rows, tiles, with_values
+
+#: The entries in a tile of shifted sparse rows.
+TILE_ENTRIES = 2**15
+
+
+def randomized_svd(
+    times: Callable[[Array], Array],
+    transpose_times: Callable[[Array], Array],
+    start: Array,
+    n_iter: int,
+) -> tuple[Array, Array]:
+    """Approximate the leading singular vectors of an (n, d) matrix A, by subspace iteration.
+
+    `times(V)` is A @ V and `transpose_times(U)` is Aᵀ @ U. `start` is (d, m) with m ≤ d, usually
+    random and a little wider than the number of vectors wanted. `n_iter` is at least 1.
+
+    Return the scores A @ V, (n, m), and the orthonormal right singular vectors V, (d, m), largest
+    first. The singular values are the lengths of the scores' columns.
+    """
+    basis = start
+    for _ in range(n_iter):
+        scores = times(basis)
+        # Rescale, so that AᵀAV does not overflow if the products are in float32.
+        basis = _orthonormal(transpose_times(scores / (np.abs(scores).max() or 1)))
+    scores = times(basis).astype(np.float64, copy=False)
+    turn = np.linalg.eigh(scores.T @ scores)[1][:, ::-1]
+    return scores @ turn, basis @ turn
+
+
+def _orthonormal(columns: Array) -> Array:
+    """Return an orthonormal basis of the columns, in float64."""
+    columns = columns.astype(np.float64, copy=False)
+    # Going through the Gram matrix is ten times as fast as QR, but needs independent columns.
+    values, vectors = np.linalg.eigh(columns.T @ columns)
+    if values[0] > 1e-11 * values[-1]:
+        return np.asarray(columns @ (vectors / np.sqrt(values)))
+    return np.linalg.qr(columns)[0]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A point to subtract from rows, without making sparse rows dense.
+
+    For sparse rows, (x − o)ᵀV is computed as xᵀV − oᵀV. That cancels in a column whose mean is far
+    larger than its spread. Such a column has almost no zeros, so it alone is shifted beforehand.
+    """
+
+    point: Array
+    #: The indices of the columns that are shifted beforehand, and the point with zeros in those.
+    offset: Array
+    rest: Array
+
+    @classmethod
+    def at(cls, point: Array, variance: Array) -> "Origin":
+        large = point**2 > MILD_MEAN * variance
+        return cls(point, np.flatnonzero(large), np.where(large, 0, point))
+
+    def shifted(self, rows: Rows) -> Iterator[tuple[slice, Rows]]:
+        """Yield tiles of sparse rows from which only `rest` is still to be subtracted."""
+        n_rows, n_offset = rows.shape[0], len(self.offset)
+        if not n_offset:
+            yield slice(0, n_rows), rows
+            return
+        ends = rows.indptr + n_offset * np.arange(n_rows + 1)
+        for place in runs(ends, max(TILE_ENTRIES, rows.shape[1])):
+            size = place.stop - place.start
+            columns = np.tile(self.offset, size).astype(rows.indices.dtype)
+            starts = n_offset * np.arange(size + 1, dtype=rows.indptr.dtype)
+            shift = sp.csr_array((self.point[columns], columns, starts), (size, rows.shape[1]))
+            yield place, view_rows(rows, place) - shift
+
+    def shifted_whole(self, rows: Rows) -> Rows:
+        return stack_rows([tile for _, tile in self.shifted(rows)])
+
+    def centred(self, rows: Array, n_vectors: int) -> Iterator[tuple[slice, Array]]:
+        """Yield float64 tiles of dense rows minus the point, to be multiplied by `n_vectors`."""
+        for place in tiles(len(rows), tile_rows(8 * len(self.point), 2 * n_vectors)):
+            yield place, rows[place] - self.point
 
 
 def project(origin: Origin | None, axes: Array, block: Block) -> Array:
     """Return (rows − origin) @ axes in float64, with no float64 or dense copy of the block."""
     rows = block.rows
-    if origin is not None and not sp.issparse(rows):
-        return origin.scores(axes, block)
+    # Sparse rows use SciPy's product, so that a transform does not have to import numba.
+    if origin is None and sp.issparse(rows):
+        return np.asarray(rows @ axes)
     scores = np.empty((len(block), axes.shape[1]))
-    if not sp.issparse(rows):
+    if origin is None:
         for place in tiles(len(rows), tile_rows(8 * rows.shape[1])):
             np.matmul(rows[place], axes, out=scores[place])
-        return scores
-    # SciPy's product, so that a transform does not wait for numba.
-    if origin is None:
-        return np.asarray(rows @ axes)
-    for place, tile in origin.shifted(rows):
-        scores[place] = tile @ axes
-    scores -= origin.rest @ axes
+    elif sp.issparse(rows):
+        for place, tile in origin.shifted(rows):
+            scores[place] = tile @ axes
+        scores -= origin.rest @ axes
+    else:
+        for place, tile in origin.centred(rows, axes.shape[1]):
+            np.matmul(tile, axes, out=scores[place])
     return scores
 
 
@@ -48,7 +128,8 @@ def residual_norms(
         whole = _squared_distances(block, origin, np.ones(n_columns))
         along = project(origin, components.T, block)
         squares = whole + np.vecdot(scores, scores @ (components @ components.T) - 2 * along)
-        # A close fit cancels in that, and a gap spoils it.
+        # That expansion of ‖x − sH‖² cancels for a close fit, and is NaN for a row with gaps.
+        # Those rows are made dense and done directly.
         doubtful = np.flatnonzero(~(squares >= 1e-8 * whole))
     for place in tiles(len(doubtful), tile_rows(8 * n_columns, 1)):
         some = doubtful[place]
@@ -70,6 +151,7 @@ def log_density(
 
 
 def _squared_distances(block: Block, origin: Origin, spreads: Array) -> Array:
+    """Return ‖(x − origin)/spreads‖² for each row."""
     rows, weights, rest = block.rows, spreads**-2, origin.rest
     if sp.issparse(rows):
         excess = (
