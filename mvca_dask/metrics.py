@@ -21,7 +21,8 @@ from mvca_dask._methods.spectral.moments import Moments, column_moments
 
 __all__ = ["clustering_error", "fisher_ratio"]
 
-# Bounds the table of counts, which measurements mistaken for labels would grow with every row.
+# The limit on distinct (class, cluster) pairs. Without it, measurements passed as labels by mistake
+# would add an entry to the table of counts for every row.
 _MOST_PAIRS = 2**20
 _LABELLED = Rule(missing_advice="Every row needs a label.")
 
@@ -53,7 +54,7 @@ def clustering_error(labels_true: Any, labels_pred: Any) -> float:
             f"labels_true has the shape {true.shape} and labels_pred {predicted.shape}, "
             "but they must label the same rows."
         )
-    # The engine cuts its blocks by the main matrix, which must therefore be the lazy one, if any.
+    # Blocks follow the chunks of the main matrix, so that must be the lazy array, if either is.
     guide = as_matrix((true if isinstance(true, da.Array) else predicted).reshape(-1, 1))
     sides = {
         name: open_aligned(codes.reshape(-1), guide, name, n_columns=1)
@@ -110,7 +111,7 @@ def fisher_ratio(X: Any, labels: Any) -> float:
 
 
 def _codes(labels: Any, name: str) -> Any:
-    """Return labels as the floats that the engine carries, with NaN for a missing one."""
+    """Return a float for each label, equal for equal labels, with NaN for a missing one."""
     if hasattr(labels, "dims"):
         labels = labels.data
     if hasattr(labels, "to_dask_array"):
@@ -137,7 +138,7 @@ def _codes(labels: Any, name: str) -> Any:
 
 
 def _hashed(labels: Array) -> Array:
-    """Number a chunk's labels as every other chunk does, by as much of a hash as a float holds."""
+    """Return a 53-bit hash of each label: exact in a float, and the same in every chunk."""
     codes, values = pd.factorize(np.asarray(labels).ravel())
     if values.dtype.kind == "f":
         values = values + 0.0  # −0.0 equals 0.0, but has other bits.
@@ -167,7 +168,7 @@ def _few_enough(counts: pd.Series) -> pd.Series:
 
 
 def _most_agreeing(counts: pd.Series) -> int:
-    """Return the rows that agree under the best matching, without making the table dense."""
+    """Count the rows that agree under the best matching, without making the table dense."""
     table = sp.csr_array((counts.to_numpy() + 1.0, tuple(counts.index.codes)))
     table = table if table.shape[0] <= table.shape[1] else table.T
     # The solver must match every row, so each gets a spare column that stands for no partner.

@@ -2,8 +2,7 @@
 
 import click
 
-from mvca_dask._cli.commands import convert, info, report
-from mvca_dask._cli.demo import demo
+from mvca_dask._cli.commands import convert, demo, info, report
 from mvca_dask._cli.fitting import apply, fit_command, nearest, sweep, update
 from mvca_dask._cli.methods import METHODS
 from mvca_dask._cli.program import Program
@@ -24,15 +23,7 @@ def main() -> None:
     """
 
 
-for command in (
-    *map(fit_command, METHODS),
-    apply,
-    update,
-    nearest,
-    sweep,
-    convert,
-    info,
-    report,
-    demo,
-):
+for method in METHODS:
+    main.add_command(fit_command(method))
+for command in (apply, update, nearest, sweep, convert, info, report, demo):
     main.add_command(command)

@@ -1,6 +1,6 @@
 """The flags that several commands share: how the input is read, and where the work runs.
 
-From the text of a flag to the value that the library takes. A `ValueError` refuses it.
+The functions at the top parse a flag's text. click reports their `ValueError` as a usage error.
 """
 
 import json
@@ -13,6 +13,7 @@ import click
 
 from mvca_dask._cli.program import Flag
 
+#: The longest list that `integers` accepts, so that a mistyped range cannot fill the memory.
 MOST_CANDIDATES = 1000
 
 
@@ -47,7 +48,7 @@ def column_or_none(text: str) -> str | bool:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    # The message leaves the text out, since it may hold a key.
+    # The message leaves the text out, since it may hold a secret.
     try:
         value = json.loads(text)
     except ValueError:
@@ -79,7 +80,7 @@ STORAGE_OPTIONS = _input(
     help="What fsspec needs to open URLs. Other users can see a command, so give keys by the "
     "environment.",
 )
-#: `open_matrix`'s parameters that find the values, which `apply` and `convert` take too.
+#: The parameters of `open_matrix` that say how to read a file. `convert` takes them too.
 READING = (
     _table("--delimiter", metavar="CHAR", help="What separates cells: a character, tab or space."),
     _table("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
@@ -107,44 +108,44 @@ FEATURES = _input(
     metavar="AXES",
     help="The axes that become columns, such as lat,lon. By default the last; 0 transposes.",
 )
-#: Those that choose the rows and columns.
+#: The parameters of `open_matrix` that choose the rows and columns.
 CHOOSING = (
     FEATURES,
     _input("--mask", metavar="FILE", help="Keep the rows, or columns, where this is not zero."),
     _input(
         "--dropna",
         type=click.Choice(["rows", "columns"]),
-        help="Leave out those with a missing value.",
+        help="Leave out the rows, or the columns, that have a missing value.",
     ),
 )
-#: Those that scale the values, which a model remembers.
+#: The parameters of `open_matrix` that scale the values. A saved model applies them again.
 SCALING = (
     _input("--feature-scale", metavar="FILE", help="A factor for each column."),
-    _input("--normalize", type=click.Choice(["l1", "l2"]), help="Scale each row to one norm."),
-    _input("--row-total", type=float, help="That norm, if it is not 1."),
+    _input("--normalize", type=click.Choice(["l1", "l2"]), help="Scale rows to equal norm."),
+    _input("--row-total", type=float, help="The norm after --normalize, if it is not 1."),
     _input("--log1p", is_flag=True, help="Take log(1 + x) of every value, last of all."),
 )
 JOIN = _input(
     "--join",
     type=click.Choice(["exact", "inner", "outer"]),
-    help="Whether several files must have the same columns, or keep those of all or of any.",
+    help="For several files: require the same columns, keep the shared ones, or keep all.",
 )
 OPENING = (JOIN, *READING, *CHOOSING, *SCALING)
 
 _step = partial(Flag, section="Steps, in this order")
 MIN_NONZERO = _step(
-    "--min-nonzero", type=int, metavar="N", help="Leave out rows with fewer values."
+    "--min-nonzero", type=int, metavar="N", help="Leave out rows with under N non-zero values."
 )
-#: The methods of `Matrix` that learn.
+#: Preparation that needs statistics of the data, and so a pass over it before the fit.
 STEPS = (
     MIN_NONZERO,
     _step("--tfidf", is_flag=True, help="Weigh counts by their columns' rarity."),
     _step("--highly-variable", type=int, metavar="N", help="Keep the N most variable columns."),
     _step("--standardize", is_flag=True, help="Give each column mean 0 and variance 1."),
-    _step("--max-value", type=float, help="Standardize, and clip to within this of 0."),
+    _step("--max-value", type=float, help="Standardize, then clip to ± this value."),
 )
 AFTER = _step(
-    "--after", metavar="MODEL", help="Fit to a model's scores, for its rows; save a pipeline."
+    "--after", metavar="MODEL", help="Fit to this model's scores, and save both as a pipeline."
 )
 ABSENT = _input(
     "--missing",
@@ -154,7 +155,7 @@ ABSENT = _input(
     "up to half of them.",
 )
 
-MEMORY = _running("--memory", metavar="SIZE", help="The budget of each process, such as 2GB.")
+MEMORY = _running("--memory", metavar="SIZE", help="Memory for each process, such as 2GB.")
 PROGRESS = _running("--progress/--no-progress", help="Whether to show progress.")
 RUNNING = (
     MEMORY,
@@ -172,7 +173,7 @@ EXPORT = output_flag(
     help="Also write the rows' results as .parquet, .csv, .h5ad, .nc, .nii or .tif. Repeatable.",
 )
 EXPORT_COMPONENTS = output_flag(
-    "--export-components", metavar="FILE", help="Likewise for the components or centres."
+    "--export-components", metavar="FILE", help="Write the components or centres in such a format."
 )
 DISTANCES = output_flag("--distances", is_flag=True, help="Add each row's distance to its centre.")
 SAVING = (EXPORT, EXPORT_COMPONENTS, OVERWRITE)

@@ -14,7 +14,10 @@ _fit = partial(Flag, section="Weights and priors")
 
 @dataclass(frozen=True)
 class MethodCommand:
+    """What the command line needs to know of one estimator."""
+
     command: str
+    #: The name of the class in `mvca_dask`.
     estimator: str
     help: str
     #: The flag for k, which `sweep` replaces with its own.
@@ -23,6 +26,7 @@ class MethodCommand:
     fit_parameters: tuple[Flag, ...]
     #: What a saved result holds for each row.
     rows: tuple[str, ...] = ("scores",)
+    #: Whether `mvca-dask sweep` has a subcommand for it.
     sweeps: bool = True
 
     @property
@@ -44,7 +48,7 @@ def _axes(whole: str) -> Flag:
 def _iterating(tol: str) -> tuple[Flag, ...]:
     return (
         _model("--tol", type=float, help=tol),
-        _model("--max-iter", type=int, help="The most iterations."),
+        _model("--max-iter", type=int, help="Limit the iterations."),
         CHECKPOINT,
         SEED,
     )
@@ -76,13 +80,13 @@ _EIGENSOLVER = (
     _model(
         "--solver",
         type=click.Choice(["auto", "tall", "wide", "krylov"]),
-        help="For few columns, for few rows, or for many of both.",
+        help="tall suits few columns, wide few rows, and krylov many of both.",
     ),
     *_iterating("The residual at which the krylov solver stops."),
 )
 _RESTARTED = (
     _model("--n-init", type=int, help="How many starts to try."),
-    _model("--max-passes", type=int, help="The most reads of INPUT. 3 comes close to the best."),
+    _model("--max-passes", type=int, help="Limit the reads of INPUT. 3 is usually near the best."),
     *_iterating("Stop when the objective changes by less than this share."),
 )
 _CENTRES = (
@@ -90,13 +94,13 @@ _CENTRES = (
     _model("--sample-size", type=int, help="How many rows the starts are found on."),
 )
 _LOSS = _model("--beta-loss", metavar="LOSS", help="frobenius, or kullback-leibler for counts.")
-_MISSING = _model("--missing", type=click.Choice(["raise", "ignore"]), help="What to do at NaN.")
-_NEGATIVE = _model("--negative", type=click.Choice(["raise", "allow"]), help="What to do below 0.")
+_MISSING = _model("--missing", type=click.Choice(["raise", "ignore"]), help="What to do with NaN.")
+_NEGATIVE = _model("--negative", type=click.Choice(["raise", "allow"]), help="For values below 0.")
 _SUM_TO_ONE = _model("--sum-to-one/--no-sum-to-one", help="Whether each row's scores add up to 1.")
 _FEATURE_WEIGHT = _fit(
     "--feature-weight",
     metavar="FILE|duration|decay",
-    help="A weight for each column, or a BIDS scan's frame lengths, or those less decay.",
+    help="A weight for each column, or a BIDS scan's frame durations, with or without decay.",
 )
 
 METHODS = (
@@ -118,7 +122,7 @@ METHODS = (
             _model("--scale/--no-scale", help="Whether to give every column unit variance."),
             _model("--whiten/--no-whiten", help="Whether to give the scores unit variance."),
             _MISSING,
-            _model("--rotation", type=click.Choice(["varimax", "promax"]), help="Of the loadings."),
+            _model("--rotation", type=click.Choice(["varimax", "promax"]), help="Rotate the axes."),
             *_EIGENSOLVER,
         ),
         (SAMPLE_WEIGHT,),
@@ -130,10 +134,8 @@ METHODS = (
         _COMPONENTS,
         (
             _model("--kernel", metavar="NAME", help="Such as rbf, linear or precomputed."),
-            _model(
-                "--gamma", type=float, help="The kernel's inverse width; by default the data's."
-            ),
-            _model("--n-landmarks", type=int, help="How many rows stand for the kernel's space."),
+            _model("--gamma", type=float, help="The kernel's inverse width, or estimated."),
+            _model("--n-landmarks", type=int, help="How many rows approximate the kernel."),
             SEED,
         ),
         (SAMPLE_WEIGHT,),
@@ -145,7 +147,9 @@ METHODS = (
         "Factor the rows into non-negative parts.",
         _COMPONENTS,
         (
-            _model("--solver", type=click.Choice(["auto", "mu"]), help="mu is Lee and Seung's."),
+            _model(
+                "--solver", type=click.Choice(["auto", "mu"]), help="mu: multiplicative updates."
+            ),
             _LOSS,
             _model(
                 "--init",
@@ -197,9 +201,13 @@ METHODS = (
             _model(
                 "--method",
                 type=click.Choice(["auto", "anchors", "purified", "min-volume"]),
-                help="For sources that are steady, that vary, or that no row shows pure.",
+                help="anchors suits fixed sources, purified those that vary from row to row, and "
+                "min-volume those of which no row is pure.",
             ),
-            *(_NEGATIVE, _SUM_TO_ONE, CHECKPOINT, SEED),
+            _NEGATIVE,
+            _SUM_TO_ONE,
+            CHECKPOINT,
+            SEED,
         ),
         (SAMPLE_WEIGHT, _FEATURE_WEIGHT),
     ),

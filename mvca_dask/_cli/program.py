@@ -1,26 +1,21 @@
-"""What every command shares: plain errors and warnings, signals, and help in sections.
+"""How the program talks to the terminal: errors, warnings, signals, help and printed tables.
 
-What the commands print. Nothing here is read as markup, so names from the data stay text.
+Nothing printed is read as markup, so names from the data stay text.
 """
 
 import re
 import signal
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any, NoReturn
 
 import click
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from mvca_dask._core.errors import ClusterError, FitWarning, InputError
 
+# Exit statuses. By the shell's convention, a signal gives SIGNALLED plus its number.
 FAILED, BAD_INPUT = 1, 2
-# A shell reports a process that a signal ended as this plus the signal's number.
 SIGNALLED = 128
 
 
@@ -29,33 +24,45 @@ class Terminated(KeyboardInterrupt):
 
 
 class Program(click.Group):
-    """The top command, which turns what a user can mend into one message and an exit status."""
+    """The top command. It reports expected errors as a message and a status, with no traceback."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return list(self.commands)  # In the order they were added; click would sort them.
 
     def invoke(self, ctx: click.Context) -> Any:
+        def terminate(*_: Any) -> None:
+            raise Terminated
+
+        def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+            click.echo(printable(f"Warning: {message}"), err=True)
+
+        previous_handler = signal.signal(signal.SIGTERM, terminate)
         try:
-            with _plain_warnings(), _unwinding_on_sigterm():
+            with warnings.catch_warnings(action="always", category=FitWarning):
+                warnings.showwarning = show_warning
                 return super().invoke(ctx)
         except InputError as error:
             _leave(f"Error: {error}", BAD_INPUT)
         except BrokenPipeError:
-            raise  # click leaves quietly
+            raise  # As after `| head`. click exits without a message.
         except (ClusterError, OSError) as error:
             _leave(f"Error: {error}", FAILED)
         except Terminated:
             _leave("Terminated.", SIGNALLED + signal.SIGTERM)
         except KeyboardInterrupt:
             _leave("Interrupted.", SIGNALLED + signal.SIGINT)
+        finally:
+            signal.signal(signal.SIGTERM, previous_handler)
 
 
 class Flag(click.Option):
     """An option that the help lists under a heading."""
 
     def __init__(self, *names: str, section: str, **settings: Any) -> None:
-        if not settings.get("required"):  # Any default, even None, would satisfy it.
-            settings.setdefault("default", None)  # Or a switch that is left out would mean False.
+        # A flag that is left out is None, even an on/off switch, so the library's default applies.
+        # A required flag gets no default, since click would accept that in place of a value.
+        if not settings.get("required"):
+            settings.setdefault("default", None)
         super().__init__(names, callback=_refuse_empty, **settings)
         self.section = section
 
@@ -72,12 +79,12 @@ class Command(click.Command):
 
 
 def printable(text: object) -> str:
-    """Spell out control characters, by which a name in the data could command the terminal."""
+    """Escape control characters, so that a name in the data cannot control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
 
 
 def _refuse_empty(_: click.Context, flag: click.Parameter, value: Any) -> Any:
-    """An unset shell variable must not pass for a flag that was left out."""
+    """Refuse an empty value, as from an unset shell variable, rather than ignore the flag."""
     if "" in (value if isinstance(value, tuple) else [value]):
         raise InputError(f"{flag.opts[-1]} is empty.")
     return value
@@ -88,33 +95,15 @@ def _leave(message: str, status: int) -> NoReturn:
     raise click.exceptions.Exit(status)
 
 
-@contextmanager
-def _plain_warnings() -> Iterator[None]:
-    def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        click.echo(printable(f"Warning: {message}"), err=True)
-
-    with warnings.catch_warnings(action="always", category=FitWarning):
-        warnings.showwarning = show
-        yield
-
-
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    def terminate(*_: Any) -> None:
-        raise Terminated
-
-    previous = signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
 def say(text: object) -> None:
     click.echo(printable(text))
 
 
 def show_facts(facts: Mapping[str, Any]) -> None:
+    """Print each name beside its value."""
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table.grid(padding=(0, 2), pad_edge=True)
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
@@ -124,6 +113,11 @@ def show_facts(facts: Mapping[str, Any]) -> None:
 
 
 def show_table(columns: Mapping[str, Iterable[Any]]) -> None:
+    """Print columns under their titles, with numbers aligned on the right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim")
     rows = list(zip(*columns.values(), strict=True))
     for title, first in zip(columns, rows[0], strict=True):
@@ -152,6 +146,7 @@ def show_model(model: Any) -> None:
 
 
 def show_nearest(distances: Any, rows: Any, names: Any) -> None:
+    """Print the rows nearest each centre. `distances` and `rows` have a row for each centre."""
     clusters = [cluster for cluster, own in enumerate(rows) for _ in own]
     named = {} if names is None else {"name": names[rows.ravel()]}
     show_table(
@@ -159,7 +154,9 @@ def show_nearest(distances: Any, rows: Any, names: Any) -> None:
     )
 
 
-def _cell(value: Any) -> Text:
+def _cell(value: Any) -> Any:
+    from rich.text import Text
+
     if isinstance(value, float):
         return Text(f"{value:.6g}")
     return Text(printable(value).replace("\n", r"\n"))

@@ -1,10 +1,10 @@
-"""TLS with one certificate for the client, the scheduler and the workers.
+"""Starting each kind of cluster: on this machine, as SLURM or PBS jobs, or over SSH.
 
-Workers as SLURM or PBS jobs, replaced as they end.
-
-A scheduler and workers on machines that we log in to.
+A launcher returns Dask's cluster object, and adds whatever must be shut down to `resources`.
+Clusters that span machines use TLS, with one certificate for client, scheduler and workers.
 """
 
+import logging
 import shlex
 import socket
 import sys
@@ -14,17 +14,22 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import dask
-from distributed import Security, SSHCluster
+from distributed import LocalCluster, Security, SSHCluster
 from distributed.deploy.spec import ProcessInterface
 
 from mvca_dask._cluster.settings import Settings
 from mvca_dask._core.errors import ClusterError, InputError
 
 ROLES = ("client", "scheduler", "worker")
+# A batch job's worker retires after 85 ± 5% of the walltime, which leaves at least a tenth to start
+# up and to hand its results over. The ± keeps jobs that began together from ending together.
+LIFETIME, STAGGER = 0.85, 0.05
+# Run by local workers. Ctrl-C reaches the whole process group, but only the fit should stop.
+IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 def security_from(ca_file: Path, cert: Path, key: Path) -> Security:
-    """Return the settings that prove who we are, and ask every peer to do so."""
+    """Return TLS settings under which both ends of a connection must show a certificate."""
     return Security(
         require_encryption=True,
         tls_ca_file=str(ca_file),
@@ -43,9 +48,21 @@ def temporary_security(folder: Path) -> Security:
     return security_from(cert, cert, key)
 
 
-# Shares of the walltime. A worker retires at 85 ± 5%, which leaves it a tenth to start and to
-# hand its results over. The stagger keeps jobs that began together from ending together.
-LIFETIME, STAGGER = 0.85, 0.05
+def start_local(settings: Settings, resources: ExitStack) -> LocalCluster:
+    # Dask gives up on a worker that is not back in 15 seconds, as on a busy machine it may not be.
+    resources.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1 hour"}))
+    cluster = LocalCluster(
+        n_workers=settings.workers,
+        threads_per_worker=settings.threads,
+        local_directory=settings.scratch,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        silence_logs=logging.ERROR,
+        preload=[IGNORE_CTRL_C],
+        **({"memory_limit": settings.memory} if settings.memory else {}),
+    )
+    resources.callback(cluster.close)
+    return cluster
 
 
 def start_jobs(settings: Settings, resources: ExitStack) -> Any:
@@ -63,7 +80,7 @@ def start_jobs(settings: Settings, resources: ExitStack) -> Any:
 
 
 def empty_cluster(settings: Settings, resources: ExitStack) -> Any:
-    """Start the scheduler. Compute nodes must reach it, so it admits only this run's key."""
+    """Start a scheduler with no jobs. It listens on the network, so it requires a new TLS key."""
     from dask_jobqueue.pbs import PBSCluster
     from dask_jobqueue.slurm import SLURMCluster
 
@@ -77,18 +94,19 @@ def empty_cluster(settings: Settings, resources: ExitStack) -> Any:
     keys = resources.enter_context(TemporaryDirectory(prefix=".mvca-dask-", dir=shared))
     cluster_class: Any = SLURMCluster if settings.kind == "slurm" else PBSCluster
 
-    class Job(cluster_class.job_cls):  # type: ignore[misc]
+    class BatchJob(cluster_class.job_cls):  # type: ignore[misc]
         async def close(self) -> None:
             # dask-jobqueue never marks a job as closed, which its cluster asserts on closing.
             await super().close()
             await ProcessInterface.close(self)
 
-    cluster = cluster_class(job_cls=Job, **_options(settings, temporary_security(Path(keys))))
+    cluster = cluster_class(job_cls=BatchJob, **_options(settings, temporary_security(Path(keys))))
     resources.callback(cluster.close)
     return cluster
 
 
 def _options(settings: Settings, security: Security) -> dict[str, Any]:
+    """Return the arguments of dask-jobqueue's cluster class."""
     minutes, seconds = divmod(round(settings.walltime), 60)
     listen = {} if settings.interface else {"host": socket.gethostname()}
     return {
@@ -149,10 +167,15 @@ def start_over_ssh(settings: Settings, resources: ExitStack) -> Any:
                 remote_python=shlex.quote(settings.python or sys.executable),
             )
     except Exception as error:  # Dask raises a bare Exception when a remote process fails.
-        advice = "" if isinstance(error, asyncssh.Error) else _ADVICE
-        raise ClusterError(f"The SSH cluster did not start: {error}.{advice}") from error
+        message = f"The SSH cluster did not start: {error}."
+        if not isinstance(error, asyncssh.Error):
+            message += (
+                " Each host must let you log in, and have `python` and the TLS files at the paths"
+                " given."
+            )
+        raise ClusterError(message) from error
     resources.callback(cluster.close)
     return cluster
 
 
-_ADVICE = " Each host must let you log in, and have `python` and the TLS files at the paths given."
+LAUNCHERS = {"local": start_local, "slurm": start_jobs, "pbs": start_jobs, "ssh": start_over_ssh}

@@ -1,7 +1,7 @@
-"""What a cluster file may say, and reading it."""
+"""The keys of a cluster file: which each kind of cluster takes, and how values are parsed."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,6 +12,22 @@ from dask.utils import parse_bytes, parse_timedelta
 from distributed.comm.addressing import get_address_host_port
 
 from mvca_dask._core.errors import InputError
+
+_TLS = ("tls_ca_file", "tls_cert", "tls_key")
+_JOB_SCRIPT = ("queue", "account", "directives", "prologue", "interface", "python")
+_FOLDERS = ("scratch", "log_directory", "shared_directory")
+_BATCH = ("workers", "threads", "memory", "walltime"), (*_JOB_SCRIPT, *_FOLDERS)
+#: Each kind's required and optional keys, besides `timeout` and `min_workers`.
+KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "local": ((), ("workers", "threads", "memory", "scratch")),
+    "slurm": _BATCH,
+    "pbs": _BATCH,
+    "ssh": (
+        ("scheduler_host", "hosts", *_TLS),
+        ("threads", "memory", "scratch", "python", "ssh_config"),
+    ),
+    "scheduler": (("address",), _TLS),
+}
 
 
 @dataclass(frozen=True)
@@ -44,92 +60,6 @@ class Settings:
     tls_ca_file: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str | int | float | os.PathLike):
-        raise ValueError
-    return str(value)
-
-
-def _lines(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
-
-
-def _positive(parse: Callable[[str], Any]) -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
-        number = parse(_text(value))
-        if not 0 < number < float("inf"):
-            raise ValueError
-        return number
-
-    return read
-
-
-def _seconds(text: str) -> float:
-    if ":" in text:
-        hours, minutes, seconds = map(int, text.split(":"))
-        return 3600 * hours + 60 * minutes + seconds
-    if not text[-1].isalpha():  # A bare number means minutes to SLURM and seconds to PBS.
-        raise ValueError
-    return float(parse_timedelta(text))
-
-
-def _bytes(text: str) -> int:
-    if not text[-1].isalpha():
-        raise ValueError
-    return parse_bytes(text)
-
-
-def _address(value: Any) -> str:
-    get_address_host_port(_text(value))
-    return _text(value)
-
-
-def _path(value: Any) -> Path:
-    return Path(_text(value)).expanduser().absolute()
-
-
-def _file(value: Any) -> Path:
-    if not _path(value).is_file():
-        raise ValueError
-    return _path(value)
-
-
-#: How each key is read, and what it must be. Any other key is one piece of text.
-_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    **dict.fromkeys(("workers", "min_workers", "threads"), (_positive(int), "a count from 1 up")),
-    **dict.fromkeys(
-        ("timeout", "walltime"), (_positive(_seconds), "a time such as '30 minutes' or '04:00:00'")
-    ),
-    **dict.fromkeys(("directives", "prologue", "hosts"), (_lines, "a list of lines")),
-    **dict.fromkeys(("log_directory", "shared_directory"), (_path, "a folder")),
-    **dict.fromkeys(
-        ("ssh_config", "tls_ca_file", "tls_cert", "tls_key"), (_file, "a file that exists")
-    ),
-    "address": (_address, "a host and a port, such as 'tcp://node1:8786'"),
-    "memory": (_positive(_bytes), "a size such as '8GB'"),
-}
-
-_TLS = ("tls_ca_file", "tls_cert", "tls_key")
-_BATCH = (
-    ("workers", "threads", "memory", "walltime"),
-    (
-        *("queue", "account", "directives", "prologue", "interface", "python"),
-        *("scratch", "log_directory", "shared_directory"),
-    ),
-)
-#: Each kind's required and optional keys, besides `timeout` and `min_workers`.
-KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "local": ((), ("workers", "threads", "memory", "scratch")),
-    "slurm": _BATCH,
-    "pbs": _BATCH,
-    "ssh": (
-        ("scheduler_host", "hosts", *_TLS),
-        ("threads", "memory", "scratch", "python", "ssh_config"),
-    ),
-    "scheduler": (("address",), _TLS),
-}
 
 
 def read_settings(
@@ -173,8 +103,59 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _read(key: str, value: Any) -> Any:
-    read, expected = _READERS.get(key, (_text, "one value"))
+    """Convert a key's value to the type that it has in `Settings`."""
+    expected = "one value"
     try:
-        return read(value)
+        match key:
+            case "workers" | "min_workers" | "threads":
+                expected = "a count from 1 up"
+                return _positive(int(_text(value)))
+            case "timeout" | "walltime":
+                expected = "a time such as '30 minutes' or '04:00:00'"
+                return _positive(_seconds(_text(value)))
+            case "memory":
+                expected = "a size such as '8GB'"
+                return _positive(parse_bytes(_with_unit(_text(value))))
+            case "directives" | "prologue" | "hosts":
+                expected = "a list of lines"
+                return tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+            case "log_directory" | "shared_directory":
+                expected = "a folder"
+                return Path(_text(value)).expanduser().absolute()
+            case "ssh_config" | "tls_ca_file" | "tls_cert" | "tls_key":
+                expected = "a file that exists"
+                if not (path := Path(_text(value)).expanduser().absolute()).is_file():
+                    raise ValueError
+                return path
+            case "address":
+                expected = "a host and a port, such as 'tcp://node1:8786'"
+                get_address_host_port(_text(value))
+        return _text(value)
     except (ValueError, KeyError, OverflowError):
         raise InputError(f"The cluster's {key} must be {expected}, not {value!r}.") from None
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError
+    return str(value)
+
+
+def _positive(number: float) -> float:
+    if not 0 < number < float("inf"):
+        raise ValueError
+    return number
+
+
+def _with_unit(text: str) -> str:
+    """Refuse a bare number: as a time, it means minutes to SLURM and seconds to PBS."""
+    if not text[-1].isalpha():
+        raise ValueError
+    return text
+
+
+def _seconds(text: str) -> float:
+    if ":" in text:
+        hours, minutes, seconds = map(int, text.split(":"))
+        return 3600 * hours + 60 * minutes + seconds
+    return float(parse_timedelta(_with_unit(text)))

@@ -8,20 +8,21 @@ from scipy.optimize import linear_sum_assignment
 from mvca_dask._core.block import Array
 from mvca_dask._kernels.tiles import squared_lengths
 
+#: How many times `consensus` matches the fits to their median and takes the median again.
 ROUNDS = 3
 
 
 def matched(reference: Array, other: Array) -> Array:
-    """Return the other's vectors in the order that pairs them best with the reference's."""
+    """Reorder the rows of `other` to minimise their squared distances to those of `reference`."""
     return np.asarray(other[linear_sum_assignment(_distances(reference, other) ** 2)[1]])
 
 
 def stability(reference: Array, others: Sequence[Array], rivals: Sequence[Array] = ()) -> Array:
-    """Return a value for each vector of the reference, from 0 to 1.
+    """Return how well each row of the (k, d) `reference` recurs in other fits, from 0 to 1.
 
-    It is 1 less the distance to its partner in another fit, as a share of the distance to its
-    nearest neighbour in its own: 1 if it always recurs, and 0 if it could as well be another.
-    The vectors of the `rivals`, such as fits to noise, count as neighbours too.
+    This is the mean over `others` of max(1 − a/b, 0), where a is the distance to the row's match
+    in the other fit and b the distance to its nearest neighbour in `reference`. The rows of the
+    `rivals`, such as fits to noise, count as neighbours too.
     """
     gaps = _distances(reference, reference) + np.diag(np.full(len(reference), np.inf))
     room = gaps.min(axis=1) if len(reference) > 1 else np.sqrt(squared_lengths(reference))
@@ -45,6 +46,7 @@ def _mismatch(first: Array, second: Array) -> float:
 
 
 def _distances(first: Array, second: Array) -> Array:
+    """Return all pairwise distances. Centring first limits cancellation in |a|² + |b|² − 2a·b."""
     first, second = first - first.mean(axis=0), second - first.mean(axis=0)
     squares = squared_lengths(first)[:, None] + squared_lengths(second) - 2 * first @ second.T
     return np.asarray(np.sqrt(np.maximum(squares, 0)))

@@ -3,7 +3,7 @@
 Each function draws on the `ax` that it is given, or on a new figure, and returns its axes.
 """
 
-# These import matplotlib only when they draw: workers run their passes without it.
+# These import matplotlib only when they draw, as workers import them but may not have it.
 from mvca_dask.plot._components import components
 from mvca_dask.plot._fits import convergence, spectrum, sweep
 from mvca_dask.plot._maps import component_maps, label_map

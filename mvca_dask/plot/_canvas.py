@@ -1,7 +1,4 @@
-"""Axes to draw on, and text that is drawn as it is written.
-
-Colours that the colour-blind can tell apart, and which label gets which.
-"""
+"""What the plots share: axes and panels, colours, legends, and checks of their arguments."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,21 +12,30 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 
-# Petroff's accessible sequence of ten (arXiv:2107.02270).
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# Petroff's ten colours that colour-blind readers can tell apart (arXiv:2107.02270).
 _PETROFF = "3f90da ffa90e bd1f01 94a4a2 832db6 a96b59 e76300 b9ac70 717581 92dadd"
 _TEN = np.array([list(bytes.fromhex(code)) for code in _PETROFF.split()]) / 255
 #: (20, 3) those ten, then each of them darker.
 PALETTE: Array = np.vstack([_TEN, 0.5 * _TEN])
 BLUE, ORANGE, RED, GREY = (tuple(colour) for colour in PALETTE[:4])
-OTHERS = (0.82, 0.82, 0.82)
-MARKERS = "os^Dv"
+LIGHT_GREY = (0.82, 0.82, 0.82)
+#: Text properties for names from the data, so that dollar signs are not read as mathematics.
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+LONGEST_NAME = 32
+MOST_PANELS = 10
+#: Pass as `ax` for a new figure that pyplot does not track, so that no window or notebook shows it.
+DETACHED: Any = object()
 
 
 @dataclass(frozen=True)
 class Key:
-    """The labels that have a colour of their own. Any others share a last entry."""
+    """A colour and a name for each label. If there are too many, the rarest share a last entry."""
 
-    #: In ascending order.
+    #: The labels that have an entry of their own, in ascending order.
     labels: Array
     names: list[str]
     #: (entries, 3)
@@ -37,7 +43,7 @@ class Key:
 
     @classmethod
     def of(cls, counts: Mapping[int, int], names: Sequence[str] | None = None) -> "Key":
-        """`counts` has each label's rows, and `names` each label's text, if it stands for one."""
+        """`counts` is the number of rows with each label. `names[label]` is its text, if any."""
         labels = np.array(sorted(counts), np.int64)
         if len(labels) > len(PALETTE):
             commonest = np.argsort([-counts[label] for label in labels], kind="stable")
@@ -47,11 +53,11 @@ class Key:
         colours = PALETTE[labels] if by_number else PALETTE[: len(labels)]
         texts = [str(label if names is None else names[label]) for label in labels]
         if n_others := len(counts) - len(labels):
-            return cls(labels, [*texts, f"{n_others:,} others"], np.vstack([colours, OTHERS]))
+            return cls(labels, [*texts, f"{n_others:,} others"], np.vstack([colours, LIGHT_GREY]))
         return cls(labels, texts, colours)
 
     def entries(self, labels: Array) -> Array:
-        """Return the entry of the key for each label."""
+        """Return each label's index into `names` and `colours`."""
         places = self.labels.searchsorted(labels).clip(max=len(self.labels) - 1)
         return np.where(self.labels[places] == labels, places, len(self.labels))
 
@@ -71,18 +77,6 @@ def colour_scale(values: Array) -> dict[str, Any]:
     return {"cmap": "viridis", "vmin": low, "vmax": high if high > low else low + 1}
 
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-#: The properties of any text from the data, whose dollar signs are not mathematics.
-VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
-LONGEST_NAME = 32
-MOST_PANELS = 10
-#: As `ax`, asks for a figure that pyplot does not hold, so that no window or notebook shows it.
-DETACHED: Any = object()
-
-
 def require(library: str) -> None:
     if find_spec(library) is None:
         raise InputError(
@@ -92,6 +86,7 @@ def require(library: str) -> None:
 
 
 def one_axes(ax: "Axes | None", size: tuple[float, float] = (6.4, 4.2)) -> "Axes":
+    """Return the axes given, or those of a new figure of this size in inches."""
     if ax is None or ax is DETACHED:
         return _new_figure(ax, size).add_subplot()
     if not hasattr(ax, "plot"):
@@ -100,7 +95,10 @@ def one_axes(ax: "Axes | None", size: tuple[float, float] = (6.4, 4.2)) -> "Axes
 
 
 def panels(ax: Any, count: int, n_columns: int, size: tuple[float, float]) -> Array:
-    """Return `count` axes: those given, those that one is divided into, or a new figure's."""
+    """Return `count` axes: those in `ax`, a grid that replaces a single `ax`, or a new figure's.
+
+    `size` is that of one panel of a new figure, in inches.
+    """
     new = ax is None or ax is DETACHED
     if not new and np.size(ax) >= count:
         return np.array([one_axes(one) for one in np.ravel(ax)[:count]])
@@ -122,7 +120,7 @@ def even_columns(count: int, most: int) -> int:
 
 
 def chosen(which: Iterable[int] | int | None, count: int, default: int = MOST_PANELS) -> list[int]:
-    """Return the components to draw, out of `count`."""
+    """Check `which` against `count` components, and list it. None means the first `default`."""
     if which is None:
         return list(range(min(count, default)))
     listed: list[Any] = list(which) if isinstance(which, Iterable) else [which]
@@ -132,13 +130,25 @@ def chosen(which: Iterable[int] | int | None, count: int, default: int = MOST_PA
 
 
 def fitted(model: Any, *names: str, need: str) -> Any:
-    """Return the first of the fitted values that a model has."""
+    """Return the first of these attributes that the model has. `need` names them in an error."""
+    kind = type(model).__name__
     if not hasattr(model, "n_passes_"):
-        raise InputError(f"This plot takes a fitted model, which this {_kind(model)} is not.")
+        raise InputError(f"This plot takes a fitted model, which this {kind} is not.")
     for name in names:
         if hasattr(model, name):
             return getattr(model, name)
-    raise InputError(f"A {_kind(model)} has no {need}.")
+    raise InputError(f"A {kind} has no {need}.")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def whole_numbers(labels: Array) -> Array:
+    if (labels != np.round(labels)).any():
+        raise InputError("labels must be whole numbers or text, which name each row's group.")
+    return labels.astype(np.int64)
 
 
 def shown(name: object) -> str:
@@ -148,13 +158,13 @@ def shown(name: object) -> str:
 
 
 def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str], **options: Any) -> None:
-    """Put a key beside the axes, where it hides nothing."""
+    """Put a legend beside the axes, where it hides nothing."""
     place: dict[str, Any] = {
         "loc": "upper left",
         "bbox_to_anchor": (1, 1),
         "ncols": math.ceil(len(names) / 11),
     }
-    # matplotlib would drop a name that starts with an underscore.
+    # The names are set afterwards, as matplotlib would drop one that starts with an underscore.
     key = ax.legend(handles, ["name"] * len(names), frameon=False, **(place | options))
     for text, name in zip(key.get_texts(), names, strict=True):
         text.set(text=shown(name), **VERBATIM)
@@ -175,7 +185,3 @@ def _new_figure(ax: Any, size: tuple[float, float]) -> "Figure":
     from matplotlib import pyplot
 
     return pyplot.figure(figsize=size, layout="constrained")
-
-
-def _kind(model: Any) -> str:
-    return type(model).__name__

@@ -14,6 +14,7 @@ from mvca_dask._matrix.matrix import labelled
 from mvca_dask.plot._canvas import (
     PALETTE,
     VERBATIM,
+    check_count,
     chosen,
     even_columns,
     fitted,
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 KINDS = ("auto", "curves", "images", "words")
-# More unnamed columns than this are worth a curve only if neighbours are alike.
+#: With more unnamed columns than this, "auto" draws curves only if they are smooth.
 MOST_UNORDERED = 100
 _DASHES = ("-", "--", "-.", ":")
 
@@ -94,8 +95,7 @@ def components(
         return _curves(one_axes(ax), model, values, indices, titles, features)
     if kind == "images":
         return _plane(values[indices], features, shape, at).draw_each(ax, titles)
-    if not isinstance(n_words, int | np.integer) or n_words < 1:
-        raise InputError(f"n_words must be a whole number of at least 1, not {n_words!r}.")
+    check_count("n_words", n_words)
     measure = "weight" if noun == "component" else "value"
     if noun == "centre" and len(values) > 1:
         # The same columns tend to be the largest in every centre.
@@ -107,19 +107,20 @@ def components(
 
 
 def natural_kind(values: Array, features: Features) -> str:
+    """Return what kind="auto" draws for (k, columns) components."""
     if sum(size > 1 for size in features.shape) > 1:
         return "images"
     if _positions(features) is not None:
         return "curves"
     if features.names is not None:
         return "words"
-    # Neighbours that are unrelated differ by twice the variance.
+    # Unrelated neighbours' mean squared difference is twice the variance. Over half that is rough.
     rough = np.square(np.diff(values)).sum() > values.shape[1] * values.var(axis=1).sum()
     return "words" if rough and values.shape[1] > MOST_UNORDERED else "curves"
 
 
 def fullest_cuts(axes: Features) -> dict[str, int]:
-    """Return the place on each axis that a map must cut where the mask keeps most."""
+    """Return the `at` of the slice in which the mask keeps the most pixels."""
     if axes.keep is None:
         return {}
     drawn = plane_dims(dict(zip(axes.dims, axes.shape, strict=True)))
@@ -149,24 +150,26 @@ def _positions(features: Features) -> tuple[Array, str] | None:
     return (numbers, titled(dim, features.coordinates[dim].attrs)) if in_order else None
 
 
+def _colour(index: int) -> tuple[float, ...]:
+    return tuple(PALETTE[index % len(PALETTE)])
+
+
 def _curves(
     ax: "Axes", model: Any, values: Array, indices: list[int], titles: list[str], features: Features
 ) -> "Axes":
     counted = "frame" if features.dims == ("frame",) else "column"
     along = _positions(features) if features.size in features.shape else None
     x, title = along or (np.arange(features.size), counted)
-    lines = []
+    lines, marker = [], "." if len(x) <= 40 else ""
     for index in indices:
         # A column that was left out is a gap.
         curve = unflatten(values[index], features).ravel()
-        colour, dashes = tuple(PALETTE[index % len(PALETTE)]), _DASHES[index % len(_DASHES)]
-        lines += ax.plot(x, curve, color=colour, ls=dashes, marker="." * (len(x) <= 40))
+        dashes = _DASHES[index % len(_DASHES)]
+        lines += ax.plot(x, curve, color=_colour(index), ls=dashes, marker=marker)
     for index in indices:
         if hasattr(model, "misfits_") and np.isfinite(misfit := model.misfits_[index]):
             samples = unflatten(model.reference_curves_[index], features).ravel()
-            lines += ax.plot(
-                x, samples, "o", color=tuple(PALETTE[index % len(PALETTE)]), mfc="none"
-            )
+            lines += ax.plot(x, samples, "o", color=_colour(index), mfc="none")
             titles = [*titles, f"samples for {index}: {misfit:.1%} off"]
     if values[indices].min() < 0 < values[indices].max():
         ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
@@ -181,6 +184,7 @@ def _curves(
 def _plane(
     values: Array, features: Features, shape: Sequence[int] | None, at: Mapping[str, int] | None
 ) -> Plane:
+    """Fold (k, columns) components into images, and return one slice of them."""
     if shape is not None:
         sides = tuple(np.ravel(shape).tolist())
         whole = all(isinstance(side, int) and side > 0 for side in sides)
@@ -195,6 +199,7 @@ def _plane(
 
 
 def _names(names: Sequence[Any] | None, features: Features) -> Array:
+    """Return a name for each column of the fit. `names` may include the columns left out."""
     kept = np.arange(features.size) if features.keep is None else np.flatnonzero(features.keep)
     if names is None:
         own = features.names
@@ -208,6 +213,7 @@ def _names(names: Sequence[Any] | None, features: Features) -> Array:
 def _words(
     ax: Any, values: Array, indices: list[int], titles: list[str], names: Array, count: int
 ) -> Array:
+    """Draw the `count` largest weights of each component as bars, a panel each."""
     count = min(count, len(names))
     axes = panels(ax, len(indices), even_columns(len(indices), 3), (3.2, 1.1 + 0.19 * count))
     for panel, index, title in zip(axes, indices, titles, strict=True):
@@ -216,7 +222,7 @@ def _words(
         if count < len(names):
             top = np.argsort(-np.abs(weights), kind="stable")[:count]
             top = top[np.argsort(-weights[top], kind="stable")]
-        panel.barh(range(count), weights[top], color=tuple(PALETTE[index % len(PALETTE)]))
+        panel.barh(range(count), weights[top], color=_colour(index))
         panel.set_yticks(range(count), [shown(name) for name in names[top]], **VERBATIM)
         panel.axvline(0, color="0.3", linewidth=0.8)
         panel.set_ylim(count - 0.4, -0.6)

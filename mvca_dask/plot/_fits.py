@@ -6,14 +6,23 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask.plot._canvas import BLUE, GREY, ORANGE, RED, fitted, one_axes, whole_ticks
+from mvca_dask.plot._canvas import (
+    BLUE,
+    GREY,
+    ORANGE,
+    RED,
+    check_count,
+    fitted,
+    one_axes,
+    whole_ticks,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-FEWEST_RANKS = 20
-MOST_NUMBERED = 12
-# Values this far below the least that was chosen would only flatten the rest.
+#: A spectrum shows at least so many eigenvalues, and numbers at most so many chosen ones.
+FEWEST_RANKS, MOST_NUMBERED = 20, 12
+#: Its logarithmic axis ends at this fraction of the smallest chosen value.
 DEPTH = 1e-3
 _CRITERIA = {
     "within_variance": "within-cluster variance",
@@ -42,8 +51,8 @@ def spectrum(model: Any, *, n_ranks: int | None = None, ax: "Axes | None" = None
     Axes
     """
     values = fitted(model, "spectrum_", "explained_variance_ratio_", need="spectrum")
-    if n_ranks is not None and not (isinstance(n_ranks, int | np.integer) and n_ranks > 0):
-        raise InputError(f"n_ranks must be a whole number of at least 1, not {n_ranks!r}.")
+    if n_ranks is not None:
+        check_count("n_ranks", n_ranks)
     ax = one_axes(ax)
     if values.ndim == 1:
         _draw_variance(ax, values[:n_ranks])
@@ -54,16 +63,10 @@ def spectrum(model: Any, *, n_ranks: int | None = None, ax: "Axes | None" = None
         count = n_ranks or max(FEWEST_RANKS, int(1.25 * ranks.max()))
         _draw_choice(ax, relative[:count], ranks, name)
     whole_ticks(ax.xaxis)
-    # Tight, so that it is no wider than a panel of half a page.
+    # A tight legend is no wider than a panel of half a page.
     tight: dict[str, Any] = {"handlelength": 1.2, "handletextpad": 0.4, "columnspacing": 1}
-    ax.legend(
-        loc="lower center",
-        bbox_to_anchor=(0.5, 1),
-        ncols=3,
-        frameon=False,
-        fontsize="small",
-        **tight,
-    )
+    above: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
+    ax.legend(ncols=3, frameon=False, fontsize="small", **above, **tight)
     return ax
 
 
@@ -88,8 +91,9 @@ def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     else:
         ax.ticklabel_format(axis="y", useOffset=False)
     ending = "Converged" if model.converged_ else "Stopped without converging"
+    iterations = "1 iteration" if len(history) == 1 else f"{len(history):,} iterations"
     ax.set(
-        title=f"{ending} after {len(history):,} iteration{'s' * (len(history) != 1)}",
+        title=f"{ending} after {iterations}",
         xlabel="iteration over all the rows",
         ylabel="inertia" if hasattr(model, "inertia_") else "objective",
     )
@@ -119,7 +123,7 @@ def sweep(result: Any, ax: "Axes | None" = None) -> "Axes":
         ax.set_title("No k stands out")
     else:
         ax.plot([best], [values[best]], "o", color=RED, label=f"best k = {best}", **ring)
-        ax.legend(borderpad=0.7)  # Unframed, its ring would pass for a second best k.
+        ax.legend(borderpad=0.7)  # The frame keeps the legend's ring from looking like data.
     finite = values[np.isfinite(values)]
     if finite.max() > 100 * finite.min() > 0 and result.criterion == "xie_beni":
         ax.set_yscale("log")
@@ -132,6 +136,7 @@ def sweep(result: Any, ax: "Axes | None" = None) -> "Axes":
 
 
 def _draw_choice(ax: "Axes", relative: Array, ranks: Array, name: str) -> None:
+    """Draw column 0 of `relative` as a line and column 1 as bars. `ranks` count from 1."""
     eigenvalues, values = relative.T
     every = np.arange(1, len(relative) + 1)
     kept = np.isin(every, ranks)

@@ -10,7 +10,7 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask.plot._canvas import (
-    OTHERS,
+    LIGHT_GREY,
     VERBATIM,
     Key,
     chosen,
@@ -20,17 +20,18 @@ from mvca_dask.plot._canvas import (
     one_axes,
     panels,
     shown,
+    whole_numbers,
     whole_ticks,
 )
-from mvca_dask.plot._counting import whole_numbers
 
 if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.axes import Axes
 
 COMPONENT = "component"
-#: A longer side is thinned: no screen shows more.
+#: A longer side is subsampled to at most this many pixels.
 MOST_PIXELS = 1000
+#: Names of axes that are drawn horizontally, and vertically.
 _ACROSS = ("x", "lon", "longitude")
 _UP = ("y", "lat", "latitude")
 
@@ -108,7 +109,7 @@ def component_maps(
 
 
 def plane_dims(sizes: Mapping[Any, int]) -> list[Any]:
-    """Return the two axes that a map shows: those of space if it can tell, or else the last."""
+    """Return the two axes that a map shows: the spatial ones by name, or else the last two."""
     dims = [dim for dim, size in sizes.items() if size > 1]
     dims = dims if len(dims) > 1 else list(sizes)
     spatial = [dim for dim in dims if str(dim).lower() in _ACROSS + _UP]
@@ -117,16 +118,18 @@ def plane_dims(sizes: Mapping[Any, int]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Plane:
-    """A slice that has been read: ([component,] vertical, horizontal)."""
+    """A 2-D slice of an image or volume, in memory."""
 
+    #: Its axes are ([component,] vertical, horizontal).
     image: "xr.DataArray"
-    #: Words for where it was cut.
+    #: Where it was cut, for a title, such as "z = 12".
     where: str
     #: Whether the vertical axis grows upwards, and not downwards as a picture's rows do.
     upwards: bool
 
     @classmethod
     def of(cls, array: "xr.DataArray", at: Mapping[str, int] | None) -> "Plane":
+        """Read the slice at the indices in `at`, and at the middle of any other extra axis."""
         sizes = {dim: size for dim, size in array.sizes.items() if dim != COMPONENT}
         cuts: dict[Any, int] = dict(at or {})
         for dim, place in cuts.items():
@@ -142,21 +145,20 @@ class Plane:
             )
         down, across = plane_dims(free)
         # A scan is stored as (x, y, z), where a picture is (row, column).
-        turned = str(down).lower() in _ACROSS or list(sizes)[:3] == ["x", "y", "z"]
-        down, across = (across, down) if turned else (down, across)
-        upwards = turned or _coordinate(array, down) is not None
+        transposed = str(down).lower() in _ACROSS or list(sizes)[:3] == ["x", "y", "z"]
+        down, across = (across, down) if transposed else (down, across)
+        upwards = transposed or _coordinate(array, down) is not None
         cuts |= {dim: size // 2 for dim, size in free.items() if dim not in (down, across)}
         array = array.isel(cuts).transpose(..., down, across)
         for dim in (down, across):
-            step = math.ceil(sizes[dim] / MOST_PIXELS)
-            counted = _coordinate(array, dim) is None
-            array = array.isel({dim: slice(None, None, step)})
-            if counted:
-                array = array.assign_coords({dim: np.arange(0, sizes[dim], step)})
+            if _coordinate(array, dim) is None:
+                array = array.assign_coords({dim: np.arange(sizes[dim])})
+            array = array.isel({dim: slice(None, None, math.ceil(sizes[dim] / MOST_PIXELS))})
         where = ", ".join(_place(array, dim, cuts[dim]) for dim in cuts if sizes[dim] > 1)
         return cls(array.compute(), where, upwards)
 
     def draw(self, ax: "Axes", values: Array, **scale: Any) -> Any:
+        """Draw values or colours on this slice's coordinates, and return the mesh."""
         up, across = (self.image[dim] for dim in self.image.dims[-2:])
         mesh = ax.pcolormesh(_edges(across), _edges(up), values, rasterized=True, **scale)
         ax.yaxis.set_inverted(not self.upwards)
@@ -170,6 +172,7 @@ class Plane:
         return mesh
 
     def draw_each(self, ax: Any, titles: Sequence[str]) -> Array:
+        """Draw each component in a panel with its own colour bar, and return the panels."""
         images = self.image.to_numpy()
         up, across = (np.ptp(_edges(self.image[dim])) for dim in self.image.dims[-2:])
         shape = float(np.clip(up / across, 0.4, 1.6))
@@ -178,7 +181,7 @@ class Plane:
         axes = panels(ax, len(titles), n_columns, (width, 0.75 + (width - 0.95) * shape))
         for index, (panel, image, title) in enumerate(zip(axes, images, titles, strict=True)):
             mesh = self.draw(panel, image, **colour_scale(image))
-            panel.set_facecolor(OTHERS)  # A masked place is not a zero, which may be white.
+            panel.set_facecolor(LIGHT_GREY)  # A masked place is not a zero, which may be white.
             bar = panel.figure.colorbar(mesh, cax=panel.inset_axes((1.04, 0, 0.05, 1)))
             for axes_ in (panel, bar.ax):
                 axes_.tick_params(labelsize="small")
@@ -194,7 +197,7 @@ def titled(name: object, attributes: Mapping[Any, Any]) -> str:
 
 
 def _place(cut: "xr.DataArray", dim: Any, index: int) -> str:
-    """Return where an axis was cut. Beside axes in millimetres, a bare index would mislead."""
+    """Say where an axis was cut: the index, and the coordinate there if the axis has any."""
     if dim not in cut.coords:
         return f"{shown(dim)} = {index}"
     value = cut[dim].to_numpy()
@@ -204,6 +207,7 @@ def _place(cut: "xr.DataArray", dim: Any, index: int) -> str:
 
 
 def _with_axes(values: Any) -> "xr.DataArray":
+    """Return any array of numbers as a DataArray, without reading it."""
     import dask.array as da
     import xarray as xr
 
@@ -219,7 +223,7 @@ def _with_axes(values: Any) -> "xr.DataArray":
 
 
 def _coordinate(array: "xr.DataArray", dim: Any) -> Array | None:
-    """Return the numbers along an axis, if it has some that a map can follow."""
+    """Return an axis's coordinates if they are numbers in strict order, or else None."""
     if dim not in array.coords or array[dim].dtype.kind not in "iuf":
         return None
     values = array[dim].to_numpy()
@@ -228,6 +232,7 @@ def _coordinate(array: "xr.DataArray", dim: Any) -> Array | None:
 
 
 def _edges(coordinate: "xr.DataArray") -> Array:
+    """Return the n + 1 edges of the pixels that have these n centres."""
     centres: Array = coordinate.to_numpy().astype(float)
     if len(centres) == 1:
         return np.linspace(centres[0] - 0.5, centres[0] + 0.5, 2)

@@ -1,32 +1,47 @@
 """Plots of each row's scores and label: as points, or as a density where the rows are many."""
 
-from collections.abc import Iterable
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from dask.base import is_dask_collection
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.passes import Needs, Reduction
+from mvca_dask._engine.dataset import MAIN, Dataset, Rule
+from mvca_dask._engine.session import reduce_rows
+from mvca_dask._kernels.tiles import dense
+from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask.plot._canvas import (
-    MARKERS,
     VERBATIM,
     Key,
+    check_count,
     chosen,
     legend,
     one_axes,
     panels,
     shown,
+    whole_numbers,
     whole_ticks,
 )
-from mvca_dask.plot._counting import Cloud, Pairs, survey_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# A lone row in a density must still be seen.
+#: The opacity of a cell of a density that holds one row.
 FAINTEST = 0.2
+MARKERS = "os^Dv"
+#: More different labels than this are taken for measurements, and refused.
+MOST_LABELS = 10_000
+#: The (x, y) columns of each panel.
+Pairs = Sequence[tuple[int, int]]
 
 
 def scatter(
@@ -67,7 +82,7 @@ def scatter(
     plot = _Plot(matrix, labels, [(pair[0], pair[1])], max_points, bins)
     ax = one_axes(ax)
     plot.draw([ax])
-    plot.explain(ax)
+    plot.add_legend(ax)
     return ax
 
 
@@ -114,7 +129,7 @@ def pairs(
             panel.set_xlabel("")
         if column:
             panel.set_ylabel("")
-    plot.explain(grid[0, -1], inside=side > 1)
+    plot.add_legend(grid[0, -1], inside=side > 1)
     return grid
 
 
@@ -131,8 +146,13 @@ def sizes(labels: Any, *, ax: "Axes | None" = None) -> "Axes":
     -------
     Axes
     """
-    survey, key = survey_labels(labels)
-    counts = np.bincount(key.entries(np.array(list(survey.counts))), list(survey.counts.values()))
+    numbers, names = _numbered(labels)
+    if not hasattr(numbers, "shape"):
+        raise InputError("labels must be an array, with a label for each row.")
+    column = as_matrix(numbers[..., None])
+    by_label = _one_pass(_dataset(column, [0], column), _extent, "surveying the rows").counts
+    key = _key(by_label, names)
+    counts = np.bincount(key.entries(np.array(list(by_label))), list(by_label.values()))
     ax = one_axes(ax, (6.4, 1 + 0.28 * len(counts)))
     bars = ax.barh(range(len(counts)), counts, color=key.colours)
     ax.bar_label(bars, [f"{count:,.0f}" for count in counts], padding=3, fontsize="small")
@@ -154,31 +174,40 @@ def _scores(scores: Any) -> Matrix:
 
 
 class _Plot:
-    """Reads all that it needs first, so that bad input leaves no empty figure."""
+    """Pairs of columns, as points or as densities.
+
+    The rows are read before any figure is made, so that bad input leaves no empty figure.
+    """
 
     def __init__(
         self, matrix: Matrix, labels: Any, wanted: Pairs, max_points: int, bins: int
     ) -> None:
-        for name, value, least in (("max_points", max_points, 0), ("bins", bins, 1)):
-            if not isinstance(value, int | np.integer) or value < least:
-                raise InputError(f"{name} must be a whole number from {least}, not {value!r}.")
+        check_count("max_points", max_points, 0)
+        check_count("bins", bins)
         columns = sorted({column for pair in wanted for column in pair})
         names = matrix.feature_names
         self.titles = [f"component {c}" if names is None else shown(names[c]) for c in columns]
         self.pairs = [(columns.index(x), columns.index(y)) for x, y in wanted]
         self.labelled = labels is not None
         self.as_points = matrix.shape[0] <= max_points
-        self.key: Key
-        cloud = Cloud.of(matrix, columns, labels)
+        numbers, label_names = (None, None) if labels is None else _numbered(labels)
+        dataset = _dataset(matrix, columns, numbers)
         if self.as_points:
-            self.rows, self.entries, self.key = cloud.points()
-        else:
-            survey, self.key = cloud.survey()
-            low, high = survey.low.astype(float), survey.high.astype(float)
-            margin = np.where(high > low, 0.02 * (high - low), np.maximum(0.02 * abs(low), 0.5))
-            self.edges = np.array([low - margin, high + margin])
-            self.counts = cloud.density(self.edges, self.key, self.pairs, bins)
-            self.fullest = max(int(self.counts.sum(axis=1).max()), 2)
+            parts = _one_pass(dataset, _listed, "reading the scores")
+            self.rows, numbers = (np.concatenate(part) for part in zip(*parts, strict=True))
+            self.key = _key(_count(numbers), label_names)
+            self.entries = self.key.entries(numbers)
+            return
+        extent = _one_pass(dataset, _extent, "surveying the rows")
+        self.key = _key(extent.counts, label_names)
+        low, high = extent.low.astype(float), extent.high.astype(float)
+        margin = np.where(high > low, 0.02 * (high - low), np.maximum(0.02 * abs(low), 0.5))
+        self.edges = np.array([low - margin, high + margin])
+        size = 8 * len(self.pairs) * len(self.key.names) * bins**2
+        needs = Needs(task=2 * size, summary=size, driver=2 * size, advice="Try fewer bins.")
+        count = partial(_histograms, self.edges, self.key, self.pairs, bins)
+        self.counts = _one_pass(dataset, count, "counting the rows", needs)
+        self.fullest = max(int(self.counts.sum(axis=1).max()), 2)
 
     def draw(self, axes: "list[Axes]") -> None:
         for index, (ax, (x, y)) in enumerate(zip(axes, self.pairs, strict=True)):
@@ -189,14 +218,14 @@ class _Plot:
             ax.set_xlabel(self.titles[x], **VERBATIM)
             ax.set_ylabel(self.titles[y], **VERBATIM)
 
-    def explain(self, ax: "Axes", inside: bool = False) -> None:
-        """Add the key, or the scale of a density, beside the axes or inside blank ones."""
+    def add_legend(self, ax: "Axes", inside: bool = False) -> None:
+        """Add the labels' legend or a colour bar, beside the axes or inside blank ones."""
         from matplotlib.lines import Line2D
 
         if self.labelled:
             handles = self.key.patches()
             if self.as_points:
-                handles = [Line2D([], [], ls="", **self._look(i)) for i in range(len(handles))]
+                handles = [Line2D([], [], ls="", **self._style(i)) for i in range(len(handles))]
             title = None if self.as_points else "deeper colour,\nmore rows"
             place = {"bbox_to_anchor": (0, 1), "ncols": 1 + len(handles) // 7} if inside else {}
             legend(ax, handles, self.key.names, title=title, **place)
@@ -204,7 +233,7 @@ class _Plot:
             bar = ax.inset_axes((0.1 if inside else 1.03, 0, 0.04, 1))
             ax.figure.colorbar(self.image, cax=bar, label="rows in a cell")
 
-    def _look(self, entry: int) -> dict[str, Any]:
+    def _style(self, entry: int) -> dict[str, Any]:
         return {"color": tuple(self.key.colours[entry]), "marker": MARKERS[entry % len(MARKERS)]}
 
     def _draw_points(self, ax: "Axes", x: int, y: int) -> None:
@@ -214,8 +243,8 @@ class _Plot:
         # The rarest go last, so that they are not buried.
         for entry in np.argsort(-counts, kind="stable"):
             rows = self.rows[self.entries == entry]
-            look: dict[str, Any] = self._look(int(entry)) | {"alpha": opacity, "linewidths": 0}
-            ax.scatter(rows[:, x], rows[:, y], area, rasterized=len(self.rows) > 500, **look)
+            style: dict[str, Any] = self._style(int(entry)) | {"alpha": opacity, "linewidths": 0}
+            ax.scatter(rows[:, x], rows[:, y], area, rasterized=len(self.rows) > 500, **style)
 
     def _draw_density(self, ax: "Axes", x: int, y: int, counts: Array) -> None:
         from matplotlib.colors import LogNorm
@@ -226,7 +255,8 @@ class _Plot:
         if self.labelled:
             depth = np.log(total.clip(1)) / np.log(self.fullest)
             opacity = (total > 0) * (FAINTEST + (1 - FAINTEST) * depth)
-            # The commonest label of each cell would draw a sharp border between mixed groups.
+            # Colour each cell by a random one of its rows. Its commonest label would draw a sharp
+            # border between groups that overlap.
             drawn = total * np.random.default_rng(0).random(total.shape)
             entries = (counts.cumsum(axis=0) > drawn).argmax(axis=0)
             picture = np.dstack([self.key.colours[entries], opacity.clip(max=1)])
@@ -234,3 +264,106 @@ class _Plot:
         else:
             filled, norm = np.ma.masked_equal(total, 0), LogNorm(1, self.fullest)
             self.image = ax.imshow(filled, "viridis", norm, interpolation="nearest", **place)
+
+
+def _dataset(matrix: Matrix, columns: list[int], labels: Any) -> Dataset:
+    """Return these columns, which are in ascending order, with numeric labels beside them."""
+    dataset = matrix._dataset
+    if dataset.prepare is None:
+        kept = np.arange(matrix.shape[1]) if dataset.columns is None else dataset.columns
+        dataset = replace(dataset, columns=kept[columns])
+    else:
+        # Preparing a row, such as normalising it, needs all its columns, so choose afterwards.
+        prepare = partial(_prepared_columns, dataset.prepare, columns)
+        dataset = replace(dataset, prepare=prepare, n_prepared=len(columns))
+    sides = {}
+    if labels is not None:
+        sides["labels"] = open_aligned(labels, matrix, "labels", n_columns=1)
+    rules = dict.fromkeys((MAIN, "labels"), Rule(missing=True))
+    return replace(dataset, aligned=sides, rules=rules)
+
+
+def _prepared_columns(prepare: Any, columns: list[int], rows: Any) -> Any:
+    return prepare(rows)[:, columns]
+
+
+def _numbered(labels: Any) -> tuple[Any, list[str] | None]:
+    """Return labels as numbers, with the text that each stands for. Lazy ones stay unread."""
+    if isinstance(labels, str | os.PathLike | Matrix):
+        return labels, None
+    dtype = getattr(labels, "dtype", None)
+    numeric = isinstance(dtype, np.dtype) and dtype.kind in "iuf"
+    if is_dask_collection(labels) or (numeric and not hasattr(labels, "iloc")):
+        return getattr(labels, "data", labels) if hasattr(labels, "dims") else labels, None
+    values = np.asarray(labels)
+    if values.dtype.kind in "iuf":
+        return values, None
+    names, numbers = np.unique(values.astype(str), return_inverse=True)
+    return numbers.reshape(values.shape), names.tolist()
+
+
+def _one_pass(dataset: Dataset, summarise: Any, phase: str, needs: Needs | None = None) -> Any:
+    """Return the sum of `summarise(block)` over all the blocks."""
+    needs = replace(needs or Needs(), row=64 + 32 * dataset.shape[1])
+    return reduce_rows(dataset, Reduction(summarise, phase=phase), needs, "plot")
+
+
+def _key(counts: Counter[int], names: list[str] | None) -> Key:
+    if not counts:
+        raise InputError("Every row has a missing value, so there is nothing to draw.")
+    return Key.of(counts, names)
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """Each column's least and greatest value, and how many rows have each label."""
+
+    low: Array
+    high: Array
+    counts: Counter[int]
+
+    def __add__(self, other: "_Extent") -> "_Extent":
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return _Extent(low, high, _few_enough(self.counts + other.counts))
+
+
+def _complete(block: Block) -> tuple[Array, Array]:
+    """Return the rows that have no missing value, and their labels (0 if there are none)."""
+    rows = dense(block.rows)
+    labels = dense(block.sides["labels"]).ravel() if block.sides else np.zeros(len(rows))
+    missing = np.isnan(rows).any(axis=1) | np.isnan(labels)
+    if missing.any():
+        rows, labels = rows[~missing], labels[~missing]
+    return rows, whole_numbers(labels)
+
+
+def _listed(block: Block) -> list[tuple[Array, Array]]:
+    return [_complete(block)]
+
+
+def _count(labels: Array) -> Counter[int]:
+    values, counts = np.unique(labels, return_counts=True)
+    return _few_enough(Counter(dict(zip(values.tolist(), counts.tolist(), strict=True))))
+
+
+def _few_enough(counts: Counter[int]) -> Counter[int]:
+    if len(counts) > MOST_LABELS:
+        raise InputError(f"labels has over {MOST_LABELS:,} different values; it must name groups.")
+    return counts
+
+
+def _extent(block: Block) -> _Extent:
+    rows, labels = _complete(block)
+    low = np.array([column.min(initial=np.inf) for column in rows.T])
+    high = np.array([column.max(initial=-np.inf) for column in rows.T])
+    return _Extent(low, high, _count(labels))
+
+
+def _histograms(edges: Array, key: Key, pairs: Pairs, bins: int, block: Block) -> Array:
+    """Return counts of shape (pairs, key entries, y bins, x bins). `edges` is (2, columns)."""
+    rows, labels = _complete(block)
+    low, high = edges
+    cells = ((rows - low) * (bins / (high - low))).astype(np.intp).clip(0, bins - 1)
+    layers, shape = key.entries(labels) * bins, (len(key.names), bins, bins)
+    places = ((layers + cells[:, y]) * bins + cells[:, x] for x, y in pairs)
+    return np.stack([np.bincount(p, minlength=np.prod(shape)).reshape(shape) for p in places])

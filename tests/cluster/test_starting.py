@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, LocalCluster, Security, default_client
 
 import mvca_dask as md
-from mvca_dask._cluster import starting
+from mvca_dask._cluster import check_shared_output
 from mvca_dask._cluster.launchers import empty_cluster, security_from, temporary_security
 from mvca_dask._cluster.settings import read_settings
 from mvca_dask._engine.executors import worker_wait
@@ -99,11 +99,11 @@ def test_a_fit_waits_for_replacements_as_long_as_for_the_first_workers(two_worke
 
 
 def test_an_output_that_workers_cannot_see_is_refused(client, tmp_path):
-    starting.check_shared_output(client, Location.of(tmp_path / "new" / "out.zarr"))
+    check_shared_output(client, Location.of(tmp_path / "new" / "out.zarr"))
     assert not list(tmp_path.iterdir())
     # Each process has a memory file system of its own, as each node has a /tmp.
     with pytest.raises(md.ClusterError, match="cannot write the output"):
-        starting.check_shared_output(client, Location.of("memory://results/out.zarr"))
+        check_shared_output(client, Location.of("memory://results/out.zarr"))
 
 
 @pytest.fixture

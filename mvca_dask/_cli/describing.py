@@ -1,0 +1,116 @@
+"""What `mvca-dask info` prints about a source or a saved result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dask.utils import format_bytes
+
+import mvca_dask as md
+from mvca_dask._cli import flags
+from mvca_dask._cli.program import say, show_facts, show_model, show_table
+from mvca_dask._core.errors import BudgetError
+from mvca_dask._core.passes import Needs
+from mvca_dask._engine.plan import make_plan
+from mvca_dask._formats.describe import VariableInfo, describe
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.stacking import sources_in
+from mvca_dask._sources.location import Location, retrying
+from mvca_dask._sources.variable import shape_text
+from mvca_dask._storage.group import KIND, read_root
+from mvca_dask._storage.results import read_result
+
+#: How many sources of a stack are listed.
+MOST_SOURCES = 12
+
+
+def describe_input(options: Mapping[str, Any]) -> None:
+    """Describe a saved result, a stack of sources, or the arrays in one source."""
+    location = Location.of(options["input"], options["storage_options"])
+    opening = flags.given(flags.OPENING, options)
+    with location.explaining("read"):
+        root = retrying(lambda: read_root(location), str(location), location.scrub)
+    if root and root["attributes"][KIND] == "result" and not options["variable"]:
+        _describe_result(location)
+        return
+    if sources_in(location, None) is not None:
+        matrix = md.open_matrix(options["input"], **opening)
+        parts = matrix.parts
+        say(f"{location} is a stack of {len(parts):,} sources")
+        show_table(parts.head(MOST_SOURCES).to_dict("list"))
+        _describe_plan(matrix)
+        return
+    reading = flags.given(flags.READING, options)
+    reading.pop("strict", None)
+    variables = describe(options["input"], **reading)
+    say(location)
+    _list_variables(variables)
+    if not any(variable.chosen for variable in variables):
+        say("Choose one with --variable to see how it would be read.")
+        return
+    try:
+        _describe_plan(md.open_matrix(options["input"], **opening))
+    except BudgetError as error:
+        say(f"It does not fit. {error}")
+
+
+def _list_variables(variables: list[VariableInfo]) -> None:
+    def chunks(variable: VariableInfo) -> str:
+        if variable.chunks is None:
+            return "none" if variable.lazy else "read whole"
+        absent = f", {variable.absent_chunks:,} absent" if variable.absent_chunks else ""
+        return shape_text(variable.chunks) + absent
+
+    columns = {
+        "variable": [v.name for v in variables],
+        "axes": [", ".join(v.dims) for v in variables],
+        "shape": [("about " if v.estimated else "") + shape_text(v.shape) for v in variables],
+        "type": [str(v.dtype) if v.n_entries is None else f"sparse {v.dtype}" for v in variables],
+        "chunks": [chunks(v) for v in variables],
+        "size": [format_bytes(v.nbytes) for v in variables],
+    }
+    show_table({title: cells for title, cells in columns.items() if any(cells)})
+    if any(variable.absent_chunks for variable in variables):
+        say("An absent chunk is read as the fill value only if a stored row is all fill too.")
+
+
+def _describe_plan(matrix: Matrix) -> None:
+    """Show how the memory budget would be divided between blocks of rows and the cache."""
+    plan = make_plan(matrix._dataset, Needs())
+    n_rows, n_columns = matrix.shape
+    reads = "the matrix fits" if plan.fits_cache else "the rest is read again in every pass"
+    say("On this machine's threads, before a method takes its share:")
+    show_facts(
+        {
+            "matrix": f"{n_rows:,} rows × {n_columns:,} columns of {matrix.dtype}, "
+            + format_bytes(plan.matrix_bytes),
+            "blocks": f"{plan.n_blocks:,} of {plan.block_rows:,} rows, "
+            + format_bytes(plan.block_bytes),
+            "memory": format_bytes(plan.budget),
+            "cache": f"{format_bytes(plan.cache_bytes)}; {reads}",
+        }
+    )
+
+
+def _describe_result(location: Location) -> None:
+    # These load scikit-learn, which describing a source does not need.
+    from mvca_dask._estimators.loading import estimator_of
+    from mvca_dask._report import shown_parameters
+
+    result = read_result(location.url, dict(location.storage_options) or None)
+    if result.names:
+        say(f"{location} holds a pipeline: {', then '.join(result.names)}")
+    for name, step in zip(result.names or [location], (*result.earlier, result), strict=True):
+        model = estimator_of(step)
+        rows = [f"{key} ({shape_text(values.shape)})" for key, values in step.rows.items()]
+        facts = {
+            "written by": f"mvca-dask {result.package_version}",
+            "source": step.origin and step.origin.description,
+            "prepared": step.recipe.steps and step.recipe.words,
+            "parameters": ", ".join(f"{k}={v}" for k, v in shown_parameters(step).items()),
+            "for the rows": ", ".join(rows) or "nothing",
+        }
+        say(f"{name} holds a fitted {step.method}")
+        show_facts({word: text for word, text in facts.items() if text})
+        show_model(model)
+        for warning in model.warnings_:
+            say(f"Warning: {warning}")
