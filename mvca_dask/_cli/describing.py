@@ -17,7 +17,7 @@ from mvca_dask._matrix.stacking import sources_in
 from mvca_dask._sources.location import Location, retrying
 from mvca_dask._sources.variable import shape_text
 from mvca_dask._storage.group import KIND, read_root
-from mvca_dask._storage.results import read_result
+from mvca_dask._storage.result_reader import read_result
 
 #: How many sources of a stack are listed.
 MOST_SOURCES = 12

@@ -24,7 +24,8 @@ from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._storage import exports
-from mvca_dask._storage.results import check_output, read_result
+from mvca_dask._storage.result_reader import read_result
+from mvca_dask._storage.results import check_output
 from mvca_dask._storage.staging import check_apart
 
 _NAMED_STARTS = ("k-means++", "random")
@@ -234,7 +235,7 @@ class Job(ExitStack):
         for path in options["exports"] or ():
             with showing(self._method.estimator, "writing the results"):
                 files = exports.export_rows(
-                    rows, self.source, path, overwrite=overwrite, fit=components_of(model)
+                    rows, self.source, path, overwrite=overwrite, model=components_of(model)
                 )
             for file in files:
                 say(f"Wrote {file}")

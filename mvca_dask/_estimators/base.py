@@ -37,8 +37,7 @@ from mvca_dask._matrix.opening import MISSING, as_matrix, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._matrix.stacking import is_list_of_sources
 from mvca_dask._methods import linear
-from mvca_dask._storage.exports import export_rows
-from mvca_dask._storage.exports.pieces import Fit
+from mvca_dask._storage.exports import Components, export_rows
 from mvca_dask._storage.last_pass import LastPass
 from mvca_dask._storage.results import Result, check_output, write_result
 
@@ -207,7 +206,7 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         matrix = self._matrix_like_fit(X)
         rows = checked_results(self, matrix, transform_params)
         with showing(type(self).__name__, "writing the results"):
-            export_rows(rows, matrix, path, overwrite=overwrite, fit=components_of(self))
+            export_rows(rows, matrix, path, overwrite=overwrite, model=components_of(self))
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of `transform`'s columns, such as ``pca0``."""
@@ -513,11 +512,12 @@ def _as_result(model: Estimator) -> Result:
     return Result(method, given, model._saved_arrays(), values, model._recipe, memory=model._memory)
 
 
-def components_of(model: Estimator, key: str | None = None) -> Fit:
+def components_of(model: Estimator, key: str | None = None) -> Components:
     """Return the model's components or centres, with what an export needs to label them."""
     names = [name for name, dims in model._ARRAYS.items() if dims == ("component", "feature")]
     vectors = getattr(model, f"{names[0]}_") if names else None
-    return Fit(key or model._KEY or type(model).__name__.lower(), vectors, model._recipe.features)
+    key = key or model._KEY or type(model).__name__.lower()
+    return Components(key, vectors, model._recipe.features)
 
 
 def digest_of(model: Estimator) -> str:

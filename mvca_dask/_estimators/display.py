@@ -14,8 +14,7 @@ from mvca_dask._matrix.axes import Axes, unflatten
 from mvca_dask._matrix.lineage import model_of
 from mvca_dask._matrix.matching import index_of, is_named, places_of
 from mvca_dask._matrix.matrix import labelled
-from mvca_dask._storage.exports.annotated import slot_of, vectors_slot
-from mvca_dask._storage.exports.pieces import Fit
+from mvca_dask._storage.exports import Components, anndata_slot, vectors_slot
 
 #: The key, within `uns[key]`, that says which model wrote the scores.
 _WRITER = "mvca_dask"
@@ -140,7 +139,7 @@ def annotate(
     model: Any,
     annotated: Any,
     rows: dict[str, Any],
-    fit: Fit,
+    components: Components,
     digest: str,
     *,
     of_genes: bool,
@@ -155,25 +154,27 @@ def annotate(
         if hasattr(model, f"explained_{name}_")
     }
     for name, values in da.compute(rows)[0].items():
-        slot, key = slot_of(name, fit.key)
+        slot, key = anndata_slot(name, components.key)
         if name == "labels":
-            assert fit.vectors is not None
-            values = pd.Categorical.from_codes(values, np.arange(len(fit.vectors)).astype(str))
+            assert components.vectors is not None
+            values = pd.Categorical.from_codes(
+                values, np.arange(len(components.vectors)).astype(str)
+            )
             annotated.uns.pop(f"{key}_colors", None)
         getattr(annotated, slot)[key] = values
         if slot == "obsm":
             extremes = np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])
-            annotated.uns[fit.key] = {**about, _WRITER: {"model": digest, "range": extremes}}
-    annotated.varm.pop(vectors_slot(fit.key), None)
-    if fit.vectors is None or not of_genes:
+            annotated.uns[components.key] = {**about, _WRITER: {"model": digest, "range": extremes}}
+    annotated.varm.pop(vectors_slot(components.key), None)
+    if components.vectors is None or not of_genes:
         return
     # As in scanpy, a gene that took no part has zeros.
-    weights = np.nan_to_num(unflatten(fit.vectors.T, fit.features))
-    if is_named(fit.features):
-        places = places_of(annotated.var_names, index_of(fit.features), "the model")
+    weights = np.nan_to_num(unflatten(components.vectors.T, components.features))
+    if is_named(components.features):
+        places = places_of(annotated.var_names, index_of(components.features), "the model")
         weights = weights if places is None else weights[places] * (places >= 0)[:, None]
     if len(weights) == annotated.n_vars:
-        annotated.varm[vectors_slot(fit.key)] = weights
+        annotated.varm[vectors_slot(components.key)] = weights
 
 
 def as_text(value: Any) -> str:

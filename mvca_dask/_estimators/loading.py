@@ -16,7 +16,8 @@ from mvca_dask._estimators.mvca import MVCA
 from mvca_dask._estimators.nmf import NMF
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._estimators.unmixing import Unmixing
-from mvca_dask._storage.results import Result, read_result
+from mvca_dask._storage.result_reader import read_result
+from mvca_dask._storage.results import Result
 
 ESTIMATORS: dict[str, type[Estimator]] = {
     kind.__name__: kind

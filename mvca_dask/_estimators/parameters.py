@@ -14,7 +14,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._sources.location import redact
-from mvca_dask._storage.checkpoint import Checkpoint
+from mvca_dask._storage.checkpoint import CheckpointFiles
 
 #: The methods that a subclass must not redefine if it is to be saved.
 _APPLYING = ("transform", "inverse_transform", "predict", "score")
@@ -103,7 +103,7 @@ def as_saved(estimator: Any) -> tuple[str, dict[str, Any]]:
     return ours.__name__, {name: plain(value) for name, value in _parameters(estimator).items()}
 
 
-def checkpoint_of(estimator: Any, **fit_arrays: Any) -> Checkpoint | None:
+def checkpoint_of(estimator: Any, **fit_arrays: Any) -> CheckpointFiles | None:
     """Return the estimator's checkpoint, which only a fit with the same parameters may resume.
 
     `fit_arrays` are the small arrays given to `fit`, which must be the same too.
@@ -116,7 +116,7 @@ def checkpoint_of(estimator: Any, **fit_arrays: Any) -> Checkpoint | None:
         raise InputError(f"checkpoint must be a folder or a URL, not {folder!r}.")
     texts = {name: fingerprint(value) for name, value in (given | fit_arrays).items()}
     former = {name: old for name, (new, old) in _FORMER_DEFAULTS.items() if texts.get(name) == new}
-    return Checkpoint(folder, {"method": type(estimator).__name__, **texts}, former)
+    return CheckpointFiles(folder, {"method": type(estimator).__name__, **texts}, former)
 
 
 def _our_class(estimator: Any) -> type:

@@ -14,8 +14,8 @@ from mvca_dask._matrix.axes import Axes
 from mvca_dask._report.figures import figures_of
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import shape_text
-from mvca_dask._storage.result_reader import Result
-from mvca_dask._storage.results import read_result
+from mvca_dask._storage.result_reader import read_result
+from mvca_dask._storage.results import Result
 from mvca_dask._storage.staging import check_file, writing_file
 from mvca_dask.plot._canvas import require
 

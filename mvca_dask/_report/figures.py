@@ -12,7 +12,7 @@ from mvca_dask import plot
 from mvca_dask._estimators.loading import estimator_of
 from mvca_dask._matrix.axes import Axes, unflatten_lazily
 from mvca_dask._matrix.matrix import labelled
-from mvca_dask._storage.result_reader import Result
+from mvca_dask._storage.results import Result
 from mvca_dask.plot._canvas import DETACHED, MOST_PANELS
 from mvca_dask.plot._components import fullest_cuts, natural_kind
 

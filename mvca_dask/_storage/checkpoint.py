@@ -20,18 +20,18 @@ from mvca_dask._storage.folder import Folder, Lock
 FORMAT_VERSION = 1
 HEADER = "checkpoint_header"
 FILE_NAME = re.compile(r"checkpoint-(\d+)\.npz")
-# A file is NumPy's archive and then its SHA-256: a zip's own checks leave out its directory.
-SEAL_BYTES = 32
-# Saving takes at most a tenth of the time.
+#: A file is an .npz archive followed by its SHA-256, since a zip's checksums omit its directory.
+DIGEST_BYTES = 32
+#: After a save, the fit works this many times as long before the next: saving takes at most 10%.
 WORK_PER_SAVE = 9
 
 _logger = logging.getLogger(__name__)
 
 
 class CheckpointFolder:
-    """A folder for an estimator's `checkpoint`, with the keys that open it.
+    """A folder for an estimator's `checkpoint`, with the credentials that open it.
 
-    The keys are never shown, nor written to a checkpoint or a result, and they may change
+    They are never shown, nor written to a checkpoint or a result, and they may change
     between a fit and its resumption. A pickle of the estimator does hold them.
 
     Parameters
@@ -54,8 +54,8 @@ class CheckpointFolder:
         return f"CheckpointFolder({redact(os.fspath(self))!r})"
 
 
-class Checkpoint:
-    """The last two states of the fit that has these parameters. Enter it to have the folder."""
+class CheckpointFiles:
+    """The last two states of the fit with these parameters. Entering it locks the folder."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Checkpoint:
     def __enter__(self) -> Self:
         with self._location.explaining("write a checkpoint in"):
             files, path = self._location.filesystem()
-            self._folder.insist(lambda: files.makedirs(path, exist_ok=True))
+            self._folder.with_retries(lambda: files.makedirs(path, exist_ok=True))
             self._lock.__enter__()
         return self
 
@@ -87,14 +87,14 @@ class Checkpoint:
         self._lock.__exit__()
 
     def open(self, data: str) -> State | None:
-        """Return the newest whole state, provided that it is of this fit to the same data."""
+        """Return the newest undamaged state, if any. `data` is a fingerprint of the matrix."""
         self._header["data"] = data
         damaged: list[str] = []
         with self._location.explaining("read a checkpoint in"):
             for number in self._numbers():
                 content = self._folder.read(_name(number)) or b""
-                content, seal = content[:-SEAL_BYTES], content[-SEAL_BYTES:]
-                if hashlib.sha256(content).digest() == seal:
+                content, digest = content[:-DIGEST_BYTES], content[-DIGEST_BYTES:]
+                if hashlib.sha256(content).digest() == digest:
                     break
                 damaged.append(f"{self._location}/{_name(number)}")
             else:
@@ -147,7 +147,7 @@ class Checkpoint:
         )
 
     def _numbers(self) -> list[int]:
-        """Return those of the saved states, the newest first."""
+        """Return the numbers of the saved states, the newest first."""
         matches = map(FILE_NAME.fullmatch, self._folder.entries())
         return sorted((int(found[1]) for found in matches if found), reverse=True)
 

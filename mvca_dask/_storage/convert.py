@@ -29,7 +29,6 @@ from mvca_dask._sources.stored import Stored, chunk_boxes, contiguous_chunks, re
 from mvca_dask._sources.variable import Variable
 from mvca_dask._sources.whole import Whole
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
-from mvca_dask._storage.labels import write_array
 from mvca_dask._storage.staging import scratch_folder
 
 # Entries are counted in this many ranges of rows, so the counts do not grow with the rows.
@@ -211,7 +210,7 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
         axes = axes.renamed(axes.avoiding({"X"}))
         dims += axes.dims
         for name, coordinate in axes.coordinates.items():
-            write_array(writer, name, coordinate.values, coordinate.dims, coordinate.attrs)
+            writer.write(name, coordinate.values, coordinate.dims, coordinate.attrs)
             listed += [name] if name not in axes.dims and len(name.split()) == 1 else []
     layout = {
         "format_version": MATRIX_VERSION,

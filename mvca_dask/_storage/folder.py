@@ -1,12 +1,4 @@
-"""Files in a folder on any file system, and the one step by which a file takes its place whole.
-
-One writer at a time in a folder, on a disk, a network file system or an object store.
-
-An object store has no file locks, and those of a cluster's file system may hold on one node only.
-So a writer puts a file with a name of its own in the folder and then lists the folder, and it
-holds the lock if it finds no other. The name says which process wrote the file, which tells its
-own machine at once whether the writer lives. For other machines it rewrites the file as it works.
-"""
+"""A folder on a disk, a network file system or an object store, and a lock for its one writer."""
 
 import glob
 import hashlib
@@ -32,6 +24,17 @@ from mvca_dask._sources.location import Location, retrying
 
 T = TypeVar("T")
 
+#: How often a writer rewrites its lock file, to show other machines that it is alive.
+HEARTBEAT_SECONDS = 2.0
+#: A writer on another machine that has been silent for so long is taken to be dead.
+SILENCE_SECONDS = 30.0
+LOCK_FILE = re.compile(r"\.mvca-lock-(?P<machine>\w+)-(?P<pid>\d+)-(?P<born>\d+)-\w+")
+_TRIES = 20
+
+_logger = logging.getLogger(__name__)
+# The lock files that this process holds.
+_own: set[str] = set()
+
 
 def put_in_place(finished: Path, target: Path) -> None:
     """Rename a file or a folder. A file reaches the disk first, or a power cut could empty it."""
@@ -43,7 +46,7 @@ def put_in_place(finished: Path, target: Path) -> None:
 
 @dataclass(frozen=True)
 class Folder:
-    """Names are relative to the folder. An object store's passing failures are retried."""
+    """Names are relative to the folder. An object store's transient failures are retried."""
 
     location: Location
 
@@ -67,9 +70,9 @@ class Folder:
         return self._if_present(lambda: bytes(files.cat_file(path)), "read")
 
     def write(self, name: str, content: bytes) -> None:
-        """Write a file whose content does not matter if it is torn."""
+        """Write a file. If the process dies meanwhile, part of it may be left."""
         files, path = self._find(name)
-        self.insist(lambda: files.pipe_file(path, content))
+        self.with_retries(lambda: files.pipe_file(path, content))
 
     def replace(self, name: str, content: bytes) -> None:
         """Write a file whole or not at all, as an object store always does."""
@@ -88,8 +91,8 @@ class Folder:
         pattern = path if self.location.local else glob.escape(path)
         self._if_present(lambda: files.rm(pattern, recursive=True))
 
-    def insist(self, action: Callable[[], T], done: str = "written") -> T:
-        """Do something to this folder's storage. A disk's failures, such as being full, last."""
+    def with_retries(self, action: Callable[[], T], done: str = "written") -> T:
+        """Run an operation, and retry it on an object store. A disk's failures are lasting."""
         if self.location.local:
             return action()
         try:
@@ -103,31 +106,28 @@ class Folder:
                 return action()
             return None
 
-        return self.insist(attempt, done)
+        return self.with_retries(attempt, done)
 
     def _find(self, name: str) -> tuple[Any, str]:
         files, path = self.location.filesystem()
         return files, f"{path}/{name}".rstrip("/")
 
 
-HEARTBEAT_SECONDS = 2.0
-#: A writer on another machine that has been silent for so long is taken to be dead.
-SILENCE_SECONDS = 30.0
-LOCK_FILE = re.compile(r"\.mvca-lock-(?P<machine>\w+)-(?P<pid>\d+)-(?P<born>\d+)-\w+")
-_TRIES = 20
-
-_logger = logging.getLogger(__name__)
-# The lock files that this process answers for.
-_own: set[str] = set()
-
-
 class Lock:
-    """Entering it raises `InputError` while another writer lives. Messages call it `shown`."""
+    """Entering it raises `InputError` while another writer is alive. Messages name `shown`.
+
+    An object store has no file locks, and those of a cluster's file system may hold on one node
+    only. So a writer puts a file with a unique name in the folder and then lists the folder: it
+    holds the lock if it finds no other. The name says which process wrote the file, so its own
+    machine can check that the process is alive. Other machines watch whether the file changes.
+    """
 
     def __init__(self, folder: Folder, shown: object) -> None:
         self._folder, self._shown = folder, shown
         process = psutil.Process()
-        self._name = f".mvca-lock-{_machine()}-{process.pid}-{_born(process)}-{uuid.uuid4().hex}"
+        self._name = (
+            f".mvca-lock-{_machine()}-{process.pid}-{_start_time(process)}-{uuid.uuid4().hex}"
+        )
         self._released = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, name="mvca-lock", daemon=True)
 
@@ -138,7 +138,7 @@ class Lock:
                 if self._try():
                     self._heartbeat.start()
                     return self
-                # Writers that met should not meet again.
+                # Two writers tried at once. A random wait keeps them from doing so again.
                 time.sleep(random.SystemRandom().uniform(0, 0.1))
             raise self._refusal("another process")
         except BaseException:
@@ -151,7 +151,7 @@ class Lock:
         self._give_up()
 
     def check(self) -> None:
-        """Raise if this writer has been taken for dead."""
+        """Raise if another writer has taken this one to be dead, and removed its lock file."""
         if self._folder.read(self._name) is None:
             raise InputError(
                 f"Another process began to write {self._shown} meanwhile, or it was deleted."
@@ -184,12 +184,12 @@ class Lock:
             return "this process" if name in _own else None
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(int(holder["pid"]))
-            if _born(process) == holder["born"] and process.status() != psutil.STATUS_ZOMBIE:
+            if _start_time(process) == holder["born"] and process.status() != psutil.STATUS_ZOMBIE:
                 return f"process {process.pid}"
         return None
 
     def _is_beating(self, name: str) -> bool:
-        """Watch for a change, since the clocks of two machines need not agree."""
+        """Watch the lock file for a change. Its date is no use, since clocks need not agree."""
         _logger.warning(
             "Waiting up to %g s to see if the writer of %s lives.", SILENCE_SECONDS, self._shown
         )
@@ -227,6 +227,6 @@ def _machine() -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
 
-def _born(process: psutil.Process) -> str:
-    """Tell a process from a later one with the same number."""
+def _start_time(process: psutil.Process) -> str:
+    """Return when a process started, which tells it from a later one with the same id."""
     return str(round(100 * process.create_time()))

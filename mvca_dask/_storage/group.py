@@ -5,8 +5,6 @@ So the root's ``zarr.json``, which holds the consolidated metadata of every arra
 last, and is what makes the group exist. Zarr has two ways to name chunks, ``c/0/0`` and
 ``0/0``. A group that replaces another uses the way that the other does not, so the old chunks
 stay as they are until the new root has taken over.
-
-Write the chunks of an unfinished group, from any process, for as long as the group is ours.
 """
 
 import copy
@@ -25,7 +23,8 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import missing_value
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Box
+from mvca_dask._sources.stored import Box, chunk_boxes, contiguous_chunks, read_box
+from mvca_dask._sources.variable import is_text
 from mvca_dask._storage.folder import LOCK_FILE, Folder, Lock
 from mvca_dask._storage.staging import check_absent, check_apart, staged, staging_folder
 from mvca_dask._version import __version__
@@ -35,6 +34,15 @@ if TYPE_CHECKING:
 
 #: Present while a group is being written, or if its writer died. It holds the write's identifier.
 UNFINISHED = ".mvca-unfinished"
+METADATA = "zarr.json"
+#: The root attribute that marks a group as this package's, and says what kind it is.
+KIND = "mvca_dask"
+# The names of chunks and metadata, and of either while it is being written.
+_WRITTEN = re.compile(r"c|\d+|zarr\.json|.*\.partial")
+_OTHER_FORMAT = re.compile(r"\.(zip|gz|np[yz]|h5|h5ad|nc|mat|mtx|nii|[ct]sv|parquet)$", re.I)
+_COMPRESSOR: Any = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
+#: The size of a chunk of labels or fitted values, and what one name takes as a Python string.
+_CHUNK_BYTES, _TEXT_BYTES = 2**22, 128
 
 # The identifier of each chunk's write that is under way in this process.
 _writing: list[str] = []
@@ -43,7 +51,10 @@ _changed = threading.Condition()
 
 @dataclass(frozen=True)
 class Permit:
-    """Lets tasks write to a group. They may run elsewhere, and outlive the lock of their driver."""
+    """Lets tasks write to a group for as long as its UNFINISHED file holds this identifier.
+
+    The lock is not enough: tasks may run on other machines, and go on after their driver has died.
+    """
 
     folder: Folder
     identifier: str
@@ -89,20 +100,11 @@ class ArrayWriter:
     def write(self, box: Box, values: Array) -> None:
         """Store whole chunks. A part of one would be read and rewritten, and so could be lost."""
         with self.permit.in_use():
-            self.permit.folder.insist(lambda: self.array.set_basic_selection(box, values))
+            self.permit.folder.with_retries(lambda: self.array.set_basic_selection(box, values))
 
     def write_chunk(self, index: tuple[int, ...], values: Array) -> None:
         sides = zip(index, self.array.chunks, strict=True)
         self.write(tuple(slice(at * side, (at + 1) * side) for at, side in sides), values)
-
-
-METADATA = "zarr.json"
-#: The root attribute that marks a group as this package's, and says what kind it is.
-KIND = "mvca_dask"
-# The names of chunks and metadata, and of either while it is being written.
-_WRITTEN = re.compile(r"c|\d+|zarr\.json|.*\.partial")
-_OTHER_FORMAT = re.compile(r"\.(zip|gz|np[yz]|h5|h5ad|nc|mat|mtx|nii|[ct]sv|parquet)$", re.I)
-_COMPRESSOR: Any = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
 
 
 def read_root(location: Location) -> dict[str, Any] | None:
@@ -118,7 +120,7 @@ def read_root(location: Location) -> dict[str, Any] | None:
 def check_group(
     location: Location, kind: str, *, overwrite: bool, inputs: Iterable[Location] = ()
 ) -> None:
-    """Refuse an output that would damage something. A group replaces only one of its kind."""
+    """Refuse an output that overlaps an input, or would replace anything but our own `kind`."""
     check_apart(location, inputs)
     with location.explaining("write"):
         if location.local:
@@ -166,7 +168,7 @@ class GroupWriter:
         self._naming = "v2" if "default" in taken else "default"
 
     def within(self, name: str) -> "GroupWriter":
-        """Return what declares arrays in a subgroup."""
+        """Return a writer for a subgroup."""
         inner = copy.copy(self)
         inner._root = self._root.require_group(name)
         return inner
@@ -204,7 +206,22 @@ class GroupWriter:
         # Every chunk is stored, so that an absent one always means damage.
         return ArrayWriter(moved(declared, self._store, {"write_empty_chunks": True}), self.permit)
 
+    def write(
+        self,
+        name: str,
+        values: Any,
+        dims: Sequence[str] | None,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Copy an array, in memory or stored, into the group, a chunk at a time."""
+        item_bytes = _TEXT_BYTES if is_text(values) else values.dtype.itemsize
+        chunks = contiguous_chunks(values.shape, _CHUNK_BYTES // item_bytes)
+        target = self.array(name, values.shape, values.dtype, chunks, dims, attributes)
+        for box in chunk_boxes(values.shape, chunks):
+            target.write(box, read_box(values, box))
+
     def begin(self) -> None:
+        """Mark the group as unfinished, and clear what an interrupted writer left."""
         interrupted = self._folder.read(UNFINISHED) is not None
         self.permit.grant()
         if interrupted:
@@ -212,7 +229,10 @@ class GroupWriter:
             self._remove_strays(self._earlier)
 
     def commit(self) -> dict[str, Any]:
-        """Write the root. `zarr.consolidate_metadata` warns, and no thread can hush that safely."""
+        """Write the root with the consolidated metadata, and return it.
+
+        `zarr.consolidate_metadata` always warns, and silencing a warning is not thread-safe.
+        """
         nodes = {
             key.rpartition("/")[0]: json.loads(document.to_bytes())
             for key, document in sorted(self._documents.items())
@@ -225,7 +245,7 @@ class GroupWriter:
         return root
 
     def tidy(self, root: Mapping[str, Any]) -> None:
-        """Make the folder agree with its new root."""
+        """After the commit, write each array's own metadata and remove the old chunks."""
         self._write_nodes(root)
         self.permit.check()
         self._remove_strays(root)
@@ -268,7 +288,7 @@ def writing_group(location: Location, kind: str, *, overwrite: bool) -> Iterator
         with location.explaining("write"):
             place = _place(location, held)
             held.enter_context(Lock(Folder(place), location))
-            # Again, since another writer may have finished before the lock was had.
+            # Again, since another writer may have finished before we had the lock.
             check_group(location, kind, overwrite=overwrite)
             writer = GroupWriter(place)
             writer.begin()

@@ -1,12 +1,10 @@
-"""Read a stored result back into plain data.
-
-A fitted model as plain data, between an estimator and its store.
-"""
+"""Read a saved result back into plain data, whichever format version it has."""
 
 import copy
 import math
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -27,39 +25,20 @@ from mvca_dask._sources.stored import Box, FlatSource, read_all
 from mvca_dask._sources.variable import Coordinate
 from mvca_dask._storage.folder import Folder
 from mvca_dask._storage.group import KIND, METADATA, UNFINISHED, arrays_of, read_root
-from mvca_dask._storage.labels import read_axes
+from mvca_dask._storage.results import Result
 
 
-@dataclass(frozen=True, eq=False)
-class Result:
-    """A fitted model as plain data."""
-
-    #: The estimator's class name.
-    method: str
-    #: JSON values, or NumPy arrays.
-    parameters: dict[str, Any]
-    #: Each fitted array with the names of its dimensions. "feature" runs over kept columns.
-    arrays: dict[str, tuple[tuple[str, ...], Array]]
-    #: Fitted JSON scalars and lists.
-    values: dict[str, Any]
-    recipe: Recipe
-    #: (n,) or (n, k) results for the kept rows, as NumPy or dask arrays.
-    rows: dict[str, Any] = field(default_factory=dict)
-    #: The axes of those rows, and where they came from. Writing takes both from its `matrix`
-    #: if it is given one.
-    samples: Axes | None = None
-    origin: Origin | None = None
-    #: The version of the package that wrote a result that was read.
-    package_version: str | None = None
-    #: What `partial_fit` needs of the rows so far.
-    memory: dict[str, Array] = field(default_factory=dict)
-    #: For the last model of a pipeline: the names of all its steps, and the models before it.
-    names: tuple[str, ...] = ()
-    earlier: tuple["Result", ...] = ()
+def read_result(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> Result:
+    """Read a result. Its per-row results are lazy and flat, over the rows that were kept."""
+    location = Location.of(path, storage_options)
+    with location.explaining("read the result"):
+        return _Reader(location).result()
 
 
 class _Member(ZarrArray):
-    """An array of one result, which is not to be confused with a later one at the same path."""
+    """An array of a result. It refuses to be read once another result has replaced that one."""
 
     def __init__(self, array: "zarr.Array[Any]", location: Location, identifier: str) -> None:
         super().__init__(array, location)
@@ -79,17 +58,17 @@ class _Member(ZarrArray):
             )
 
 
-class ResultReader:
+class _Reader:
     def __init__(self, location: Location) -> None:
         self.location = location
-        # The root is read once, so that all is of one write even if another replaces it meanwhile.
+        # Read once, so that all the metadata is of one result even if it is replaced meanwhile.
         root = _finished_root(location)
         self.record, self.arrays = root["attributes"], arrays_of(root)
         self.store, self.prefix = location.store(read_only=True), ""
 
     def result(self) -> Result:
         record = self.record
-        samples = record["samples"] and read_axes(record["samples"], self._coordinate)
+        samples = record["samples"] and self.axes(record["samples"])
         source, pipeline = record["source"], record.get("pipeline", {"names": [], "earlier": []})
         places = enumerate(pipeline["earlier"])
         return replace(
@@ -115,9 +94,19 @@ class ResultReader:
         return Result(record["method"], parameters, arrays, values, recipe, memory=memory)
 
     def axes(self, record: Mapping[str, Any]) -> Axes:
-        return read_axes(record, self._coordinate).loaded()
+        """Return the axes that a record describes. Their coordinates are not read yet."""
+        members = {name: self._member(name) for name in record["coordinates"]}
+        axes = Axes(
+            tuple(record["dims"]),
+            tuple(record["shape"]),
+            {name: Coordinate(m.dims or (), m, m.attributes) for name, m in members.items()},
+            None if record["mask"] is None else np.ravel(self._load(record["mask"])),
+            np.array(record["affine"]) if record.get("affine") else None,
+            record.get("counted", False),
+        )
+        return axes.renamed(record["renamed"])
 
-    def _within(self, group: str) -> "ResultReader":
+    def _within(self, group: str) -> "_Reader":
         inner = copy.copy(self)
         inner.prefix = f"{self.prefix}{group}/"
         return inner
@@ -125,10 +114,10 @@ class ResultReader:
     def _recipe(self, record: Mapping[str, Any]) -> Recipe:
         steps: list[Step]
         if "steps" in record:
-            raw = self._within("recipe/raw").axes(record["raw"])
+            raw = self._within("recipe/raw").axes(record["raw"]).loaded()
             steps = [KINDS[own.pop("kind")](**own) for own in self._from_json(record["steps"])]
         else:
-            raw = self.axes(record["features"])
+            raw = self.axes(record["features"]).loaded()
             scale = record["feature_scale"] and flatten(self._load(record["feature_scale"]), raw)
             scaling = Scaling(scale, record["normalize"], record["row_total"], record["log1p"])
             steps = [scaling] * scaling.changes_values
@@ -146,10 +135,6 @@ class ResultReader:
 
     def _load(self, name: str) -> Array:
         return read_all(self._member(name))
-
-    def _coordinate(self, name: str) -> Coordinate:
-        member = self._member(name)
-        return Coordinate(member.dims or (), member, member.attributes)
 
     def _from_json(self, value: Any) -> Any:
         match value:
@@ -186,11 +171,10 @@ def _flat_rows(member: _Member, samples: Axes) -> da.Array:
     n_axes = len(samples.shape)
     source = FlatSource(member, range(n_axes), range(n_axes, len(member.shape)))
     trailing = member.shape[n_axes:]
-    length = math.prod((member.chunks or member.shape)[:n_axes])
     places = None if samples.keep is None else np.flatnonzero(samples.keep)
     rows: da.Array = da.from_array(
         _KeptRows(source, places, (samples.n_kept, *trailing)),
-        chunks=(length, *trailing),
+        chunks=(math.prod((member.chunks or member.shape)[:n_axes]), *trailing),
         name=f"saved-{member.array.basename}-{member.identifier}",
         meta=np.empty((0,) * (1 + len(trailing)), member.dtype),
         fancy=False,
@@ -199,7 +183,7 @@ def _flat_rows(member: _Member, samples: Axes) -> da.Array:
 
 
 class _KeptRows:
-    """The array-like that dask slices."""
+    """The rows of a stored result that its mask keeps, as an array that Dask can slice."""
 
     def __init__(self, source: FlatSource, places: Array | None, shape: tuple[int, ...]) -> None:
         self.source, self.places = source, places

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import dask.array as da
@@ -20,16 +20,40 @@ from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._matrix.steps import KINDS, Scaling
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
-from mvca_dask._storage.labels import write_array, write_axes
-from mvca_dask._storage.result_reader import Result
-
-__all__ = ["Result", "check_output", "read_result", "write_result"]
 
 _MASKS = ("sample_mask", "feature_mask")
 _SCALE = "feature_scale"
 _GROUPS = ("parameters", "memory", "recipe", "pipeline")
 
 PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A fitted model as plain data."""
+
+    #: The estimator's class name.
+    method: str
+    #: JSON values, or NumPy arrays.
+    parameters: dict[str, Any]
+    #: Each fitted array with the names of its dimensions. "feature" runs over kept columns.
+    arrays: dict[str, tuple[tuple[str, ...], Array]]
+    #: Fitted JSON scalars and lists.
+    values: dict[str, Any]
+    recipe: Recipe
+    #: (n,) or (n, k) results for the kept rows, as NumPy or dask arrays.
+    rows: dict[str, Any] = field(default_factory=dict)
+    #: The axes of those rows, and where they came from. Writing takes both from its `matrix`
+    #: if it is given one.
+    samples: Axes | None = None
+    origin: Origin | None = None
+    #: The version of the package that wrote a result that was read.
+    package_version: str | None = None
+    #: What `partial_fit` needs of the rows so far.
+    memory: dict[str, Array] = field(default_factory=dict)
+    #: For the last model of a pipeline: the names of all its steps, and the models before it.
+    names: tuple[str, ...] = ()
+    earlier: tuple["Result", ...] = ()
 
 
 def check_output(
@@ -67,16 +91,20 @@ def write_result(
             "format_version": FORMAT_VERSION,
             **model,
             "rows": list(result.rows),
-            "source": _source_record(origin, samples, result.recipe),
+            "source": None,
             "samples": None,
         }
+        if origin is not None:
+            shape = None if samples is None else [samples.n_kept, result.recipe.features.n_kept]
+            source = {"description": origin.description, "geometry": origin.geometry}
+            attributes["source"] = {**source, "shape": shape}
         if result.names:
             places = (writer.within(f"pipeline/{index}") for index in range(len(result.earlier)))
             earlier = [_write_model(*pair)[0] for pair in zip(places, result.earlier, strict=True)]
             attributes["pipeline"] = {"names": list(result.names), "earlier": earlier}
         coordinates = [*features["coordinates"], features["mask"]]
         if samples is not None and result.rows:
-            record = write_axes(writer, samples, samples.avoiding(taken), "sample_mask")
+            record = _write_axes(writer, samples, samples.avoiding(taken), "sample_mask")
             _write_rows(writer, result, samples, record["dims"])
             attributes["samples"] = record
             coordinates += [*record["coordinates"], record["mask"]]
@@ -86,17 +114,8 @@ def write_result(
         writer.group("", attributes)
 
 
-def read_result(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Result:
-    """Read a result. Its rows are lazy and flat, and are those that were kept."""
-    from mvca_dask._storage.result_reader import ResultReader
-
-    location = Location.of(path, storage_options)
-    with location.explaining("read the result"):
-        return ResultReader(location).result()
-
-
 def _write_model(writer: GroupWriter, result: Result) -> tuple[dict[str, Any], set[str]]:
-    """Return the model's record, and the names that it has taken."""
+    """Write a model's arrays. Return its attributes, and the names that are now in use."""
     taken = {"component", _SCALE, *_MASKS, *_GROUPS, *result.arrays, *result.rows}
     taken.update(dim for dims, _ in result.arrays.values() for dim in dims if dim != "feature")
     recipe = _write_recipe(writer, result.recipe, taken)
@@ -116,7 +135,7 @@ def _write_model(writer: GroupWriter, result: Result) -> tuple[dict[str, Any], s
 
 def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[str, Any]:
     features, (first, *others) = recipe.features, recipe.steps or (Scaling(),)
-    axes = write_axes(writer, features, features.avoiding(taken), "feature_mask")
+    axes = _write_axes(writer, features, features.avoiding(taken), "feature_mask")
     record = {
         "features": axes,
         "positions": list(recipe.positions),
@@ -128,7 +147,7 @@ def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[
         record["history"] = asdict(recipe.history)
     if isinstance(first, Scaling) and not others:
         if first.feature_scale is not None:
-            write_array(writer, _SCALE, unflatten(first.feature_scale, features), axes["dims"])
+            writer.write(_SCALE, unflatten(first.feature_scale, features), axes["dims"])
         return record | asdict(first) | {_SCALE: None if first.feature_scale is None else _SCALE}
     kinds, raw = {kind: name for name, kind in KINDS.items()}, recipe.raw
     steps = [
@@ -136,7 +155,30 @@ def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[
         for index, step in enumerate(recipe.steps)
     ]
     inner = writer.within("recipe/raw")
-    return record | {"raw": write_axes(inner, raw, raw.avoiding(_MASKS), _MASKS[1]), "steps": steps}
+    return record | {
+        "raw": _write_axes(inner, raw, raw.avoiding(_MASKS), _MASKS[1]),
+        "steps": steps,
+    }
+
+
+def _write_axes(
+    writer: GroupWriter, axes: Axes, names: Mapping[str, str], mask: str
+) -> dict[str, Any]:
+    """Write coordinates and a mask, renamed by `names`. Return the record that finds them."""
+    stored = axes.renamed(names)
+    for name, coordinate in stored.coordinates.items():
+        writer.write(name, coordinate.values, coordinate.dims, coordinate.attrs)
+    if axes.keep is not None:
+        writer.write(mask, axes.keep.reshape(axes.shape), stored.dims)
+    return {
+        "dims": list(stored.dims),
+        "shape": list(axes.shape),
+        "coordinates": list(stored.coordinates),
+        "mask": None if axes.keep is None else mask,
+        "affine": None if axes.affine is None else axes.affine.tolist(),
+        "counted": axes.counted,
+        "renamed": {new: old for old, new in names.items()},
+    }
 
 
 def _write_fitted(
@@ -147,20 +189,21 @@ def _write_fitted(
     recipe: Recipe,
     own: list[str],
 ) -> None:
+    """Write a fitted array, with its "feature" axis folded into the source's axes, `own`."""
     if "feature" in dims:
         axis = dims.index("feature")
         values = unflatten(values, recipe.features, axis)
         dims = (*dims[:axis], *own, *dims[axis + 1 :])
-    write_array(writer, name, values, dims)
+    writer.write(name, values, dims)
 
 
 def _write_values(writer: GroupWriter, group: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values as JSON, with arrays in a subgroup that xarray passes over."""
+    """Return the values as JSON, with arrays written to a subgroup, which xarray ignores."""
     record = {}
     for name, value in values.items():
         if isinstance(value, np.ndarray) and value.ndim:
             dims = [f"{name}_{axis}" for axis in range(value.ndim)]
-            write_array(writer, f"{group}/{name}", value, dims)
+            writer.write(f"{group}/{name}", value, dims)
             record[name] = {"array": f"{group}/{name}"}
         else:
             record[name] = _to_json(value)
@@ -168,6 +211,7 @@ def _write_values(writer: GroupWriter, group: str, values: Mapping[str, Any]) ->
 
 
 def _write_rows(writer: GroupWriter, result: Result, samples: Axes, dims: list[str]) -> None:
+    """Write the per-row results in the source's shape. Lazy ones are computed together."""
     sizes = {
         dim: size
         for fitted_dims, values in result.arrays.values()
@@ -187,19 +231,9 @@ def _write_rows(writer: GroupWriter, result: Result, samples: Axes, dims: list[s
             target = writer.array(name, folded.shape, folded.dtype, folded.chunksize, dims + last)
             lazy.append((folded, target.write_chunk))
         else:
-            write_array(writer, name, unflatten(np.asarray(rows), samples), dims + last)
+            writer.write(name, unflatten(np.asarray(rows), samples), dims + last)
     if lazy:
         write_chunks(lazy, result.method, samples.n_kept)
-
-
-def _source_record(origin: Origin | None, samples: Axes | None, recipe: Recipe) -> Any:
-    if origin is None:
-        return None
-    return {
-        "description": origin.description,
-        "shape": None if samples is None else [samples.n_kept, recipe.features.n_kept],
-        "geometry": origin.geometry,
-    }
 
 
 def _to_json(value: Any) -> Any:

@@ -29,7 +29,7 @@ def check_absent(output: object, *, exists: bool, overwrite: bool) -> None:
 
 
 def check_file(target: Path, *, overwrite: bool, inputs: Iterable[Location] = ()) -> None:
-    """Refuse a file whose writing would damage something."""
+    """Refuse to write a file over an input or a folder, or unasked over another file."""
     check_apart(Location(str(target)), inputs)
     if target.is_dir():
         raise InputError(f"{target} is a folder, which a file never replaces.")
@@ -45,7 +45,7 @@ def writing_file(target: Path, *, overwrite: bool) -> Iterator[Path]:
 
 
 def staging_folder(target: Path) -> Path:
-    """It lies beside the target, since nothing can be renamed to another file system."""
+    """Return the hidden folder. It is beside the target, as a rename cannot cross file systems."""
     return target.with_name(f".{target.name}.unfinished")
 
 
@@ -57,7 +57,7 @@ def staged(target: Path) -> Iterator[Path]:
         with Lock(Folder(Location(str(folder))), target) as lock:
             for abandoned in folder.glob("writer-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-            # Of its own, since the tasks of a dead writer may still run.
+            # A new name, since the tasks of a dead writer may still be writing to the old one.
             own = folder / f"writer-{uuid.uuid4().hex[:8]}"
             own.mkdir()
             try:

@@ -85,12 +85,12 @@ def test_a_checkpoint_with_other_weights_is_refused(store, tmp_path):
 
 
 def resumed(folder):
-    with checkpoint.Checkpoint(folder, {}) as progress:
+    with checkpoint.CheckpointFiles(folder, {}) as progress:
         return progress.open("data")
 
 
 def test_no_damaged_byte_goes_unnoticed(tmp_path, caplog):
-    with checkpoint.Checkpoint(tmp_path, {}) as saving:
+    with checkpoint.CheckpointFiles(tmp_path, {}) as saving:
         saving.open("data")
         for step in (1, 2):
             saving.save({"step": np.array(step)})
@@ -106,7 +106,7 @@ def test_no_damaged_byte_goes_unnoticed(tmp_path, caplog):
 
 
 def save_with_no_room(folder):
-    with checkpoint.Checkpoint(folder, {}) as saving:
+    with checkpoint.CheckpointFiles(folder, {}) as saving:
         saving.open("data")
         saving.save({"step": np.array(1)})
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))

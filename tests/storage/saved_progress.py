@@ -1,8 +1,9 @@
 """Save unfinished fits and converted matrices, for later releases to resume and to read.
 
-    python -m tests.storage.saved_progress
+    python -m tests.storage.saved_progress tests/storage/saved/progress-N.zip
 
-Run it once for each new format version. It never replaces an archive. The data is simulated.
+Run it before the state that a fit saves is changed. It never replaces an archive.
+The data is simulated.
 """
 
 import os
@@ -20,7 +21,8 @@ import xarray as xr
 
 import mvca_dask as md
 
-ARCHIVE = Path(__file__).with_name("saved") / "progress-1.zip"
+#: The first was written by commit 8c1c843 (release 0.1.0), and the second by ac3f43c.
+ARCHIVES = [Path(__file__).with_name("saved") / f"progress-{number}.zip" for number in (1, 2)]
 STEPS = {"tol": 0, "max_iter": 12, "random_state": 0}
 #: Each fit's input, estimator and the fitted array to compare.
 FITS = {
@@ -62,7 +64,7 @@ def fit_until_saved(estimator, X, folder, n_saves):
         raise AssertionError(f"{estimator} ended before it was interrupted.")
 
 
-def main():
+def main(output):
     with tempfile.TemporaryDirectory() as scratch:
         folder, finished = Path(scratch), {}
         write_inputs(folder)
@@ -79,11 +81,11 @@ def main():
             convert = [sys.executable, "-m", "mvca_dask", "convert", *command.split()]
             subprocess.run(convert, cwd=folder, check=True)
         (folder / "scene.nc").unlink()
-        with zipfile.ZipFile(ARCHIVE, "x", zipfile.ZIP_DEFLATED) as archive:
+        with zipfile.ZipFile(output, "x", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(folder.rglob("*")):
                 if path.is_file() and path.suffix != ".partial":
                     archive.write(path, path.relative_to(folder))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._storage.results import read_result
+from mvca_dask._storage.result_reader import read_result
 
 NAN = float("nan")
 ATTRIBUTES = {

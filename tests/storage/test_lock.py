@@ -7,7 +7,7 @@ import pytest
 
 from mvca_dask import InputError
 from mvca_dask._sources.location import Location
-from mvca_dask._storage.folder import Folder, Lock
+from mvca_dask._storage.folder import LOCK_FILE, Folder, Lock
 
 
 @pytest.fixture(params=["disk", "url"])
@@ -67,7 +67,7 @@ def test_a_silent_writer_on_another_machine_gives_way_and_is_told(folder, monkey
 def test_a_later_process_with_a_dead_writers_number_does_not_hold_its_lock(folder):
     with Lock(folder, "out"):
         (name,) = folder.entries()
-    machine = folder.LOCK_FILE.fullmatch(name)["machine"]
+    machine = LOCK_FILE.fullmatch(name)["machine"]
     folder.write(f".mvca-lock-{machine}-{psutil.Process().ppid()}-1-0", b"0")
     with Lock(folder, "out"):
         assert len(folder.entries()) == 1

@@ -27,7 +27,8 @@ from mvca_dask._matrix import axes
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.convert import convert
-from mvca_dask._storage.results import Result, read_result, write_result
+from mvca_dask._storage.result_reader import read_result
+from mvca_dask._storage.results import Result, write_result
 
 
 def result_of(matrix, **rows):

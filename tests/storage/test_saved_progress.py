@@ -1,4 +1,4 @@
-"""Checkpoints and converted matrices that release 0.1.0 wrote still resume and open."""
+"""Checkpoints and converted matrices that earlier versions wrote still resume and open."""
 
 import shutil
 
@@ -8,17 +8,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import mvca_dask as md
-from tests.storage.saved_progress import ARCHIVE, FITS, inputs
+from tests.storage.saved_progress import ARCHIVES, FITS, inputs
 
 
-@pytest.fixture
-def saved(tmp_path):
-    shutil.unpack_archive(ARCHIVE, tmp_path)
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
+def saved(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path)
     return tmp_path
 
 
 def resume(saved, name):
-    """Return the resumed model, the state that it began with, and what 0.1.0 ended with."""
+    """Return the resumed model, the state that it began with, and what its writer ended with."""
     source, estimator, _ = FITS[name]
     with np.load(max((saved / name).iterdir())) as state, np.load(saved / "finished.npz") as then:
         state, then = dict(state), dict(then)

@@ -1,0 +1,499 @@
+"""Write results as files for other programs: NIfTI, TIFF, netCDF, anndata, CSV and Parquet.
+
+Only one process can write such a file, so the results are computed in order, a piece at a time.
+A "place" is a row of the source, such as a voxel, whether or not a mask has left it out.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._core.settings import memory_budget
+from mvca_dask._engine.mapping import RowStream
+from mvca_dask._formats import missing_extra
+from mvca_dask._matrix.axes import Axes, missing_value, unflatten
+from mvca_dask._matrix.matrix import Matrix, files_of, labelled
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.stored import Box, box_shape, chunk_boxes, contiguous_chunks, read_box
+from mvca_dask._sources.variable import Coordinate, is_text
+from mvca_dask._storage.staging import check_file, writing_file
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike = str | os.PathLike[str]
+
+#: The share of the budget that a piece takes. It is copied a few times on its way to a file,
+#: while Dask's tasks need most of the budget.
+_PIECE_SHARE = 1 / 32
+#: What the labels of one place are taken to need, and how many labels are copied at once.
+_LABEL_BYTES, _LABELS_AT_ONCE = 64, 2**16
+_LONGEST_NIFTI1_AXIS = 2**15 - 1
+
+_MONTH = (
+    "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+    "(?:uary|ruary|ch|il|e|y|ust|t|t?ember|ober)?"
+)
+# What a spreadsheet would run, or strip of its first character.
+_FORMULA = re.compile(r"\s*[-=+@]|[\t\r']")
+# What it would turn into a number, a date or a truth value: 007, 1e5, 3-4, SEPT2, TRUE.
+_VALUE = re.compile(
+    rf"[$(]?[.,]?\d[-\d.,/: ]*(?:e[-+]?\d+|[%)]|[ap]m?)?|true|false"
+    rf"|{_MONTH}[-/ ]?\d+|\d+[-/ ]?{_MONTH}(?:[-/ ]?\d+)?",
+    re.I,
+)
+# These are shown as they were written, even as numbers or dates.
+_UNHARMED = re.compile(r"0|[1-9]\d{0,10}|\d{4}-\d\d-\d\d(?: \d\d:\d\d:\d\d)?")
+
+
+@dataclass(frozen=True)
+class Components:
+    """What netCDF and anndata files hold of the model, beside the rows' results."""
+
+    #: The model's key in an AnnData.
+    key: str
+    #: The components or centres, (k, d), if it has any, and the labels of their columns.
+    vectors: Array | None
+    features: Axes
+
+
+@dataclass(frozen=True)
+class _Export:
+    """The results for one source, or for all of them if the format is not an image."""
+
+    #: (n,) or (n, k) arrays over the kept places of `axes`.
+    results: Mapping[str, Any]
+    axes: Axes
+    geometry: Mapping[str, Any] | None
+    #: Where each result goes. Only images have a file for each.
+    files: Mapping[str, Path]
+    model: Components | None = None
+
+    @property
+    def file(self) -> Path:
+        return next(iter(self.files.values()))
+
+
+def is_export(path: PathLike) -> bool:
+    """Return whether a path's suffix is one of an export."""
+    return os.fspath(path).lower().endswith(tuple(_WRITERS))
+
+
+def check_export(
+    path: PathLike,
+    matrix: Matrix,
+    *,
+    overwrite: bool = False,
+    names: Sequence[str] = (),
+    components: bool = False,
+) -> None:
+    """Refuse an export that could not be written. `names` are those of its results."""
+    _plan(path, matrix, dict.fromkeys(names or [""]), components, overwrite)
+
+
+def export_rows(
+    rows: Mapping[str, Any],
+    matrix: Matrix,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    model: Components | None = None,
+) -> list[Path]:
+    """Write per-row results in the format of the path's suffix, and return the files.
+
+    An image holds one result for one source, so several go to files named after them.
+    """
+    return _export(rows, matrix, path, overwrite, model, components=False)
+
+
+def export_components(
+    components: Any, matrix: Matrix, path: PathLike, *, overwrite: bool = False
+) -> list[Path]:
+    """Write (k, d) components or centres, as k maps or as a table with a row for each feature."""
+    columns = {"components": np.asarray(components).T}
+    return _export(columns, matrix, path, overwrite, None, components=True)
+
+
+def _export(
+    results: Mapping[str, Any],
+    matrix: Matrix,
+    path: PathLike,
+    overwrite: bool,
+    model: Components | None,
+    *,
+    components: bool,
+) -> list[Path]:
+    length = matrix.shape[1 if components else 0]
+    for name, values in results.items():
+        if values.shape[0] != length:
+            raise InputError(f"{name} has {values.shape[0]} rows, not {length}.")
+    write, exports = _plan(path, matrix, results, components, overwrite)
+    written, start = [], 0
+    for export in exports:
+        targets = list(dict.fromkeys(export.files.values()))
+        rows = slice(start, start + export.axes.n_kept)
+        start = rows.stop
+        with ExitStack() as stack:
+            hidden = {t: stack.enter_context(writing_file(t, overwrite=overwrite)) for t in targets}
+            files = {name: hidden[file] for name, file in export.files.items()}
+            own = {name: values[rows] for name, values in results.items()}
+            write(replace(export, results=own, files=files, model=model))
+        written += targets
+    return written
+
+
+def _plan(
+    path: PathLike, matrix: Matrix, results: Mapping[str, Any], components: bool, overwrite: bool
+) -> tuple[Callable[[_Export], None], list[_Export]]:
+    """Check an export, and return the function that writes its format and what that is to write."""
+    location, origin = Location.of(path), matrix._origin
+    suffix = next((s for s in _WRITERS if location.url.lower().endswith(s)), None)
+    if suffix is None or not location.local:
+        raise InputError(
+            f"Cannot export to {location}: an export is a file on a disk, whose name ends in "
+            f"one of {', '.join(_WRITERS)}."
+        )
+    (write, library), target = _WRITERS[suffix], location.path
+    is_image = write in (_write_nifti, _write_tiff)
+    stem, ending = target.name[: -len(suffix)], target.name[-len(suffix) :]
+    layouts = {stem: (matrix._samples, origin.geometry)}
+    if components:
+        layouts = {stem: (matrix._recipe.features, files_of(matrix)[0].geometry)}
+    elif is_image and origin.files:
+        files = files_of(matrix)
+        pairs = zip(_short_names([file.name for file in files]), files, strict=True)
+        layouts = {f"{stem}_{name}": (file.samples, file.geometry) for name, file in pairs}
+
+    exports = []
+    for prefix, (axes, geometry) in layouts.items():
+        reason = None
+        if write is _write_nifti and (geometry is None or axes.dims != ("x", "y", "z")):
+            reason = "these results do not run over the voxels of a NIfTI image"
+        elif write is _write_tiff and len(axes.dims) < 2:
+            reason = "these results do not run over the pixels of an image"
+        elif write is _write_h5ad and components:
+            reason = "components go into .h5ad only beside the rows' results"
+        if reason:
+            raise InputError(
+                f"Cannot export to {location}: {reason}. Export them as Parquet or CSV, or save "
+                "them as zarr."
+            )
+        paths = dict.fromkeys(results, target.with_name(prefix + ending))
+        if is_image and len(results) > 1:
+            paths = {name: target.with_name(f"{prefix}_{name}{ending}") for name in results}
+        for file in set(paths.values()):
+            check_file(file, overwrite=overwrite, inputs=origin.locations)
+        exports.append(_Export({}, axes, geometry, paths))
+    try:
+        import_module(library)
+    except ModuleNotFoundError as error:
+        raise missing_extra(error, f"Writing {location}") from None
+    return write, exports
+
+
+def _short_names(sources: Sequence[str]) -> list[str]:
+    """Name each source by its file, with as many of its folders as tell them apart."""
+    stems = [Path(source.removesuffix(".gz")).with_suffix("").parts for source in sources]
+    for depth in (1, 2, 3):
+        names = [re.sub(r"[^\w.-]+", "_", "_".join(parts[-depth:])) for parts in stems]
+        if len({name.lower() for name in names}) == len(names):
+            return names
+    return [str(number) for number in range(len(sources))]
+
+
+def _pieces(results: Mapping[str, Any], axes: Axes) -> Iterator[tuple[Box, dict[str, Array]]]:
+    """Yield consecutive boxes of the source's places, and each result's flat values there."""
+    row_bytes = _LABEL_BYTES + sum(8 * math.prod(values.shape[1:]) for values in results.values())
+    length = max(1, int(_PIECE_SHARE * memory_budget() / row_bytes))
+    stream, place = RowStream(results), 0
+    for box in chunk_boxes(axes.shape, contiguous_chunks(axes.shape, length)):
+        size = math.prod(box_shape(box))
+        keep = None if axes.keep is None else axes.keep[place : place + size]
+        part = Axes(("place",), (size,), keep=keep)
+        yield box, {name: unflatten(rows, part) for name, rows in stream.take(part.n_kept).items()}
+        place += size
+
+
+def _tables(export: _Export) -> Iterator["pd.DataFrame"]:
+    """Yield a table in pieces: a row for each place, with its labels and then its results."""
+    import pandas as pd
+
+    results, axes = export.results, export.axes
+    headings = {
+        name: [name] if values.ndim == 1 else [f"{name}_{i}" for i in range(values.shape[1])]
+        for name, values in results.items()
+    }
+    axes = axes.renamed(axes.avoiding({heading for own in headings.values() for heading in own}))
+    for box, values in _pieces(results, axes):
+        columns = _labels_in(axes, box)
+        for name, own in headings.items():
+            columns |= dict(zip(own, values[name].reshape(-1, len(own)).T, strict=True))
+        yield pd.DataFrame(columns)
+
+
+def _labels_in(axes: Axes, box: Box) -> dict[str, Array]:
+    """Return every coordinate at each place of a box. An axis with none gives its positions."""
+    sides = dict(zip(axes.dims, box, strict=True))
+    coordinates = {d: Coordinate((d,), np.arange(s.start, s.stop)) for d, s in sides.items()}
+    for name, c in axes.coordinates.items():
+        values = read_box(c.values, tuple(sides[dim] for dim in c.dims))
+        coordinates[name] = Coordinate(c.dims, values, c.attrs)
+    shape = box_shape(box)
+    places = labelled(np.broadcast_to(False, shape), Axes(axes.dims, shape, coordinates))
+    columns = {}
+    for name in coordinates:
+        spread = places[name].broadcast_like(places).transpose(*axes.dims)
+        flat = spread.to_numpy().ravel()
+        # Dates of other calendars are objects that only cftime knows.
+        columns[name] = np.array(list(map(str, flat)), object) if flat.dtype == object else flat
+    return columns
+
+
+def _write_text(export: _Export) -> None:
+    delimiter = "\t" if export.file.suffix.lower() == ".tsv" else ","
+    with export.file.open("w", encoding="utf-8", newline="") as file:
+        for index, table in enumerate(_tables(export)):
+            for name in table.select_dtypes(exclude=["number", "bool", "datetime", "timedelta"]):
+                table[name] = table[name].map(_escaped)
+            header = index == 0 and [_escaped(name) for name in table.columns]
+            table.to_csv(file, sep=delimiter, header=header, index=False, lineterminator="\r\n")
+
+
+def _escaped(name: str) -> str:
+    """Put an apostrophe before a name that a spreadsheet would run or reinterpret."""
+    changed = _VALUE.fullmatch(name.strip()) and not _UNHARMED.fullmatch(name)
+    return f"'{name}" if changed or _FORMULA.match(name) else name
+
+
+def _write_parquet(export: _Export) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    groups = (pa.Table.from_pandas(table, preserve_index=False) for table in _tables(export))
+    first = next(groups)
+    with pyarrow.parquet.ParquetWriter(export.file, first.schema) as writer:
+        writer.write_table(first)
+        for group in groups:
+            writer.write_table(group)
+
+
+def _pixel_dtypes(export: _Export) -> dict[str, np.dtype[Any]]:
+    """Return each result's type in an image. Few viewers read 64-bit integers."""
+    dtypes = {name: values.dtype for name, values in export.results.items()}
+    return {name: own if own.kind == "f" else np.dtype(np.int32) for name, own in dtypes.items()}
+
+
+def _write_nifti(export: _Export) -> None:
+    """Write images that overlay the input, with one volume in memory at a time."""
+    import nibabel
+    from nibabel.openers import Opener
+
+    results, axes, files, geometry = export.results, export.axes, export.files, export.geometry
+    assert geometry is not None
+    dtypes = _pixel_dtypes(export)
+    # Rows come with z fastest and a file has x fastest, so each volume is gathered first.
+    volumes = {
+        name: [files[name].with_name(f"{name}.{i}") for i in range(math.prod(values.shape[1:]))]
+        for name, values in results.items()
+    }
+    for _, piece in _pieces(results, axes):
+        for name, values in piece.items():
+            for path, column in zip(volumes[name], values.reshape(len(values), -1).T, strict=True):
+                with path.open("ab") as scratch:
+                    scratch.write(column.astype(dtypes[name]).tobytes())
+
+    for name, values in results.items():
+        shape = (*axes.shape, *values.shape[1:])
+        is_long = max(shape) > _LONGEST_NIFTI1_AXIS
+        header: Any = nibabel.Nifti2Header() if is_long else nibabel.Nifti1Header()
+        header.set_data_shape(shape)
+        header.set_data_dtype(dtypes[name])
+        header.set_qform(np.array(geometry["qform"]), geometry["qform_code"])
+        header.set_sform(np.array(geometry["affine"]), geometry["sform_code"])
+        header.set_xyzt_units(geometry["units"])
+        if dtypes[name].kind == "i":
+            header.set_intent("label")
+        with Opener(str(files[name]), "wb") as file:
+            header.write_to(file)
+            for path in volumes[name]:
+                volume = np.fromfile(path, dtypes[name]).reshape(axes.shape)
+                for plane in volume.T:
+                    file.write(plane.tobytes())
+                path.unlink()
+
+
+def _write_tiff(export: _Export) -> None:
+    """Write images in which a result's columns are the bands of each pixel."""
+    import tifffile
+
+    starts, dtypes = {}, _pixel_dtypes(export)
+    for name, values in export.results.items():
+        bands = values.shape[1:] if values.shape[1:] != (1,) else ()
+        # With no data this lays out an empty image, and says where its values go.
+        place = tifffile.imwrite(
+            export.files[name],
+            shape=(*export.axes.shape, *bands),
+            dtype=dtypes[name],
+            photometric="minisblack",
+            planarconfig="contig" if bands else None,
+            returnoffset=True,
+        )
+        assert place is not None
+        starts[name] = place[0]
+    for _, piece in _pieces(export.results, export.axes):
+        for name, values in piece.items():
+            with export.files[name].open("r+b") as file:
+                file.seek(starts[name])
+                starts[name] += file.write(values.astype(dtypes[name]).tobytes())
+
+
+def _write_netcdf(export: _Export) -> None:
+    """Write the results and the components in the source's shapes."""
+    import netCDF4
+
+    results, model = export.results, export.model
+    taken = {"component", "components", *results}
+    with netCDF4.Dataset(export.file, "w") as file:
+        axes = _netcdf_axes(file, export.axes, taken)
+        for name, values in results.items():
+            if values.ndim == 2 and "component" not in file.dimensions:
+                file.createDimension("component", values.shape[1])
+            _netcdf_variable(file, name, values.dtype, axes, values.ndim == 2)
+        for box, piece in _pieces(results, export.axes):
+            for name, values in piece.items():
+                folded = values.T.reshape(*values.shape[1:], *box_shape(box))
+                file[name][(..., *box)] = folded
+        if model is not None and model.vectors is not None:
+            if "component" not in file.dimensions:
+                file.createDimension("component", len(model.vectors))
+            features = _netcdf_axes(file, model.features, {*taken, *axes.dims, *axes.coordinates})
+            maps = _netcdf_variable(file, "components", model.vectors.dtype, features, True)
+            maps[:] = unflatten(model.vectors, features, 1)
+
+
+def _netcdf_variable(file: Any, name: str, dtype: Any, axes: Axes, several: bool) -> Any:
+    fill = missing_value(dtype) if dtype.kind == "f" else None
+    dims = ("component", *axes.dims) if several else axes.dims
+    variable = file.createVariable(name, dtype, dims, fill_value=fill)
+    if others := [n for n in axes.coordinates if n not in axes.dims and len(n.split()) == 1]:
+        variable.coordinates = " ".join(others)
+    return variable
+
+
+def _netcdf_axes(file: Any, axes: Axes, taken: set[str]) -> Axes:
+    """Write dimensions and coordinates, and return the axes under the names that they got."""
+    axes = axes.renamed(axes.avoiding(taken))
+    for dim, size in zip(axes.dims, axes.shape, strict=True):
+        file.createDimension(dim, size)
+    for name, coordinate in axes.coordinates.items():
+        values = coordinate.values
+        dtype = str if is_text(values) else "i1" if values.dtype.kind == "b" else values.dtype
+        variable = file.createVariable(name, dtype, coordinate.dims)
+        variable.setncatts(coordinate.attrs)
+        for box in chunk_boxes(values.shape, contiguous_chunks(values.shape, _LABELS_AT_ONCE)):
+            variable[box or ...] = read_box(values, box)
+    return axes
+
+
+def anndata_slot(result: str, key: str) -> tuple[str, str]:
+    """Return the attribute of an AnnData, and the key in it, where scanpy looks for a result."""
+    if result in ("scores", "memberships"):
+        return "obsm", f"X_{key}"
+    return "obs", key if result == "labels" else f"{key}_{result}"
+
+
+def vectors_slot(key: str) -> str:
+    """Return the name in `varm` of the components or centres."""
+    return "PCs" if key == "pca" else key
+
+
+def _write_h5ad(export: _Export) -> None:
+    """Write an AnnData with the kept rows' results and no X."""
+    import h5py
+
+    results, model, axes = export.results, export.model, export.axes.kept()
+    assert model is not None
+    with h5py.File(export.file, "w") as file:
+        _with_encoding(file, "anndata", "0.1.0")
+        for name in ("obsm", "varm"):
+            _with_encoding(file.create_group(name), "dict", "0.1.0")
+        obs, var, start = file.create_group("obs"), file.create_group("var"), 0
+        slots = {name: "/".join(anndata_slot(name, model.key)) for name in results}
+        if "labels" in slots:
+            assert model.vectors is not None
+            group = _with_encoding(file.create_group(slots["labels"]), "categorical")
+            group.attrs["ordered"] = False
+            _h5ad_append(group, "categories", np.arange(len(model.vectors)).astype(str), 0, None)
+            slots["labels"] += "/codes"
+        for box, piece in _pieces(results, axes):
+            columns = _h5ad_frame(axes, box, {slot.split("/")[1] for slot in slots.values()})
+            for name, values in columns.items():
+                _h5ad_append(obs, name, values, start, axes.size)
+            for name, values in piece.items():
+                _h5ad_append(file, slots[name], values, start, axes.size)
+            start += len(columns["_index"])
+        features = model.features.kept()
+        for name, values in _h5ad_frame(
+            features, tuple(slice(0, n) for n in features.shape)
+        ).items():
+            _h5ad_append(var, name, values, 0, None)
+        if model.vectors is not None:
+            _h5ad_append(file["varm"], vectors_slot(model.key), model.vectors.T, 0, None)
+        for frame in (obs, var):
+            order = np.array([name for name in frame if name != "_index"], h5py.string_dtype())
+            _with_encoding(frame, "dataframe").attrs.update(
+                {"_index": "_index", "column-order": order}
+            )
+
+
+def _h5ad_frame(axes: Axes, box: Box, taken: Collection[str] = ()) -> dict[str, Array]:
+    """Return the columns of `obs` or `var` for the places in a box."""
+    axes = axes.renamed(axes.avoiding({"_index", *taken}))
+    columns = _labels_in(axes, box)
+    if len(axes.dims) == 1:
+        return {"_index": columns.pop(axes.dims[0]).astype(str), **columns}
+    joined = [
+        "_".join(map(str, row)) for row in zip(*(columns[dim] for dim in axes.dims), strict=True)
+    ]
+    return {"_index": np.array(joined), **columns}
+
+
+def _h5ad_append(group: Any, name: str, values: Array, start: int, length: int | None) -> None:
+    """Write values at `start`. The first call makes the array, of `length` rows if given."""
+    import h5py
+
+    text = values.dtype.kind not in "biuf"
+    if not start:
+        shape = (length or len(values), *values.shape[1:])
+        array = group.create_dataset(name, shape, h5py.string_dtype() if text else values.dtype)
+        _with_encoding(array, "string-array" if text else "array")
+    group[name][start : start + len(values)] = values.astype(str).astype(object) if text else values
+
+
+def _with_encoding(node: Any, kind: str, version: str = "0.2.0") -> Any:
+    node.attrs.update({"encoding-type": kind, "encoding-version": version})
+    return node
+
+
+#: Each suffix's writer, and the library that it needs.
+_WRITERS: dict[str, tuple[Callable[[_Export], None], str]] = {
+    ".nii": (_write_nifti, "nibabel"),
+    ".nii.gz": (_write_nifti, "nibabel"),
+    ".tif": (_write_tiff, "tifffile"),
+    ".tiff": (_write_tiff, "tifffile"),
+    ".nc": (_write_netcdf, "netCDF4"),
+    ".h5ad": (_write_h5ad, "h5py"),
+    ".csv": (_write_text, "pandas"),
+    ".tsv": (_write_text, "pandas"),
+    ".parquet": (_write_parquet, "pyarrow"),
+}
