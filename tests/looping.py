@@ -1,6 +1,5 @@
 """All that a solver needs in place of the engine."""
 
-from functools import reduce
 
 from mvca_dask._core.block import Block
 
@@ -12,13 +11,8 @@ class Plain:
         self.whole, self.step, self.n_read = Block(X, weights=weights), step, 0
 
     def __call__(self, wanted):
-        if wanted.items is not None:
-            return reduce(wanted.merge, map(wanted.summarise, wanted.items))
-        whole = self.whole if wanted.sample is None else wanted.sample
-        if not isinstance(whole, Block):
-            whole = Block(whole.rows.read(slice(0, whole.rows.shape[0])), weights=whole.weights)
-        rows = wanted.rows or range(len(whole))
-        self.n_read += len(rows) * wanted.reads
+        whole, rows = self.whole, wanted.rows or range(len(self.whole))
+        self.n_read += len(rows)
         accumulator = wanted.new_accumulator()
         for start in range(rows.start, rows.stop, self.step):
             accumulator.add(whole.take(slice(start, min(start + self.step, rows.stop))))

@@ -1,66 +1,119 @@
-"""A pass as a value, and solvers: generators that yield passes and are sent their results.
+"""Passes over a matrix, and the solvers that ask for them.
 
-Solvers made of other solvers: side by side, over a sample, or with their passes counted.
+A `Reduction` describes one pass. A `Solver` is a generator that yields reductions and is sent
+their results, so it does not know where the rows are or who computes on them. The engine runs a
+solver over a whole matrix, `solve_on` runs it over a sample, and `together` joins several.
 """
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Generator, Iterable, Sequence
+import tempfile
+import uuid
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
+from functools import partial, reduce
+from pathlib import Path
+from typing import IO, Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
-from mvca_dask._core.block import Block, State
-from mvca_dask._core.source import StoredRows
+import numpy as np
+import scipy.sparse as sp
+
+from mvca_dask._core.block import Array, Block, State, canonical, size_of, view_rows
+from mvca_dask._core.process import (
+    CACHE_SHARE,
+    Cache,
+    Memo,
+    map_threads,
+    release_memory,
+    workspace,
+)
 
 T = TypeVar("T")
+
+MiB = 2**20
+#: The range of a block's size, where memory allows.
+SMALLEST_BLOCK, LARGEST_BLOCK = MiB // 2, 32 * MiB
+#: With blocks below this size, one more thread would only queue for the GIL.
+TINY_BLOCK = MiB // 16
+#: A read holds the encoded bytes, the decoded chunk and the block.
+READ_COPIES = 3
+#: Above this size, a thread gets a single task, so that few summaries exist at once.
+LARGE_SUMMARY = 2 * MiB
+#: The most tasks that a thread gets in one pass. Their summaries all wait to be merged.
+TASKS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
 class Needs:
-    """The memory that a method takes besides its blocks, in bytes."""
+    """The memory that a method takes besides its blocks, in bytes.
 
-    #: Held while one block is summarised: its summary, copies of the model, and scratch.
+    The *driver* is the process that called ``fit``. A *task* summarises blocks, one at a time.
+    """
+
+    #: What a task holds while it summarises a block: a summary, the model, and work arrays.
     task: int = 0
-    #: One summary.
+    #: The size of one summary.
     summary: int = 0
-    #: For each row of a block at work: its results and temporaries.
+    #: What a task holds for each row of its block: results and temporary arrays.
     row: int = 0
-    #: Held by the driver during a pass: the model, a sample, a basis.
+    #: What the driver holds during a pass, such as the model, a sample or a basis.
     driver: int = 0
     #: What takes this memory, and how to take less, for the message that refuses a job.
     advice: str = ""
-    #: Whether rows leave state behind that is costly to lose, so that tasks should not move.
+    #: Whether blocks leave state that is costly to lose, so that tasks should stay on one worker.
     sticky: bool = False
-    #: Held once by each worker, however many tasks it runs. On threads it is part of `driver`.
+    #: What each worker holds once, however many tasks it runs. On threads it is part of `driver`.
     shared: int = 0
-    #: Whether `task` includes the task's only summary, to which it adds each block in place.
+    #: Whether a task adds every block in place to a single summary, which `task` includes.
     accumulates: bool = False
-    #: The most that the driver holds between passes, if that is more.
+    #: The most that the driver holds between passes, if that is more than `driver`.
     peak: int = 0
 
     def __add__(self, other: "Needs") -> "Needs":
-        """Return the needs of two solvers that share their reads, and otherwise take turns."""
-        # From block to block an accumulator keeps its sums, and at most three arrays of their size.
-        # The rest of a task's memory is used in turn.
+        """Return the needs of two solvers that share their passes, and take turns on each block."""
+        # While the other solver has its turn, an accumulator keeps its summary and at most three
+        # arrays of that size.
         kept = [min(x.task, 4 * x.summary) if x.accumulates else x.summary for x in (self, other)]
         return Needs(
-            max(self.task + kept[1], other.task + kept[0]),
-            self.summary + other.summary,
-            max(self.row, other.row),
-            self.driver + other.driver,
-            self.advice,
-            self.sticky or other.sticky,
-            self.shared + other.shared,
-            self.accumulates and other.accumulates,
-            max(self.peak + other.driver, other.peak + self.driver),
+            task=max(self.task + kept[1], other.task + kept[0]),
+            summary=self.summary + other.summary,
+            row=max(self.row, other.row),
+            driver=self.driver + other.driver,
+            advice=self.advice,
+            sticky=self.sticky or other.sticky,
+            shared=self.shared + other.shared,
+            accumulates=self.accumulates and other.accumulates,
+            peak=max(self.peak + other.driver, other.peak + self.driver),
         )
 
 
+def fixed_task_bytes(needs: Needs, local: bool) -> int:
+    """Return what a task holds whatever its blocks' size, with summaries that await merging."""
+    if needs.summary <= LARGE_SUMMARY:
+        return needs.task + TASKS_PER_THREAD * needs.summary
+    if needs.accumulates and local:
+        return needs.task
+    return needs.task + 2 * needs.summary
+
+
+def share_memory(
+    room: float, fixed: float, row_bytes: float, row_cost: float, n_threads: int
+) -> tuple[int, float]:
+    """Return how many tasks can run at once in `room` bytes, and the bytes for each one's block.
+
+    A task takes `fixed` bytes, and `row_cost` for each row. Every thread gets a task if tiny blocks
+    allow it. Half of the memory that remains is for larger blocks, and half for the cache.
+    """
+    smallest_task = fixed + row_cost * max(TINY_BLOCK / row_bytes, 1)
+    n_tasks = max(1, min(n_threads, int(room // smallest_task)))
+    return n_tasks, (room / n_tasks - fixed) / 2
+
+
 class Accumulator(Protocol):
-    """One task's running summary. Adding a block costs nothing that grows with the model."""
+    """One task's running summary, to which it adds its blocks in order."""
 
     def add(self, block: Block) -> None: ...
 
@@ -69,18 +122,19 @@ class Accumulator(Protocol):
 
 
 class Merging:
-    """The accumulator that summarises each block apart, and merges it with those before."""
+    """The accumulator that summarises each block separately, and merges the summaries."""
 
     def __init__(self, summarise: Callable[[Block], Any], merge: Callable[[Any, Any], Any]) -> None:
         self._summarise, self._merge = summarise, merge
-        self._so_far: list[Any] = []
+        self._empty, self._total = True, None
 
     def add(self, block: Block) -> None:
         summary = self._summarise(block)
-        self._so_far = [self._merge(self._so_far[0], summary) if self._so_far else summary]
+        self._total = summary if self._empty else self._merge(self._total, summary)
+        self._empty = False
 
     def summary(self) -> Any:
-        return self._so_far[0]
+        return self._total
 
 
 @dataclass(frozen=True)
@@ -90,9 +144,9 @@ class Reduction:
     The functions must pickle and leave their arguments alone, since a task may run twice.
     """
 
-    summarise: Callable[[Any], Any] | None = None
+    summarise: Callable[[Block], Any] | None = None
     merge: Callable[[Any, Any], Any] = operator.add
-    #: Applied to the last summary where it lies.
+    #: Applied to the final summary, before that is sent to the driver.
     finish: Callable[[Any], Any] | None = None
     #: Like `merge`, but it may change its first argument. It is used where no task runs twice.
     absorb: Callable[[Any, Any], Any] | None = None
@@ -100,20 +154,10 @@ class Reduction:
     accumulator: Callable[[], Accumulator] | None = None
     #: What the progress display says meanwhile.
     phase: str = "pass"
-    objective: float | None = None
+    objective: float | None = None  # TEMPORARY
     #: The part of the matrix to read, if not all.
     rows: range | None = None
     columns: slice | None = None
-    #: Rows that the driver holds, to go over instead of the matrix, and what that takes if it
-    #: is not what the fit was planned for.
-    sample: Block | StoredRows | None = None
-    needs: Needs | None = None
-    #: Anything else that the driver holds, for `summarise` to take in place of blocks.
-    items: Sequence[Any] | None = None
-
-    @property
-    def reads(self) -> bool:
-        return self.sample is None and self.items is None
 
     @property
     def new_accumulator(self) -> Callable[[], Accumulator]:
@@ -127,15 +171,15 @@ class Reduction:
 Solver: TypeAlias = Generator[Reduction, Any, T]
 
 
-class Checkpoint(Protocol):
-    """Where a fit keeps its state. It is the fit's alone while it is entered."""
+class CheckpointStore(Protocol):
+    """Where a fit saves its state. No other fit can use it until the ``with`` block ends."""
 
     def __enter__(self) -> Self: ...
 
     def __exit__(self, *error: object) -> None: ...
 
     def open(self, data: str) -> State | None:
-        """Return the newest state, provided that it is of this fit to the data so identified."""
+        """Return the newest state of this fit, given a digest that identifies the data."""
 
     def due(self) -> bool:
         """Whether enough work has been done since the last save to be worth another."""
@@ -150,13 +194,14 @@ class Context:
     shape: tuple[int, int]
     #: Whether the rows have sample weights.
     weighted: bool = False
-    checkpoint: Checkpoint | None = None
-    #: Gives the starts of ranges that hold as much as so many average rows, and suit the source.
-    #: None where tasks share the driver's process, so that no rows have to be sent back.
+    checkpoint: CheckpointStore | None = None
+    #: ``cuts(n)`` gives the first rows of ranges of about n rows, which are cheap to read one by
+    #: one. It is None where tasks run in the driver's process, and need send no rows back.
     cuts: Callable[[int], Sequence[int]] | None = None
-    #: The folder for scratch files, if not the system's.
-    scratch: str | None = None
-    #: Given the final model before the last pass, it returns other work for that same read.
+    #: Opens a scratch file, which is deleted when it is closed.
+    scratch_file: Callable[[], IO[bytes]] = tempfile.TemporaryFile
+    scratch: str | None = None  # TEMPORARY
+    #: Given the final model before the last pass, it returns other work to share that pass.
     last_pass: Callable[[State], Solver[Any]] | None = None
 
     @classmethod
@@ -164,61 +209,344 @@ class Context:
         return cls(sample.rows.shape, sample.weights is not None)
 
     def save(self, state: Callable[[], State], *, force: bool = False) -> None:
-        """Checkpoint the state, unless that was done a moment ago or no folder was given."""
+        """Checkpoint the state, unless that was done a moment ago or there is no checkpoint."""
         if self.checkpoint is not None and (force or self.checkpoint.due()):
             self.checkpoint.save(state())
 
 
-_numbers = itertools.count()
-
-
 def once(reduction: Reduction) -> Solver[Any]:
+    """Return the solver that makes a single pass."""
     return (yield reduction)
 
 
-def immediately(result: T) -> Solver[T]:
-    """Return a solver that needs no pass."""
-    yield from ()
-    return result
+@dataclass
+class _Tally:
+    """What one solver has asked to read: whole passes, and rows in passes over a range."""
+
+    n_passes: int = 0
+    n_rows: int = 0
 
 
-def each(function: Callable[[Any], T], items: Sequence[Any]) -> Solver[list[T]]:
-    """Call a function with each item on the driver's threads. It need not pickle, nor be pure."""
-    return once(Reduction(lambda item: [function(item)], items=items)) if items else immediately([])
+#: The tally of the solver whose code is running.
+_tally: ContextVar[_Tally | None] = ContextVar("tally", default=None)
+_solver_numbers = itertools.count()
+
+
+class PassCounter:
+    """Counts the passes that a solver makes from now on. Create it in that solver's body.
+
+    It does not enforce `limit`: the solver checks `left` before it asks for a pass.
+    """
+
+    def __init__(self, n_rows: int = 1, limit: int | None = None) -> None:
+        self._n_rows, self._limit = n_rows, limit
+        self._tally = _tally.get()
+        self._before = replace(self._tally or _Tally())
+
+    @property
+    def spent(self) -> int:
+        assert self._tally is not None, "The counter was not created by a running solver."
+        partial_passes = (self._tally.n_rows - self._before.n_rows) / self._n_rows
+        return self._tally.n_passes - self._before.n_passes + math.ceil(partial_passes)
+
+    @property
+    def left(self) -> float:
+        return math.inf if self._limit is None else max(self._limit - self.spent, 0)
+
+
+class _Running(Generic[T]):
+    """A solver that has been started. `wanted` is its next pass, or None once it has a `result`."""
+
+    result: T
+
+    def __init__(self, solver: Solver[T], adapt: Callable[[Block], Block] | None = None) -> None:
+        self._solver, self._tally = solver, _Tally()
+        self.name, self.adapt = str(next(_solver_numbers)), adapt
+        self.wanted: Reduction | None = None
+        # `together` may make the wanted pass in parts. This summarises the rows before `_reached`.
+        self._summary: Any = None
+        self._reached: int | None = None
+
+    def send(self, result: Any) -> None:
+        """Give the solver the result of its pass, or None to start it, and run it to the next."""
+        self.wanted = self._summary = self._reached = None
+        token = _tally.set(self._tally)
+        try:
+            self.wanted = self._solver.send(result)
+        except StopIteration as end:
+            self.result = end.value
+            return
+        finally:
+            _tally.reset(token)
+        if self.wanted.rows is None:
+            self._tally.n_passes += 1
+        else:
+            self._tally.n_rows += len(self.wanted.rows)
+
+    @property
+    def reduction(self) -> Reduction:
+        assert self.wanted is not None
+        return self.wanted
+
+    def rows_left(self, n_rows: int) -> range:
+        rows = self.reduction.rows or range(n_rows)
+        return range(self._reached or rows.start, rows.stop)
+
+    def add(self, summary: Any, stop: int, n_rows: int) -> bool:
+        """Take the summary of the next rows, up to `stop`. Return whether the pass is complete."""
+        if self._reached is not None:
+            summary = self.reduction.merge(self._summary, summary)
+        self._summary, self._reached = summary, stop
+        return not self.rows_left(n_rows)
+
+    def finished(self) -> Any:
+        finish = self.reduction.finish
+        return self._summary if finish is None else finish(self._summary)
 
 
 def drive(solver: Solver[T], run: Callable[[Reduction], Any]) -> T:
     """Run a solver to its end, given a function that makes one pass."""
     with closing(solver):
         running = _Running(solver)
+        running.send(None)
         while running.wanted is not None:
             running.send(run(running.wanted))
     return running.result
 
 
+def together(
+    solvers: Iterable[Solver[T]],
+    n_rows: int,
+    adapters: Iterable[Callable[[Block], Block] | None] | None = None,
+) -> Solver[list[T]]:
+    """Run solvers side by side, so that one read of the matrix serves them all.
+
+    `adapters` has, for each solver, a function that changes the blocks that it sees, or None.
+    """
+    with ExitStack() as stack:
+        everyone = []
+        for solver, adapt in zip(solvers, adapters or itertools.repeat(None), strict=False):
+            everyone.append(_Running(stack.enter_context(closing(solver)), adapt))
+            everyone[-1].send(None)
+        while waiting := [one for one in everyone if one.wanted is not None]:
+            # Whoever is furthest behind reads next, with all who want the same rows and columns.
+            first = min(waiting, key=lambda one: one.rows_left(n_rows).start)
+            start = first.rows_left(n_rows).start
+            alike = [one for one in waiting if one.reduction.columns == first.reduction.columns]
+            left = {one: one.rows_left(n_rows) for one in alike}
+            sharing = [one for one, rows in left.items() if rows.start == start]
+            # The read ends where one of them is done, or where another solver can join in.
+            stop = min(rows.stop if rows.start == start else rows.start for rows in left.values())
+            summaries = yield _joint_pass(sharing, range(start, stop), n_rows)
+            for one in sharing:
+                if one.add(summaries.pop(0), stop, n_rows):
+                    one.send(one.finished())
+    return [one.result for one in everyone]
+
+
+def _joint_pass(sharing: list[_Running[T]], rows: range, n_rows: int) -> Reduction:
+    """Return the pass whose summary is the list of these solvers' summaries."""
+    wanted = [one.reduction for one in sharing]
+    members = [(one.name, one.adapt, one.reduction.new_accumulator) for one in sharing]
+    return replace(
+        wanted[0],
+        accumulator=partial(_Several, members),
+        merge=partial(_merge_each, [its.merge for its in wanted]),
+        absorb=partial(_merge_each, [its.absorb or its.merge for its in wanted]),
+        finish=None,
+        rows=None if len(rows) == n_rows else rows,
+    )
+
+
+class _Several:
+    """Gives each block to the accumulators of several solvers, each with a memo of its own."""
+
+    def __init__(self, members: list[tuple[str, Any, Callable[[], Accumulator]]]) -> None:
+        self._members = [(name, adapt, new()) for name, adapt, new in members]
+
+    def add(self, block: Block) -> None:
+        for name, adapt, accumulator in self._members:
+            own = replace(block, memo=block.memo and block.memo.scoped(name))
+            accumulator.add(own if adapt is None else adapt(own))
+
+    def summary(self) -> list[Any]:
+        return [accumulator.summary() for _, _, accumulator in self._members]
+
+
+def _merge_each(
+    merges: Sequence[Callable[[Any, Any], Any]], first: list[Any], second: list[Any]
+) -> list[Any]:
+    return [merge(*pair) for merge, *pair in zip(merges, first, second, strict=True)]
+
+
+@dataclass(frozen=True)
+class SpilledBlock:
+    """A block of a sample that waits in a scratch file."""
+
+    n_rows: int
+    nbytes: int
+    #: (n_rows,) or None. They stay in memory, and replace those of the loaded block.
+    weights: Array | None
+    load: Callable[[], Block]
+
+    def __len__(self) -> int:
+        return self.n_rows
+
+
+def solve_on(
+    sample: Block | Sequence[SpilledBlock], solver: Solver[T], needs: Needs | None = None
+) -> T:
+    """Run a solver over rows that this process holds, on the fit's threads and within its budget.
+
+    Each of its passes goes over all of the sample. Blocks keep their memos until this returns.
+    `needs` is the solver's memory, if that is not what the fit was planned for.
+    """
+    space = workspace.get()
+    parts = [sample] if isinstance(sample, Block) else sample
+    n_rows, nbytes = sum(map(len, parts)), sum(part.nbytes for part in parts)
+    row_bytes = max(nbytes / n_rows, 1)
+    held = size_of(sample.rows) if isinstance(sample, Block) else 0
+    n_tasks, block_rows, cache_bytes = _plan_sample(n_rows, row_bytes, held, needs)
+    folder = space.scratch and Path(f"{space.scratch}-{uuid.uuid4().hex}")
+    cache = Cache(cache_bytes, space.budget, folder)
+
+    # Each piece is a block in memory or a spilled block, with the index of its first row.
+    pieces = list(_cut(sample, block_rows)) if isinstance(sample, Block) else sample
+    starts = [0, *itertools.accumulate(map(len, pieces))]
+    batches = np.array_split(np.arange(len(pieces)), min(n_tasks, len(pieces)))
+
+    def blocks(index: int) -> Iterator[Block]:
+        piece = pieces[index]
+        if isinstance(piece, Block):
+            yield piece
+        else:
+            loaded = replace(piece.load(), weights=piece.weights, start=starts[index])
+            yield from _cut(loaded, block_rows)
+
+    def summarise(reduction: Reduction, advance: Callable[[int], None], batch: Array) -> Any:
+        accumulator = reduction.new_accumulator()
+        for block in itertools.chain.from_iterable(map(blocks, batch)):
+            if cache.cleared:  # The solver failed or was interrupted, and nobody waits for this.
+                return None
+            rows = block.rows if reduction.columns is None else block.rows[:, reduction.columns]
+            accumulator.add(replace(block, rows=rows, memo=Memo(cache, str(block.start))))
+            advance(len(block))
+            del block, rows  # Before the next is loaded.
+        return accumulator.summary()
+
+    def run(reduction: Reduction) -> Any:
+        assert reduction.rows is None
+        if reduction.objective is not None:  # TEMPORARY
+            space.show_objective(reduction.objective)
+        advance = space.start_phase(reduction.phase, n_rows)
+        summaries = map_threads(partial(summarise, reduction, advance), batches)
+        summary = reduce(reduction.absorb or reduction.merge, summaries)
+        return summary if reduction.finish is None else reduction.finish(summary)
+
+    # Other threads' arenas keep the freed pieces that a sample was stacked from, or loaded into.
+    is_large = nbytes > space.budget // 64
+    if is_large:
+        release_memory()
+    try:
+        return drive(solver, run)
+    finally:
+        cache.clear()
+        if is_large and not isinstance(sample, Block):
+            release_memory()
+
+
+def _plan_sample(
+    n_rows: int, row_bytes: float, held: int, needs: Needs | None
+) -> tuple[int, int, int]:
+    """Return the number of tasks, the rows of a block and the cache's bytes, for a sample.
+
+    `held` is the memory that the sample itself takes.
+    """
+    space = workspace.get()
+    planned = space.needs or Needs()
+    needs = needs or planned
+    # Tasks get what the driver and the sample leave. But the fit's plan may have counted the
+    # sample already, so they get at least room for two of them, and a quarter of the budget.
+    two_tasks = 2 * (needs.task + TASKS_PER_THREAD * min(needs.summary, LARGE_SUMMARY))
+    left = space.budget - planned.driver
+    room = max(left - held, min(two_tasks, left), space.budget // 4)
+    fixed = fixed_task_bytes(needs, local=True)
+    row_cost = READ_COPIES * row_bytes + needs.row
+    n_tasks, allowed = share_memory(room, fixed, row_bytes, row_cost, space.n_threads)
+    per_thread = max(n_rows * row_bytes / space.n_threads, SMALLEST_BLOCK)
+    wanted = min(per_thread, max(LARGEST_BLOCK, 0 if needs.accumulates else 4 * needs.summary))
+    block_rows = max(1, min(int(allowed / row_cost), math.ceil(wanted / row_bytes), n_rows))
+    spare = room - n_tasks * (fixed + block_rows * row_cost)
+    return n_tasks, block_rows, int(CACHE_SHARE * max(spare, 0))
+
+
+def _cut(block: Block, n_rows: int) -> Iterator[Block]:
+    """Yield views of a block, each no larger than `n_rows` of its average rows."""
+    rows, start = block.rows, 0
+    while start < len(block):
+        stop = min(start + n_rows, len(block))
+        if sp.issparse(rows):
+            last_entry = int(rows.indptr[start]) + int(n_rows * (rows.nnz / len(block) + 0.25))
+            fitting = int(rows.indptr.searchsorted(min(last_entry, rows.nnz), "right")) - 1
+            stop = max(start + 1, min(stop, fitting))
+        place = slice(start, stop)
+        yield Block(
+            canonical(view_rows(rows, place)),
+            block.start + start,
+            None if block.weights is None else np.asarray(block.weights[place], np.float64),
+            {name: canonical(view_rows(side, place)) for name, side in block.sides.items()},
+        )
+        start = stop
+
+
+# TEMPORARY: everything below.
+Checkpoint = CheckpointStore
+
+
+def immediately(result: T) -> Solver[T]:
+    yield from ()
+    return result
+
+
+def each(function: Callable[[Any], T], items: Sequence[Any]) -> Solver[list[T]]:
+    yield from ()
+    return map_threads(function, items)
+
+
+def on(sample: Any, solver: Solver[T], needs: Needs | None = None) -> Solver[T]:
+    yield from ()
+    if not isinstance(sample, Block):
+        stored = sample
+
+        def load(at: slice) -> Block:
+            return Block(
+                stored.rows.read(at), sides={n: s.read(at) for n, s in stored.sides.items()}
+            )
+
+        n = stored.rows.shape[0]
+        row = stored.rows.entries_per_row * (stored.rows.dtype.itemsize + 4 * stored.rows.sparse)
+        sample = [
+            SpilledBlock(
+                b - a,
+                int((b - a) * row),
+                None if stored.weights is None else stored.weights[a:b],
+                partial(load, slice(a, b)),
+            )
+            for a, b in itertools.pairwise([*stored.rows.cuts(n).starts, n])
+        ]
+    return solve_on(sample, solver, needs)
+
+
 def amended(solver: Solver[T], amend: Callable[[Reduction], Reduction]) -> Solver[T]:
-    """Change each of a solver's passes."""
     with closing(solver):
         running = _Running(solver)
+        running.send(None)
         while running.wanted is not None:
             running.send((yield amend(running.wanted)))
     return running.result
 
 
-def on(sample: Block | StoredRows, solver: Solver[T], needs: Needs | None = None) -> Solver[T]:
-    """Run a solver over rows that the driver holds. Its passes then read nothing."""
-
-    def moved(reduction: Reduction) -> Reduction:
-        if not reduction.reads:
-            return reduction
-        return replace(reduction, sample=sample, needs=needs)
-
-    return amended(solver, moved)
-
-
 class Allowance:
-    """Counts the passes of a solver, against a limit that the solver is trusted to keep to."""
-
     def __init__(self, n_rows: int = 1, most: int | None = None) -> None:
         self._n_rows, self._most, self._n_read = n_rows, most, 0
 
@@ -232,118 +560,23 @@ class Allowance:
 
     def spent_by(self, solver: Solver[T]) -> Solver[T]:
         def count(reduction: Reduction) -> Reduction:
-            if reduction.reads:
-                self._n_read += self._n_rows if reduction.rows is None else len(reduction.rows)
+            self._n_read += self._n_rows if reduction.rows is None else len(reduction.rows)
             return reduction
 
         return amended(solver, count)
 
     def unless_last(self, solver: Solver[T]) -> Solver[T | None]:
-        """Run a solver, but give it up if it asks for the last pass."""
         with closing(solver):
             running = _Running(solver)
+            running.send(None)
             while running.wanted is not None:
-                if running.wanted.reads and self.left <= 1:
+                if self.left <= 1:
                     return None
                 running.send((yield running.wanted))
         return running.result
 
 
 def counted(solver: Solver[T], n_rows: int) -> Solver[tuple[T, int]]:
-    """Return a solver's result, and how many times it read the matrix."""
-    allowance = Allowance(n_rows)
-    result = yield from allowance.spent_by(solver)
-    return result, allowance.spent
-
-
-def together(solvers: Iterable[Solver[T]], n_rows: int) -> Solver[list[T]]:
-    """Run solvers side by side, so that one read of the matrix serves them all."""
-    with ExitStack() as stack:
-        everyone = [_Running(stack.enter_context(closing(solver))) for solver in solvers]
-        while wanted := {one: one.wanted for one in everyone if one.wanted is not None}:
-            # Work that reads nothing goes first, so that whoever is ready to read waits for it.
-            lead = min(wanted, key=lambda one: (wanted[one].reads, one.rows_left(n_rows).start))
-            if wanted[lead].items is not None:
-                lead.send((yield wanted[lead]))
-                continue
-            sharing, rows = _sharing_with(lead, wanted, n_rows)
-            summaries = yield replace(
-                wanted[lead],
-                accumulator=partial(_Several, {s.name: wanted[s].new_accumulator for s in sharing}),
-                merge=partial(_merge_all, [wanted[one].merge for one in sharing]),
-                absorb=partial(_merge_all, [wanted[s].absorb or wanted[s].merge for s in sharing]),
-                finish=None,
-                rows=None if len(rows) == n_rows else rows,
-            )
-            for one in sharing:
-                one.add(summaries.pop(0), rows.stop, n_rows)
-    return [one.result for one in everyone]
-
-
-class _Running(Generic[T]):
-    """A solver, the pass that it waits for, and as much of that pass as has been made."""
-
-    result: T
-
-    def __init__(self, solver: Solver[T]) -> None:
-        self._solver = solver
-        self.name = str(next(_numbers))
-        self.send(None)
-
-    def send(self, result: Any) -> None:
-        self.wanted: Reduction | None = None
-        self._summary: Any = None
-        self._reached: int | None = None
-        try:
-            self.wanted = self._solver.send(result)
-        except StopIteration as end:
-            self.result = end.value
-
-    def rows_left(self, n_rows: int) -> range:
-        assert self.wanted is not None
-        rows = self.wanted.rows or range(n_rows)
-        return range(self._reached or rows.start, rows.stop)
-
-    def add(self, summary: Any, stop: int, n_rows: int) -> None:
-        """Take the summary of the rows before `stop`, and go on if that ends the pass."""
-        assert self.wanted is not None
-        if self._reached is not None:
-            summary = self.wanted.merge(self._summary, summary)
-        if stop < self.rows_left(n_rows).stop:
-            self._summary, self._reached = summary, stop
-        else:
-            self.send(summary if self.wanted.finish is None else self.wanted.finish(summary))
-
-
-def _sharing_with(
-    lead: _Running[T], wanted: dict[_Running[T], Reduction], n_rows: int
-) -> tuple[list[_Running[T]], range]:
-    """Return the solvers that want the same rows next, and how far all of them do."""
-    first, start = wanted[lead], lead.rows_left(n_rows).start
-    left = {
-        one: one.rows_left(n_rows)
-        for one, its in wanted.items()
-        if its.sample is first.sample and its.items is None and its.columns == first.columns
-    }
-    stop = min(rows.stop if rows.start == start else rows.start for rows in left.values())
-    return [one for one, rows in left.items() if rows.start == start], range(start, stop)
-
-
-class _Several:
-    """The accumulators of the solvers that share a read, by the solvers' names."""
-
-    def __init__(self, makers: dict[str, Callable[[], Accumulator]]) -> None:
-        self._accumulators = {name: make() for name, make in makers.items()}
-
-    def add(self, block: Block) -> None:
-        for name, accumulator in self._accumulators.items():
-            accumulator.add(replace(block, memo=block.memo and block.memo.scoped(name)))
-
-    def summary(self) -> list[Any]:
-        return [accumulator.summary() for accumulator in self._accumulators.values()]
-
-
-def _merge_all(
-    functions: Sequence[Callable[[Any, Any], Any]], first: list[Any], second: list[Any]
-) -> list[Any]:
-    return [merge(*pair) for merge, *pair in zip(functions, first, second, strict=True)]
+    passes = PassCounter(n_rows)
+    result = yield from solver
+    return result, passes.spent

@@ -1,13 +1,33 @@
-"""The package's settings, which live in Dask's configuration under ``mvca``."""
+"""The package's settings, which are in Dask's configuration, and its scratch files.
+
+Scratch files go in Dask's ``temporary-directory``. Only their owner can read them. A single file
+has no name, so it vanishes with its process. A folder's name gives the host and the process that
+made it, so that a later run can remove it if that process was killed.
+"""
+
+import os
+import shutil
+import socket
+import tempfile
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
 
 import dask
+import psutil
 from dask.utils import parse_bytes
+from distributed import Worker, get_worker
 from distributed.system import MEMORY_LIMIT
 
 from mvca_dask._core.errors import InputError
 
-# A worker starts to spill at 70% of its limit, and the libraries themselves take some of that.
+#: The default budget, as a share of a process's limit. A worker starts to spill at 70% of its
+#: limit, and the libraries themselves take some of that.
 DEFAULT_SHARE = 0.4
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
 def memory_budget(process_limit: int = MEMORY_LIMIT) -> int:
@@ -33,3 +53,53 @@ def temporary_directory() -> str | None:
     """Return Dask's folder for scratch files, if one is set."""
     folder = dask.config.get("temporary-directory", None)
     return None if folder is None else str(folder)
+
+
+def current_worker() -> Worker | None:
+    """Return the worker whose task this thread is running, if any."""
+    with suppress(ValueError):
+        return get_worker()
+    return None
+
+
+def scratch_root(configured: str | None = None, worker: Worker | None = None) -> Path:
+    """Return where scratch files go. A task passes its driver's setting as `configured`."""
+    if configured:
+        return Path(configured)
+    if worker := worker or current_worker():
+        # The worker's own folder is deleted when it dies, and its successor may want the files.
+        return Path(worker.local_directory).parent
+    return Path(temporary_directory() or tempfile.gettempdir())
+
+
+def scratch_name() -> str:
+    """Return a new name for a scratch folder of this process."""
+    return f"mvca-{_HOST}-{os.getpid()}-{uuid.uuid4().hex}"
+
+
+def clear_dead_scratch(root: Path) -> None:
+    """Remove the scratch folders of processes that were killed on this machine."""
+    for folder in root.glob(f"mvca-{_HOST}-*-*"):
+        process_id = folder.name.split("-")[2]
+        if process_id.isdigit() and not psutil.pid_exists(int(process_id)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def scratch_file(configured: str | None = None) -> IO[bytes]:
+    """Open a scratch file, which is deleted when it is closed."""
+    root = scratch_root(configured or temporary_directory())
+    root.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=root)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a new scratch folder, and delete it afterwards."""
+    root = scratch_root(temporary_directory())
+    clear_dead_scratch(root)
+    folder = root / scratch_name()
+    folder.mkdir(mode=0o700, parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

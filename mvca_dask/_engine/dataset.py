@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Rows
+from mvca_dask._core.block import INDEX_BYTES, Array, Block, Rows, Source
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import INDEX_BYTES, Source, StoredRows
-from mvca_dask._sources.arrays import MemorySource
 
 LARGEST = 1e150
 # Outside this range, products of float32 values overflow or lose their digits.
@@ -116,17 +114,6 @@ class Dataset:
     adapt: Callable[[Block], Block] | None = None
     #: Whether the entries of a sparse row must be in order.
     ordered: bool = True
-
-    @classmethod
-    def of(cls, sample: Block | StoredRows) -> "Dataset":
-        def source(rows: Rows) -> Source:
-            return rows if isinstance(rows, Source) else MemorySource(rows)
-
-        return cls(
-            source(sample.rows),
-            weights=None if sample.weights is None else cls(source(sample.weights[:, None])),
-            aligned={name: cls(source(rows)) for name, rows in sample.sides.items()},
-        )
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -1,16 +1,16 @@
 """Where a graph runs: on the current client's workers, or on this process's threads."""
 
-import operator
+import ctypes
 import os
+import platform
 import threading
 import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -22,15 +22,21 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.local import get_sync
 from dask.system import CPU_COUNT
 from dask.utils import format_time, parse_timedelta
-from distributed import Client, Future, KilledWorker, Worker, get_worker, worker_client
+from distributed import Client, Future, KilledWorker, Worker, worker_client
 from distributed.comm.core import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
+from mvca_dask._core.block import Source
 from mvca_dask._core.errors import ClusterError, FitWarning
-from mvca_dask._core.settings import memory_budget
-from mvca_dask._core.source import Source
-from mvca_dask._engine.cache import CacheKey, clear_abandoned, clear_cache, clear_dead_scratch
-from mvca_dask._engine.memory import inside_task, one_blas_thread
+from mvca_dask._core.process import (
+    THREAD_NAME,
+    SharedSetting,
+    inside_task,
+    one_blas_thread,
+    thread_pool,
+)
+from mvca_dask._core.settings import clear_dead_scratch, current_worker, memory_budget, scratch_root
+from mvca_dask._engine.cache import CacheKey, clear_abandoned, clear_cache
 from mvca_dask._version import __version__
 
 Graph = dict[Any, Any]
@@ -39,8 +45,10 @@ LARGEST_IN_GRAPH = 2**20
 #: The setting for how long a fit waits when it has no worker at all.
 WORKER_WAIT = "mvca.worker-wait"
 WATCH_SECONDS = 1.0
-THREAD_NAME = "mvca-task"
 SERIAL = ("sync", "synchronous", "single-threaded", get_sync)
+# From glibc's malloc.h and mallopt(3). The largest is where its own adaptive threshold stops.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+USUAL_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD = 2**17, 2**25
 
 
 class InputsLost(Exception):
@@ -72,10 +80,10 @@ class Threads:
 
     def __init__(self) -> None:
         # Inside a task there is the one thread that the task was given.
-        serial = inside_task() or _worker() is not None or _setting() in SERIAL
+        serial = inside_task() or current_worker() is not None or _setting() in SERIAL
         serial = serial or threading.current_thread().name.startswith(THREAD_NAME)
         self.count: int = 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
-        self._pool = dask.config.get("pool", None) or _pool(self.count, os.getpid())
+        self._pool = dask.config.get("pool", None) or thread_pool(self.count, os.getpid())
 
     def driving(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -85,20 +93,10 @@ class Threads:
 
     def check(self, sources: Sequence[Source], scratch: str | None) -> None:
         """Threads see whatever the driver sees."""
-        clear_dead_scratch(scratch)
+        clear_dead_scratch(scratch_root(scratch))
 
     def send(self, item: Any, slot: int | None = None) -> Any:
         return item
-
-    def call(self, functions: Sequence[Callable[[], Any]]) -> Iterator[Any]:
-        """Yield the results of functions that do not depend on each other, in order."""
-        with one_blas_thread():
-            # Waking a thread takes longer than some calls do, so this one takes a share.
-            own = functions[: None if self.count == 1 else len(functions) <= self.count]
-            pool = _pool(self.count, os.getpid())
-            others = pool.map(operator.call, functions[len(own) :])
-            yield from map(operator.call, own)
-            yield from others
 
     def hold(self, graph: Graph, keys: list[Any]) -> list[Any]:
         return list(self._get(graph, keys, lambda _: None))
@@ -124,19 +122,13 @@ class Threads:
         return dask.threaded.get(graph, keys, pool=self._pool, callbacks=callbacks)
 
 
-@cache
-def _pool(n_threads: int, process: int) -> ThreadPoolExecutor:
-    """Return threads for all the fits of a process, since every thread keeps freed memory."""
-    return ThreadPoolExecutor(n_threads, thread_name_prefix=f"{THREAD_NAME}-{process}")
-
-
 class Cluster:
     """A client's workers. A batch goes back to the worker that has its blocks, if it can."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self.client_id: str | None = client.id
-        self.shares_process = _worker() is not None
+        self.shares_process = current_worker() is not None
         self._homes: dict[int, str] = {}
         self._held: list[Future[Any]] = []
         # A traceback keeps the futures of a failed pass alive, and so their data.
@@ -328,7 +320,7 @@ def _any_unplaced(keys: list[Any], dask_scheduler: Any) -> bool:
 def _look(
     pickled_sources: bytes, clients: list[str], scratch: str | None, dask_worker: Worker
 ) -> str | None:
-    clear_dead_scratch(scratch, dask_worker)
+    clear_dead_scratch(scratch_root(scratch, dask_worker))
     clear_abandoned(clients)
     try:
         for source in cloudpickle.loads(pickled_sources):
@@ -345,7 +337,7 @@ def current_executor(in_memory: bool = False) -> Executor:
     """Return where to work. A task keeps to its own thread for rows that it already holds."""
     scheduler = get_scheduler()
     if isinstance(client := getattr(scheduler, "__self__", None), Client):
-        return Threads() if in_memory and _worker() is not None else Cluster(client)
+        return Threads() if in_memory and current_worker() is not None else Cluster(client)
     if scheduler not in (None, get_sync, dask.threaded.get):
         warnings.warn(
             f"Dask's setting scheduler={_setting()!r} is not honoured: passes run on this "
@@ -360,8 +352,25 @@ def _setting() -> Any:
     return dask.config.get("scheduler", None)
 
 
-def _worker() -> Worker | None:
-    """Return the worker whose task this thread is running, if any."""
-    with suppress(ValueError):
-        return get_worker()
-    return None
+@SharedSetting
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Let a worker reuse the memory of one block for the next, and restore its settings after.
+
+    Dask starts its workers with glibc set to return freed memory at once. Every block and every
+    temporary array then causes new page faults, which makes a pass take about half as long again.
+    """
+    worker, trim = current_worker(), os.environ.get("MALLOC_TRIM_THRESHOLD_")
+    if not (worker and worker.nanny and trim and platform.libc_ver()[0] == "glibc"):
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
+    libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_MMAP_THRESHOLD)
+    try:
+        yield
+    finally:
+        mapped = os.environ.get("MALLOC_MMAP_THRESHOLD_", USUAL_MMAP_THRESHOLD)
+        libc.mallopt(M_MMAP_THRESHOLD, int(mapped))
+        libc.mallopt(M_TRIM_THRESHOLD, int(trim))
+        libc.malloc_trim(0)

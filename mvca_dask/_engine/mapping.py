@@ -18,10 +18,10 @@ from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array, Block, stack_rows
 from mvca_dask._core.passes import Needs, Reduction, once
+from mvca_dask._core.process import reserve_for_task
 from mvca_dask._core.settings import temporary_directory
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.executors import Graph, Threads, current_executor
-from mvca_dask._engine.memory import admitted
+from mvca_dask._engine.executors import Graph, Threads, current_executor, reusing_memory
 from mvca_dask._engine.plan import Batch, deal, graph_of, make_plan, span_bounds
 from mvca_dask._engine.progress import Progress
 from mvca_dask._engine.reading import Reader
@@ -46,7 +46,7 @@ class _Job:
 
 
 def map_span(job: _Job, batch: Batch, *inputs: Any) -> Array:
-    with admitted(job.task_bytes, job.work_bytes):
+    with reserve_for_task(job.task_bytes, job.work_bytes), reusing_memory:
         joined = job.recall and job.recall(batch.first_kept, batch.first_kept + batch.n_kept)
         if joined is None:
             parts = list(map(job.function, job.reader.blocks(batch, inputs)))

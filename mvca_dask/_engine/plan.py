@@ -1,8 +1,10 @@
-"""How a dataset is cut into blocks within the memory budget, or why it cannot be.
+"""How a dataset is cut into tasks and blocks within the memory budget, or why it cannot be.
 
-A planned dataset as the arguments of tasks.
+A *span* is a range of rows that is read together, so that no chunk is decoded twice. It gives one
+block or several. A *batch* is the neighbouring spans that one task reads.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,31 +14,34 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
+from mvca_dask._core.block import Cuts
 from mvca_dask._core.errors import BudgetError, InputError
-from mvca_dask._core.passes import Needs
+from mvca_dask._core.passes import (
+    LARGE_SUMMARY,
+    LARGEST_BLOCK,
+    READ_COPIES,
+    SMALLEST_BLOCK,
+    TASKS_PER_THREAD,
+    MiB,
+    Needs,
+    fixed_task_bytes,
+    share_memory,
+)
+from mvca_dask._core.process import CACHE_SHARE
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._core.source import Cuts
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Capacity, current_executor
-from mvca_dask._engine.memory import CACHE_SHARE
 
-MiB = 2**20
-LARGEST_BLOCK = 32 * MiB
-# A block of this size is still in the CPU's last cache when it has been decoded and checked.
+#: A sparse block of this size is still in the CPU's last cache when it is decoded and checked.
 LARGEST_DECODED = 8 * MiB
-SMALLEST_BLOCK = MiB // 2
-# With blocks below this size, another thread would only queue for the GIL.
-TINY_BLOCK = MiB // 16
-# A read holds the encoded bytes, the decoded chunk and the block.
-READ_COPIES = 3
-LARGE_SUMMARY = 2 * MiB
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A span of the source gives one block or several."""
+    """The sizes of a dataset's spans and blocks, and the division of each process's memory."""
 
     cuts: Cuts
+    #: The most rows in a block, their decoded size, and that of the whole matrix.
     block_rows: int
     block_bytes: int
     matrix_bytes: int
@@ -48,6 +53,7 @@ class Plan:
     #: The bytes of each process that may hold decoded blocks.
     cache_bytes: int
     budget: int
+    #: Whether the caches of all the processes can hold the whole matrix.
     fits_cache: bool
 
     @property
@@ -63,80 +69,73 @@ def make_plan(
         rows, columns = dataset.shape
         raise InputError(f"X has {rows} rows and {columns} columns; at least 1 of each is needed.")
     capacity = capacity or current_executor(dataset.in_memory).capacity()
-    source = dataset.source
+    source, row_bytes = dataset.source, dataset.row_bytes
     n_rows, n_columns = source.shape
-    threads = capacity.threads_per_process
-    row = dataset.row_bytes
-    row_cost = READ_COPIES * row + needs.row + output_row
 
+    # The driver's own memory comes first. The tasks and the cache share the `room` that is left.
     driver_budget = capacity.budget if capacity.local else memory_budget()
     if (most_held := max(needs.driver, needs.peak)) > driver_budget:
         raise _refusal(most_held, driver_budget, needs.advice)
-    room = capacity.budget - (needs.driver if capacity.local else needs.shared)
-    if needs.summary <= LARGE_SUMMARY:
-        copies = 8  # A thread has several batches, whose summaries wait to be merged.
-    else:
-        copies = 0 if needs.accumulates and capacity.local else 2
-    fixed = needs.task + needs.summary * copies
-    if fixed + row_cost > room:
-        raise _refusal(capacity.budget - room + fixed + row_cost, capacity.budget, needs.advice)
+    taken = needs.driver if capacity.local else needs.shared
+    room = capacity.budget - taken
 
+    # A task takes fixed + buffers + block_rows * row_cost bytes.
+    fixed = fixed_task_bytes(needs, capacity.local)
+    row_cost = READ_COPIES * row_bytes + needs.row + output_row
+    if fixed + row_cost > room:
+        raise _refusal(taken + fixed + row_cost, capacity.budget, needs.advice)
     chunk = max(part.source.chunk_bytes for part in dataset.parts.values())
     # Sparse blocks are cut from decoded chunks, which a task keeps until it has passed them.
-    held: float = READ_COPIES * chunk * (source.sparse and not source.computed)
-    # Every core gets a task first. The blocks and the cache share what that leaves.
-    least_task = fixed + held + row_cost * max(TINY_BLOCK / row, 1)
-    slots = max(1, min(threads, int(room // least_task)))
-    allowance = (room / slots - fixed - held) / 2
-    # Blocks that each make a summary must be large beside it.
-    per_block = 0 if needs.accumulates else needs.summary
-    even_share = max(n_rows * row / (4 * capacity.threads), SMALLEST_BLOCK, per_block)
-    if source.in_memory and capacity.local:
-        even_share = max(n_rows * row / capacity.threads, SMALLEST_BLOCK)
-    largest = LARGEST_DECODED if source.sparse and not source.in_memory else LARGEST_BLOCK
-    wanted_bytes = min(even_share, max(largest, 4 * per_block))
-    block_rows = max(1, min(int(allowance / row_cost), int(-(-wanted_bytes // row)), n_rows))
+    buffers: float = READ_COPIES * chunk if source.sparse and not source.computed else 0
+    n_threads = capacity.threads_per_process
+    n_tasks, allowed = share_memory(room, fixed + buffers, row_bytes, row_cost, n_threads)
+    wanted_rows = math.ceil(_wanted_block_bytes(dataset, needs, capacity) / row_bytes)
+    block_rows = max(1, min(int(allowed / row_cost), wanted_rows, n_rows))
 
-    stage_columns = None
-    cuts = source.cuts(block_rows)
-    band = cuts.longest
+    # Spans end where chunks do, so a span can be longer than the block that was wanted.
+    cuts, stage_columns = source.cuts(block_rows), None
+    span_rows = cuts.longest
+    span_output = span_rows * output_row
     if source.computed:
-        # A task is given its chunks whole.
-        held = 2 * band * row * (band > block_rows)
-        if band * output_row > allowance:
+        # Dask gives a task its chunks whole, and the task cuts them into blocks.
+        buffers = 2 * span_rows * row_bytes if span_rows > block_rows else 0
+        if span_output > allowed:
             cuts = Cuts.at(sorted({*cuts.starts, *range(0, n_rows, block_rows)}), n_rows)
-        elif held:
-            held += band * output_row
+        elif buffers:
+            buffers += span_output
     elif source.sparse:
-        pass
-    elif band <= block_rows or fixed + band * row_cost <= room:
-        block_rows = band
-        held = 2 * chunk if chunk > block_rows * row else 0
+        pass  # A sparse source can be cut at any row.
+    elif span_rows <= block_rows or fixed + span_rows * row_cost <= room:
+        # A whole span fits in memory, so it is the block.
+        block_rows = span_rows
+        buffers = 2 * chunk if chunk > block_rows * row_bytes else 0
     else:
-        # Decode a few chunks at a time into scratch, and cut the blocks from that.
-        stage_columns = min(source.grid[1] * max(1, int(allowance / 6 // chunk)), n_columns)
-        held = READ_COPIES * chunk * -(-stage_columns // source.grid[1])
-        block_rows = max(1, min(block_rows, int((room - fixed - held) / (2 * row_cost))))
-        whole_band = fixed + held + block_rows * row_cost + 2 * band * output_row <= room
-        cuts = cuts if whole_band else Cuts.every(block_rows, n_rows)
-        held += 2 * band * output_row * whole_band
+        # Decode a span's chunks a few at a time into a scratch file, and read blocks from that.
+        stage_columns = min(source.grid[1] * max(1, int(allowed / 6 // chunk)), n_columns)
+        buffers = READ_COPIES * chunk * math.ceil(stage_columns / source.grid[1])
+        block_rows = max(1, min(block_rows, int((room - fixed - buffers) / (2 * row_cost))))
+        if fixed + buffers + block_rows * row_cost + 2 * span_output <= room:
+            buffers += 2 * span_output
+        else:  # Even a span's output is too large, so each block decodes its chunks anew.
+            cuts = Cuts.every(block_rows, n_rows)
 
-    task_bytes = int(fixed + held + block_rows * row_cost)
+    task_bytes = int(fixed + buffers + block_rows * row_cost)
     if task_bytes > room:
         advice = (
             f"One stored chunk decodes to {format_bytes(chunk)}, and reading it takes a few times "
             "that. Store the matrix in smaller chunks."
         )
-        raise _refusal(capacity.budget - room + task_bytes, capacity.budget, advice)
-    work_bytes = task_bytes * min(slots, room // task_bytes)
-    # Work on a sample takes the tasks' memory while the driver holds its most.
-    spare = min(room, capacity.budget - needs.peak * capacity.local) - work_bytes
-    cache_bytes = int(CACHE_SHARE * max(spare, 0))
-    matrix_bytes = int(row * dataset.shape[0])
+        raise _refusal(taken + task_bytes, capacity.budget, advice)
+    work_bytes = task_bytes * min(n_tasks, room // task_bytes)
+    if capacity.local:
+        # The cache must also leave room for the driver's peak, when tasks work on a sample.
+        room = min(room, capacity.budget - needs.peak)
+    cache_bytes = int(CACHE_SHARE * max(room - work_bytes, 0))
+    matrix_bytes = int(row_bytes * dataset.shape[0])
     return Plan(
         cuts=cuts,
         block_rows=block_rows,
-        block_bytes=int(block_rows * row),
+        block_bytes=int(block_rows * row_bytes),
         matrix_bytes=matrix_bytes,
         stage_columns=stage_columns,
         task_bytes=task_bytes,
@@ -145,6 +144,44 @@ def make_plan(
         budget=capacity.budget,
         fits_cache=matrix_bytes <= cache_bytes * capacity.processes,
     )
+
+
+def _wanted_block_bytes(dataset: Dataset, needs: Needs, capacity: Capacity) -> float:
+    """Return the size that blocks would have if memory were no limit."""
+    source = dataset.source
+    per_thread = source.shape[0] * dataset.row_bytes / capacity.threads
+    # Where every block makes a summary of its own, blocks should be large beside a summary.
+    summary = 0 if needs.accumulates else needs.summary
+    if source.in_memory and capacity.local:
+        wanted = max(per_thread, SMALLEST_BLOCK)
+    else:  # Reads take uneven times, so each thread gets several blocks.
+        wanted = max(per_thread / 4, SMALLEST_BLOCK, summary)
+    largest = LARGEST_DECODED if source.sparse and not source.in_memory else LARGEST_BLOCK
+    return min(wanted, max(largest, 4 * summary))
+
+
+def count_batches(
+    dataset: Dataset, needs: Needs, capacity: Capacity, plan: Plan, n_spans: int
+) -> int:
+    """Return the number of tasks for a pass over `n_spans` spans."""
+    source, threads = dataset.source, capacity.threads
+    if any(part.source.computed for part in dataset.parts.values()):
+        return n_spans  # A task holds all its chunks of a dask array at once.
+    if needs.summary > LARGE_SUMMARY:
+        # A finished task's summary waits for the others, so start no more than can run at once.
+        return min(threads, plan.work_bytes // plan.task_bytes) if capacity.local else threads
+    if needs.sticky and not capacity.local:
+        return threads  # Dask moves only the tasks that wait to other workers, and none will wait.
+    # Otherwise a few tasks for each thread balance the load and move the progress bar.
+    if dataset.in_memory:
+        per_thread = max(n_spans // (8 * threads), 1)
+    else:
+        per_thread = max(n_spans // (2 * threads), 2)
+        if source.sparse and source.chunk_bytes:
+            # Two tasks both decode the chunk where they meet, so give each at least 32 chunks.
+            n_chunks = plan.matrix_bytes // source.chunk_bytes
+            per_thread = min(per_thread, max(n_chunks // (32 * threads), 1))
+    return threads * min(per_thread, TASKS_PER_THREAD)
 
 
 def _refusal(needed: float, budget: int, advice: str) -> BudgetError:

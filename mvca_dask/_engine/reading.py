@@ -1,6 +1,5 @@
 """From a batch of source rows to checked blocks. This runs inside tasks."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -11,9 +10,10 @@ from typing import IO, Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import EVERY, Array, Block, Rows, size_of
-from mvca_dask._core.source import Source
-from mvca_dask._engine.cache import BlockCache, BlockMemo, checksum, scratch_root
+from mvca_dask._core.block import EVERY, Array, Block, Rows, Source, canonical, size_of
+from mvca_dask._core.process import Memo
+from mvca_dask._core.settings import scratch_file
+from mvca_dask._engine.cache import FitCache
 from mvca_dask._engine.dataset import MAIN, WEIGHTS, Dataset, checked
 from mvca_dask._engine.plan import Batch
 from mvca_dask._sources.location import retrying
@@ -32,14 +32,12 @@ class Reader:
     block_rows: int
     stage_columns: int | None
     temporary_directory: str | None
-    #: Whether the values are known to be good, as those of a sample are.
-    trusted: bool = False
 
     def blocks(
         self,
         batch: Batch,
         inputs: Sequence[Any],
-        cache: BlockCache | None = None,
+        cache: FitCache | None = None,
         columns: slice | None = None,
     ) -> Iterator[Block]:
         """Yield the blocks of a batch that have rows, from the cache where they are in it."""
@@ -70,7 +68,7 @@ class _Reading:
         reader: Reader,
         batch: Batch,
         inputs: Sequence[Any],
-        cache: BlockCache | None,
+        cache: FitCache | None,
         columns: slice,
     ) -> None:
         self._reader, self._cache, self._columns = reader, cache, columns
@@ -104,7 +102,7 @@ class _Reading:
             stored = _chosen(stored, part, kept, dataset.ordered and part.prepare is None)
             parts[name] = self._prepared(stored, name, part, (start, stop), kept)
         weights = parts.pop(WEIGHTS)[:, 0].astype(np.float64) if WEIGHTS in parts else None
-        memo = None if cache is None else BlockMemo(cache, f"{start}-{stop}")
+        memo = None if cache is None else Memo(cache, f"{start}-{stop}")
         block = Block(parts.pop(MAIN), first_kept, weights, parts, memo)
         block = block if dataset.adapt is None else dataset.adapt(block)
         if cache is not None and cache.key.keeps_blocks and self._columns == EVERY:
@@ -122,16 +120,13 @@ class _Reading:
         if name != MAIN or reader.stage_columns is None:
             return _read(source, rows, self._columns if name == MAIN else EVERY)
         if self._stage is None:
-            root = scratch_root(reader.temporary_directory)
-            file = self._files.enter_context(tempfile.TemporaryFile(dir=root))  # noqa: SIM115
+            file = self._files.enter_context(scratch_file(reader.temporary_directory))
             self._stage = _Stage(file, source, self._span, self._columns, reader.stage_columns)
         return self._stage.read(rows.start - self._span.start, rows.stop - self._span.start)
 
     def _prepared(
         self, rows: Rows, name: str, part: Dataset, place: tuple[int, int], kept: Array | None
     ) -> Rows:
-        if self._reader.trusted:
-            return rows
         offset = (self._columns.start or 0) if name == MAIN else 0
 
         def locate(row: int, column: int) -> tuple[int, int]:
@@ -141,17 +136,14 @@ class _Reading:
         rule = self._reader.dataset.rule(name)
         # Scaling a row would smear its one bad value over all its columns.
         first_rule = rule if part.prepare is None else replace(rule, negative=True)
-        check = partial(checked, rows, name, first_rule, locate)
+        check = partial(checked, name=name, rule=first_rule, locate=locate)
         if self._cache is None or not self._cache.key.rereads or part.in_memory:
-            rows = check()
+            rows = check(rows)
         else:
-            # Values that are as they were need no second check, which pays for their checksum.
-            seen = (name, *place, offset, rows.shape[1])
-            dtype = self._cache.readings.compare(seen, checksum(rows), lambda: check().dtype)
-            rows = rows.astype(dtype, copy=False)
+            rows = self._cache.check_once((name, *place, offset, rows.shape[1]), rows, check)
         if part.prepare is None:
             return rows
-        rows = _canonical(part.prepare(rows), rows.dtype, self._reader.dataset.ordered)
+        rows = canonical(part.prepare(rows), rows.dtype, ordered=self._reader.dataset.ordered)
         part = part if part.n_prepared is None else replace(part, columns=None)
         return checked(rows, f"{name}, once scaled,", rule, locate)
 
@@ -196,18 +188,4 @@ def _chosen(rows: Rows, part: Dataset, kept: Array | None, ordered: bool) -> Row
         rows = rows[kept]
     if part.columns is not None:
         rows = rows[:, part.columns]
-    return _canonical(rows, part.dtype, ordered)
-
-
-def _canonical(rows: Rows, dtype: np.dtype[Any], ordered: bool) -> Rows:
-    """Return rows as the kernels take them, leaving the caller's arrays alone."""
-    if not sp.issparse(rows):
-        return np.ascontiguousarray(rows, dtype=dtype)
-    if ordered and not rows.has_canonical_format:
-        rows = rows.astype(dtype, copy=True)
-        rows.sum_duplicates()
-    narrow = rows.indices.dtype == rows.indptr.dtype == np.int32
-    if narrow and rows.dtype == dtype and isinstance(rows, sp.csr_array):
-        return rows
-    indices, indptr = sp.safely_cast_index_arrays(rows, np.int32)
-    return sp.csr_array((rows.data.astype(dtype, copy=False), indices, indptr), shape=rows.shape)
+    return canonical(rows, part.dtype, ordered=ordered)

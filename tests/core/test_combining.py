@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from mvca_dask._core.block import Block
-from mvca_dask._core.passes import Reduction, counted, drive, each, on, together
+from mvca_dask._core.passes import PassCounter, Reduction, drive, solve_on, together
+from mvca_dask._core.process import map_threads
 from tests.looping import Plain
 
 X = np.arange(40.0).reshape(20, 2)
@@ -19,6 +20,12 @@ def summing(*ranges):
     for rows in ranges:
         found.append((yield Reduction(column_sums, rows=rows)))
     return found
+
+
+def counting(solver):
+    passes = PassCounter(len(X))
+    yield from solver
+    return passes.spent
 
 
 def test_solvers_share_their_reads_and_get_their_own_results():
@@ -37,14 +44,20 @@ def test_solvers_share_their_reads_and_get_their_own_results():
 
 
 def test_work_that_reads_nothing_does_not_put_solvers_out_of_step():
-    def rehearsing():
-        yield from on(Block(X[:4]), summing(None, None))
-        assert (yield from each(abs, [-1, -2])) == [1, 2]
+    def sampling():
+        solve_on(Block(X[:4]), summing(None, None))
+        assert map_threads(abs, [-1, -2]) == [1, 2]
         return (yield from summing(None))
 
     loop = Plain(X, 7)
-    _, n_passes = drive(counted(together([summing(None), rehearsing()], len(X)), len(X)), loop)
+    n_passes = drive(counting(together([summing(None), sampling()], len(X))), loop)
     assert (n_passes, loop.n_read) == (1, len(X))
+
+
+def test_each_solver_counts_its_own_passes():
+    plans = [(None, None, None), (range(5), range(5, 20)), ()]
+    solvers = [counting(summing(*plan)) for plan in plans]
+    assert drive(together(solvers, len(X)), Plain(X, 3)) == [3, 1, 0]
 
 
 def test_a_failure_closes_every_solver():

@@ -10,7 +10,7 @@ def test_a_worker_reuses_memory_during_a_task(client):
 
         import numpy as np
 
-        from mvca_dask._engine.memory import admitted
+        from mvca_dask._engine.executors import reusing_memory
 
         def count():
             before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
@@ -18,7 +18,7 @@ def test_a_worker_reuses_memory_during_a_task(client):
                 np.ones(3 * 2**17)
             return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-        with admitted(1, 1):
+        with reusing_memory:
             return count()
 
     pages = 3 * 2**20 // 4096

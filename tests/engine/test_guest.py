@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import mvca_dask as md
-from mvca_dask._engine.memory import reserved
+from mvca_dask._core.process import reserve_for_fit
 from tests.estimators.simulated import graded, store
 
 X = graded(2000, 8)
@@ -78,11 +78,11 @@ def test_fits_that_exceed_the_budget_together_take_turns():
     order = []
 
     def second():
-        with reserved(60, 100):
+        with reserve_for_fit(60, 100):
             order.append("second")
 
     with ThreadPoolExecutor(2) as pool:
-        with reserved(60, 100):
+        with reserve_for_fit(60, 100):
             waiting = pool.submit(second)
             with pytest.raises(TimeoutError):
                 waiting.result(0.05)
