@@ -71,7 +71,9 @@ def main(output):
         for name, (source, estimator, fitted) in FITS.items():
             X = inputs(folder)[source]
             estimator.fit(X)  # Compiles the kernels, which also replaces files.
-            fit_until_saved(estimator, X, folder / name, 1 if "krylov" in name else 4)
+            # The default k-means converges on its sample, which is all of X, before it first saves.
+            n_saves = 1 if "krylov" in name or name == "kmeans-default" else 4
+            fit_until_saved(estimator, X, folder / name, n_saves)
             with tempfile.TemporaryDirectory() as other:
                 estimator.set_params(checkpoint=other).fit(X)
             finished[name] = getattr(estimator, fitted)

@@ -26,7 +26,24 @@ def resume(saved, name):
     return model, state, then[name], then[f"{name}-history"]
 
 
-@pytest.mark.parametrize("name", [name for name in FITS if "krylov" not in name])
+#: The default k-means of the second archive had converged when it first saved.
+CONVERGED = (ARCHIVES[1], "kmeans-default")
+UNFINISHED = [
+    pytest.param(archive, name, id=f"{archive.stem}-{name}")
+    for archive in ARCHIVES
+    for name in FITS
+    if "krylov" not in name and (archive, name) != CONVERGED
+]
+
+
+@pytest.mark.parametrize(("saved", "name"), [CONVERGED], indirect=["saved"])
+def test_a_fit_that_had_converged_stays_as_it_was(saved, name):
+    model, state, finished, _ = resume(saved, name)
+    assert_array_equal(model.history_, state["history"])
+    assert_allclose(model.cluster_centers_, finished, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("saved", "name"), UNFINISHED, indirect=["saved"])
 def test_an_iterative_fit_goes_on_from_where_it_stopped(saved, name):
     model, state, _, history = resume(saved, name)
     n_done = len(state["history"])
