@@ -37,9 +37,8 @@ def info(**options: Any) -> None:
     With --variable, an array inside a result is described as a source.
     """
     from mvca_dask._cli.describing import describe_input
-    from mvca_dask._cli.job import configured
 
-    with configured(options):
+    with flags.configured(options):
         describe_input(options)
 
 
@@ -51,12 +50,11 @@ def convert(input: str, output: str, overwrite: bool, **options: Any) -> None:
 
     Values are copied unchanged, and sparse stays sparse.
     """
-    from mvca_dask._cli.job import configured
     from mvca_dask._engine.progress import showing
     from mvca_dask._sources.location import Location
     from mvca_dask._storage import convert as conversion
 
-    with configured(options), showing("convert", "writing the store"):
+    with flags.configured(options), showing("convert", "writing the store"):
         conversion.convert(input, output, overwrite=overwrite, **flags.given(_READING, options))
     say(f"Wrote {Location.of(output)}")
 

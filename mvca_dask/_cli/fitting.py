@@ -1,6 +1,6 @@
-"""The commands that fit a model, and the one that applies it.
+"""The commands that fit a model, apply or update a saved one, and compare values of k.
 
-The command that compares values of k.
+They import `job`, and with it the library, only when they run, so that --help is instant.
 """
 
 import time
@@ -22,19 +22,35 @@ from mvca_dask._cli.methods import (
     SAMPLE_WEIGHT,
     MethodCommand,
 )
-from mvca_dask._cli.program import Command, Flag
+from mvca_dask._cli.program import Command, Flag, say, show_fit, show_nearest, show_table
 from mvca_dask._core.errors import InputError
 
 _MODEL_ONLY = flags.output_flag(
     "--model-only", is_flag=True, help="Leave the rows' results out of -o."
 )
-
-
+#: One input is passed on as a path, and several as a tuple.
 INPUTS = click.Argument(
     ["input"],
     nargs=-1,
     required=True,
     callback=lambda _, __, paths: paths if paths[1:] else paths[0],
+)
+_APPLYING = (*flags.READING, *flags.CHOOSING, flags.ABSENT, flags.MIN_NONZERO, *flags.RUNNING)
+#: What each of a sweep's criteria is called.
+_CRITERIA = {
+    "retained": "the axes that stand above noise",
+    "within_variance": "the elbow of the within-cluster variance",
+    "xie_beni": "the Xie-Beni index",
+    "held_out_error": "the error on held-out entries",
+}
+_KS = Flag(
+    "-k",
+    "--ks",
+    section="Model",
+    type=integers,
+    metavar="LIST",
+    required=True,
+    help="The values of k to compare, such as 2-10 or 4,8,16.",
 )
 
 
@@ -52,16 +68,15 @@ def _require_an_output(options: Mapping[str, Any]) -> None:
 def fit_command(method: MethodCommand) -> click.Command:
     def fit(**options: Any) -> None:
         _require_an_output(options)
-        from mvca_dask._cli.job import Job
-        from mvca_dask._cli.program import show_fit
+        from mvca_dask._cli.job import CommandRun
 
-        with Job(method, options) as job:
-            model = job.estimator()
-            matrix = job.open()
-            rescaling, started = job.rescaling(matrix), time.perf_counter()
-            job.fit(model, matrix)
+        with CommandRun(method, options) as run:
+            model = run.estimator()
+            matrix = run.open()
+            rescaling, started = run.rescaling(matrix), time.perf_counter()
+            run.fit(model, matrix)
             show_fit(model, matrix, time.perf_counter() - started)
-            job.save(job.rescaled(model, rescaling), matrix)
+            run.save(run.rescaled(model, rescaling), matrix)
 
     return Command(
         method.command,
@@ -74,8 +89,8 @@ def fit_command(method: MethodCommand) -> click.Command:
             *(method.size, *method.parameters, *method.fit_parameters),
             _output("Where the model and the rows' results go."),
             *flags.SAVING,
-            *[flags.DISTANCES] * ("labels" in method.rows),
-            *[BLOOD] * method.factorises,
+            *([flags.DISTANCES] if "labels" in method.rows else []),
+            *([BLOOD] if method.factorises else []),
             _MODEL_ONLY,
             *flags.OPENING,
             *flags.STEPS,
@@ -85,13 +100,10 @@ def fit_command(method: MethodCommand) -> click.Command:
     )
 
 
-_APPLYING = (*flags.READING, *flags.CHOOSING, flags.ABSENT, flags.MIN_NONZERO, *flags.RUNNING)
-
-
 @contextmanager
 def _loaded(options: Mapping[str, Any], *, fits: bool = False) -> Iterator[tuple[Any, Any, Any]]:
-    """Yield a job, the last step of the saved model, and the input as that step takes it."""
-    from mvca_dask._cli.job import Job
+    """Yield the run, the last step of the saved model, and the input as that step takes it."""
+    from mvca_dask._cli.job import CommandRun
     from mvca_dask._estimators.loading import steps_of
 
     *earlier, (name, model) = steps_of(
@@ -102,8 +114,8 @@ def _loaded(options: Mapping[str, Any], *, fits: bool = False) -> Iterator[tuple
         raise InputError(
             f"--blood, --rescale and --entry-weight are for NMF, not {method.estimator}."
         )
-    with Job(method, options, earlier, name) as job:
-        yield job, model, job.open(model, fits=fits)
+    with CommandRun(method, options, earlier, name) as run:
+        yield run, model, run.open(model, fits=fits)
 
 
 @click.command(
@@ -120,8 +132,8 @@ def apply(**options: Any) -> None:
     The columns of INPUT are chosen and prepared as they were for the fit of MODEL.
     """
     _require_an_output(options)
-    with _loaded(options) as (job, model, matrix):
-        job.save(job.rescaled(model, job.rescaling(matrix)), matrix)
+    with _loaded(options) as (run, model, matrix):
+        run.save(run.rescaled(model, run.rescaling(matrix)), matrix)
 
 
 @click.command(
@@ -138,15 +150,13 @@ def update(**options: Any) -> None:
     Of a pipeline, only the last step changes. The fit's --min-nonzero applies to the new rows.
     """
     _require_an_output(options)
-    with _loaded(options, fits=True) as (job, model, matrix):
-        from mvca_dask._cli.program import show_fit
-
+    with _loaded(options, fits=True) as (run, model, matrix):
         if not hasattr(model, "partial_fit"):
             raise InputError(f"{type(model).__name__} cannot take more rows. Fit them all anew.")
         started = time.perf_counter()
-        model.partial_fit(matrix, **job.located(["sample_weight"]))
+        model.partial_fit(matrix, **run.located(["sample_weight"]))
         show_fit(model, matrix, time.perf_counter() - started)
-        job.save(model, matrix)
+        run.save(model, matrix)
 
 
 @click.command(
@@ -159,34 +169,12 @@ def update(**options: Any) -> None:
 )
 def nearest(**options: Any) -> None:
     """List the rows that are nearest to each centre of a saved model."""
-    silent = dict.fromkeys(("output", "overwrite", "exports", "export_components"))
-    with _loaded(options | silent) as (job, model, matrix):
-        from mvca_dask._cli.program import show_nearest
-
+    no_outputs = dict.fromkeys(("output", "overwrite", "exports", "export_components"))
+    with _loaded(options | no_outputs) as (run, model, matrix):
         if not hasattr(model, "nearest"):
             raise InputError(f"{type(model).__name__} has no centres.")
         distances, rows = model.nearest(matrix, options["n"])
-        show_nearest(distances, rows, job.source.row_names)
-
-
-_CRITERIA = {
-    "retained": "the axes that stand above noise",
-    "within_variance": "the elbow of the within-cluster variance",
-    "xie_beni": "the Xie-Beni index",
-    "held_out_error": "the error on held-out entries",
-}
-_KS = Flag(
-    "-k",
-    "--ks",
-    section="Model",
-    type=integers,
-    metavar="LIST",
-    required=True,
-    help="The values of k to compare, such as 2-10 or 4,8,16.",
-)
-_OUTPUT = flags.output_flag(
-    "-o", "--output", metavar="OUT.zarr", help="Save the recommended model and its rows' results."
-)
+        show_nearest(distances, rows, run.source.row_names)
 
 
 @click.group()
@@ -199,8 +187,6 @@ def sweep() -> None:
 
 
 def _show(found: Any) -> None:
-    from mvca_dask._cli.program import say, show_table
-
     table = found.table
     columns = {str(name).replace("_", " "): table[name] for name in table}
     show_table({"k": table.index, **columns})
@@ -211,27 +197,28 @@ def _show(found: Any) -> None:
 
 
 def _sweep_command(method: MethodCommand) -> click.Command:
-    def run(**options: Any) -> None:
-        from mvca_dask._cli.job import Job
+    def compare(**options: Any) -> None:
+        from mvca_dask._cli.job import CommandRun
 
-        with Job(method, options) as job:
-            estimator = job.estimator()
-            matrix = job.open()
-            found = md.sweep(estimator, matrix, options["ks"], **job.fit_parameters(matrix))
+        with CommandRun(method, options) as run:
+            estimator = run.estimator()
+            matrix = run.open()
+            found = md.sweep(estimator, matrix, options["ks"], **run.fit_parameters(matrix))
             _show(found)
             if found.best_estimator is not None:
-                job.save(found.best_estimator, matrix)
+                run.save(found.best_estimator, matrix)
 
     return Command(
         method.command,
-        callback=run,
+        callback=compare,
         help=f"Compare values of k for {method.estimator}.",
         params=[
             INPUTS,
             _KS,
             *(flag for flag in method.parameters if flag is not CHECKPOINT),
             *method.fit_parameters,
-            *(_OUTPUT, *flags.SAVING, *flags.OPENING, *flags.STEPS, flags.AFTER, *flags.RUNNING),
+            _output("Save the recommended model and its rows' results."),
+            *(*flags.SAVING, *flags.OPENING, *flags.STEPS, flags.AFTER, *flags.RUNNING),
         ],
     )
 

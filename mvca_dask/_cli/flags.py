@@ -5,7 +5,8 @@ The functions at the top parse a flag's text. click reports their `ValueError` a
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -183,3 +184,16 @@ def given(flags: Iterable[click.Parameter], options: Mapping[str, Any]) -> dict[
     """Return the values of the flags that were used, so that defaults live in the library alone."""
     names = (flag.name or "" for flag in flags)
     return {name: options[name] for name in names if options.get(name) is not None}
+
+
+@contextmanager
+def configured(options: Mapping[str, Any]) -> Iterator[None]:
+    """Apply the flags that are Dask's configuration."""
+    import dask
+
+    from mvca_dask._core.settings import memory_budget
+
+    chosen = given((MEMORY, PROGRESS), options)
+    with dask.config.set({f"mvca.{name}": value for name, value in chosen.items()}):
+        memory_budget()  # Refuses a malformed --memory before any work.
+        yield

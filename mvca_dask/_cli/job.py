@@ -1,23 +1,30 @@
 """The steps of a command that computes: check the outputs, open the input, run, and save."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
-import dask
 import numpy as np
 
 import mvca_dask as md
 from mvca_dask._cli import flags
 from mvca_dask._cli.methods import MethodCommand
 from mvca_dask._cli.program import say
-from mvca_dask._cluster.starting import check_shared_output
+from mvca_dask._cluster import check_shared_output
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.progress import showing
+from mvca_dask._estimators.base import (
+    Steps,
+    checked_results,
+    components_of,
+    fit_with_results,
+    save_steps,
+    transform_through,
+)
+from mvca_dask._estimators.loading import steps_of
 from mvca_dask._matrix.aligned import column_values, load_array
 from mvca_dask._matrix.matrix import Matrix, revised
 from mvca_dask._matrix.opening import open_like
@@ -38,17 +45,8 @@ _INPUTS = (
 )
 
 
-@contextmanager
-def configured(options: Mapping[str, Any]) -> Iterator[None]:
-    """Apply the flags that are Dask's configuration."""
-    chosen = flags.given((flags.MEMORY, flags.PROGRESS), options)
-    with dask.config.set({f"mvca.{name}": value for name, value in chosen.items()}):
-        memory_budget()
-        yield
-
-
-class Job(ExitStack):
-    """One command's work. Its input and outputs are checked before a cluster is waited for."""
+class CommandRun(ExitStack):
+    """One run of a command. It checks its input and outputs before it waits for a cluster."""
 
     #: The input, before any earlier step of a pipeline has scored it.
     source: Matrix
@@ -57,29 +55,26 @@ class Job(ExitStack):
         self,
         method: MethodCommand,
         options: Mapping[str, Any],
-        earlier: Sequence[tuple[str | None, Any]] = (),
+        earlier: Steps = (),
         name: str | None = None,
     ) -> None:
-        """`earlier` are the steps of a pipeline that go before the model of this `name`."""
+        """In a pipeline, `earlier` are the steps before the model, and `name` is the model's."""
         super().__init__()
         self._earlier, self._name = list(earlier), name
         if options["scheduler"] and options["cluster"]:
             raise InputError("Give either --scheduler or --cluster, not both.")
-        self._method = method
-        self._options = options
-        self._storage = options["storage_options"]
-        self._output = options["output"]
+        self._method, self._options = method, options
+        self._storage, self._output = options["storage_options"], options["output"]
         self._writing = {"overwrite": options["overwrite"], "storage_options": self._storage}
         self._check_paths()
-        self.enter_context(configured(options))
+        self.enter_context(flags.configured(options))
         #: The rows' results, if the fit's last pass found them.
         self._rows: dict[str, Any] = {}
         if options.get("after"):
             self._follow(options["after"])
 
     def _follow(self, path: str) -> None:
-        from mvca_dask._estimators.loading import steps_of
-
+        """Make the model the next step of a saved model or pipeline (--after)."""
         if flags.given((flags.JOIN, *flags.SCALING, *flags.STEPS[1:]), self._options):
             raise InputError("With --after, INPUT is joined and prepared as that model's was.")
         steps = steps_of(md.load(path, storage_options=self._storage))
@@ -89,6 +84,7 @@ class Job(ExitStack):
             self._name += f"-{len(steps) + 1}"
 
     def estimator(self) -> Any:
+        """Return the unfitted estimator that the flags describe."""
         options, method = self._options, self._method
         parameters = flags.given((method.size, *method.parameters), options)
         if options.get("W") or options.get("H"):
@@ -105,19 +101,16 @@ class Job(ExitStack):
     def open(self, fitted: Any = None, *, fits: bool = True) -> Matrix:
         """Open the input, check the outputs against it, and start the cluster if there is one.
 
-        Return the rows for a new model, or for the one that is `fitted`. A command that `fits`
-        leaves out the rows that the saved models did.
+        Return the input as the model takes it, after any earlier steps. `fitted` is the model, if
+        it was loaded. If the command `fits`, it leaves out the rows that saved models left out.
         """
-        # Here, so that `convert` loads no scikit-learn.
-        from mvca_dask._estimators.base import transform_through
-
         first = self._earlier[0][1] if self._earlier else fitted
         recipe = None if first is None else first._recipe
         options = self._options
         cluster = options["cluster"]
         if options["scheduler"]:
             cluster = {"kind": "scheduler", "address": options["scheduler"]}
-        # Finding the missing values is a pass, which is the cluster's work.
+        # --dropna reads the whole input, so it waits until the cluster is there to do that.
         postponed = cluster and options["dropna"]
         matrix = self._open(recipe, {**options, "dropna": None} if postponed else options)
         self._check_outputs(matrix)
@@ -129,7 +122,7 @@ class Job(ExitStack):
         saved = [*(model for _, model in self._earlier), fitted] if fits else []
         histories = [model._recipe.history for model in saved if model is not None]
         matrix, choice = self._chosen_rows(matrix, histories)
-        self.source = self._stepped(matrix)
+        self.source = self._preprocessed(matrix)
         rows = transform_through(self._earlier, self.source, fitted)
         history = replace(rows._recipe.history, **choice)
         return rows if history == rows._recipe.history else revised(rows, history=history)
@@ -137,7 +130,10 @@ class Job(ExitStack):
     def _chosen_rows(
         self, matrix: Matrix, histories: Sequence[History]
     ) -> tuple[Matrix, dict[str, Any]]:
-        """Leave out rows as the flags say, or else as the saved models did. Also say how."""
+        """Filter the rows as the flags say, or else as saved models did.
+
+        Also return the fields of `History` that record the filter.
+        """
         options = self._options
         filtered = [past for past in histories if past.rows_before or past.min_nonzero is not None]
         before = filtered[-1] if filtered else History()
@@ -146,7 +142,7 @@ class Job(ExitStack):
             matrix = self._with_saved_rows(matrix, before)
         samples = matrix._samples
         if least:
-            # A saved model's steps may drop most of the columns, or fill in their zeros.
+            # Count in the raw rows: preprocessing may drop columns, or make zeros nonzero.
             counted = revised(matrix, steps=()).row_stats()
             matrix = matrix[counted["nonzero"].to_numpy() >= least]
         rows_before = None if samples.keep is None else samples.size
@@ -171,7 +167,7 @@ class Job(ExitStack):
             )
         return matrix
 
-    def _stepped(self, matrix: Matrix) -> Matrix:
+    def _preprocessed(self, matrix: Matrix) -> Matrix:
         steps = flags.given(flags.STEPS, self._options)
         if "tfidf" in steps:
             matrix = matrix.tfidf()
@@ -182,9 +178,7 @@ class Job(ExitStack):
         return matrix
 
     def fit(self, model: Any, matrix: Matrix) -> None:
-        """Fit. A last pass that is known in advance also finds the rows' results."""
-        from mvca_dask._estimators.base import fit_with_results
-
+        """Fit. With --max-passes, the last pass also finds the rows' results, to save a read."""
         options, parameters = self._options, self.fit_parameters(matrix)
         writes = options["exports"] or not options["model_only"]
         if options.get("max_passes") and writes and not options.get("distances"):
@@ -203,6 +197,7 @@ class Job(ExitStack):
         return parameters
 
     def rescaling(self, matrix: Matrix) -> tuple[int | str, Array] | None:
+        """Return the component and the curve of --blood or --rescale, if either was given."""
         blood, given = self._options.get("blood"), self._options.get("rescale")
         if blood and given:
             raise InputError("Give either --blood or --rescale, not both.")
@@ -220,8 +215,6 @@ class Job(ExitStack):
         return scaled
 
     def save(self, model: Any, matrix: Matrix) -> None:
-        from mvca_dask._estimators.base import checked_results, components_of, save_steps
-
         options, overwrite = self._options, self._options["overwrite"]
         model_only, rows = options.get("model_only"), self._rows
         if not rows and (options["exports"] or (self._output and not model_only)):
@@ -232,19 +225,21 @@ class Job(ExitStack):
             source = None if model_only else self.source
             save_steps(steps, self._output, source, rows=rows, **self._writing)
             say(f"Wrote {Location.of(self._output)}")
+        components = components_of(model)
         for path in options["exports"] or ():
             with showing(self._method.estimator, "writing the results"):
                 files = exports.export_rows(
-                    rows, self.source, path, overwrite=overwrite, model=components_of(model)
+                    rows, self.source, path, overwrite=overwrite, model=components
                 )
             for file in files:
                 say(f"Wrote {file}")
         if path := options["export_components"]:
-            vectors = components_of(model).vectors
-            for file in exports.export_components(vectors, matrix, path, overwrite=overwrite):
+            files = exports.export_components(components.vectors, matrix, path, overwrite=overwrite)
+            for file in files:
                 say(f"Wrote {file}")
 
     def _check_paths(self) -> None:
+        """Make the checks that need no open input."""
         options = self._options
         if self._output and exports.is_export(self._output):
             raise InputError(
@@ -282,7 +277,7 @@ class Job(ExitStack):
         return open_like(options["input"], recipe, owner=self._method.estimator, **chosen)
 
     def located(self, names: Iterable[str]) -> dict[str, Location]:
-        """Return the files that were given for these options, each with the keys that open it."""
+        """Return the files that were given for these options, with their storage options."""
         paths = {name: self._options.get(name) for name in names}
         return {name: Location.of(path, self._storage) for name, path in paths.items() if path}
 
