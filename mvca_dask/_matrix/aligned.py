@@ -15,10 +15,9 @@ from mvca_dask._core.source import EVERY
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix.axes import Axes, unflatten
-from mvca_dask._matrix.matching import check_aligned, kinship
-from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._matrix.origin import open_variable
-from mvca_dask._matrix.recipe import decayed_durations
+from mvca_dask._matrix.matching import check_aligned, label_match
+from mvca_dask._matrix.matrix import Matrix, open_variable
+from mvca_dask._matrix.pet import decayed_durations
 from mvca_dask._sources.arrays import MemorySource
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.making import check_loadable, make_source
@@ -40,7 +39,9 @@ def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | N
             f"The mask has the shape {shape_text(variable.shape)}, which is neither the "
             f"rows' ({shape_text(samples.shape)}) nor the columns' ({shape_text(features.shape)})."
         )
-    axes, order, given = max(fitting, key=lambda fit: len(fitting) > 1 and kinship(fit[0], fit[2]))
+    if len(fitting) > 1:
+        fitting.sort(key=lambda fit: -label_match(fit[0], fit[2]))
+    axes, order, given = fitting[0]
     check_aligned(axes, given, "The mask")
     values = _load(variable, order, "The mask")
     keep = (values != 0) & ~np.isnan(values)
@@ -90,7 +91,7 @@ def match_columns(
         return [match_columns(row, features, name, storage_options) for row in values]
     if not (_may_have_labels(values) or isinstance(values, str | os.PathLike | Location)):
         return values
-    variable, _ = open_variable(values, None, _like(features), storage_options)
+    variable, _ = open_variable(values, None, ReadOptions(kept_before=features.headings), storage_options)
     if (found := _over_columns(variable, features, name)) is None:
         return load_array(values, storage_options)
     return found
@@ -99,16 +100,12 @@ def match_columns(
 def load_array(source: Any, storage_options: Mapping[str, Any] | None = None) -> Array:
     """Return a small array or file whole, as floats in its own shape."""
     variable, origin = open_variable(source, storage_options=storage_options)
-    shape = variable.shape
-    return (
-        _load(variable, list(range(len(shape))), origin.description)
-        .astype(np.float64)
-        .reshape(shape)
-    )
+    values = _load(variable, list(range(len(variable.shape))), origin.description)
+    return values.astype(np.float64).reshape(variable.shape)
 
 
 def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | None) -> Dataset:
-    """Return values for each of the source's rows as a selection of the matrix's rows.
+    """Open values for each of the source's rows, such as weights, and keep the matrix's rows.
 
     They must have `n_columns` columns, or any number if that is None. Values for every column
     of the source lose the columns that the matrix has lost. They are never scaled.
@@ -120,7 +117,7 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
         if source.shape[0] != samples.size or values._dataset.prepare is not None:
             raise InputError(f"{name} must have the source's {samples.size} rows, and be unscaled.")
     else:
-        variable, origin = open_variable(values, None, _like(features))
+        variable, origin = open_variable(values, None, ReadOptions(kept_before=features.headings))
         if n_columns == 1:
             variable = _broadcast(variable, samples, name)
         if samples.keep is not None and variable.shape == (samples.n_kept,) and n_columns == 1:
@@ -135,11 +132,8 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
     check_aligned(samples, given[0], name, across=features)
     if n_columns in (features.n_kept, features.size):
         check_aligned(features if width == features.size else features.kept(), given[1], name)
-    if (
-        features.keep is not None
-        and width == features.size
-        and n_columns in (None, features.n_kept)
-    ):
+    for_every_column = width == features.size and n_columns in (None, features.n_kept)
+    if features.keep is not None and for_every_column:
         return Dataset(source, samples.keep, np.flatnonzero(features.keep), address=address)
     if n_columns is not None and width != n_columns:
         raise InputError(f"{name} must have {n_columns} column(s) for each row, but has {width}.")
@@ -167,14 +161,10 @@ def _may_have_labels(values: Any) -> bool:
     return any(hasattr(values, attribute) for attribute in ("axes", "dims", "affine"))
 
 
-def _like(features: Axes) -> ReadOptions:
-    return ReadOptions(kept_before=features.headings)
-
-
 def _over_columns(
     variable: Variable, features: Axes, name: str, across: Axes | None = None
 ) -> Array | None:
-    """Return (d,) or (k, d) floats from values for all the columns or for the kept, if they are."""
+    """Return (d,) or (k, d) floats from values for all or the kept columns, or else None."""
     every = list(range(len(variable.shape)))
     for axes in (features, features.kept()):
         # The last axes are the columns, unless their names say otherwise.
@@ -194,6 +184,7 @@ def _over_columns(
 def _side_axes(
     variable: Variable, matrix: Matrix, name: str, n_columns: int | None
 ) -> tuple[list[int], list[int]]:
+    """Return which of a variable's axes run over the matrix's rows, and which are the rest."""
     samples, features = matrix._samples, matrix._recipe.features
     shape, dims = variable.shape, variable.dims
     every = list(range(len(shape)))
@@ -230,11 +221,13 @@ def _order_over(variable: Variable, axes: Axes) -> list[int] | None:
 
 
 def _fits(shape: list[int], axes: Axes) -> bool:
+    """Return whether a shape is that of the axes, or flat, once axes of length 1 are dropped."""
     sizes = [size for size in shape if size != 1]
     return sizes in ([size for size in axes.shape if size != 1], [axes.size])
 
 
 def _load(variable: Variable, order: list[int], name: str) -> Array:
+    """Return all the values, flattened with their axes in this order."""
     data = variable.data
     check_loadable(math.prod(data.shape) * data.dtype.itemsize, name, "")
     rows, columns = (order[:1], order[1:]) if len(order) == 2 else (order, [])

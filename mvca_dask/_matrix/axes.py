@@ -1,6 +1,7 @@
-"""The shape and labels of the axes that became a matrix's rows, or its columns.
+"""The shape and labels of the source's axes that became a matrix's rows, or its columns.
 
-Put results for the kept rows or columns back in the shape that the source had.
+A *place* is an index into such axes once they are flattened. A mask keeps some of the places, and
+`unflatten` puts results for those back in the source's shape.
 """
 
 import itertools
@@ -8,7 +9,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
@@ -20,7 +21,13 @@ from mvca_dask._sources.stack import Picked
 from mvca_dask._sources.stored import Stored, contiguous_chunks, read_all
 from mvca_dask._sources.variable import IDENTIFIERS, Coordinate, Counting, Variable, is_text
 
+if TYPE_CHECKING:
+    import xarray as xr
+
 SPACE = ("x", "y", "z")
+# The range of sizes for the chunks of an array that is unflattened lazily.
+SMALLEST_CHUNK_BYTES = 2**18
+LARGEST_CHUNK_BYTES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,18 +101,17 @@ class Axes:
         values = np.broadcast_to(read_all(coordinate.values).transpose(order)[spread], self.shape)
         return Coordinate(("_".join(self.dims),), values.reshape(-1), coordinate.attrs)
 
+    def keeps_same(self, other: "Axes") -> bool:
+        return np.array_equal(np.asarray(self.keep), np.asarray(other.keep))
+
     def narrowed(self, keep: Array) -> "Axes":
         """Keep only some of the places that are kept now: `keep` has a flag for each."""
         if keep.all():
             return self
-        if self.keep is None:
-            return replace(self, keep=keep)
-        combined = self.keep.copy()
-        combined[self.keep] = keep
-        return replace(self, keep=combined)
+        return replace(self, keep=unflatten(keep, self).ravel())
 
     def chosen(self, places: Array) -> "Axes":
-        """Return some of the kept places. In their own order, they keep the source's shape."""
+        """Return some of the kept places. If they are in order, the source's shape is kept."""
         if (np.diff(places) <= 0).any():
             return self.kept().taken(places)
         keep = np.zeros(self.n_kept, bool)
@@ -127,8 +133,7 @@ class Axes:
         return Axes((dim,), places.shape, coordinates)
 
     def loaded(self) -> "Axes":
-        if not self.coordinates:
-            return self
+        """Return the axes with their labels in memory."""
         return replace(self, coordinates={n: c.loaded() for n, c in self.coordinates.items()})
 
     def renamed(self, names: Mapping[str, str]) -> "Axes":
@@ -142,7 +147,7 @@ class Axes:
         return replace(self, dims=rename(self.dims), coordinates=coordinates)
 
     def avoiding(self, taken: Collection[str]) -> dict[str, str]:
-        """Return new names for the dimensions and coordinates that are taken or unfit for zarr."""
+        """Return new names for the dims and coordinates that are `taken`, or illegal in zarr."""
         own = dict.fromkeys((*self.dims, *self.coordinates))
         names: dict[str, str] = {}
         for name in own:
@@ -158,10 +163,6 @@ class Axes:
             if new != name:
                 names[name] = new
         return names
-
-
-SMALLEST_CHUNK_BYTES = 2**18
-LARGEST_CHUNK_BYTES = 2**24
 
 
 def missing_value(dtype: np.dtype[Any]) -> Any:
@@ -187,15 +188,15 @@ def unflatten(values: Array, axes: Axes, axis: int = 0) -> Array:
 
 
 def flatten(values: Array, axes: Axes, axis: int = 0) -> Array:
-    """Undo `fold`."""
+    """Undo `unflatten`."""
     flat = values.reshape(*values.shape[:axis], axes.size, *values.shape[axis + len(axes.shape) :])
     return flat if axes.keep is None else flat.compress(axes.keep, axis)
 
 
 def unflatten_lazily(rows: da.Array, axes: Axes) -> da.Array:
-    """Fold per-row results into regular chunks, each of which is one range of the rows.
+    """Unflatten a dask array's first axis. Each new chunk comes from one range of the rows.
 
-    Dask's own reshape cannot skip masked rows, and its chunks need not be regular.
+    Dask's own reshape cannot skip masked rows, and may give irregular chunks, which zarr refuses.
     """
     rows = rows.rechunk(dict.fromkeys(range(1, rows.ndim), -1))
     trailing = rows.shape[1:]
@@ -207,7 +208,7 @@ def unflatten_lazily(rows: da.Array, axes: Axes) -> da.Array:
     zeros = (0,) * len(trailing)
 
     graph: dict[Any, Any] = {}
-    place = kept = 0
+    place = kept = 0  # How many places, and how many kept ones, come before this chunk.
     for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
         shape = tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True))
         keep = None if axes.keep is None else axes.keep[place : place + math.prod(shape)]
@@ -236,7 +237,22 @@ def _chunk_length(rows: da.Array) -> int:
 def _assemble(
     part: Axes, skip: int, trailing: tuple[int, ...], dtype: np.dtype[Any], blocks: Sequence[Array]
 ) -> Array:
+    """Return one chunk, whose rows start `skip` rows into the first of `blocks`."""
     if not blocks:
         return unflatten(np.empty((0, *trailing), dtype), part)
     rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
     return unflatten(np.asarray(rows[skip : skip + part.n_kept], dtype), part)
+
+
+def labelled(
+    values: Any, axes: Axes, *, before: tuple[str, ...] = (), after: tuple[str, ...] = ()
+) -> "xr.DataArray":
+    """Label unflattened values. `before` and `after` name any other dimensions of theirs."""
+    import xarray as xr
+
+    axes = axes.loaded().renamed(axes.avoiding((*before, *after)))
+    encoded = {name: (c.dims, c.values, dict(c.attrs)) for name, c in axes.coordinates.items()}
+    coordinates = xr.decode_cf(xr.Dataset(coords=encoded), decode_timedelta=False).coords
+    array = xr.DataArray(values, coordinates, (*before, *axes.dims, *after))
+    array.name = None  # Otherwise a lazy array is named after its tasks.
+    return array

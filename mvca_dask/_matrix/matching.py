@@ -1,16 +1,11 @@
-"""The one place where labels decide whether values may be taken by position.
+"""Compare labels, to decide whether values may be taken by position, and find columns by name.
 
 New data must have the fit's labels. An array that goes with a matrix, such as a mask or weights,
-may instead have labels that are wholly unrelated, since they contradict nothing.
-
-Compare two runs of labels, which may be numbers, text or times, and stored in other ways.
-
-Match columns by name, and turn what stands in square brackets into places.
+may instead have wholly unrelated labels, but not the matrix's own in another order.
 """
 
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,35 +18,210 @@ from mvca_dask._sources.variable import Coordinate, Counting, as_labels, is_text
 
 _LABELS_AT_ONCE = 2**16
 _DURATIONS = ("days", "hours", "minutes", "seconds", "milliseconds", "microseconds", "nanoseconds")
+# In millimetres: far below a voxel, and above the rounding of a header's single precision.
+_AFFINE_TOLERANCE = 1e-3
+# How many names a message lists.
+_LISTED = 5
 
 
-@dataclass(frozen=True)
-class Difference:
-    """The first place, in C order, at which two runs of labels differ."""
+class _Difference(NamedTuple):
+    """The first place, in C order, at which two coordinates differ."""
 
     place: int
     expected: Any
     found: Any
-    #: False if one run is words and the other numbers, which cannot show whether they agree.
+    #: False if one is words and the other numbers, which cannot show whether they agree.
     comparable: bool = True
 
 
-def first_difference(expected: Coordinate, found: Coordinate) -> Difference | None:
+class _Pair(NamedTuple):
+    """Two coordinates that label the same places."""
+
+    name: str
+    expected: Coordinate
+    found: Coordinate
+    #: If True, any difference is an error. If False, unrelated labels are allowed.
+    must_agree: bool
+
+
+def check_columns(fitted: Axes, given: Axes, owner: str) -> None:
+    """Refuse new data whose columns, before any are left out, are not the fit's."""
+    _check_names(fitted, given)
+    if given.size != fitted.size:
+        raise InputError(
+            f"X has {given.size} features, but {owner} is expecting {fitted.size} features "
+            "as input."
+        )
+    if len(given.shape) == len(fitted.shape) and given.shape != fitted.shape:
+        raise InputError(
+            f"X's features have the shape {shape_text(given.shape)}, but {owner} was fitted to "
+            f"{shape_text(fitted.shape)}."
+        )
+    if given.dims != fitted.dims and set(given.dims) == set(fitted.dims):
+        raise InputError(
+            f"X's features are the axes {', '.join(given.dims)}, but {owner} was fitted to "
+            f"{', '.join(fitted.dims)}. Give `features` (--features) in that order."
+        )
+    # Compare the directions of the spatial axes that are columns. The affine's translation, its
+    # column 3, must agree only if all three are.
+    spatial = [axis for axis, dim in enumerate(SPACE) if dim in fitted.dims]
+    if not _overlay(fitted, given, spatial + [3] * (len(spatial) == len(SPACE))):
+        raise InputError(
+            f"X's voxels do not overlay those that {owner} was fitted to: their affines differ. "
+            "Reorient or resample X to the fit's grid."
+        )
+    for pair in _pairs(fitted, given, same_source=True):
+        if (difference := _contradiction(pair)) is None:
+            continue
+        found = (
+            f"The coordinate {pair.name!r} differs from the fit's: its label {difference.place} "
+            f"is {difference.found!r}, where the fit had {difference.expected!r}."
+        )
+        if difference.comparable:
+            raise InputError(
+                f"{found} Give X the fit's columns in their order, or pass bare values."
+            )
+        warnings.warn(f"{found} The columns are taken by position.", FitWarning, stacklevel=2)
+
+
+def check_aligned(own: Axes, given: Axes, name: str, across: Axes | None = None) -> None:
+    """Refuse values for a matrix's rows or columns that would land in the wrong places.
+
+    `across` is the matrix's other side: in a square matrix, values for it have the right shape too.
+    """
+    if not _overlay(own, given, [0, 1, 2, 3]):
+        raise InputError(
+            f"{name} does not overlay the image: their affines differ. Resample it to the "
+            "image's grid."
+        )
+    for pair in _pairs(own, given, same_source=False):
+        if (difference := _contradiction(pair)) and difference.comparable:
+            raise InputError(
+                f"{name} is not in the matrix's order: at place {difference.place} of "
+                f"{pair.name!r} it has {difference.found!r}, where the matrix has "
+                f"{difference.expected!r}. Reorder it, or pass bare values."
+            )
+    if across and not given.counted and label_match(across, given) and not label_match(own, given):
+        raise InputError(
+            f"{name} has the labels of {', '.join(across.dims)}, where it needs values along "
+            f"{', '.join(own.dims)}. Transpose it, or pass bare values."
+        )
+
+
+def label_match(own: Axes, given: Axes) -> int:
+    """Score the evidence that `given` are the axes `own`.
+
+    It is 3 for the same names of dimensions, 2 for equal labels, 1 for some shared labels, or 0.
+    """
+    if own.size != given.size:
+        return 0
+    if set(own.dims) == set(given.dims):
+        return 3
+    pairs = list(_pairs(own, given, same_source=False))
+    if pairs and not any(map(_first_difference, pairs)):
+        return 2
+    return int(any(map(_related, pairs)))
+
+
+def _contradiction(pair: _Pair) -> _Difference | None:
+    difference = _first_difference(pair)
+    return difference if difference and (pair.must_agree or _related(pair)) else None
+
+
+def _related(pair: _Pair) -> bool:
+    """Return whether two coordinates share labels."""
+    # The default labels 0, 1, 2... overlap many others by chance, so only their permutation counts.
+    for one, other in ((pair.expected, pair.found), (pair.found, pair.expected)):
+        if isinstance(one.values, Counting):
+            return _are_positions(other)
+    return _overlap(pair.expected, pair.found)
+
+
+def _pairs(own: Axes, given: Axes, *, same_source: bool) -> Iterator[_Pair]:
+    """Yield the coordinates to compare: those of corresponding axes, then those of one name.
+
+    `same_source` says that `given` are the columns of new data, not the axes of a mask or weights.
+    """
+    ours, theirs = (
+        [(d, n) for d, n in zip(axes.dims, axes.shape, strict=True) if n > 1 or same_source]
+        for axes in (own, given)
+    )
+    compared = set()
+    if [size for _, size in ours] == [size for _, size in theirs]:
+        for (dim, _), (other, _) in zip(ours, theirs, strict=True):
+            expected, found = _index(own, dim), _index(given, other)
+            if expected is None or found is None:
+                continue
+            indexes = dim in own.coordinates and other in given.coordinates
+            must_agree = indexes and (same_source or dim == other)
+            # The columns 4, 5, 6 of a frame are not the columns 0, 1, 2 that were fitted.
+            must_agree |= same_source and own.counted and found.values.dtype.kind in "iu"
+            yield _Pair(dim, expected, found, must_agree)
+            if indexes and dim == other:
+                compared.add(dim)
+            # Where names agree, other coordinates along the axis need not.
+            if must_agree and is_text(expected.values) and is_text(found.values):
+                compared |= {n for n, c in own.coordinates.items() if c.dims == (dim,)}
+    for name, expected in own.coordinates.items():
+        if name in given.coordinates and name not in compared and own.size == given.size:
+            found = given.coordinates[name]
+            if (own.dims, own.shape, expected.dims) != (given.dims, given.shape, found.dims):
+                expected, found = own.spread(name), given.spread(name)
+            yield _Pair(name, expected, found, must_agree=True)
+
+
+def _index(axes: Axes, dim: str) -> Coordinate | None:
+    """Return what labels an axis: its own coordinate, or else any names along it."""
+    if axes.counted:
+        return Coordinate((dim,), Counting(axes.size))
+    names = (c for c in axes.coordinates.values() if c.dims == (dim,) and is_text(c.values))
+    own = axes.coordinates.get(dim)
+    return own if own is not None and own.dims == (dim,) else next(names, None)
+
+
+def _overlay(own: Axes, given: Axes, columns: list[int]) -> bool:
+    """Return whether two images' affines agree in these columns."""
+    if own.affine is None or given.affine is None:
+        return True
+    return np.allclose(own.affine[:, columns], given.affine[:, columns], 0, _AFFINE_TOLERANCE)
+
+
+def _check_names(fitted: Axes, given: Axes) -> None:
+    """Refuse other names in scikit-learn's words, which its estimator checks look for."""
+    if not (is_named(fitted) and is_named(given)):
+        return
+    if (expected := fitted.headings) == (found := given.headings):
+        return
+    lines = ["The feature names should match those that were passed during fit."]
+    for title, names in (
+        ("Feature names unseen at fit time:", set(found) - set(expected)),
+        ("Feature names seen at fit time, yet now missing:", set(expected) - set(found)),
+    ):
+        if names:
+            lines += [title, *(f"- {name}" for name in sorted(names)[:_LISTED])]
+        if len(names) > _LISTED:
+            lines.append("- ...")
+    if len(lines) == 1:
+        lines.append("Feature names must be in the same order as they were in fit.")
+    raise InputError("\n".join(lines) + "\n")
+
+
+def _first_difference(pair: _Pair) -> _Difference | None:
     """Compare coordinates of one shape, in bounded memory."""
     # Times in the same units are compared as they are stored.
-    decode = _time_units(expected) != _time_units(found)
+    decode = _time_units(pair.expected) != _time_units(pair.found)
     start = 0
-    for ours, theirs in zip(_runs(expected, decode), _runs(found, decode), strict=True):
-        if (pair := _of_one_kind(ours, theirs)) is None:
-            return Difference(start, _shown(ours[0]), _shown(theirs[0]), comparable=False)
-        if not (same := _same(*pair)).all():
+    for ours, theirs in zip(_runs(pair.expected, decode), _runs(pair.found, decode), strict=True):
+        if (converted := _of_one_kind(ours, theirs)) is None:
+            return _Difference(start, _shown(ours[0]), _shown(theirs[0]), comparable=False)
+        if not (same := _same(*converted)).all():
             place = int(same.argmin())
-            return Difference(start + place, _shown(ours[place]), _shown(theirs[place]))
+            return _Difference(start + place, _shown(ours[place]), _shown(theirs[place]))
         start += len(ours)
     return None
 
 
-def overlap(expected: Coordinate, found: Coordinate) -> bool:
+def _overlap(expected: Coordinate, found: Coordinate) -> bool:
     """Return whether any of the first labels that were found is among the expected ones."""
     import pandas as pd
 
@@ -66,7 +236,7 @@ def overlap(expected: Coordinate, found: Coordinate) -> bool:
     return False
 
 
-def are_positions(labels: Coordinate) -> bool:
+def _are_positions(labels: Coordinate) -> bool:
     """Return whether n labels are whole numbers from 0 to n − 1, in whatever order."""
     least, most = np.inf, -np.inf
     for run in _runs(labels, decode=True):
@@ -106,15 +276,14 @@ def _decoded(numbers: Array, units: str, calendar: str) -> Array:
 
 
 def _of_one_kind(first: Array, second: Array) -> tuple[Array, Array] | None:
-    """Return both as text or both as numbers, or None. A file spells every heading as text."""
+    """Return both as text or both as numbers, or None. Text is parsed, as a CSV header must be."""
     if is_text(first) != is_text(second):
         import pandas as pd
 
         text, other = (first, second) if is_text(first) else (second, first)
         if other.dtype.kind == "M":
-            read = pd.to_datetime(text, errors="coerce", format="ISO8601", utc=True).tz_convert(
-                None
-            )
+            read = pd.to_datetime(text, errors="coerce", format="ISO8601", utc=True)
+            read = read.tz_convert(None)
         else:
             read = pd.to_numeric(text, errors="coerce")
         if pd.isna(read).all():
@@ -132,7 +301,10 @@ def _as_numbers(labels: Array) -> Array:
 
 
 def _same(ours: Array, theirs: Array) -> Array:
-    """Floats may have been saved in single precision, but never reach a neighbouring label."""
+    """Compare labels. Floats may differ by single-precision rounding.
+
+    The tolerance is at most a tenth of the gap to the next label, so that a shift is still seen.
+    """
     if "f" not in (ours.dtype.kind, theirs.dtype.kind):
         return np.asarray(ours == theirs)
     with np.errstate(all="ignore"):
@@ -152,173 +324,6 @@ def _shown(label: Any) -> Any:
     return label.item() if isinstance(label, np.generic) else label
 
 
-# In millimetres: far below a voxel, and above the rounding of a header's single precision.
-_AFFINE_TOLERANCE = 1e-3
-_LISTED = 5
-
-
-class _Pair(NamedTuple):
-    """Two runs of labels for the same places."""
-
-    name: str
-    expected: Coordinate
-    found: Coordinate
-    #: Whether they claim to be the same labels, so that any difference is a contradiction.
-    binding: bool
-
-
-def check_columns(fitted: Axes, given: Axes, owner: str) -> None:
-    """Refuse new data whose columns, before any are left out, are not the fit's."""
-    _check_names(fitted, given)
-    if given.size != fitted.size:
-        raise InputError(
-            f"X has {given.size} features, but {owner} is expecting {fitted.size} features "
-            "as input."
-        )
-    if len(given.shape) == len(fitted.shape) and given.shape != fitted.shape:
-        raise InputError(
-            f"X's features have the shape {shape_text(given.shape)}, but {owner} was fitted to "
-            f"{shape_text(fitted.shape)}."
-        )
-    if given.dims != fitted.dims and set(given.dims) == set(fitted.dims):
-        raise InputError(
-            f"X's features are the axes {', '.join(given.dims)}, but {owner} was fitted to "
-            f"{', '.join(fitted.dims)}. Give `features` (--features) in that order."
-        )
-    # Where the rows run through space too, the image may lie anywhere along them.
-    spatial = [axis for axis, dim in enumerate(SPACE) if dim in fitted.dims]
-    if not _overlay(fitted, given, spatial + [3] * (len(spatial) == len(SPACE))):
-        raise InputError(
-            f"X's voxels do not overlay those that {owner} was fitted to: their affines differ. "
-            "Reorient or resample X to the fit's grid."
-        )
-    for pair in _pairs(fitted, given, same_source=True):
-        if (difference := _contradiction(pair)) is None:
-            continue
-        found = (
-            f"The coordinate {pair.name!r} differs from the fit's: its label {difference.place} "
-            f"is {difference.found!r}, where the fit had {difference.expected!r}."
-        )
-        if difference.comparable:
-            raise InputError(
-                f"{found} Give X the fit's columns in their order, or pass bare values."
-            )
-        warnings.warn(f"{found} The columns are taken by position.", FitWarning, stacklevel=2)
-
-
-def check_aligned(own: Axes, given: Axes, name: str, across: Axes | None = None) -> None:
-    """Refuse values for a matrix's rows or columns that would land in the wrong places.
-
-    `across` is the matrix's other side, whose values fit by their shape if the matrix is square.
-    """
-    if not _overlay(own, given, [0, 1, 2, 3]):
-        raise InputError(
-            f"{name} does not overlay the image: their affines differ. Resample it to the "
-            "image's grid."
-        )
-    for pair in _pairs(own, given, same_source=False):
-        if (difference := _contradiction(pair)) and difference.comparable:
-            raise InputError(
-                f"{name} is not in the matrix's order: at place {difference.place} of "
-                f"{pair.name!r} it has {difference.found!r}, where the matrix has "
-                f"{difference.expected!r}. Reorder it, or pass bare values."
-            )
-    if across and not given.counted and kinship(across, given) and not kinship(own, given):
-        raise InputError(
-            f"{name} has the labels of {', '.join(across.dims)}, where it needs values along "
-            f"{', '.join(own.dims)}. Transpose it, or pass bare values."
-        )
-
-
-def kinship(own: Axes, given: Axes) -> int:
-    """Return how surely values were meant for some axes: 0 if nothing says so, and up to 3."""
-    if own.size != given.size:
-        return 0
-    if set(own.dims) == set(given.dims):
-        return 3
-    pairs = list(_pairs(own, given, same_source=False))
-    if pairs and not any(first_difference(pair.expected, pair.found) for pair in pairs):
-        return 2
-    return int(any(map(_related, pairs)))
-
-
-def _contradiction(pair: _Pair) -> Difference | None:
-    difference = first_difference(pair.expected, pair.found)
-    return difference if difference and (pair.binding or _related(pair)) else None
-
-
-def _related(pair: _Pair) -> bool:
-    """Default labels overlap many others by chance, so only a reordering of them counts."""
-    for one, other in ((pair.expected, pair.found), (pair.found, pair.expected)):
-        if isinstance(one.values, Counting):
-            return are_positions(other)
-    return overlap(pair.expected, pair.found)
-
-
-def _pairs(own: Axes, given: Axes, *, same_source: bool) -> Iterator[_Pair]:
-    """Yield the labels that answer to each other: by their axis's place, and by their name."""
-    ours, theirs = (
-        [(d, n) for d, n in zip(axes.dims, axes.shape, strict=True) if n > 1 or same_source]
-        for axes in (own, given)
-    )
-    compared = set()
-    if [size for _, size in ours] == [size for _, size in theirs]:
-        for (dim, _), (other, _) in zip(ours, theirs, strict=True):
-            expected, found = _index(own, dim), _index(given, other)
-            if expected is None or found is None:
-                continue
-            indexes = dim in own.coordinates and other in given.coordinates
-            binding = indexes and (same_source or dim == other)
-            # The columns 4, 5, 6 of a frame are not the columns 0, 1, 2 that were fitted.
-            binding |= same_source and own.counted and found.values.dtype.kind in "iu"
-            yield _Pair(dim, expected, found, binding)
-            compared |= {dim} if indexes and dim == other else set()
-            # Names identify their places, whatever else is said of them.
-            if binding and is_text(expected.values) and is_text(found.values):
-                compared |= {n for n, c in own.coordinates.items() if c.dims == (dim,)}
-    for name, expected in own.coordinates.items():
-        if name in given.coordinates and name not in compared and own.size == given.size:
-            found = given.coordinates[name]
-            if (own.dims, own.shape, expected.dims) != (given.dims, given.shape, found.dims):
-                expected, found = own.spread(name), given.spread(name)
-            yield _Pair(name, expected, found, binding=True)
-
-
-def _index(axes: Axes, dim: str) -> Coordinate | None:
-    """Return what labels an axis: its own coordinate, or else any names along it."""
-    if axes.counted:
-        return Coordinate((dim,), Counting(axes.size))
-    names = (c for c in axes.coordinates.values() if c.dims == (dim,) and is_text(c.values))
-    own = axes.coordinates.get(dim)
-    return own if own is not None and own.dims == (dim,) else next(names, None)
-
-
-def _overlay(own: Axes, given: Axes, columns: list[int]) -> bool:
-    if own.affine is None or given.affine is None:
-        return True
-    return np.allclose(own.affine[:, columns], given.affine[:, columns], 0, _AFFINE_TOLERANCE)
-
-
-def _check_names(fitted: Axes, given: Axes) -> None:
-    """Refuse other names in scikit-learn's words, which its estimator checks look for."""
-    labels = [axes.coordinates.get(axes.dims[0]) for axes in (fitted, given) if len(axes.dims) == 1]
-    if sum(c is not None and is_text(c.values) for c in labels) < 2:
-        return
-    if (expected := fitted.headings) == (found := given.headings):
-        return
-    lines = ["The feature names should match those that were passed during fit."]
-    for title, names in (
-        ("Feature names unseen at fit time:", set(found) - set(expected)),
-        ("Feature names seen at fit time, yet now missing:", set(expected) - set(found)),
-    ):
-        if names:
-            lines += [title, *(f"- {name}" for name in sorted(names)[:_LISTED])]
-            lines += ["- ..."] * (len(names) > _LISTED)
-    if len(lines) == 1:
-        lines.append("Feature names must be in the same order as they were in fit.")
-    raise InputError("\n".join(lines) + "\n")
-
-
 def index_of(axes: Axes) -> Any:
     """Return the labels of every place of a single axis as a pandas index, or None."""
     if len(axes.dims) > 1 or axes.dims[0] not in axes.coordinates:
@@ -329,6 +334,7 @@ def index_of(axes: Axes) -> Any:
 
 
 def is_named(axes: Axes) -> bool:
+    """Return whether this is a single axis whose labels are text."""
     own = axes.coordinates.get(axes.dims[0]) if len(axes.dims) == 1 else None
     return own is not None and is_text(own.values)
 
@@ -353,19 +359,13 @@ def places_of(wanted: Any, own: Any, source: str, needed: Array | None = None) -
     return np.where(needed, places, -1).astype(np.int32)
 
 
-def with_index(axes: Axes, index: Any) -> Axes:
-    """Return an axis of the same name with other labels, and no other coordinate."""
-    (dim,) = axes.dims
-    own: Coordinate = replace(axes.coordinates[dim], values=index.to_numpy())
-    return Axes((dim,), (len(index),), {dim: own})
-
-
 def listed(names: Iterable[Any]) -> str:
+    """Return the first few names, for a message."""
     names = list(names)
     shown = ", ".join(
-        repr(name if isinstance(name, str) else np.asarray(name).item()) for name in names[:5]
+        repr(name if isinstance(name, str) else np.asarray(name).item()) for name in names[:_LISTED]
     )
-    return shown + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+    return shown + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
 
 
 def chosen_places(key: Any, axes: Axes, side: str) -> Array:

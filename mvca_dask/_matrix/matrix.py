@@ -1,10 +1,13 @@
-"""A lazy matrix that remembers the shape and labels of its source."""
+"""`Matrix`: a lazy matrix that remembers the shape, labels and origin of its source."""
 
 import html
-from dataclasses import replace
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -14,26 +17,87 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.source import Source
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import map_rows
+from mvca_dask._formats import read_source
+from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix import statistics
-from mvca_dask._matrix.axes import Axes, unflatten, unflatten_lazily
+from mvca_dask._matrix.axes import Axes, labelled, unflatten, unflatten_lazily
 from mvca_dask._matrix.matching import check_aligned, chosen_places
-from mvca_dask._matrix.origin import File, Origin, open_variable
-from mvca_dask._matrix.recipe import Recipe, blood_by_frame
-from mvca_dask._matrix.steps import Choice, Preparation, Scaling, Standardizing, Step, followed_by
+from mvca_dask._matrix.pet import blood_by_frame
+from mvca_dask._matrix.recipe import (
+    ChooseColumns,
+    Log1p,
+    Normalize,
+    Preparation,
+    Recipe,
+    ScaleColumns,
+    SparseStandardize,
+    Standardize,
+    Step,
+)
+from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import picked_rows
+from mvca_dask._sources.variable import Variable, choose
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+T = TypeVar("T")
 _NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """One source of a stack."""
+
+    name: str
+    #: The axes of its own rows, and where they lie in space.
+    samples: Axes
+    geometry: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where a matrix came from."""
+
+    #: Its name in a message or a report, with any storage key removed.
+    description: str
+    #: The files and stores that are read, which no output may replace. The source's is the first.
+    locations: tuple[Location, ...] = ()
+    #: Where an image lies in space.
+    geometry: Mapping[str, Any] | None = None
+    #: The path and variable, which identify the data. None if an object was given, not a path.
+    address: str | None = None
+    #: The variable's name, or None if the source is a single array.
+    name: str | None = None
+    #: Empty unless the source is a stack.
+    files: tuple[File, ...] = ()
+
+
+def open_variable(
+    source: Any,
+    name: str | None = None,
+    options: ReadOptions | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    preferred: str | None = None,
+) -> tuple[Variable, Origin]:
+    """Open a path or an object. If no variable is named, `preferred` is tried first."""
+    catalog, location = read_source(source, options or ReadOptions(), storage_options)
+    is_path = isinstance(source, str | os.PathLike | Location)
+    described = str(location) if is_path else f"the {type(source).__name__}"
+    name = choose(catalog, preferred if name is None and preferred in catalog else name, described)
+    variable, description = catalog[name], f"{described} ({name})" if name else described
+    locations, address = (location,) if location else (), description if is_path else None
+    return variable, Origin(description, locations, variable.geometry, address, name or None)
 
 
 class Matrix:
     """A source seen as rows and columns, which are read only when they are needed.
 
     :func:`open_matrix` makes one, and every estimator takes one. Each step returns a new matrix.
-    A step that learns reads the rows at once, and a model repeats it on new data unchanged.
+    A step that needs statistics of the rows reads them when it is called. A fitted model applies
+    the same steps, with the same statistics, to new data.
 
     ``M[rows, columns]`` chooses by slice, position, flag or name, and reads nothing.
     """
@@ -42,17 +106,17 @@ class Matrix:
         self._samples = samples
         self._recipe = recipe
         self._origin = origin
-        columns, kinds = recipe.raw.keep, set(map(type, recipe.steps))
+        columns = recipe.raw.keep
         self._dataset = Dataset(
             source,
             keep=samples.keep,
             columns=None if columns is None else np.flatnonzero(columns),
             prepare=Preparation(recipe.steps) if recipe.steps else None,
             address=origin.address,
-            n_prepared=recipe.features.n_kept if Choice in kinds else None,
-            fills=source.sparse and Standardizing in kinds,
+            n_prepared=recipe.features.n_kept if recipe.has(ChooseColumns) else None,
+            fills=source.sparse and any(step.fills for step in recipe.steps),
         )
-        # What a pass has shown, so that the next step need not make another.
+        # Statistics are kept, so that the next step need not read the rows again.
         self._column_stats: statistics.ColumnStats | None = None
         self._row_stats: dict[str, Array] | None = None
 
@@ -116,38 +180,39 @@ class Matrix:
         matrix = self
         if (places := _places(rows, self._samples, "rows")) is not None:
             matrix = matrix._with_rows(places)
-        if (
-            columns
-            and (places := _places(columns[0], self._recipe.features, "columns")) is not None
-        ):
-            matrix = matrix._with_columns(places)
-        return matrix
+        places = _places(columns[0], self._recipe.features, "columns") if columns else None
+        return matrix if places is None else matrix._with_columns(places)
 
     # Otherwise NumPy and Python would walk through the rows, one matrix each.
     __iter__ = None
 
     def normalize(self, norm: str, total: float | str = 1.0) -> "Matrix":
-        """Scale each row's "l1" or "l2" norm to `total`. "median" is that of the rows not zero."""
-        if norm not in ("l1", "l2"):
-            raise InputError(f"norm must be 'l1' or 'l2', not {norm!r}.")
+        """Scale each row so that its "l1" or "l2" norm is `total`.
+
+        ``total="median"`` is the median norm of the rows that are not all zero.
+        """
+        step = Normalize(norm)
         if total == "median":
             norms = self._rows()[norm]
             total = float(np.median(norms[norms > 0])) if norms.any() else 1.0
         if not isinstance(total, Real):
             raise InputError(f"total must be a positive number or 'median', not {total!r}.")
-        return self._then(Scaling(normalize=norm, row_total=float(total)))
+        return with_steps(self, replace(step, row_total=float(total)))
 
     def log1p(self) -> "Matrix":
         """Take log(1 + x) of every value."""
-        return self._then(Scaling(log1p=True))
+        return with_steps(self, Log1p())
 
     def tfidf(self) -> "Matrix":
         """Weigh counts as scikit-learn's ``TfidfTransformer()`` does."""
-        rarity = np.log((1 + self.shape[0]) / (1 + self._columns().nonzero)) + 1
-        return self._then(Scaling(rarity, "l2"))
+        idf = np.log((1 + self.shape[0]) / (1 + self._columns().nonzero)) + 1
+        return with_steps(self, ScaleColumns(idf), Normalize("l2"))
 
     def highly_variable(self, n_top: int) -> "Matrix":
-        """Keep the logged columns that scanpy's ``highly_variable_genes(flavor="seurat")`` does."""
+        """Keep the `n_top` most variable columns of logged counts.
+
+        They are those of scanpy's ``highly_variable_genes(flavor="seurat")``.
+        """
         if not isinstance(n_top, Integral) or n_top < 1:
             raise InputError(f"n_top must be a whole number of at least 1, not {n_top!r}.")
         self._column_stats, unlogged = statistics.column_stats(self._dataset, unlogged=True)
@@ -163,7 +228,7 @@ class Matrix:
             raise InputError(f"max_value must be a positive number, not {max_value!r}.")
         stats = self._columns()
         deviation = standard_divisors(stats.mean, stats.var, resolution(self))
-        return self._then(Standardizing(stats.mean, deviation, max_value and float(max_value)))
+        return with_steps(self, Standardize(stats.mean, deviation, max_value and float(max_value)))
 
     def column_stats(self) -> "pd.DataFrame":
         """Return each column's ``count``, ``nonzero``, ``mean``, ``var``, ``min`` and ``max``.
@@ -187,7 +252,8 @@ class Matrix:
         return map_rows(dataset, attrgetter("rows"), self.shape[1], self.dtype, sparse=sparse)
 
     def _columns(self) -> statistics.ColumnStats:
-        if self._column_stats is None or self._dataset.in_memory:  # Then it may have changed.
+        # The caller may have changed an array in memory since it was last read.
+        if self._column_stats is None or self._dataset.in_memory:
             (self._column_stats,) = statistics.column_stats(self._dataset)
         return self._column_stats
 
@@ -196,16 +262,16 @@ class Matrix:
             self._row_stats = statistics.row_stats(self._dataset)
         return self._row_stats
 
-    def _then(self, step: Step) -> "Matrix":
-        return revised(self, steps=followed_by(self._recipe.steps, step), by_name=True)
-
     def _with_columns(self, places: Array) -> "Matrix":
         if len(np.unique(places)) < len(places):
             raise InputError("A column can be chosen only once.")
-        if self._recipe.steps or (np.diff(places) < 0).any():
-            matrix = self._then(Choice(places))
-        else:
+        steps = self._recipe.steps
+        if not steps and (np.diff(places) > 0).all():  # The others need not even be read.
             matrix = revised(self, raw=self._recipe.raw.chosen(places), by_name=True)
+        elif steps and isinstance(last := steps[-1], ChooseColumns):
+            matrix = revised(self, steps=(*steps[:-1], ChooseColumns(last.columns[places])))
+        else:
+            matrix = with_steps(self, ChooseColumns(places))
         matrix._column_stats = self._column_stats and self._column_stats[places]
         return matrix
 
@@ -282,7 +348,7 @@ class Matrix:
         return f"<div><strong>{html.escape(title)}</strong><table>{rows}</table></div>"
 
     def _summary(self) -> tuple[str, dict[str, str]]:
-        """Return a title and some facts, none of which takes a read."""
+        """Return a title and some facts, without reading any values."""
         n_rows, n_columns = self.shape
         kind = f"sparse {self.dtype}" if self._dataset.source.sparse else self.dtype
         facts = {
@@ -298,7 +364,15 @@ class Matrix:
         return f"Matrix of {n_rows:,} × {n_columns:,} {kind}", facts
 
 
-# Matrix is public, so what only the package needs of one is reached through these.
+def revised(matrix: Matrix, samples: Axes | None = None, **changes: Any) -> Matrix:
+    """Return the same source with other rows, or with changes to its recipe."""
+    recipe = replace(matrix._recipe, **changes)
+    return Matrix(matrix._dataset.source, samples or matrix._samples, recipe, matrix._origin)
+
+
+def with_steps(matrix: Matrix, *steps: Step) -> Matrix:
+    """Add steps. A model of the result then finds the columns of new data by their names."""
+    return revised(matrix, steps=(*matrix._recipe.steps, *steps), by_name=True)
 
 
 def resolution(matrix: Matrix) -> float:
@@ -320,16 +394,21 @@ def files_of(matrix: Matrix) -> list[File]:
 
 
 def unshifted(matrix: Matrix) -> tuple[Dataset, Array | float]:
-    """Return the rows less an offset, and that offset. Standardized rows then stay sparse."""
-    selection, steps = matrix._dataset, matrix._recipe.steps
-    filling = [step for step in steps if isinstance(step, Standardizing)]
-    if not selection.fills or filling != [steps[-1]]:
-        return selection, 0.0
-    return replace(selection, prepare=Preparation(steps, True), fills=False), filling[0].offset
+    """Return rows and a (d,) offset whose sum is the matrix, with the rows sparse if possible.
+
+    The offset is 0 unless the last step standardizes sparse rows.
+    """
+    dataset, steps = matrix._dataset, matrix._recipe.steps
+    if not dataset.fills or any(step.fills for step in steps[:-1]):
+        return dataset, 0.0
+    if not isinstance(last := steps[-1], Standardize):
+        return dataset, 0.0
+    prepare = Preparation((*steps[:-1], SparseStandardize(**vars(last))))
+    return replace(dataset, prepare=prepare, fills=False), last.scores(0.0)
 
 
 def _places(key: Any, axes: Axes, side: str) -> Array | None:
-    """Return None for all. Flags that have labels must have them in the matrix's order."""
+    """Return the positions that one index of ``M[...]`` chooses, or None for all of them."""
     if key is Ellipsis or (isinstance(key, slice) and key == slice(None)):
         return None
     places = chosen_places(key, axes, side)
@@ -338,26 +417,43 @@ def _places(key: Any, axes: Axes, side: str) -> Array | None:
     return places
 
 
-def revised(matrix: Matrix, samples: Axes | None = None, **changes: Any) -> Matrix:
-    """Return the same source with other rows, or with changes to its recipe."""
-    recipe = replace(matrix._recipe, **changes)
-    return Matrix(matrix._dataset.source, samples or matrix._samples, recipe, matrix._origin)
-
-
 def _axes_text(axes: Axes) -> str:
     sizes = " × ".join(f"{dim} ({size:,})" for dim, size in zip(axes.dims, axes.shape, strict=True))
     return sizes if axes.keep is None else f"{sizes}, with {axes.size - axes.n_kept:,} left out"
 
 
-def labelled(
-    values: Any, axes: Axes, *, before: tuple[str, ...] = (), after: tuple[str, ...] = ()
-) -> "xr.DataArray":
-    """Label folded values with the coordinates of their axes."""
-    import xarray as xr
+# A model's results are plain arrays, so what the next model of a pipeline needs to know about them
+# is kept here while they live. Row labels are kept only for a dask array, by its name: a NumPy
+# array could be shuffled in place. The digest of the model is kept by the array's id.
+_ROW_LABELS: dict[str, Axes] = {}
+_MODELS: dict[int, str] = {}
 
-    axes = axes.loaded().renamed(axes.avoiding((*before, *after)))
-    encoded = {name: (c.dims, c.values, dict(c.attrs)) for name, c in axes.coordinates.items()}
-    coordinates = xr.decode_cf(xr.Dataset(coords=encoded), decode_timedelta=False).coords
-    array = xr.DataArray(values, coordinates, (*before, *axes.dims, *after))
-    array.name = None  # Otherwise a lazy array is named after its tasks.
-    return array
+
+def labelled_like(matrix: Matrix, results: T) -> T:
+    """Note that lazy results have the matrix's row labels, and return them."""
+    samples = matrix._samples
+    if isinstance(results, da.Array) and len(samples.dims) == 1 and samples.coordinates:
+        _ROW_LABELS[results.name] = samples
+        weakref.finalize(results, _ROW_LABELS.pop, results.name, None)
+    return results
+
+
+def note_model(results: Any, digest: str) -> None:
+    """Note which model gave an array."""
+    if isinstance(results, np.ndarray | da.Array):
+        _MODELS[id(results)] = digest
+        weakref.finalize(results, _MODELS.pop, id(results), None)
+
+
+def model_of(results: Any) -> str | None:
+    """Return the digest of the model that gave this very array, if one did."""
+    return _MODELS.get(id(results))
+
+
+def with_lineage(matrix: Matrix, source: Any) -> Matrix:
+    """Give a matrix what was noted about its source, if that is a model's result."""
+    samples = _ROW_LABELS.get(source.name) if isinstance(source, da.Array) else None
+    if (samples is None and model_of(source) is None) or matrix._recipe.positions != (-1,):
+        return matrix
+    history = replace(matrix._recipe.history, scores_of=model_of(source))
+    return revised(matrix, samples and samples.kept(), history=history)

@@ -1,89 +1,49 @@
-"""Open any source as a matrix, and prepare it in the way that a fit's was.
+"""Open any source as a matrix: afresh, or with the columns and steps of a fitted model."""
 
-Leaving out the rows, or the columns, that have a missing value.
-"""
-
-import warnings
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from numbers import Integral
+from typing import Any, TypeAlias
 
 import numpy as np
-import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block
-from mvca_dask._core.errors import FitWarning, InputError
-from mvca_dask._core.passes import Needs, Reduction
-from mvca_dask._engine.dataset import MAIN, Rule
-from mvca_dask._engine.session import reduce_rows
+from mvca_dask._core.errors import InputError, convert_command
+from mvca_dask._formats import SUFFIXES, listing
 from mvca_dask._formats.options import ReadOptions
-from mvca_dask._matrix import stacking
+from mvca_dask._matrix import statistics
 from mvca_dask._matrix.aligned import apply_mask, column_values
-from mvca_dask._matrix.lineage import with_lineage
-from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
-from mvca_dask._matrix.matrix import Matrix, revised
-from mvca_dask._matrix.origin import Origin, open_variable
-from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Recipe
-from mvca_dask._matrix.splitting import as_raw_matrix, feature_axes, feature_axes_like
-from mvca_dask._matrix.steps import Scaling
-from mvca_dask._sources.location import redact
-from mvca_dask._sources.stack import Part, Stack
-from mvca_dask._sources.variable import Variable
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.matching import index_of, is_named, listed
+from mvca_dask._matrix.matrix import (
+    Matrix,
+    Origin,
+    open_variable,
+    revised,
+    with_lineage,
+    with_steps,
+)
+from mvca_dask._matrix.recipe import (
+    CHOOSE_LAYER,
+    LOGGED,
+    History,
+    Log1p,
+    Normalize,
+    Recipe,
+    ScaleColumns,
+    Step,
+)
+from mvca_dask._matrix.stacking import in_columns_of, stack
+from mvca_dask._sources.location import Location, redact
+from mvca_dask._sources.making import make_source
+from mvca_dask._sources.variable import Variable, shape_text, unnamed_dims
 
-KEEP_GAPS = "PCA and NMF can fit around gaps, with missing='ignore'."
-
-
-def without_missing(matrix: Matrix, side: str) -> Matrix:
-    if matrix._dataset.source.dtype.kind != "f":
-        return matrix
-    n_rows, n_columns = matrix.shape
-    dataset = replace(matrix._dataset, rules={MAIN: Rule(missing=True)})
-    needs = Needs(summary=8 * n_columns, row=1 if matrix._dataset.source.sparse else n_columns)
-    phase = "finding missing values"
-    if side == "columns":
-        gaps = reduce_rows(dataset, Reduction(_gaps_by_column, phase=phase), needs)
-        keep, n_gaps = gaps == 0, gaps.sum()
-    else:
-        packed = reduce_rows(dataset, Reduction(_rows_with_nan, phase=phase), needs)
-        keep = ~np.concatenate([np.unpackbits(bits, count=n).view(bool) for bits, n, _ in packed])
-        n_gaps = sum(count for _, _, count in packed)
-    if not keep.any():
-        other = "columns" if side == "rows" else "rows"
-        raise InputError(
-            f"All {n_rows if side == 'rows' else n_columns} {side} have a missing value, so "
-            f"dropna={side!r} leaves none. Try dropna={other!r}, or a mask. {KEEP_GAPS}"
-        )
-    # Land in a map of the sea is no loss, however much of it there is.
-    if 2 * keep.mean() * n_rows * n_columns < n_rows * n_columns - n_gaps:
-        warnings.warn(
-            f"dropna={side!r} keeps only {keep.sum():,} of {len(keep):,} {side}, and so drops most "
-            f"of the values that are known. {KEEP_GAPS}",
-            FitWarning,
-            stacklevel=3,
-        )
-    if side == "rows":
-        return revised(matrix, matrix._samples.narrowed(keep))
-    return revised(matrix, raw=matrix._recipe.raw.narrowed(keep))
-
-
-def _gaps_by_column(block: Block) -> Array:
-    rows = block.rows
-    if sp.issparse(rows):
-        return np.bincount(rows.indices[np.isnan(rows.data)], minlength=rows.shape[1])
-    return np.asarray(np.isnan(rows).sum(axis=0))
-
-
-def _rows_with_nan(block: Block) -> list[tuple[Array, int, int]]:
-    """Return a bit for each row, the count of them, and that of the gaps."""
-    rows = block.rows
-    gaps = np.isnan(rows.data if sp.issparse(rows) else rows)
-    missing = np.isnan(rows.sum(axis=1)) if sp.issparse(rows) else gaps.any(axis=1)
-    return [(np.packbits(missing), len(block), int(gaps.sum()))]
-
-
+Features: TypeAlias = int | str | Sequence[int | str] | None
+_PATH = str | os.PathLike | Location
 #: What may be done about the columns that new data lacks.
 MISSING = ("raise", "zero", "always-zero")
-# Logged values of a few cells are never all whole numbers.
+# The rows that are read to tell counts from logarithms, which are never all whole numbers.
 _ROWS_LOOKED_AT = 16
 
 
@@ -92,7 +52,7 @@ def open_matrix(
     *,
     join: str = "exact",
     variable: str | None = None,
-    features: int | str | Sequence[int | str] | None = None,
+    features: Features = None,
     mask: Any = None,
     dropna: str | None = None,
     feature_scale: Any = None,
@@ -111,8 +71,9 @@ def open_matrix(
 ) -> Matrix:
     """Open a store, a file or an array as a lazy matrix whose rows are samples.
 
-    The steps run in this order: `mask`, `dropna`, `feature_scale`, `normalize`, `log1p`. A model
-    that is fitted to the matrix chooses and scales the columns of a raw source in the same way.
+    The options apply in this order: `mask`, `dropna`, `feature_scale`, `normalize`, `log1p`. The
+    last two are shorthand for :meth:`Matrix.normalize` and :meth:`Matrix.log1p`. A model that is
+    fitted to the matrix chooses and scales the columns of a raw source in the same way.
 
     Parameters
     ----------
@@ -121,8 +82,9 @@ def open_matrix(
         zarr, pandas, xarray, anndata, h5py or nibabel. A list, a glob or a folder of them is
         stacked by rows, and never copied.
     join : {"exact", "inner", "outer"}, default "exact"
-        The named columns of several sources must be the same, in any order; or are those of all;
-        or of any, where an absent one is 0 in sparse data and NaN in dense.
+        How several sources' named columns are joined. "exact" needs the same names, in any order.
+        "inner" keeps those that every source has. "outer" keeps all, and fills an absent column
+        with 0 in sparse data and NaN in dense.
     variable : str, optional
         The array to read, where the source holds several.
     features : int, str or a sequence of them, optional
@@ -145,9 +107,10 @@ def open_matrix(
         What fsspec needs to open a URL, such as keys. They are never saved or shown.
     strict : bool, optional
         Whether to refuse a zarr store with an absent chunk, or to read that as the fill value.
-        By default it is refused where no stored row is all fill, as the store is then unfinished.
+        By default such a store is taken to be unfinished, and refused, unless some stored row
+        consists of the fill value too.
     delimiter : str, optional
-        What separates the cells of a CSV file. This and the next three are found out by default.
+        What separates the cells of a CSV file. This and the next three are inferred by default.
     decimal : {".", ","}, optional
         Its decimal mark. The other mark may then group thousands.
     header : bool, optional
@@ -174,79 +137,39 @@ def open_matrix(
     >>> open_matrix(scan, features=(0, 1, 2)).shape
     (10, 48)
     """
+    if join not in ("exact", "inner", "outer"):
+        raise InputError(f"join must be 'exact', 'inner' or 'outer', not {join!r}.")
     if dropna not in (None, "rows", "columns"):
         raise InputError(f"dropna must be 'rows' or 'columns', not {dropna!r}.")
-    if row_total is not None and normalize is None:
+    steps: list[Step] = []
+    if normalize is not None:
+        steps.append(Normalize(normalize, 1.0 if row_total is None else float(row_total)))
+    elif row_total is not None:
         raise InputError("row_total has no effect without normalize='l1' or 'l2'.")
-    scaling = Scaling(None, normalize, 1.0 if row_total is None else float(row_total), bool(log1p))
+    if log1p:
+        steps.append(Log1p())
     options = ReadOptions(delimiter, decimal, header, skip_rows, encoding, row_names, drop_columns)
     if isinstance(source, Matrix):
-        steps = (variable, features, mask, dropna, feature_scale, storage_options)
-        unchanged = all(step is None for step in steps) and (options, join) == (
-            ReadOptions(),
-            "exact",
-        )
-        if unchanged and strict is None and not scaling.changes_values:
-            return source
-        raise InputError("This Matrix is open already. Give every option with its source.")
+        others = (variable, features, mask, dropna, feature_scale, storage_options, strict)
+        if steps or options.given() or join != "exact" or any(o is not None for o in others):
+            raise InputError("This Matrix is open already. Give every option with its source.")
+        return source
 
     def open_one(one: Any, stacked: bool) -> Matrix:
         found, origin = open_variable(one, variable, options, storage_options)
-        turned = stacked and found.on_its_side and features is None
-        columns = feature_axes(found, origin, 0 if turned else features)
-        found.check_chunks(strict, columns)
-        matrix = as_raw_matrix(found, origin, columns, options)
-        return with_lineage(matrix if variable else _noting_logs(matrix, found), one)
+        # Files that store genes × cells are transposed in a stack, so that it joins their cells.
+        transposed = stacked and found.on_its_side and features is None
+        columns = feature_axes(found, origin, 0 if transposed else features)
+        matrix = _raw_matrix(found, origin, columns, options, strict)
+        if found.logged is not None and not variable:
+            matrix = revised(matrix, history=History(logged=_is_logged(found, matrix)))
+        return with_lineage(matrix, one)
 
-    matrix = _opened(source, open_one, join, mask, storage_options)
-    if dropna is not None:
-        matrix = without_missing(matrix, dropna)
+    matrix = _without_missing(_open_all(source, open_one, join, mask, storage_options), dropna)
     if feature_scale is not None:
         factors = column_values(feature_scale, matrix, "feature_scale", storage_options)
-        scaling = replace(scaling, feature_scale=factors)
-    return revised(matrix, steps=(scaling,)) if scaling.changes_values else matrix
-
-
-def _opened(
-    source: Any,
-    open_one: Callable[[Any, bool], Matrix],
-    join: str,
-    mask: Any,
-    storage_options: Mapping[str, Any] | None,
-    finish: Callable[[Matrix], Matrix] = lambda matrix: matrix,
-) -> Matrix:
-    """Open one source or a stack, and mask it. Each source goes through `finish`."""
-    if join not in stacking.JOINS:
-        raise InputError(f"join must be 'exact', 'inner' or 'outer', not {join!r}.")
-    if (sources := stacking.sources_in(source, storage_options)) is None:
-        try:
-            matrix = open_one(source, False)
-        except InputError:
-            if not (sources := stacking.remote_sources_in(source, storage_options)):
-                raise
-        else:
-            matrix = finish(matrix)
-            return matrix if mask is None else apply_mask(matrix, mask, storage_options)
-    masks = stacking.sources_in(mask, storage_options)
-    if masks is None and isinstance(mask, list | tuple) and mask and np.ndim(mask[0]):
-        masks = list(mask)
-    if masks is not None and len(masks) != len(sources):
-        raise InputError(f"There are {len(sources)} sources, but {len(masks)} masks.")
-    shared = mask is not None and masks is None
-
-    def open_part(number: int) -> Matrix:
-        nonlocal shared, masks
-        part = finish(open_one(sources[number], True))
-        if shared and len(part._samples.dims) > 1:  # One mask for images on one grid.
-            shared, masks = False, [mask] * len(sources)
-        try:
-            return part if masks is None else apply_mask(part, masks[number], storage_options)
-        except InputError as error:
-            raise InputError(f"{part._origin.description}: {error}") from None
-
-    named = redact(str(source)) if stacking.is_path(source) else "a list"
-    matrix = stacking.stack(sources, open_part, join, f"{named} of {len(sources):,} sources")
-    return apply_mask(matrix, mask, storage_options) if shared else matrix
+        steps.insert(0, ScaleColumns(factors))
+    return with_steps(matrix, *steps) if steps else matrix
 
 
 def as_matrix(X: Any, recipe: Recipe | None = None, *, owner: str = "the model") -> Matrix:
@@ -268,7 +191,7 @@ def open_like(
     *,
     owner: str = "the model",
     variable: str | None = None,
-    features: int | str | Sequence[int | str] | None = None,
+    features: Features = None,
     mask: Any = None,
     dropna: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -278,7 +201,7 @@ def open_like(
 ) -> Matrix:
     """Open a raw source with a fit's columns and steps. The options are `open_matrix`'s.
 
-    With `missing`, names are matched even if the recipe does not ask for that.
+    With `missing`, columns are matched by name even if the recipe would take them by position.
     """
     if missing not in (None, *MISSING):
         raise InputError(f"missing must be one of {listed(MISSING)}, not {missing!r}.")
@@ -294,35 +217,25 @@ def open_like(
         width_before=recipe.raw.size,
     )
 
-    def open_one(one: Any, stacked: bool) -> Matrix:
+    def open_one(one: Any, _stacked: bool) -> Matrix:
         found, origin = open_variable(
             one, variable, options, storage_options, preferred=recipe.variable
         )
-        columns = columns_of(found, origin)
-        found.check_chunks(strict, columns)
-        matrix = as_raw_matrix(found, origin, columns, options)
-        if variable is None:
-            _check_logs(recipe, _noting_logs(matrix, found), owner)
-        return with_lineage(matrix, one)
-
-    def columns_of(found: Variable, origin: Origin) -> tuple[int, ...]:
-        if features is None:
-            return feature_axes_like(found, origin, recipe)
-        return feature_axes(found, origin, features)
-
-    def matched(matrix: Matrix) -> Matrix:
-        return _in_columns_of(recipe, matrix, owner, missing)
+        wanted = _features_like(found, recipe) if features is None else features
+        columns = feature_axes(found, origin, wanted)
+        matrix = _raw_matrix(found, origin, columns, options, strict)
+        if found.logged is not None and variable is None:
+            _check_logs(recipe, found, matrix, owner)
+        return in_columns_of(recipe, with_lineage(matrix, one), owner, missing)
 
     if isinstance(source, Matrix):
-        matrix = matched(source)
+        matrix = in_columns_of(recipe, source, owner, missing)
     else:
-        matrix = _opened(source, open_one, "exact", mask, storage_options, matched)
-    masked = matrix._recipe.raw.keep
-    if masked is not None and not np.array_equal(masked, np.asarray(recipe.raw.keep)):
+        matrix = _open_all(source, open_one, "exact", mask, storage_options)
+    columns = matrix._recipe.raw
+    if columns.keep is not None and not columns.keeps_same(recipe.raw):
         raise InputError("The columns are those of the fit, so a mask can only choose rows.")
-    matrix = revised(matrix, raw=replace(matrix._recipe.raw, keep=recipe.raw.keep))
-    if dropna is not None:
-        matrix = without_missing(matrix, dropna)
+    matrix = _without_missing(revised(matrix, raw=replace(columns, keep=recipe.raw.keep)), dropna)
     return revised(matrix, steps=recipe.steps, by_name=recipe.by_name)
 
 
@@ -330,72 +243,199 @@ def _is_raw(matrix: Matrix) -> bool:
     return not matrix._recipe.steps and matrix._recipe.raw.keep is None
 
 
-def _in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, missing: str | None) -> Matrix:
-    """Return a raw matrix in the columns that a fit's source had, or refuse it."""
-    fitted, given, origin = recipe.raw, matrix._recipe.raw, matrix._origin
-    if not (recipe.by_name and is_named(fitted) and is_named(given)):
-        if origin.locations and matrix.shape[0] == fitted.size != matrix.shape[1]:
-            raise InputError(
-                f"{origin.description} has {matrix.shape[1]} features, but {owner} is expecting "
-                f"{matrix.shape[0]}, as many as it has rows. If it lies the other way round, "
-                "choose the columns' axes with `features` (--features 0 transposes a table)."
-            )
-        check_columns(fitted, given, owner)
+def _without_missing(matrix: Matrix, side: str | None) -> Matrix:
+    if side is None or matrix._dataset.source.dtype.kind != "f":
         return matrix
-    wanted = index_of(fitted)
-    places = places_of(wanted, index_of(given), origin.description, fitted.keep)
-    if places is None:
-        return matrix
-    absent = wanted[(places < 0) & (True if fitted.keep is None else fitted.keep)]
-    if len(absent) == fitted.n_kept:
-        raise InputError(f"{origin.description} has none of the columns of {owner}.")
-    if len(absent) and missing in (None, "raise"):
-        raise InputError(
-            f"{origin.description} lacks {len(absent):,} of the columns of {owner}: "
-            f"{listed(absent)}. align(X, missing='zero') (--missing zero) fills them with zeros."
-        )
-    if missing == "zero" and (share := _absent_share(recipe, absent)) > 0.5:
-        raise InputError(
-            f"{origin.description} lacks {share:.0%} of the columns that {owner} uses, such as "
-            f"{listed(absent)}, so zeros would decide the result. Check that the names are of one "
-            "kind, or fit to the shared columns. If what is absent really is zero, as words that "
-            "never occur are, give missing='always-zero' (--missing always-zero)."
-        )
-    source = Stack([Part(matrix._dataset.source, places)], fitted.size)
-    own = replace(matrix._recipe, raw=replace(fitted, keep=None))
-    return Matrix(source, matrix._samples, own, origin)
+    keep = statistics.complete(matrix._dataset, side)
+    if side == "rows":
+        return revised(matrix, matrix._samples.narrowed(keep))
+    return revised(matrix, raw=matrix._recipe.raw.narrowed(keep))
 
 
-def _absent_share(recipe: Recipe, absent: Any) -> float:
-    """Return the share of a model's columns that is absent, or of those behind its rows' norms."""
-    used = float(index_of(recipe.features.kept()).isin(absent).mean())
-    normalized = any(step.normalize for step in recipe.scalings)
-    return max(used, len(absent) / recipe.raw.n_kept) if normalized else used
+def _open_all(
+    source: Any,
+    open_one: Callable[[Any, bool], Matrix],
+    join: str,
+    mask: Any,
+    storage_options: Mapping[str, Any] | None,
+) -> Matrix:
+    """Open one source or a stack of them, and apply the mask."""
+    if (sources := sources_in(source, storage_options)) is None:
+        try:
+            matrix = open_one(source, False)
+        except InputError:
+            if not (sources := _remote_folder(source, storage_options)):
+                raise
+        else:
+            return matrix if mask is None else apply_mask(matrix, mask, storage_options)
+    masks = sources_in(mask, storage_options)
+    if masks is None and isinstance(mask, list | tuple) and mask and np.ndim(mask[0]):
+        masks = list(mask)
+    if masks is not None and len(masks) != len(sources):
+        raise InputError(f"There are {len(sources)} sources, but {len(masks)} masks.")
+
+    def masked(part: Matrix, its_mask: Any) -> Matrix:
+        try:
+            return apply_mask(part, its_mask, storage_options)
+        except InputError as error:
+            raise InputError(f"{part._origin.description}: {error}") from None
+
+    first = open_one(sources[0], True)
+    parts = chain([first], (open_one(one, True) for one in sources[1:]))
+    if mask is not None and masks is None and len(first._samples.dims) > 1:
+        masks = [mask] * len(sources)  # Images on one grid share a mask.
+    named = redact(str(source)) if isinstance(source, _PATH) else "a list"
+    description = f"{named} of {len(sources):,} sources"
+    matrix = stack(parts if masks is None else map(masked, parts, masks), join, description)
+    return matrix if masks or mask is None else apply_mask(matrix, mask, storage_options)
 
 
-def _noting_logs(matrix: Matrix, found: Variable) -> Matrix:
-    """Note whether an AnnData's X is logged. What `uns` says outlives counts that are put back."""
-    if found.logged is None:
-        return matrix
-    logged = found.logged and not _holds_counts(matrix)
-    return revised(matrix, history=replace(matrix._recipe.history, logged=logged))
+def is_list_of_sources(source: Any) -> bool:
+    """Return whether a list is to be stacked. NumPy arrays of one shape make one array instead."""
+    if not isinstance(source, list | tuple) or not source:
+        return False
+    if any(isinstance(item, _PATH) for item in source):
+        return True
+    shapes = {getattr(item, "shape", ()) for item in source}
+    plain = all(isinstance(item, np.ndarray) for item in source) and len(shapes) == 1
+    return not plain and min(map(len, shapes)) > 1
+
+
+def sources_in(source: Any, storage_options: Mapping[str, Any] | None) -> list[Any] | None:
+    """Return the members of a list, a glob or a folder on a disk, or None for a single source."""
+    if is_list_of_sources(source):
+        return [one for item in source for one in sources_in(item, storage_options) or [item]]
+    if not isinstance(source, _PATH):
+        return None
+    location = source if isinstance(source, Location) else Location.of(source, storage_options)
+    if location.local and location.path.is_dir():
+        whole = location.url.lower().endswith((".parquet", ".pq", ".zarr"))
+        return None if whole else listing.contents(location, SUFFIXES) or None
+    return listing.matches(location)
+
+
+def _remote_folder(source: Any, storage_options: Mapping[str, Any] | None) -> list[Any]:
+    """Return the files under a URL that could not be opened as a single source."""
+    if not isinstance(source, _PATH):
+        return []
+    location = source if isinstance(source, Location) else Location.of(source, storage_options)
+    if location.local or location.url.startswith("http") or ".zarr" in str(location):
+        return []
+    try:
+        return listing.contents(location, (".npy", ".parquet", ".pq"))
+    except InputError:
+        return []
+
+
+def _raw_matrix(
+    variable: Variable,
+    origin: Origin,
+    columns: tuple[int, ...],
+    options: ReadOptions,
+    strict: bool | None,
+) -> Matrix:
+    """Return a variable as a matrix of these column axes, with nothing left out or scaled."""
+    variable.check_chunks(strict, columns)
+    ndim = len(variable.dims)
+    remedy = ""
+    if origin.locations:
+        chosen = None if columns == feature_axes(variable, origin, None) else columns
+        given = {"variable": origin.name, "features": chosen, **options.given()}
+        headings = Axes.of(variable, [ndim - 1]).headings if options.given() else []
+        remedy = convert_command(str(origin.locations[0]), given, [*headings, *variable.dropped])
+    rows = [axis for axis in range(ndim) if axis not in columns]
+    source = make_source(variable.data, rows, columns, origin.description, remedy)
+    samples, features = split_axes(variable, columns)
+    positions = tuple(axis - ndim for axis in columns)
+    recipe = Recipe(features.loaded(), positions, variable=origin.name, dropped=variable.dropped)
+    return Matrix(source, samples, recipe, origin)
+
+
+def _is_logged(variable: Variable, matrix: Matrix) -> bool:
+    """Return whether an AnnData's X is logged. Its uns['log1p'] stays if counts are put back."""
+    return bool(variable.logged) and not _holds_counts(matrix)
 
 
 def _holds_counts(matrix: Matrix) -> bool:
     rows = matrix._dataset.source.read(slice(0, min(_ROWS_LOOKED_AT, matrix.shape[0])))
-    values = rows.data if sp.issparse(rows) else rows
+    values = statistics.stored_values(rows)
     return not np.any(np.floor(values) < values)
 
 
-def _check_logs(recipe: Recipe, matrix: Matrix, owner: str) -> None:
+def _check_logs(recipe: Recipe, variable: Variable, matrix: Matrix, owner: str) -> None:
     """Refuse an AnnData whose values are logged where the fit's were not, or the reverse."""
-    takes_logs = False if any(step.log1p for step in recipe.scalings) else recipe.history.logged
-    logged, source = matrix._recipe.history.logged, matrix._origin.description
-    if logged and takes_logs is False:
+    expects_logs = False if recipe.has(Log1p) else recipe.history.logged
+    logged, source = _is_logged(variable, matrix), matrix._origin.description
+    if logged and expects_logs is False:
         raise InputError(f"{source} {LOGGED}, but {owner} takes raw values. {CHOOSE_LAYER}")
-    # Logged values lose their note when they are copied to another AnnData.
-    if takes_logs and logged is False and _holds_counts(matrix):
+    # Logged values that were copied to another AnnData have no uns['log1p'], so look at them.
+    if expects_logs and not logged and _holds_counts(matrix):
         raise InputError(
             f"{source} holds counts, but {owner} was fitted to logged values. Prepare it as the "
             "fit's source was, or give variable='X' (--variable X) to take it as it is."
         )
+
+
+def feature_axes(variable: Variable, origin: Origin, features: Features) -> tuple[int, ...]:
+    """Return the positions of the axes that become columns."""
+    ndim = len(variable.shape)
+    if ndim < 2:
+        raise InputError(
+            f"Expected at least 2 dimensions, but {origin.description} has the shape "
+            f"{variable.shape}. Reshape your data to have a row for each sample."
+        )
+    if features is None:
+        return tuple(axis % ndim for axis in variable.feature_axes)
+    wanted = [features] if isinstance(features, Integral | int | str) else list(features)
+    axes = tuple(_position(axis, variable, origin) for axis in wanted)
+    if not 0 < len(set(axes)) == len(axes) < ndim:
+        raise InputError(
+            f"features must name some of the {ndim} axes, each once, and leave at least one "
+            f"for the rows, which {features!r} does not."
+        )
+    return axes
+
+
+def _position(axis: Any, variable: Variable, origin: Origin) -> int:
+    dims = variable.dims
+    if axis in dims:
+        return dims.index(axis)
+    if str(axis).removeprefix("-").isdecimal() and -len(dims) <= int(axis) < len(dims):
+        return int(axis) % len(dims)
+    named = "" if dims == unnamed_dims(len(dims)) else f", and its axes are {', '.join(dims)}"
+    raise InputError(
+        f"features names the axis {axis!r}, which {origin.description} does not have. "
+        f"Its shape is {shape_text(variable.shape)}{named}."
+    )
+
+
+def _features_like(variable: Variable, recipe: Recipe) -> Features:
+    """Return the axes of a new source that correspond to a fit's columns.
+
+    They are found by the axes' names, or else by the labels along them, or else by position.
+    """
+    dims = variable.dims
+    if set(recipe.raw.dims) < set(dims):
+        return recipe.raw.dims
+    if recipe.by_name and len(dims) == 2 and is_named(recipe.raw):
+        sides = [Axes.of(variable, [axis]) for axis in (0, 1)]
+        shared = [index_of(s).isin(index_of(recipe.raw)).sum() if is_named(s) else 0 for s in sides]
+        if shared[0] != shared[1]:
+            return int(shared[1] > shared[0])
+    if len(dims) > len(recipe.positions) and -min(recipe.positions) <= len(dims):
+        return recipe.positions
+    return -1
+
+
+def split_axes(variable: Variable, columns: Sequence[int]) -> tuple[Axes, Axes]:
+    """Return the axes of the rows and of the columns. Unnamed ones are named for their role."""
+
+    def side(positions: Sequence[int], role: str) -> Axes:
+        axes = Axes.of(variable, positions)
+        if variable.dims != unnamed_dims(len(variable.dims)):
+            return axes
+        names = [role] if len(positions) == 1 else [f"{role}_{i}" for i in range(len(positions))]
+        return axes.renamed(dict(zip(axes.dims, names, strict=True)))
+
+    rows = [axis for axis in range(len(variable.dims)) if axis not in columns]
+    return side(rows, "sample"), side(columns, "feature")

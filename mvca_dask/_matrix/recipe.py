@@ -1,34 +1,262 @@
-"""How a matrix's columns were chosen and prepared, which a model remembers.
+"""How a matrix's columns are chosen and prepared, which a model repeats on new data.
 
-What the timing of a dynamic scan gives: its frames' weights, and their sampled blood.
+A `Recipe` holds a sequence of steps, which are applied to each block as it is read. To add a step,
+write a `Step` or a `ValueStep`, list it in `_SAVED_STEPS`, and give `Matrix` a method for it.
 """
 
-import json
-import os
-import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import zip_longest
+from typing import Any, ClassVar
 
 import numpy as np
+import scipy.sparse as sp
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, Rows, view_rows
 from mvca_dask._core.errors import InputError
+from mvca_dask._kernels.tiles import runs, tile_rows, tiles, with_values
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_columns
-from mvca_dask._matrix.steps import Choice, Scaling, Step, differences
-from mvca_dask._sources.location import Location
+from mvca_dask._matrix.statistics import row_sums, stored_values
+from mvca_dask._sources.stack import with_columns
 
 LOGGED = "is logged already, as its uns['log1p'] says"
 CHOOSE_LAYER = (
     "Name the raw values with `variable` (--variable), such as 'layers/counts' or 'raw/X', in "
     "open_matrix or annotate. 'X' takes X as it is."
 )
+# A tile of this many float64 values, 512 kB, stays in the CPU's cache from one step to the next.
+_TILE_VALUES = 2**16
+
+
+class Step(ABC):
+    """One operation on dense or CSR rows. Its fields are what it has learnt, and are saved."""
+
+    #: Its name in a saved result.
+    kind: ClassVar[str]
+    #: Whether it makes sparse rows dense.
+    fills: ClassVar[bool] = False
+
+    @abstractmethod
+    def __call__(self, rows: Rows) -> Rows:
+        """Return new rows of the same precision. NaN and infinity stay in their places."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """Say what it does, for a report or a message."""
+
+    def to_record(self) -> dict[str, Any]:
+        """Return it as scalars and arrays, which `steps_from_records` reads."""
+        return {"kind": self.kind, **vars(self)}
+
+    def matches(self, other: "Step | None") -> bool:
+        """Compare two steps. What they learnt may differ by rounding, from the order of a sum."""
+        return type(self) is type(other) and all(
+            mine.shape == theirs.shape and np.allclose(mine, theirs, rtol=1e-10, atol=0)
+            if isinstance(mine, np.ndarray)
+            else mine == theirs
+            for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
+        )
+
+
+class ValueStep(Step):
+    """A step that leaves zeros as they are, and so can change the stored values in place."""
+
+    kind = "scale"
+
+    @abstractmethod
+    def change(self, tile: Rows, full_rows: Rows) -> None:
+        """Change a float64 tile in place. `full_rows` has any columns that the tile lacks too."""
+
+    def __call__(self, rows: Rows) -> Rows:
+        return _changed([self], rows, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleColumns(ValueStep):
+    #: (d,) a factor for each column.
+    feature_scale: Array
+
+    def __post_init__(self) -> None:
+        if len(bad := np.flatnonzero(~np.isfinite(self.feature_scale))):
+            raise InputError(f"feature_scale is not finite for column {bad[0]}.")
+
+    def change(self, tile: Rows, full_rows: Rows) -> None:
+        values = stored_values(tile)
+        values *= self.feature_scale[tile.indices] if sp.issparse(tile) else self.feature_scale
+
+    def __str__(self) -> str:
+        return "scale the columns"
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(ValueStep):
+    """Scale each row so that the norm of its finite values is `row_total`."""
+
+    #: The norm, "l1" or "l2".
+    normalize: str
+    row_total: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.normalize not in ("l1", "l2"):
+            raise InputError(f"normalize must be given 'l1' or 'l2', not {self.normalize!r}.")
+        if not 0 < self.row_total < np.inf:
+            raise InputError(f"A row's total must be a positive number, not {self.row_total!r}.")
+
+    def change(self, tile: Rows, full_rows: Rows) -> None:
+        given = stored_values(full_rows)
+        terms = (np.abs if self.normalize == "l1" else np.square)(given, dtype=np.float64)
+        totals = row_sums(full_rows, terms)
+        if not np.isfinite(totals).all():
+            totals = row_sums(full_rows, np.where(np.isfinite(given), terms, 0.0))
+        norms = totals if self.normalize == "l1" else np.sqrt(totals)
+        factors = np.where(norms > 0, self.row_total / norms, 1.0)
+        values = stored_values(tile)
+        values *= factors.repeat(np.diff(tile.indptr)) if sp.issparse(tile) else factors[:, None]
+
+    def __str__(self) -> str:
+        return f"normalize {self.normalize} to {self.row_total:g}"
+
+
+class Log1p(ValueStep):
+    def change(self, tile: Rows, full_rows: Rows) -> None:
+        np.log1p(stored_values(tile), out=stored_values(tile))
+
+    def to_record(self) -> dict[str, Any]:
+        return {"kind": self.kind, "log1p": True}
+
+    def __str__(self) -> str:
+        return "log(1 + x)"
+
+
+@dataclass(frozen=True, eq=False)
+class ChooseColumns(Step):
+    kind = "choose"
+    #: The positions of distinct columns, in their new order.
+    columns: Array
+
+    def __call__(self, rows: Rows) -> Rows:
+        return with_columns(rows, self.columns)
+
+    def __str__(self) -> str:
+        return f"keep {len(self.columns):,} columns"
+
+
+@dataclass(frozen=True, eq=False)
+class Standardize(Step):
+    """Replace x by (x − mean) / deviation, clipped to ±`max_value`."""
+
+    kind = "standardize"
+    fills = True
+    mean: Array
+    deviation: Array
+    max_value: float | None = None
+
+    def __call__(self, rows: Rows) -> Rows:
+        result = np.empty(rows.shape, rows.dtype)
+        for place in tiles(len(result), tile_rows(8 * len(self.mean), 1)):
+            result[place] = self.scores(rows[place].toarray() if sp.issparse(rows) else rows[place])
+        return result
+
+    def scores(self, values: Array | float, columns: Array | slice = slice(None)) -> Array:
+        scores: Array = (values - self.mean[columns]) / self.deviation[columns]
+        return scores.clip(-self.max_value, self.max_value) if self.max_value else scores
+
+    def __str__(self) -> str:
+        return f"standardize within ±{self.max_value:g}" if self.max_value else "standardize"
+
+
+class SparseStandardize(Standardize):
+    """Standardize CSR rows and subtract the score of 0, so that zeros stay zeros. Never saved."""
+
+    fills = False
+
+    def __call__(self, rows: Rows) -> Rows:
+        values, offset = np.empty_like(rows.data), self.scores(0.0)
+        for place in tiles(rows.nnz, _TILE_VALUES // 2):
+            columns = rows.indices[place]
+            values[place] = self.scores(rows.data[place], columns) - offset[columns]
+        return with_values(rows, values)
+
+
+_SAVED_STEPS = {step.kind: step for step in (ChooseColumns, Standardize)}
+
+
+def steps_from_records(records: Iterable[Mapping[str, Any]]) -> tuple[Step, ...]:
+    """Undo `Step.to_record`. A record of the kind "scale" may hold up to three steps."""
+    steps: list[Step] = []
+    for record in records:
+        fields = dict(record)
+        if (kind := fields.pop("kind")) != "scale":
+            steps.append(_SAVED_STEPS[kind](**fields))
+        if fields.get("feature_scale") is not None:
+            steps.append(ScaleColumns(fields["feature_scale"]))
+        if fields.get("normalize") is not None:
+            steps.append(Normalize(fields["normalize"], fields["row_total"]))
+        if fields.get("log1p"):
+            steps.append(Log1p())
+    return tuple(steps)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Applies steps to a block. Consecutive value steps share one copy of it."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(self, rows: Rows) -> Rows:
+        waiting: list[ValueStep] = []
+        for step in self.steps:
+            if isinstance(step, ValueStep):
+                waiting.append(step)
+                continue
+            if isinstance(step, ChooseColumns) and sp.issparse(rows) and _can_wait(waiting):
+                # Single-cell data keeps a tenth of its genes, so the rest need no logarithm.
+                rows = _changed(waiting, step(rows), rows)
+            else:
+                rows = _changed(waiting, rows, rows)
+                rows = step(rows)
+            waiting = []
+        return _changed(waiting, rows, rows)
+
+
+def _can_wait(steps: Sequence[ValueStep]) -> bool:
+    """Return whether steps may run after a choice of columns, given the rows from before it."""
+    others = steps[1:] if steps and isinstance(steps[0], Normalize) else steps
+    return all(isinstance(step, Log1p) for step in others)
+
+
+def _changed(steps: Sequence[ValueStep], rows: Rows, full_rows: Rows) -> Rows:
+    """Return a copy of the rows after the steps, which run in float64 on one tile at a time."""
+    if not steps:
+        return rows
+    sparse = sp.issparse(rows)
+    if sparse:
+        result = with_values(rows, np.empty_like(rows.data))
+        places = runs(full_rows.indptr, _TILE_VALUES)
+    else:
+        result = np.empty(rows.shape, rows.dtype)
+        places = tiles(len(rows), max(1, _TILE_VALUES // max(1, rows.shape[1])))
+    for place in places:
+        if sparse:
+            tile = view_rows(rows, place)
+            tile.data = tile.data.astype(np.float64)
+            target = result.data[rows.indptr[place.start] : rows.indptr[place.stop]]
+        else:
+            tile, target = rows[place].astype(np.float64), result[place]
+        full_tile = tile if full_rows is rows else view_rows(full_rows, place)
+        with np.errstate(all="ignore"):
+            for step in steps:
+                step.change(tile, full_tile)
+            target[:] = stored_values(tile)
+    return result
 
 
 @dataclass(frozen=True)
 class History:
-    """What had been done to a fit's data, which later steps must neither forget nor repeat."""
+    """What had been done to a fit's data, which later commands must neither forget nor repeat."""
 
     #: Whether an AnnData's X was logged. None for another source, or a variable that was named.
     logged: bool | None = None
@@ -36,7 +264,7 @@ class History:
     scores_of: str | None = None
     #: How many rows the source had, if some were left out by more than `min_nonzero`.
     rows_before: int | None = None
-    #: The fewest values that a row needed, if the command line chose the rows so.
+    #: The fewest nonzero values that a row needed, if the command line chose the rows so.
     min_nonzero: int | None = None
 
 
@@ -58,7 +286,7 @@ class Recipe:
     history: History = History()
 
     def __post_init__(self) -> None:
-        if self.history.logged and any(step.log1p for step in self.scalings):
+        if self.history.logged and self.has(Log1p):
             raise InputError(f"X {LOGGED}, and would be logged twice. {CHOOSE_LAYER}")
 
     @cached_property
@@ -66,16 +294,15 @@ class Recipe:
         """The columns that the steps leave."""
         axes = self.raw
         for step in self.steps:
-            axes = axes.chosen(step.columns) if isinstance(step, Choice) else axes
+            axes = axes.chosen(step.columns) if isinstance(step, ChooseColumns) else axes
         return axes
 
     @property
     def words(self) -> str:
-        return ", then ".join(word for step in self.steps for word in step.words)
+        return ", then ".join(map(str, self.steps))
 
-    @property
-    def scalings(self) -> list[Scaling]:
-        return [step for step in self.steps if isinstance(step, Scaling)]
+    def has(self, kind: type[Step]) -> bool:
+        return any(isinstance(step, kind) for step in self.steps)
 
     def noting(self, **facts: Any) -> "Recipe":
         """Return the recipe with more in its history."""
@@ -84,8 +311,10 @@ class Recipe:
     def check_prepared(self, other: "Recipe", owner: str) -> None:
         """Refuse a matrix that was prepared in another way."""
         check_columns(self.raw, other.raw, owner)
-        different = differences(self.steps, other.steps)
-        if not np.array_equal(np.asarray(self.raw.keep), np.asarray(other.raw.keep)):
+        pairs = zip_longest(self.steps, other.steps)
+        unlike = [own or its for own, its in pairs if not (own and own.matches(its))]
+        different = [f"the step '{step}'" for step in unlike[:1]]
+        if not self.raw.keeps_same(other.raw):
             different.insert(0, "the columns that are kept")
         if different:
             raise InputError(
@@ -93,93 +322,3 @@ class Recipe:
                 f"differ in {' and '.join(different)}. Open it in the same way, or pass the raw "
                 "source, which is then prepared for you."
             )
-
-
-BLOOD = "whole_blood_radioactivity"
-_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
-_PREFIXES = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "m": 1e-3, "n": 1e-9}
-_PREFIXES |= dict.fromkeys("u\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", 1e-6)
-_BECQUERELS = {"bq": 1, "ci": 3.7e10}
-_MILLILITRES = {"ml": 1, "cc": 1, "ccm": 1, "cm3": 1, "cm^3": 1, "cm³": 1, "l": 1e3}
-
-
-def timing(features: Axes, source: str) -> tuple[Array, Array]:
-    starts, durations = features.labels("frame_start"), features.labels("frame_duration")
-    if starts is None or durations is None:
-        raise InputError(
-            f"{source} has no frame times: they come from FrameTimesStart and FrameDuration in a "
-            "BIDS sidecar."
-        )
-    return starts.astype(np.float64), durations.astype(np.float64)
-
-
-def decayed_durations(features: Axes, source: str) -> Array:
-    """Counts go as these, so the variance of corrected values goes as their inverse."""
-    starts, durations = timing(features, source)
-    if (half_life := features.coordinates["frame_duration"].attrs.get("half_life")) is None:
-        raise InputError(
-            f"The half-life for {source} is unknown. Give RadionuclideHalfLife, in seconds, in its "
-            "sidecar."
-        )
-    rate = np.log(2) / float(half_life)
-    return np.asarray(np.exp(-rate * starts) * -np.expm1(-rate * durations) / rate)
-
-
-def blood_by_frame(path: str | os.PathLike[str], recipe: Recipe, source: str) -> Array:
-    """Return each frame's mean sample, in the matrix's units if both sidecars declare theirs."""
-    import pandas as pd
-
-    starts, durations = timing(recipe.features, source)
-    location = Location.of(path)
-    with location.explaining(f"read the columns time and {BLOOD} of"):
-        samples = pd.read_csv(path, sep="\t", usecols=["time", BLOOD], dtype=float).dropna()
-    units = _declared_units(location)
-    clock = units.get("time", "s")
-    if (seconds := _SECONDS.get(clock.lower().removesuffix("s") or "s")) is None:
-        raise InputError(f"The times of {location} are in {clock!r}. Declare s, min or h.")
-    times = samples["time"].to_numpy() * seconds
-    inside = (times >= starts[:, None]) & (times < (starts + durations)[:, None])
-    if not inside.any():
-        raise InputError(f"No sample of {location} lies within a frame. Are its times in {clock}?")
-    counts = inside.sum(axis=1)
-    means: Array = inside @ samples[BLOOD].to_numpy() / np.where(counts > 0, counts, np.nan)
-    own = recipe.features.coordinates["frame_duration"].attrs.get("activity_units")
-    if own is None or BLOOD not in units:
-        return means
-    if units[BLOOD] != own:
-        means *= _in_bq_per_ml(units[BLOOD], location) / _in_bq_per_ml(own, source)
-    return np.asarray(means * _column_factors(recipe))
-
-
-def _declared_units(table: Location) -> dict[str, str]:
-    """Return the units that a BIDS table's sidecar gives for the time and the blood."""
-    filesystem, path = table.filesystem()
-    sidecar = table.sibling(re.sub(r"(\.tsv(\.gz)?|\.txt)?$", ".json", path, count=1))
-    with sidecar.explaining("read the sidecar"):
-        if not filesystem.isfile(path := sidecar.filesystem()[1]):
-            return {}
-        fields = json.loads(filesystem.cat_file(path))
-        units = {name: fields.get(name, {}).get("Units") for name in ("time", BLOOD)}
-    return {name: str(unit) for name, unit in units.items() if unit not in (None, "", "n/a")}
-
-
-def _in_bq_per_ml(units: str, owner: object) -> float:
-    parts = re.fullmatch(r"(.?)((?i:bq|ci))/(.+)", units.replace(" ", ""))
-    if not parts or parts[1] not in _PREFIXES or parts[3].lower() not in _MILLILITRES:
-        raise InputError(
-            f"The scan and its blood are in different units, and those of {owner}, {units!r}, "
-            "cannot be converted. Give both as an activity per volume, such as kBq/mL or nCi/cc, "
-            "in the Units of their sidecars."
-        )
-    return _PREFIXES[parts[1]] * _BECQUERELS[parts[2].lower()] / _MILLILITRES[parts[3].lower()]
-
-
-def _column_factors(recipe: Recipe) -> Array:
-    """Return what `feature_scale` has multiplied each remaining column by."""
-    factors = np.ones(recipe.raw.n_kept)
-    for step in recipe.steps:
-        if isinstance(step, Choice):
-            factors = factors[step.columns]
-        elif isinstance(step, Scaling) and step.feature_scale is not None:
-            factors = factors * step.feature_scale
-    return factors

@@ -1,7 +1,6 @@
-"""One matrix from the files of a study."""
+"""Match sources' columns by name: to stack several sources, or to give new data a fit's columns."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,110 +8,62 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats import SUFFIXES, listing
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matching import (
-    check_columns,
-    index_of,
-    is_named,
-    listed,
-    places_of,
-    with_index,
-)
-from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._matrix.origin import File, Origin
-from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED
+from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
+from mvca_dask._matrix.matrix import File, Matrix, Origin
+from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Normalize, Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import Joined, Part, Stack
 from mvca_dask._sources.variable import Coordinate, Spread, in_units_of, is_text
 
-JOINS = ("exact", "inner", "outer")
 #: The coordinate that says which file a row came from.
 SOURCE = "source"
 
 
-def is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike | Location)
-
-
-def is_list_of_sources(source: Any) -> bool:
-    """NumPy arrays of one shape are slices of one array, as NumPy has it."""
-    if not isinstance(source, list | tuple) or not source:
-        return False
-    if any(map(is_path, source)):
-        return True
-    shapes = {getattr(item, "shape", ()) for item in source}
-    plain = all(isinstance(item, np.ndarray) for item in source) and len(shapes) == 1
-    return not plain and min(map(len, shapes)) > 1
-
-
-def sources_in(source: Any, storage_options: Mapping[str, Any] | None) -> list[Any] | None:
-    """Return the members of a list, a glob or a folder on a disk, or None for a single source."""
-    if is_list_of_sources(source):
-        return [one for item in source for one in sources_in(item, storage_options) or [item]]
-    if not is_path(source):
-        return None
-    location = source if isinstance(source, Location) else Location.of(source, storage_options)
-    if location.local and location.path.is_dir():
-        whole = location.url.lower().endswith((".parquet", ".pq", ".zarr"))
-        return None if whole else listing.contents(location, SUFFIXES) or None
-    return listing.matches(location)
-
-
-def remote_sources_in(source: Any, storage_options: Mapping[str, Any] | None) -> list[Any]:
-    """Return the members of a URL that has proved to be no single source."""
-    if not is_path(source):
-        return []
-    location = source if isinstance(source, Location) else Location.of(source, storage_options)
-    if location.local or location.url.startswith("http") or ".zarr" in str(location):
-        return []
-    try:
-        return listing.contents(location, (".npy", ".parquet", ".pq"))
-    except InputError:
-        return []
-
-
-def stack(
-    sources: Sequence[Any], open_one: Callable[[int], Matrix], join: str, description: str
-) -> Matrix:
-    """Open each source in turn, and keep of it only what differs from the one before."""
-    parts: list[tuple[Any, Any]] = []
+def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
+    """Stack raw matrices by rows. They are taken one at a time, to bound their labels' memory."""
+    sources = []
     files: list[File] = []
     locations: list[Location] = []
-    model, index = None, None
-    for number in range(len(sources)):
-        matrix = open_one(number)
+    # Each file's column names, or None. Consecutive files with equal names share one index.
+    indexes: list[Any] = []
+    # `reference` is the first matrix whose columns have names, or else the first of all.
+    reference, index, all_paths = None, None, True
+    for number, matrix in enumerate(matrices):
         origin, columns = matrix._origin, matrix._recipe.raw
-        name = origin.locations[0] if origin.address else f"source {number}"
+        name = str(origin.locations[0]) if origin.address else f"source {number}"
         if 0 in matrix._dataset.source.shape:
             raise InputError(f"{name} is empty. Leave it out.")
         own = index_of(columns) if is_named(columns) or join != "exact" else None
         if own is None and join != "exact":
             raise InputError(f"join={join!r} matches columns by name, and {name} has no names.")
-        if model is None or (own is not None and index is None):
-            if model is not None:
-                _check_like(columns, model._recipe.raw, str(name), files[0].name)
-            model = matrix
+        if reference is None:
+            reference = matrix
         elif own is None:
-            _check_like(model._recipe.raw, columns, str(name), files[0].name)
-        if not np.array_equal(np.asarray(columns.keep), np.asarray(model._recipe.raw.keep)):
+            _check_like(reference._recipe.raw, columns, name, files[0].name)
+        elif index is None:
+            _check_like(columns, reference._recipe.raw, name, files[0].name)
+            reference = matrix
+        if not columns.keeps_same(reference._recipe.raw):
             raise InputError("A mask for each source chooses its rows, and cannot choose columns.")
-        if {one._recipe.history.logged for one in (model, matrix)} == {True, False}:
+        if {one._recipe.history.logged for one in (reference, matrix)} == {True, False}:
             raise InputError(f"Of {files[0].name} and {name}, only one {LOGGED}. {CHOOSE_LAYER}")
-        index = index if own is None or own.equals(index) else own
-        parts.append((matrix._dataset.source, None if own is None else index))
-        files.append(File(str(name), matrix._samples, origin.geometry))
+        if own is not None and not own.equals(index):
+            index = own
+        indexes.append(None if own is None else index)
+        sources.append(matrix._dataset.source)
+        files.append(File(name, matrix._samples, origin.geometry))
         locations += origin.locations
-    assert model is not None
-    columns, maps = _joined(model._recipe.raw, [index for _, index in parts], files, join)
-    stacked = [Part(source, own) for (source, _), own in zip(parts, maps, strict=True)]
-    known = all(map(is_path, sources))
-    address = "\n".join([str(model._origin.name), *(file.name for file in files)])
+        all_paths = all_paths and origin.address is not None
+    assert reference is not None
+    columns, places = _joined_columns(reference._recipe.raw, indexes, files, join)
+    names = [str(reference._origin.name), *(file.name for file in files)]
+    address = "\n".join(names) if all_paths else None
     return Matrix(
-        Stack(stacked, columns.size, np.nan),
-        _samples(files),
-        replace(model._recipe, raw=columns, by_name=True),
-        Origin(description, tuple(locations), None, address if known else None, files=tuple(files)),
+        Stack(list(map(Part, sources, places)), columns.size, np.nan),
+        _joined_rows(files),
+        replace(reference._recipe, raw=columns, by_name=True),
+        Origin(description, tuple(locations), address=address, files=tuple(files)),
     )
 
 
@@ -124,10 +75,10 @@ def _check_like(first: Axes, other: Axes, name: str, first_name: str) -> None:
         raise InputError(f"{name} does not have the columns of {first_name}. {reason}") from None
 
 
-def _joined(
+def _joined_columns(
     first: Axes, indexes: list[Any], files: list[File], join: str
 ) -> tuple[Axes, list[Array | None]]:
-    """Return the stack's columns, and where each file has them."""
+    """Return the stack's columns, and their positions in each file (None if they are its own)."""
     named = {id(i): (i, file.name) for i, file in zip(indexes, files, strict=True) if i is not None}
     if len(named) <= 1:
         return first, [None] * len(files)
@@ -142,14 +93,18 @@ def _joined(
         if join == "exact" and len(odd := wanted.symmetric_difference(own)):
             raise InputError(
                 f"{name} does not have the columns of {first_name}: only one of them has "
-                f"{listed(odd)}. join='inner' or 'outer' (--join) takes those of all or of any."
+                f"{listed(odd)}. join='inner' or 'outer' (--join) keeps the shared ones, or all."
             )
     maps = {key: places_of(wanted, own, name) for key, (own, name) in named.items()}
-    columns = first if wanted.equals(indexes[0]) else with_index(first, wanted)
-    return columns, [maps[id(index)] for index in indexes]
+    places = [maps[id(index)] for index in indexes]
+    if wanted.equals(indexes[0]):
+        return first, places
+    (dim,) = first.dims
+    labels = replace(first.coordinates[dim], values=wanted.to_numpy())
+    return Axes((dim,), (len(wanted),), {dim: labels}), places
 
 
-def _samples(files: Sequence[File]) -> Axes:
+def _joined_rows(files: Sequence[File]) -> Axes:
     """Return one axis of all the rows, with the labels that every file has."""
     every, first = [file.samples for file in files], files[0].samples
     alike = all(axes.dims == first.dims for axes in every)
@@ -173,6 +128,7 @@ def _samples(files: Sequence[File]) -> Axes:
 
 
 def _flat_labels(axes: Axes, dim: str) -> dict[str, Coordinate]:
+    """Return labels along one flat axis, `dim`. An image's rows get their voxel indices too."""
     if len(axes.dims) == 1:
         return dict(axes.renamed({axes.dims[0]: dim}).coordinates)
     sizes = dict(zip(axes.dims, axes.shape, strict=True))
@@ -181,3 +137,48 @@ def _flat_labels(axes: Axes, dim: str) -> dict[str, Coordinate]:
         name: Coordinate((dim,), Spread(coordinate, sizes), coordinate.attrs)
         for name, coordinate in {**own, **axes.coordinates}.items()
     }
+
+
+def in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, missing: str | None) -> Matrix:
+    """Return a raw matrix in the columns that a fit's source had, or refuse it."""
+    fitted, given, origin = recipe.raw, matrix._recipe.raw, matrix._origin
+    if not (recipe.by_name and is_named(fitted) and is_named(given)):
+        if origin.locations and matrix.shape[0] == fitted.size != matrix.shape[1]:
+            raise InputError(
+                f"{origin.description} has {matrix.shape[1]} features, but {owner} is expecting "
+                f"{matrix.shape[0]}, as many as it has rows. If it is transposed, "
+                "choose the columns' axes with `features` (--features 0 transposes a table)."
+            )
+        check_columns(fitted, given, owner)
+        return matrix
+    wanted = index_of(fitted)
+    places = places_of(wanted, index_of(given), origin.description, fitted.keep)
+    if places is None:
+        return matrix
+    absent = wanted[(places < 0) & (True if fitted.keep is None else fitted.keep)]
+    if len(absent) == fitted.n_kept:
+        raise InputError(f"{origin.description} has none of the columns of {owner}.")
+    if len(absent) and missing in (None, "raise"):
+        raise InputError(
+            f"{origin.description} lacks {len(absent):,} of the columns of {owner}: "
+            f"{listed(absent)}. align(X, missing='zero') (--missing zero) fills them with zeros."
+        )
+    if missing == "zero" and (share := _absent_share(recipe, absent)) > 0.5:
+        raise InputError(
+            f"{origin.description} lacks {share:.0%} of the columns that {owner} uses, such as "
+            f"{listed(absent)}, so zeros would decide the result. Check that the names are of one "
+            "kind, or fit to the shared columns. If what is absent really is zero, as words that "
+            "never occur are, give missing='always-zero' (--missing always-zero)."
+        )
+    source = Stack([Part(matrix._dataset.source, places)], fitted.size)
+    own = replace(matrix._recipe, raw=replace(fitted, keep=None))
+    return Matrix(source, matrix._samples, own, origin)
+
+
+def _absent_share(recipe: Recipe, absent: Any) -> float:
+    """Return the share of the columns that a model uses that is absent.
+
+    A model that normalizes rows uses every column for the norms, even those that it drops later.
+    """
+    used = float(index_of(recipe.features.kept()).isin(absent).mean())
+    return max(used, len(absent) / recipe.raw.n_kept) if recipe.has(Normalize) else used

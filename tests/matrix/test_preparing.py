@@ -1,4 +1,5 @@
 import pickle
+from itertools import permutations
 
 import dask.array as da
 import numpy as np
@@ -13,7 +14,8 @@ from sklearn.preprocessing import normalize
 from mvca_dask import InputError, open_matrix
 from mvca_dask._matrix.aligned import column_values, open_aligned
 from mvca_dask._matrix.opening import as_matrix, open_like
-from mvca_dask._matrix.steps import Scaling
+from mvca_dask._matrix.recipe import (
+ ChooseColumns, Log1p, Normalize, Preparation, ScaleColumns, steps_from_records)
 
 
 @pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
@@ -21,7 +23,8 @@ from mvca_dask._matrix.steps import Scaling
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_scaling_equals_scikit_learns(counts, kind, norm, dtype):
     factors = np.arange(1.0, 13)
-    scaling = pickle.loads(pickle.dumps(Scaling(factors, norm, 100.0, log1p=True)))
+    steps = ScaleColumns(factors), Normalize(norm, 100.0), Log1p()
+    scaling = pickle.loads(pickle.dumps(Preparation(steps)))
     given = kind(counts.astype(dtype))
     scaled = scaling(given)
     assert (type(scaled), scaled.dtype) == (type(given), given.dtype)
@@ -32,8 +35,37 @@ def test_scaling_equals_scikit_learns(counts, kind, norm, dtype):
 
 @pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
 def test_a_bad_value_stays_in_its_place(kind):
-    scaled = Scaling(normalize="l1")(kind(np.array([[1, np.nan, 3], [np.inf, 0, 2]])))
+    scaled = Normalize("l1")(kind(np.array([[1, np.nan, 3], [np.inf, 0, 2]])))
     assert_array_equal(sp.csr_array(scaled).toarray(), [[0.25, np.nan, 0.75], [np.inf, 0, 1]])
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
+def test_steps_in_any_order_equal_numpys(counts, kind):
+    order = np.array([7, 2, 9, 0])
+    counts[[0, 5, -1]] = 0
+    for names in permutations(["scale", "normalize", "log", "choose"], 3):
+        steps, expected = [], counts
+        for name in names:
+            factors = np.arange(1.0, expected.shape[1] + 1)
+            step, expected = {
+                "scale": (ScaleColumns(factors), expected * factors),
+                "normalize": (Normalize("l2", 3.0), 3 * normalize(expected)),
+                "log": (Log1p(), np.log1p(expected)),
+                "choose": (ChooseColumns(order), expected.take(order, axis=1, mode="clip")),
+            }[name]
+            steps.append(step)
+        prepare = Preparation(steps_from_records(step.to_record() for step in steps))
+        assert_allclose(sp.csr_array(prepare(kind(counts))).toarray(), expected, rtol=1e-14)
+
+
+def test_options_match_columns_as_the_methods_do(counts, values_of):
+    frame = pd.DataFrame(counts).add_prefix("gene")
+    by_option = open_matrix(frame, normalize="l1", log1p=True)
+    by_method = open_matrix(frame).normalize("l1").log1p()
+    for matrix, other in permutations([by_option, by_method]):
+        reordered = as_matrix(frame.iloc[:, ::-1], matrix._recipe)
+        assert_allclose(values_of(reordered), np.log1p(normalize(counts, "l1")))
+        assert as_matrix(other, matrix._recipe) is other
 
 
 @pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
@@ -103,7 +135,7 @@ def test_a_recipe_prepares_a_raw_source_but_masks_no_rows(counts, values_of):
     assert_allclose(values_of(open_like(counts, recipe, mask=np.arange(12) > 9)), expected[10:])
     same = open_matrix(counts, **options)
     assert as_matrix(same, recipe) is same
-    with pytest.raises(InputError, match="differ in normalize"):
+    with pytest.raises(InputError, match="differ in the step 'normalize"):
         as_matrix(open_matrix(counts, features=0, dropna="columns"), recipe)
     with pytest.raises(InputError, match="X has 5 features, but PCA is expecting 31"):
         as_matrix(counts[:5], recipe, owner="PCA")

@@ -1,0 +1,108 @@
+"""The frames of a dynamic PET scan: their weights, and the blood that was sampled in each."""
+
+import json
+import os
+import re
+
+import numpy as np
+
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.recipe import ChooseColumns, Recipe, ScaleColumns
+from mvca_dask._sources.location import Location
+
+BLOOD = "whole_blood_radioactivity"
+_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+_PREFIXES = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "m": 1e-3, "n": 1e-9}
+_PREFIXES |= dict.fromkeys("u\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", 1e-6)
+_BECQUERELS = {"bq": 1, "ci": 3.7e10}
+_MILLILITRES = {"ml": 1, "cc": 1, "ccm": 1, "cm3": 1, "cm^3": 1, "cm³": 1, "l": 1e3}
+
+
+def _frames(features: Axes, source: str) -> tuple[Array, Array]:
+    """Return each frame's start and duration, in seconds."""
+    starts, durations = features.labels("frame_start"), features.labels("frame_duration")
+    if starts is None or durations is None:
+        raise InputError(
+            f"{source} has no frame times: they come from FrameTimesStart and FrameDuration in a "
+            "BIDS sidecar."
+        )
+    return starts.astype(np.float64), durations.astype(np.float64)
+
+
+def decayed_durations(features: Axes, source: str) -> Array:
+    """Return each frame's duration weighted by decay: the integral of exp(−λt) over the frame.
+
+    A frame's counts are proportional to this, so the variance of its decay-corrected values is
+    inversely proportional to it.
+    """
+    starts, durations = _frames(features, source)
+    if (half_life := features.coordinates["frame_duration"].attrs.get("half_life")) is None:
+        raise InputError(
+            f"The half-life for {source} is unknown. Give RadionuclideHalfLife, in seconds, in its "
+            "sidecar."
+        )
+    rate = np.log(2) / float(half_life)
+    return np.asarray(np.exp(-rate * starts) * -np.expm1(-rate * durations) / rate)
+
+
+def blood_by_frame(path: str | os.PathLike[str], recipe: Recipe, source: str) -> Array:
+    """Return each frame's mean sample, in the matrix's units if both sidecars declare theirs."""
+    import pandas as pd
+
+    starts, durations = _frames(recipe.features, source)
+    location = Location.of(path)
+    with location.explaining(f"read the columns time and {BLOOD} of"):
+        samples = pd.read_csv(path, sep="\t", usecols=["time", BLOOD], dtype=float).dropna()
+    units = _declared_units(location)
+    clock = units.get("time", "s")
+    if (seconds := _SECONDS.get(clock.lower().removesuffix("s") or "s")) is None:
+        raise InputError(f"The times of {location} are in {clock!r}. Declare s, min or h.")
+    times = samples["time"].to_numpy() * seconds
+    inside = (times >= starts[:, None]) & (times < (starts + durations)[:, None])
+    if not inside.any():
+        raise InputError(f"No sample of {location} lies within a frame. Are its times in {clock}?")
+    counts = inside.sum(axis=1)
+    means: Array = inside @ samples[BLOOD].to_numpy() / np.where(counts > 0, counts, np.nan)
+    own = recipe.features.coordinates["frame_duration"].attrs.get("activity_units")
+    if own is None or BLOOD not in units:
+        return means
+    if units[BLOOD] != own:
+        means *= _in_bq_per_ml(units[BLOOD], location) / _in_bq_per_ml(own, source)
+    return np.asarray(means * _column_factors(recipe))
+
+
+def _declared_units(table: Location) -> dict[str, str]:
+    """Return the units that a BIDS table's sidecar gives for the time and the blood."""
+    filesystem, path = table.filesystem()
+    sidecar = table.sibling(re.sub(r"(\.tsv(\.gz)?|\.txt)?$", ".json", path, count=1))
+    with sidecar.explaining("read the sidecar"):
+        if not filesystem.isfile(path := sidecar.filesystem()[1]):
+            return {}
+        fields = json.loads(filesystem.cat_file(path))
+        units = {name: fields.get(name, {}).get("Units") for name in ("time", BLOOD)}
+    return {name: str(unit) for name, unit in units.items() if unit not in (None, "", "n/a")}
+
+
+def _in_bq_per_ml(units: str, owner: object) -> float:
+    """Return how many Bq/mL one of these units is."""
+    parts = re.fullmatch(r"(.?)((?i:bq|ci))/(.+)", units.replace(" ", ""))
+    if not parts or parts[1] not in _PREFIXES or parts[3].lower() not in _MILLILITRES:
+        raise InputError(
+            f"The scan and its blood are in different units, and those of {owner}, {units!r}, "
+            "cannot be converted. Give both as an activity per volume, such as kBq/mL or nCi/cc, "
+            "in the Units of their sidecars."
+        )
+    return _PREFIXES[parts[1]] * _BECQUERELS[parts[2].lower()] / _MILLILITRES[parts[3].lower()]
+
+
+def _column_factors(recipe: Recipe) -> Array:
+    """Return what `feature_scale` has multiplied each remaining column by."""
+    factors = np.ones(recipe.raw.n_kept)
+    for step in recipe.steps:
+        if isinstance(step, ChooseColumns):
+            factors = factors[step.columns]
+        elif isinstance(step, ScaleColumns):
+            factors = factors * step.feature_scale
+    return factors
