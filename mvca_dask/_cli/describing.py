@@ -13,7 +13,7 @@ from mvca_dask._core.passes import Needs
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._formats.describe import VariableInfo, describe
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._matrix.stacking import sources_in
+from mvca_dask._matrix.opening import sources_in
 from mvca_dask._sources.location import Location, retrying
 from mvca_dask._sources.variable import shape_text
 from mvca_dask._storage.group import KIND, read_root

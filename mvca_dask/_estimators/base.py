@@ -33,9 +33,8 @@ from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.lineage import labelled_like, note_model
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._matrix.opening import MISSING, as_matrix, open_like
+from mvca_dask._matrix.opening import MISSING, as_matrix, is_list_of_sources, open_like
 from mvca_dask._matrix.recipe import Recipe
-from mvca_dask._matrix.stacking import is_list_of_sources
 from mvca_dask._methods import linear
 from mvca_dask._storage.exports import Components, export_rows
 from mvca_dask._storage.last_pass import LastPass

@@ -91,7 +91,9 @@ def match_columns(
         return [match_columns(row, features, name, storage_options) for row in values]
     if not (_may_have_labels(values) or isinstance(values, str | os.PathLike | Location)):
         return values
-    variable, _ = open_variable(values, None, ReadOptions(kept_before=features.headings), storage_options)
+    variable, _ = open_variable(
+        values, None, ReadOptions(kept_before=features.headings), storage_options
+    )
     if (found := _over_columns(variable, features, name)) is None:
         return load_array(values, storage_options)
     return found

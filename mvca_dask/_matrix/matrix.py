@@ -117,7 +117,7 @@ class Matrix:
             fills=source.sparse and any(step.fills for step in recipe.steps),
         )
         # Statistics are kept, so that the next step need not read the rows again.
-        self._column_stats: statistics.ColumnStats | None = None
+        self._column_stats: dict[str, Array] | None = None
         self._row_stats: dict[str, Array] | None = None
 
     @property
@@ -205,7 +205,7 @@ class Matrix:
 
     def tfidf(self) -> "Matrix":
         """Weigh counts as scikit-learn's ``TfidfTransformer()`` does."""
-        idf = np.log((1 + self.shape[0]) / (1 + self._columns().nonzero)) + 1
+        idf = np.log((1 + self.shape[0]) / (1 + self._columns()["nonzero"])) + 1
         return with_steps(self, ScaleColumns(idf), Normalize("l2"))
 
     def highly_variable(self, n_top: int) -> "Matrix":
@@ -216,6 +216,7 @@ class Matrix:
         if not isinstance(n_top, Integral) or n_top < 1:
             raise InputError(f"n_top must be a whole number of at least 1, not {n_top!r}.")
         self._column_stats, unlogged = statistics.column_stats(self._dataset, unlogged=True)
+        assert unlogged is not None
         return self._with_columns(statistics.most_variable(unlogged, int(n_top)))
 
     def standardize(self, max_value: float | None = None) -> "Matrix":
@@ -227,8 +228,9 @@ class Matrix:
         if max_value is not None and not (isinstance(max_value, Real) and 0 < max_value < np.inf):
             raise InputError(f"max_value must be a positive number, not {max_value!r}.")
         stats = self._columns()
-        deviation = standard_divisors(stats.mean, stats.var, resolution(self))
-        return with_steps(self, Standardize(stats.mean, deviation, max_value and float(max_value)))
+        mean = np.nan_to_num(stats["mean"])  # It is NaN for a column with no known value.
+        deviation = standard_divisors(mean, stats["var"], resolution(self))
+        return with_steps(self, Standardize(mean, deviation, max_value and float(max_value)))
 
     def column_stats(self) -> "pd.DataFrame":
         """Return each column's ``count``, ``nonzero``, ``mean``, ``var``, ``min`` and ``max``.
@@ -237,7 +239,7 @@ class Matrix:
         """
         import pandas as pd
 
-        return pd.DataFrame(self._columns().table(), self.feature_names)
+        return pd.DataFrame(self._columns(), self.feature_names)
 
     def row_stats(self) -> "pd.DataFrame":
         """Return each row's ``nonzero``, ``sum``, and ``l1`` and ``l2`` norms, all in memory."""
@@ -251,10 +253,10 @@ class Matrix:
         sparse = self._dataset.sparse
         return map_rows(dataset, attrgetter("rows"), self.shape[1], self.dtype, sparse=sparse)
 
-    def _columns(self) -> statistics.ColumnStats:
+    def _columns(self) -> dict[str, Array]:
         # The caller may have changed an array in memory since it was last read.
         if self._column_stats is None or self._dataset.in_memory:
-            (self._column_stats,) = statistics.column_stats(self._dataset)
+            self._column_stats, _ = statistics.column_stats(self._dataset)
         return self._column_stats
 
     def _rows(self) -> dict[str, Array]:
@@ -272,7 +274,7 @@ class Matrix:
             matrix = revised(self, steps=(*steps[:-1], ChooseColumns(last.columns[places])))
         else:
             matrix = with_steps(self, ChooseColumns(places))
-        matrix._column_stats = self._column_stats and self._column_stats[places]
+        matrix._column_stats = _taken(self._column_stats, places)
         return matrix
 
     def _with_rows(self, places: Array) -> "Matrix":
@@ -284,7 +286,7 @@ class Matrix:
             source = picked_rows(self._dataset.source, index)
             origin = Origin(self._origin.description, self._origin.locations)
             matrix = Matrix(source, samples.taken(index), self._recipe, origin)
-        matrix._row_stats = self._row_stats and {n: v[places] for n, v in self._row_stats.items()}
+        matrix._row_stats = _taken(self._row_stats, places)
         return matrix
 
     def unflatten(self, rows: Any) -> "xr.DataArray":
@@ -415,6 +417,10 @@ def _places(key: Any, axes: Axes, side: str) -> Array | None:
     if (hasattr(key, "axes") or hasattr(key, "dims")) and key.dtype.kind == "b":
         check_aligned(axes.kept(), Axes.of(open_variable(key)[0], [0]), f"The choice of {side}")
     return places
+
+
+def _taken(stats: dict[str, Array] | None, places: Array) -> dict[str, Array] | None:
+    return stats and {name: values[places] for name, values in stats.items()}
 
 
 def _axes_text(axes: Axes) -> str:

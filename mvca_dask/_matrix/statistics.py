@@ -1,7 +1,7 @@
 """Statistics of each column or row of a matrix, each from one pass, and the choices they serve."""
 
 import warnings
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,8 @@ from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.session import reduce_rows
+from mvca_dask._kernels.columns import Moments, column_moments, column_ranges
+from mvca_dask._kernels.tiles import with_values
 
 # As in scanpy's highly_variable_genes.
 _MEAN_BINS = 20
@@ -19,53 +21,35 @@ _KEEP_GAPS = "PCA and NMF can fit around gaps, with missing='ignore'."
 
 
 @dataclass(frozen=True)
-class ColumnStats:
-    """Of the values that are not NaN."""
+class _ColumnSummary:
+    """What a pass adds up about the values x that are not NaN. Each array is (d,)."""
 
-    count: Array
+    moments: Moments
+    #: The moments of exp(x) − 1, if they are wanted.
+    unlogged: Moments | None
     nonzero: Array
-    mean: Array
-    #: Σ(x − mean)²
-    scatter: Array
     min: Array
     max: Array
 
     @classmethod
-    def of(cls, rows: Rows, values: Array | None = None) -> "ColumnStats":
-        from mvca_dask._kernels.columns import tally  # Opening a matrix need not wait for numba.
+    def of(cls, block: Block, *, unlogged: bool) -> "_ColumnSummary":
+        rows, of_counts = block.rows, None
+        if unlogged:
+            with np.errstate(all="ignore"):
+                counts = np.expm1(stored_values(rows))
+                counts = with_values(rows, counts) if sp.issparse(rows) else counts
+                of_counts = column_moments(replace(block, rows=counts))
+        return cls(column_moments(block), of_counts, *column_ranges(rows))
 
-        first, count, sums, squares, nonzero, least, most, missing = tally(rows, values)
-        gaps = sums / np.maximum(count, 1)
-        stored = cls(
-            count, nonzero, first + gaps, np.maximum(squares - sums * gaps, 0), least, most
-        )
-        n_zeros, none = rows.shape[0] - count - missing, np.zeros(len(count))
-        bound = np.where(n_zeros > 0, 0, np.inf)
-        return stored + cls(n_zeros, none, none, none, bound, 0 - bound)
-
-    def __add__(self, other: "ColumnStats") -> "ColumnStats":
-        count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count / np.maximum(count, 1)
-        return ColumnStats(
-            count,
-            self.nonzero + other.nonzero,
-            self.mean + gap * share,
-            self.scatter + other.scatter + gap**2 * share * self.count,
-            np.minimum(self.min, other.min),
-            np.maximum(self.max, other.max),
-        )
-
-    def __getitem__(self, columns: Array) -> "ColumnStats":
-        return ColumnStats(*(getattr(self, field.name)[columns] for field in fields(self)))
-
-    @property
-    def var(self) -> Array:
-        return np.asarray(self.scatter / np.where(self.count > 1, self.count - 1, np.nan))
-
-    def table(self) -> dict[str, Array]:
-        counts = {"count": self.count.astype(np.int64), "nonzero": self.nonzero.astype(np.int64)}
-        values = {"mean": self.mean, "var": self.var, "min": self.min, "max": self.max}
-        return counts | {name: np.where(self.count > 0, v, np.nan) for name, v in values.items()}
+    def __add__(self, other: "_ColumnSummary") -> "_ColumnSummary":
+        with np.errstate(all="ignore"):
+            return _ColumnSummary(
+                self.moments + other.moments,
+                self.unlogged + other.unlogged if self.unlogged and other.unlogged else None,
+                self.nonzero + other.nonzero,
+                np.minimum(self.min, other.min),
+                np.maximum(self.max, other.max),
+            )
 
 
 def stored_values(rows: Rows) -> Array:
@@ -82,26 +66,24 @@ def row_sums(rows: Rows, terms: Array) -> Array:
     return sums
 
 
-def column_stats(dataset: Dataset, *, unlogged: bool = False) -> list[ColumnStats]:
-    """Return the statistics of the values x and, if `unlogged`, those of exp(x) − 1 as well."""
-    summary = 96 * dataset.shape[1]
-    needs = Needs(task=4 * summary, summary=summary, row=int(8 * dataset.entries_per_row))
-    reduction = Reduction(partial(_of_columns, unlogged), _add_each, phase="column statistics")
-    stats: list[ColumnStats] = reduce_rows(_any_values(dataset), reduction, needs)
-    return stats
+def column_stats(
+    dataset: Dataset, *, unlogged: bool = False
+) -> tuple[dict[str, Array], Moments | None]:
+    """Return the table of `Matrix.column_stats` and, if `unlogged`, the moments of exp(x) − 1."""
+    size = 96 * dataset.shape[1]
+    needs = Needs(task=4 * size, summary=size, row=int(8 * dataset.entries_per_row))
+    reduction = Reduction(partial(_ColumnSummary.of, unlogged=unlogged), phase="column statistics")
+    found = reduce_rows(_any_values(dataset), reduction, needs)
+    moments = found.moments
+    table = {"count": moments.known.astype(np.int64), "nonzero": found.nonzero.astype(np.int64)}
+    values = {"mean": moments.mean, "var": _variance(moments), "min": found.min, "max": found.max}
+    table |= {name: np.where(moments.known > 0, v, np.nan) for name, v in values.items()}
+    return table, found.unlogged
 
 
-def _of_columns(unlogged: bool, block: Block) -> list[ColumnStats]:
-    stats = [ColumnStats.of(block.rows)]
-    if unlogged:
-        with np.errstate(all="ignore"):
-            stats.append(ColumnStats.of(block.rows, np.expm1(stored_values(block.rows))))
-    return stats
-
-
-def _add_each(first: list[ColumnStats], second: list[ColumnStats]) -> list[ColumnStats]:
-    with np.errstate(all="ignore"):
-        return [one + other for one, other in zip(first, second, strict=True)]
+def _variance(moments: Moments) -> Array:
+    """Return the variance with the divisor n − 1."""
+    return np.asarray(moments.scatter / np.where(moments.known > 1, moments.known - 1, np.nan))
 
 
 def row_stats(dataset: Dataset) -> dict[str, Array]:
@@ -121,7 +103,7 @@ def _of_rows(block: Block) -> list[Array]:
     return [np.stack([nonzero, total, l1, row_sums(rows, np.square(values, out=values))])]
 
 
-def most_variable(unlogged: ColumnStats, n_top: int) -> Array:
+def most_variable(unlogged: Moments, n_top: int) -> Array:
     """Return the columns that Seurat's method finds most variable.
 
     Columns are binned by their mean. A column's score is its log(variance / mean), as a z-score
@@ -132,7 +114,8 @@ def most_variable(unlogged: ColumnStats, n_top: int) -> Array:
     mean = np.where(unlogged.mean == 0, 1e-12, unlogged.mean)
     if not np.isfinite(unlogged.scatter).all() or (mean < 0).any():
         raise InputError("highly_variable takes logged counts. Call log1p before it.")
-    dispersion = pd.Series(np.log(np.where(unlogged.var > 0, unlogged.var, np.nan) / mean))
+    variance = _variance(unlogged)
+    dispersion = pd.Series(np.log(np.where(variance > 0, variance, np.nan) / mean))
     bins = dispersion.groupby(pd.cut(np.log1p(mean), _MEAN_BINS, labels=False))
     centre, spread = bins.transform("mean"), bins.transform("std")
     # A column that is alone in its bin scores 1.
@@ -147,7 +130,9 @@ def complete(dataset: Dataset, side: str) -> Array:
     n_rows, n_columns = dataset.shape
     needs = Needs(summary=8 * n_columns, row=1 if dataset.source.sparse else n_columns)
     find = _gaps_by_row if side == "rows" else _gaps_by_column
-    found = reduce_rows(_any_values(dataset), Reduction(find, phase="finding missing values"), needs)
+    found = reduce_rows(
+        _any_values(dataset), Reduction(find, phase="finding missing values"), needs
+    )
     if side == "rows":
         keep = ~np.concatenate([np.unpackbits(bits, count=n).view(bool) for bits, n, _ in found])
         n_gaps = sum(count for _, _, count in found)

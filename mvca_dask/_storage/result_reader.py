@@ -18,8 +18,7 @@ from mvca_dask._formats.zarr_array import ZarrArray
 from mvca_dask._formats.zarr_store import check_version
 from mvca_dask._matrix.axes import Axes, flatten
 from mvca_dask._matrix.origin import Origin
-from mvca_dask._matrix.recipe import History, Recipe
-from mvca_dask._matrix.steps import KINDS, Scaling, Step
+from mvca_dask._matrix.recipe import History, Recipe, steps_from_records
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stored import Box, FlatSource, read_all
 from mvca_dask._sources.variable import Coordinate
@@ -112,18 +111,16 @@ class _Reader:
         return inner
 
     def _recipe(self, record: Mapping[str, Any]) -> Recipe:
-        steps: list[Step]
         if "steps" in record:
             raw = self._within("recipe/raw").axes(record["raw"]).loaded()
-            steps = [KINDS[own.pop("kind")](**own) for own in self._from_json(record["steps"])]
+            steps = steps_from_records(self._from_json(record["steps"]))
         else:
             raw = self.axes(record["features"]).loaded()
             scale = record["feature_scale"] and flatten(self._load(record["feature_scale"]), raw)
-            scaling = Scaling(scale, record["normalize"], record["row_total"], record["log1p"])
-            steps = [scaling] * scaling.changes_values
+            steps = steps_from_records([{**record, "kind": "scale", "feature_scale": scale}])
         positions, dropped = tuple(record["positions"]), tuple(record["dropped"])
         by_name, history = record.get("by_name", False), History(**record.get("history", {}))
-        return Recipe(raw, positions, tuple(steps), record["variable"], dropped, by_name, history)
+        return Recipe(raw, positions, steps, record["variable"], dropped, by_name, history)
 
     def _member(self, name: str) -> _Member:
         if (name := self.prefix + name) not in self.arrays:

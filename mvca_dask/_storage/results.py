@@ -16,8 +16,7 @@ from mvca_dask._formats.zarr_store import FORMAT_VERSION
 from mvca_dask._matrix.axes import Axes, unflatten, unflatten_lazily
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.origin import Origin
-from mvca_dask._matrix.recipe import History, Recipe
-from mvca_dask._matrix.steps import KINDS, Scaling
+from mvca_dask._matrix.recipe import ChooseColumns, History, Recipe, ScaleColumns
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 
@@ -134,7 +133,7 @@ def _write_model(writer: GroupWriter, result: Result) -> tuple[dict[str, Any], s
 
 
 def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[str, Any]:
-    features, (first, *others) = recipe.features, recipe.steps or (Scaling(),)
+    features, raw = recipe.features, recipe.raw
     axes = _write_axes(writer, features, features.avoiding(taken), "feature_mask")
     record = {
         "features": axes,
@@ -145,13 +144,11 @@ def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[
     }
     if recipe.history != History():
         record["history"] = asdict(recipe.history)
-    if isinstance(first, Scaling) and not others:
-        if first.feature_scale is not None:
-            writer.write(_SCALE, unflatten(first.feature_scale, features), axes["dims"])
-        return record | asdict(first) | {_SCALE: None if first.feature_scale is None else _SCALE}
-    kinds, raw = {kind: name for name, kind in KINDS.items()}, recipe.raw
+    first = recipe.steps[0] if recipe.steps else None
+    if isinstance(first, ScaleColumns) and not recipe.has(ChooseColumns):  # For xarray's users.
+        writer.write(_SCALE, unflatten(first.feature_scale, features), axes["dims"])
     steps = [
-        {"kind": kinds[type(step)], **_write_values(writer, f"recipe/{index}", asdict(step))}
+        _write_values(writer, f"recipe/{index}", step.to_record())
         for index, step in enumerate(recipe.steps)
     ]
     inner = writer.within("recipe/raw")

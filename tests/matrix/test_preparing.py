@@ -15,7 +15,13 @@ from mvca_dask import InputError, open_matrix
 from mvca_dask._matrix.aligned import column_values, open_aligned
 from mvca_dask._matrix.opening import as_matrix, open_like
 from mvca_dask._matrix.recipe import (
- ChooseColumns, Log1p, Normalize, Preparation, ScaleColumns, steps_from_records)
+    ChooseColumns,
+    Log1p,
+    Normalize,
+    Preparation,
+    ScaleColumns,
+    steps_from_records,
+)
 
 
 @pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
