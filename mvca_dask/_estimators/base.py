@@ -4,7 +4,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from inspect import signature
@@ -24,6 +24,7 @@ from sklearn.utils.validation import check_is_fitted
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Needs
+from mvca_dask._core.settings import scratch_folder
 from mvca_dask._engine.dataset import WEIGHTS, Dataset
 from mvca_dask._engine.mapping import PerRow, per_row
 from mvca_dask._engine.progress import showing
@@ -453,7 +454,8 @@ def fit_with_results(
     They are lazy, and read scratch files that last as long as the block. There are none unless
     `max_passes` told the fit which pass was its last.
     """
-    with closing(LastPass()) as last_pass:
+    with scratch_folder() as folder:
+        last_pass = LastPass(folder)
         model._fit(matrix, last_pass=last_pass, **fit_params)
         yield last_pass.rows
 

@@ -82,33 +82,36 @@ def default_variable(model: Any, annotated: Any) -> str | None:
     wrong answers. So scores are taken only on evidence that they are the right ones.
     """
     recipe = model._recipe
-    wanted, named = recipe.history.scores_of, recipe.variable or ""
-    if named.startswith("obsm/X_"):
-        fitting = [name for name in annotated.obsm if f"obsm/{name}" == named]
-    elif named or recipe.raw.coordinates or (annotated.n_vars == recipe.raw.size and not wanted):
+    # The digest of the model whose scores were fitted, and the variable that was, if known.
+    producer, variable = recipe.history.scores_of, recipe.variable or ""
+    has_columns_of_X = annotated.n_vars == recipe.raw.size and not producer
+    if variable.startswith("obsm/X_"):
+        names = [name for name in annotated.obsm if f"obsm/{name}" == variable]
+    elif variable or recipe.raw.coordinates or has_columns_of_X:
         return None
     else:
-        fitting = [n for n, rows in annotated.obsm.items() if rows.shape[1:] == recipe.raw.shape]
-    if not fitting and not wanted:
+        names = [n for n, rows in annotated.obsm.items() if rows.shape[1:] == recipe.raw.shape]
+    if not names and not producer:
         return None
-    writers = {name: _writer_of(annotated, name) for name in fitting}
-    trusted = [name for name in fitting if wanted and writers[name] == wanted]
-    trusted = trusted[:1] or [
-        name for name in fitting if _reproduces_fit(model, annotated.obsm[name])
-    ]
-    if not trusted and not wanted:
-        trusted = [name for name in fitting if writers[name]]
+
+    # The evidence, from the strongest to the weakest.
+    writers = {name: _writer_of(annotated, name) for name in names}
+    trusted = [name for name in names if producer and writers[name] == producer][:1]
+    if not trusted:
+        trusted = [name for name in names if _reproduces_fit(model, annotated.obsm[name])]
+    if not trusted and not producer:
+        trusted = [name for name in names if writers[name]]
     if len(trusted) > 1:
         raise InputError(
             f"The model could apply to any of obsm's {', '.join(trusted)}. Choose one, as in "
             f"variable='obsm/{trusted[0]}'."
         )
     if not trusted:
-        held = f"obsm's {', '.join(fitting)} may be another fit's" if fitting else "obsm has none"
+        held = f"obsm's {', '.join(names)} may be another fit's" if names else "obsm has none"
         raise InputError(
             f"The model was fitted to scores, and {held}. First call annotate with the model that "
             "gave those scores. Or say that some are on the same axes, as in "
-            f"variable='obsm/{(*fitting, 'X_pca')[0]}'."
+            f"variable='obsm/{names[0] if names else 'X_pca'}'."
         )
     return f"obsm/{trusted[0]}"
 
@@ -153,28 +156,27 @@ def annotate(
         for name in ("variance", "variance_ratio")
         if hasattr(model, f"explained_{name}_")
     }
+    key, vectors, features = components.key, components.vectors, components.features
     for name, values in da.compute(rows)[0].items():
-        slot, key = anndata_slot(name, components.key)
+        slot, entry = anndata_slot(name, key)
         if name == "labels":
-            assert components.vectors is not None
-            values = pd.Categorical.from_codes(
-                values, np.arange(len(components.vectors)).astype(str)
-            )
-            annotated.uns.pop(f"{key}_colors", None)
-        getattr(annotated, slot)[key] = values
+            assert vectors is not None
+            values = pd.Categorical.from_codes(values, np.arange(len(vectors)).astype(str))
+            annotated.uns.pop(f"{entry}_colors", None)
+        getattr(annotated, slot)[entry] = values
         if slot == "obsm":
             extremes = np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])
-            annotated.uns[components.key] = {**about, _WRITER: {"model": digest, "range": extremes}}
-    annotated.varm.pop(vectors_slot(components.key), None)
-    if components.vectors is None or not of_genes:
+            annotated.uns[key] = {**about, _WRITER: {"model": digest, "range": extremes}}
+    annotated.varm.pop(vectors_slot(key), None)
+    if vectors is None or not of_genes:
         return
-    # As in scanpy, a gene that took no part has zeros.
-    weights = np.nan_to_num(unflatten(components.vectors.T, components.features))
-    if is_named(components.features):
-        places = places_of(annotated.var_names, index_of(components.features), "the model")
+    # As in scanpy, a gene that the fit left out has zeros.
+    weights = np.nan_to_num(unflatten(vectors.T, features))
+    if is_named(features):
+        places = places_of(annotated.var_names, index_of(features), "the model")
         weights = weights if places is None else weights[places] * (places >= 0)[:, None]
     if len(weights) == annotated.n_vars:
-        annotated.varm[vectors_slot(components.key)] = weights
+        annotated.varm[vectors_slot(key)] = weights
 
 
 def as_text(value: Any) -> str:

@@ -17,7 +17,7 @@ from dask.utils import format_bytes
 
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.errors import BudgetError, InputError
-from mvca_dask._core.settings import memory_budget
+from mvca_dask._core.settings import memory_budget, scratch_folder
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._formats.zarr_store import MATRIX_VERSION
 from mvca_dask._matrix.origin import open_variable
@@ -29,7 +29,6 @@ from mvca_dask._sources.stored import Stored, chunk_boxes, contiguous_chunks, re
 from mvca_dask._sources.variable import Variable
 from mvca_dask._sources.whole import Whole
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
-from mvca_dask._storage.staging import scratch_folder
 
 # Entries are counted in this many ranges of rows, so the counts do not grow with the rows.
 _BINS = 2**16

@@ -443,17 +443,15 @@ def _write_h5ad(export: _Export) -> None:
                 _h5ad_append(file, slots[name], values, start, axes.size)
             start += len(columns["_index"])
         features = model.features.kept()
-        for name, values in _h5ad_frame(
-            features, tuple(slice(0, n) for n in features.shape)
-        ).items():
+        whole = tuple(slice(0, size) for size in features.shape)
+        for name, values in _h5ad_frame(features, whole).items():
             _h5ad_append(var, name, values, 0, None)
         if model.vectors is not None:
             _h5ad_append(file["varm"], vectors_slot(model.key), model.vectors.T, 0, None)
         for frame in (obs, var):
             order = np.array([name for name in frame if name != "_index"], h5py.string_dtype())
-            _with_encoding(frame, "dataframe").attrs.update(
-                {"_index": "_index", "column-order": order}
-            )
+            _with_encoding(frame, "dataframe")
+            frame.attrs.update({"_index": "_index", "column-order": order})
 
 
 def _h5ad_frame(axes: Axes, box: Box, taken: Collection[str] = ()) -> dict[str, Array]:
@@ -462,10 +460,8 @@ def _h5ad_frame(axes: Axes, box: Box, taken: Collection[str] = ()) -> dict[str, 
     columns = _labels_in(axes, box)
     if len(axes.dims) == 1:
         return {"_index": columns.pop(axes.dims[0]).astype(str), **columns}
-    joined = [
-        "_".join(map(str, row)) for row in zip(*(columns[dim] for dim in axes.dims), strict=True)
-    ]
-    return {"_index": np.array(joined), **columns}
+    places = zip(*(columns[dim] for dim in axes.dims), strict=True)
+    return {"_index": np.array(["_".join(map(str, place)) for place in places]), **columns}
 
 
 def _h5ad_append(group: Any, name: str, values: Array, start: int, length: int | None) -> None:

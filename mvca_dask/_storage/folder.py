@@ -125,9 +125,8 @@ class Lock:
     def __init__(self, folder: Folder, shown: object) -> None:
         self._folder, self._shown = folder, shown
         process = psutil.Process()
-        self._name = (
-            f".mvca-lock-{_machine()}-{process.pid}-{_start_time(process)}-{uuid.uuid4().hex}"
-        )
+        holder = f"{_machine()}-{process.pid}-{_start_time(process)}"
+        self._name = f".mvca-lock-{holder}-{uuid.uuid4().hex}"
         self._released = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, name="mvca-lock", daemon=True)
 

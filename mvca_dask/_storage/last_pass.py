@@ -1,6 +1,6 @@
 """Per-row results that a fit's last pass leaves in scratch files, so that saving needs no read."""
 
-import shutil
+import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,8 +13,6 @@ from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.passes import Needs, Reduction, Solver
-from mvca_dask._core.settings import temporary_directory
-from mvca_dask._engine.cache import new_token, scratch_root
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.mapping import PerRow, map_rows
 
@@ -31,18 +29,14 @@ class RowResults:
 class LastPass:
     """The files are only a cache. A task that lacks them, as on another machine, reads X again."""
 
-    def __init__(self) -> None:
-        self._folder: Path | None = None
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._model: State | None = None
         #: Lazy arrays that read the files. It is empty until a pass has written them.
         self.rows: dict[str, PerRow] = {}
 
-    def close(self) -> None:
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
     def finish(self, model: State, arrange: Callable[[PerRow], PerRow] | None) -> None:
-        """Keep the results if they are the final model's, and `arrange` their columns as its."""
+        """Keep the results only if they are the final model's, in that model's order and scale."""
         if model is not self._model:  # The last pass tried a model that turned out worse.
             self.rows = {}
         elif arrange is not None:
@@ -59,8 +53,6 @@ class LastPass:
         if (results := results_of(model)) is None:
             return
         self._model, needs = model, replace(needs, driver=0, summary=0, peak=0)
-        self._folder = scratch_root(temporary_directory()) / f"mvca-{new_token()}"
-        self._folder.mkdir(mode=0o700)
         stops = yield Reduction(partial(_write, self._folder, results.function))
         self.rows = {
             name: map_rows(
@@ -76,10 +68,11 @@ class LastPass:
 
 
 def _write(folder: Path, function: Callable[[Block], dict[str, Array]], block: Block) -> list[int]:
+    # A full disk, or a worker that lacks the folder, costs another read and not the fit.
     if folder.is_dir():
-        with suppress(OSError):  # A full disk costs a read, and not the fit.
+        with suppress(OSError):
             for name, values in function(block).items():
-                unfinished = folder / f"{new_token()}.npy"
+                unfinished = folder / f"{uuid.uuid4().hex}.npy"
                 np.save(unfinished, values)
                 unfinished.replace(folder / f"{name}-{block.start}-{block.stop}.npy")
     return [block.stop]

@@ -1,15 +1,12 @@
 """Write a file or a new folder under a hidden name, and give it its own only when it is whole."""
 
 import shutil
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.settings import temporary_directory
-from mvca_dask._engine.cache import clear_dead_scratch, new_token, scratch_root
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.folder import Folder, Lock, put_in_place
 
@@ -72,12 +69,3 @@ def staged(target: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):  # Another writer is in it.
             folder.rmdir()
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Yield a temporary folder, named so that a later run removes it if this process is killed."""
-    clear_dead_scratch(temporary_directory())
-    root = scratch_root(temporary_directory())
-    with tempfile.TemporaryDirectory(prefix=f"mvca-{new_token()}", dir=root) as folder:
-        yield Path(folder)
