@@ -1,19 +1,24 @@
-"""One reader a format. Each is imported only when a source needs it."""
+"""Find the variables in a file, a store or an object, and choose among them.
 
+Each format has a module with `read(location) -> Catalog`, which is imported only when needed.
+"""
+
+import math
 import os
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from mvca_dask._core.errors import InputError
-from mvca_dask._formats.options import ReadOptions
-from mvca_dask._sources.location import FileStamp, Location
-from mvca_dask._sources.variable import Catalog, Variable
-from mvca_dask._sources.whole import Whole
+import numpy as np
 
+from mvca_dask._core.errors import InputError
+from mvca_dask._sources.loaded import LoadedVariable
+from mvca_dask._sources.location import FileStamp, Location
+from mvca_dask._sources.variable import Catalog, Unreadable, Variable, shape_text
+
+# The endings of file names, by the module that reads them.
 _READERS = {
     "zarr_store": (".zip",),
     "numpy_files": (".npy", ".npz", ".npy.gz"),
@@ -21,8 +26,7 @@ _READERS = {
     "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
     "matlab": (".mat",),
     "nifti": (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
-    "envi": (".bsq", ".bil", ".bip"),
-    "tiff": (".tif", ".tiff"),
+    "rasters": (".bsq", ".bil", ".bip", ".tif", ".tiff"),
     "workbook": (".xlsx", ".xlsm"),
     "market": (".mtx", ".mtx.gz", ".mm", ".mm.gz"),
     "parquet": (".parquet", ".pq"),
@@ -33,7 +37,9 @@ _READERS = {
     ),
 }
 SUFFIXES = tuple(suffix for suffixes in _READERS.values() for suffix in suffixes)
+# What is read from a URL, besides zarr.
 _REMOTE = {"numpy_files": (".npy",), "parquet": (".parquet", ".pq")}
+# The extra of this package that installs each optional library.
 _EXTRAS = {
     "h5py": "hdf5",
     "netCDF4": "netcdf",
@@ -42,6 +48,44 @@ _EXTRAS = {
     "spectral": "envi",
     "tifffile": "tiff",
 }
+# The options that apply to data frames and Parquet as well as to text.
+_COLUMN_OPTIONS = ("row_names", "drop_columns")
+# The fields of `ReadOptions` that this package sets, and no caller does.
+_INTERNAL = ("dropped_before", "kept_before", "width_before", "streamed")
+# The most variables that a message lists.
+_LISTED = 12
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a table. `open_matrix` documents the options, and None means to detect one."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    encoding: str | None = None
+    row_names: str | int | bool | None = None
+    drop_columns: Sequence[str | int] | None = None
+    #: The columns that a fit left out, which are left out again where the table has them.
+    dropped_before: Sequence[str] = ()
+    #: The columns that a fit used, which are data whatever they look like.
+    kept_before: Sequence[str] = ()
+    #: How many columns the fit used. A table as wide is laid out like the fit's, headings or not.
+    width_before: int | None = None
+    #: Whether the table will only be streamed, so that its rows need not be counted first.
+    streamed: bool = False
+
+    def given(self) -> dict[str, Any]:
+        """Return the caller's options that are set."""
+        return {n: v for n, v in vars(self).items() if n not in _INTERNAL and v is not None}
+
+    def refuse_table_options(self, source: str, *, has_columns: bool = False) -> None:
+        """Refuse options that would have no effect on the source."""
+        for name in self.given():
+            if not (has_columns and name in _COLUMN_OPTIONS):
+                kind = "tables" if name in _COLUMN_OPTIONS else "CSV and TSV files"
+                raise InputError(f"{name} is for {kind}, and does not apply to {source}.")
 
 
 def read_source(
@@ -49,7 +93,7 @@ def read_source(
 ) -> tuple[Catalog, Location | None]:
     """Return the variables of a path or an object, and where they are stored if they are."""
     if not isinstance(source, str | os.PathLike | Location):
-        from mvca_dask._formats.objects.reading import location_of, read_object
+        from mvca_dask._formats.objects import location_of, read_object
 
         return read_object(source, options), location_of(source)
 
@@ -64,28 +108,12 @@ def read_source(
             else:
                 options.refuse_table_options(str(location))
                 catalog = reader.read(location)
-            return {key: _guarded(found, stamp) for key, found in catalog.items()}, location
         except ModuleNotFoundError as error:
             raise missing_extra(error, f"Reading {location}") from None
-
-
-def _guarded(variable: Variable, stamp: FileStamp | None) -> Variable:
-    """Return a variable that is not loaded, later and perhaps elsewhere, from another file."""
-    whole = variable.data
-    if stamp is None or not isinstance(whole, Whole):
-        return variable
-    return replace(variable, data=replace(whole, load=partial(stamp.guard, whole.load)))
-
-
-def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:
-    """Return the error that names the extra to install, or the same error if none would help."""
-    library = (error.name or "").partition(".")[0]
-    if library not in _EXTRAS:
-        return error
-    extra = _EXTRAS[library]
-    return InputError(
-        f"{action} needs {library}. Install the extra '{extra}', as in pip install '.[{extra}]'."
-    )
+    for variable in catalog.values():
+        if isinstance(variable, LoadedVariable):
+            variable.stamp = stamp
+    return catalog, location
 
 
 def _reader_name(location: Location) -> str:
@@ -103,7 +131,7 @@ def _reader_name(location: Location) -> str:
     if reader == "nifti" and name.endswith((".hdr", ".img")):
         headers = (Path(f"{location.url}.hdr"), location.path.with_suffix(".hdr"))
         if any(path.is_file() and path.read_bytes().startswith(b"ENVI") for path in headers):
-            return "envi"
+            return "rasters"
     if reader is None:
         raise InputError(
             f"{location} is in no format that is read here. An input is a zarr store, or a file "
@@ -111,3 +139,118 @@ def _reader_name(location: Location) -> str:
             ".nc, .mat, .nii, .nii.gz, .hdr, .tif and .mtx."
         )
     return reader
+
+
+def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:
+    """Return the error that names the extra to install, or the same error if none would help."""
+    library = (error.name or "").partition(".")[0]
+    if library not in _EXTRAS:
+        return error
+    extra = _EXTRAS[library]
+    return InputError(
+        f"{action} needs {library}. Install the extra '{extra}', as in pip install '.[{extra}]'."
+    )
+
+
+def choose(catalog: Catalog, wanted: str | None, source: str) -> str:
+    """Return the name of the variable to read: the one that is wanted, or the only likely one."""
+    if not catalog:
+        raise InputError(f"{source} holds no array of numbers.")
+    name, *others = _candidates(catalog) if wanted is None else [wanted.strip("/")]
+    if others:
+        raise InputError(
+            f"{source} holds several arrays: {_listing(catalog, [name, *others])}. "
+            "Choose one with `variable` (--variable)."
+        )
+    if name not in catalog and "" in catalog:
+        raise InputError(f"{source} is a single array, with no variable {wanted!r} to choose.")
+    if name not in catalog:
+        listing = _listing(catalog, list(catalog))
+        raise InputError(f"{source} has no numeric variable {wanted!r}. It has {listing}.")
+    if isinstance(catalog[name], Unreadable):
+        catalog[name].load()  # Raises the reason.
+    return name
+
+
+def _candidates(catalog: Catalog) -> list[str]:
+    """Return the variables that could be meant when none is named: matrices before vectors."""
+    main = [name for name, variable in catalog.items() if not variable.auxiliary] or list(catalog)
+    return [name for name in main if may_be_matrix(catalog[name])] or main
+
+
+def may_be_matrix(variable: Variable) -> bool:
+    unknown = isinstance(variable, Unreadable) and not variable.shape
+    return unknown or sum(size > 1 for size in variable.shape) > 1
+
+
+def _listing(catalog: Catalog, names: Sequence[str]) -> str:
+    def note(variable: Variable) -> str:
+        return "unreadable" if isinstance(variable, Unreadable) else shape_text(variable.shape)
+
+    shown = ", ".join(f"{name} ({note(catalog[name])})" for name in names[:_LISTED])
+    return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED} more"
+
+
+@dataclass(frozen=True)
+class VariableInfo:
+    """What `describe` says of one variable."""
+
+    #: "" for the only array of a file that names none.
+    name: str
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    #: The type of its values once they are unpacked.
+    dtype: np.dtype[Any]
+    #: The shape of a stored chunk, or for a sparse matrix its count of entries.
+    chunks: tuple[int, ...] | None
+    #: Its size once decoded.
+    nbytes: int
+    #: None if it is dense.
+    n_entries: int | None
+    #: False if it must be loaded whole to be read by rows.
+    lazy: bool
+    #: How many chunks or shards a zarr store lacks. None for other formats, and for too many.
+    absent_chunks: int | None
+    #: Whether `open_matrix` reads this one.
+    chosen: bool
+    #: Whether its size is a guess, because counting it would take long.
+    estimated: bool = False
+
+
+def describe(
+    source: Any,
+    *,
+    variable: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **table: Any,
+) -> list[VariableInfo]:
+    """Describe every variable of a source, or the one that is named, without loading it."""
+    catalog, location = read_source(source, ReadOptions(**table), storage_options)
+    chosen = None
+    if variable is not None or len(_candidates(catalog)) <= 1:
+        chosen = choose(catalog, variable, str(location or "The source"))
+    return [
+        _describe(name, found, chosen=name == chosen)
+        for name, found in catalog.items()
+        if name == chosen or (variable is None and not isinstance(found, Unreadable))
+    ]
+
+
+def _describe(name: str, variable: Variable, *, chosen: bool) -> VariableInfo:
+    nbytes = math.prod(variable.shape) * variable.dtype.itemsize
+    if variable.n_entries is not None:
+        nbytes = variable.n_entries * (variable.dtype.itemsize + 4) + 4 * variable.shape[0]
+    absent = variable.absent_chunks()
+    return VariableInfo(
+        name=name,
+        dims=variable.dims,
+        shape=variable.shape,
+        dtype=variable.dtype,
+        chunks=variable.chunks,
+        nbytes=nbytes,
+        n_entries=variable.n_entries,
+        lazy=not variable.needs_loading(),
+        absent_chunks=None if absent is None else sum(1 for _ in absent),
+        chosen=chosen,
+        estimated=variable.estimated,
+    )

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,36 +10,34 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.single_cell import LAYOUT_ATTRIBUTES, tree_catalog
-from mvca_dask._sources.location import FileStamp, Location, changed
-from mvca_dask._sources.stored import (
+from mvca_dask._formats import may_be_matrix
+from mvca_dask._formats.labelled import (
     PACKING_ATTRIBUTES,
-    Box,
-    Stored,
-    Unreadable,
-    box_shape,
-    boxes_in_chunks,
+    plain_attributes,
     unpack,
 )
+from mvca_dask._formats.single_cell import LAYOUT_ATTRIBUTES, tree_catalog
+from mvca_dask._sources.location import FileStamp, Location, changed
 from mvca_dask._sources.variable import (
+    Box,
     Catalog,
     Coordinate,
+    Unreadable,
     Variable,
     as_labels,
     attempt,
+    box_shape,
+    boxes_in_chunks,
     is_text,
-    may_be_matrix,
-    plain_attributes,
-    unlabelled,
     unnamed_dims,
 )
 
 # What h5py raises for an attribute, a link or a type that it cannot make sense of.
-_ODD = (OSError, LookupError, TypeError, ValueError, RuntimeError)
+_H5PY_ERRORS = (OSError, LookupError, TypeError, ValueError, RuntimeError)
 _SCALE_ATTRIBUTES = (*PACKING_ATTRIBUTES, "NAME", "units", "calendar")
 
 
-class Hdf5Array(Stored):
+class Hdf5Array(Variable):
     """A dataset, with its axes reversed if it is MATLAB's. The file is opened for each read."""
 
     def __init__(self, dataset: Any, *, reverse: bool = False) -> None:
@@ -57,7 +54,7 @@ class Hdf5Array(Stored):
         try:
             file = h5py.File(self.file.path, "r")
         except OSError as error:
-            if error.errno is None:  # It could be opened before.
+            if error.errno is None:  # The file is damaged, and the disk is sound.
                 raise InputError(f"{self.file.path} can no longer be read: {error}") from None
             raise
         with file:
@@ -97,17 +94,18 @@ def read_node(node: Any) -> Catalog:
     if not os.path.isfile(source):
         raise InputError("This HDF5 file is not on a disk. Pass its values, as dataset[()].")
     nodes, linked = descendants(node)
-    members, groups = {}, {}
+    members: Catalog = {}
+    groups = {}
     for path, item in nodes.items():
         if isinstance(item, h5py.Group):
             groups[path] = attributes_of(item, LAYOUT_ATTRIBUTES)
         elif isinstance(item, Unreadable):
-            members[path] = unlabelled(item)
+            members[path] = item
         elif isinstance(item, h5py.Dataset) and item.shape is not None:
             members[path] = attempt(partial(_member, item), f"{source} ({path})", item.shape)
-    # A link is most often a second name, or an aside, so a matrix of the file's own comes first.
+    # A link is usually a second name for an array, so prefer the matrices that are not links.
     if any(may_be_matrix(member) for path, member in members.items() if path not in linked):
-        members |= {p: replace(members[p], auxiliary=True) for p in linked & members.keys()}
+        members |= {p: members[p].labelled(auxiliary=True) for p in linked & members.keys()}
     return tree_catalog(members, groups, source)
 
 
@@ -123,7 +121,7 @@ def descendants(root: Any) -> tuple[dict[str, Any], set[str]]:
                 linked.add(path)
             try:
                 nodes[path] = node = group[name]
-            except _ODD as error:
+            except _H5PY_ERRORS as error:
                 nodes[path] = Unreadable(f"{root.file.filename} ({path})", error)
                 continue
             if node.id in seen:
@@ -141,7 +139,7 @@ def attributes_of(node: Any, names: tuple[str, ...]) -> dict[str, Any]:
     """Return those of the attributes that can be read, with text as `str`."""
     found = {}
     for name in names:
-        with suppress(*_ODD):
+        with suppress(*_H5PY_ERRORS):
             value = np.asarray(node.attrs[name])
             # R writes even one string as an array.
             found[name] = as_labels(value).item() if is_text(value) and value.size == 1 else value
@@ -152,17 +150,17 @@ def _member(dataset: Any) -> Variable:
     """Return a dataset with the labels and scales of its dimensions, where it has any."""
     scales, dims = {}, list(unnamed_dims(dataset.ndim))
     for axis in range(dataset.ndim):
-        with suppress(*_ODD):
+        with suppress(*_H5PY_ERRORS):
             scale = dataset.file[dataset.attrs["DIMENSION_LIST"][axis][0]]
             dims[axis], scales[axis] = scale.name.rpartition("/")[2], scale
-        with suppress(*_ODD):
+        with suppress(*_H5PY_ERRORS):
             dims[axis] = as_labels(dataset.attrs["DIMENSION_LABELS"])[axis] or dims[axis]
     attributes = attributes_of(dataset, PACKING_ATTRIBUTES)
-    variable, coordinates = unlabelled(Hdf5Array(dataset), dims, attributes=attributes), {}
+    variable, coordinates = Hdf5Array(dataset).labelled(dims=dims, attributes=attributes), {}
     for axis, scale in scales.items():
         dim, described = variable.dims[axis], attributes_of(scale, _SCALE_ATTRIBUTES)
         placeholder = "but not a netCDF variable" in str(described.get("NAME"))
         if scale.shape == (dataset.shape[axis],) and scale.dtype.kind != "V" and not placeholder:
             values = unpack(Hdf5Array(scale), described)
             coordinates[dim] = Coordinate((dim,), values, plain_attributes(described))
-    return replace(variable, coordinates=coordinates)
+    return variable.labelled(coordinates=coordinates)

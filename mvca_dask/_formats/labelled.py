@@ -1,70 +1,88 @@
-"""Arrays with named dimensions, as netCDF files and xarray's stores hold them."""
+"""What the attributes of an array say under the CF conventions, as in netCDF and xarray's stores.
 
-from collections.abc import Mapping
-from dataclasses import replace
+They give its coordinates, and how its stored numbers become values: a scale, an offset, and
+markers of what is missing. Readers of other formats state the same through `Unpacked`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mvca_dask._sources.stored import Unreadable, unpack
+from mvca_dask._core.block import Array
 from mvca_dask._sources.variable import (
+    Box,
     Catalog,
     Coordinate,
+    Unreadable,
     Variable,
     attempt,
     is_text,
-    plain_attributes,
 )
 
-_HELPERS = ("bounds", "climatology")
+#: The attributes that say how stored numbers become values.
+PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+#: An attribute that the netCDF reader adds: the least and greatest valid number, or None for each.
+VALID_RANGE = "mvca_dask:valid"
+# The attributes that name an array of cell boundaries.
+_BOUNDS = ("bounds", "climatology")
+# The attributes that say what a coordinate's values mean. The second are a PET scan's.
+_MEANINGS = ("units", "calendar", "long_name", "standard_name", "axis", "positive")
+_MEANINGS_OF_FRAMES = ("half_life", "activity_units")
 
 
 def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> Catalog:
-    """Unpack a group's numeric arrays, and give each the coordinates that CF assigns to it."""
+    """Unpack a group's numeric arrays, and give each the coordinates that CF assigns to it.
+
+    `members` are the arrays by their paths, and `root` is the group's own attributes.
+    """
     every = [member.attributes for member in members.values()]
     listed = {word for attributes in (root, *every) for word in _words(attributes, "coordinates")}
-    helpers = {word for attributes in every for key in _HELPERS for word in _words(attributes, key)}
+    bounds = {word for attributes in every for key in _BOUNDS for word in _words(attributes, key)}
     labels = {p for p, m in members.items() if m.dims == (_leaf(p),) or _leaf(p) in listed}
     dims = {dim for member in members.values() for dim in member.dims}
     members = {
-        path: attempt(partial(_unpacked, member), f"{source} ({path})", member.shape)
+        path: attempt(
+            partial(unpack, member, member.attributes), f"{source} ({path})", member.shape
+        )
         for path, member in members.items()
     }
-    # Nearer groups last, since their coordinates hide those of the groups above.
+    # Deeper groups last, since their coordinates hide those of the groups above.
     ordered = sorted(members.items(), key=lambda item: item[0].count("/"))
-    lost = {p: m for p, m in ordered if isinstance(m.data, Unreadable) and _leaf(p) in dims}
+    lost = {p: m for p, m in ordered if isinstance(m, Unreadable) and _leaf(p) in dims}
     coordinates = {
-        path: Coordinate(m.dims, m.data, plain_attributes(m.attributes))
+        path: Coordinate(m.dims, m.unlabelled(), plain_attributes(m.attributes))
         for path, m in ordered
-        if path in labels and m.dims and (is_text(m.data) or m.data.dtype.kind in "biuf")
+        if path in labels and m.dims and (is_text(m) or m.dtype.kind in "biuf")
     }
     catalog = {}
     for path, member in members.items():
-        if member.data.dtype.kind not in "biufc":
+        if member.dtype.kind not in "biufc":
             continue
         sizes = dict(zip(member.dims, member.shape, strict=True))
         own = {
             _leaf(name): coordinate
             for name, coordinate in coordinates.items()
-            if _sees(path, name)
+            if _in_scope(name, path)
             and tuple(sizes.get(dim) for dim in coordinate.dims) == coordinate.values.shape
         }
-        # Without its labels, the array's columns would be matched by position.
-        needed = [m.data for name, m in lost.items() if _leaf(name) in sizes and _sees(path, name)]
-        auxiliary = member.auxiliary or path in coordinates or path in lost
-        catalog[path] = replace(
-            member,
-            data=needed[0].with_shape(member.shape) if needed else member.data,
+        member = member.labelled(
             coordinates={**member.coordinates, **own},
-            auxiliary=auxiliary or _leaf(path) in helpers,
-            attributes={},
+            auxiliary=member.auxiliary
+            or path in coordinates
+            or path in lost
+            or _leaf(path) in bounds,
         )
+        # An array whose labels are unreadable is refused, or its columns would match by position.
+        needed = [m for name, m in lost.items() if _leaf(name) in sizes and _in_scope(name, path)]
+        catalog[path] = needed[0].in_place_of(member) if needed else member
     return catalog
 
 
-def _unpacked(member: Variable) -> Variable:
-    return replace(member, data=unpack(member.data, member.attributes))
+def plain_attributes(attributes: Mapping[Any, Any]) -> dict[str, str]:
+    """Return the attributes that say what a coordinate's values mean."""
+    return {n: str(attributes[n]) for n in _MEANINGS + _MEANINGS_OF_FRAMES if n in attributes}
 
 
 def _words(attributes: Mapping[str, Any], key: str) -> list[str]:
@@ -73,9 +91,95 @@ def _words(attributes: Mapping[str, Any], key: str) -> list[str]:
     return [word for part in parts for word in str(part).split()]
 
 
-def _sees(path: str, other: str) -> bool:
-    return path.startswith(other.removesuffix(_leaf(other)))
+def _in_scope(coordinate: str, path: str) -> bool:
+    """Return whether a coordinate is in the group of the array at `path`, or in one above it."""
+    return path.startswith(coordinate.removesuffix(_leaf(coordinate)))
 
 
 def _leaf(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+class Unpacked(Variable):
+    """The values `packed * scale + offset`, with NaN where a stored number means "missing".
+
+    `scaling` is (scale, offset). A stored number is missing if it is one of `markers`, or lies
+    outside the range `valid`. With `unsigned`, signed integers are taken as unsigned.
+    """
+
+    def __init__(
+        self,
+        packed: Variable,
+        dtype: Any,
+        scaling: tuple[Any, Any] | None = None,
+        markers: Sequence[Any] = (),
+        valid: Sequence[Any] = (None, None),
+        unsigned: bool = False,
+    ) -> None:
+        self.shape, self.chunks, self.dtype = packed.shape, packed.chunks, np.dtype(dtype)
+        self.packed, self.scaling = packed.unlabelled(), scaling
+        self.markers, self.valid, self.unsigned = markers, valid, unsigned
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.packed.chunk_bytes
+
+    def read(self, box: Box) -> Array:
+        packed = self.packed.read(box)
+        numbers = packed.view(f"u{packed.itemsize}") if self.unsigned else packed
+        values = numbers.astype(self.dtype, copy=self.scaling is not None)
+        if self.scaling is not None:
+            values *= self.dtype.type(self.scaling[0])
+            values += self.dtype.type(self.scaling[1])
+        missing = [packed == marker for marker in self.markers]
+        for beyond, bound in zip((np.less, np.greater), self.valid, strict=True):
+            if bound is not None:
+                missing.append(beyond(numbers, bound.view(numbers.dtype)))
+        for places in missing:
+            values = np.where(places, np.nan, values) if places.any() else values
+        return values
+
+    def absent_chunks(self) -> Iterator[str] | None:
+        return self.packed.absent_chunks()
+
+    def check_chunks(
+        self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
+    ) -> None:
+        self.packed.check_chunks(strict, columns, self.markers)
+
+
+def unpack(array: Variable, attributes: Mapping[str, Any]) -> Variable:
+    """Apply CF's packing attributes. One that is not a number is ignored, as netCDF4 does."""
+    if array.dtype.kind not in "iuf":
+        return array
+    scale, offset, *marked = (numbers_in(attributes.get(name)) for name in PACKING_ATTRIBUTES[:4])
+    if len(set(scale)) > 1 or len(set(offset)) > 1:
+        raise ValueError("its scale_factor or add_offset holds several numbers, where CF has one")
+    with np.errstate(over="ignore"):
+        # A float32 array's marker is often written down in double precision.
+        cast = array.dtype.type if array.dtype.kind == "f" else np.generic.item
+        markers = list(dict.fromkeys(cast(m) for part in marked for m in part if not np.isnan(m)))
+    unsigned = array.dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"
+    if unsigned:
+        # A marker may be written as the signed or as the unsigned number.
+        span = 2 ** (8 * array.dtype.itemsize)
+        markers = [marker - span if marker >= span // 2 else marker for marker in markers]
+    scaling = None
+    if scale.size or offset.size:
+        scaling = (scale[0] if scale.size else 1, offset[0] if offset.size else 0)
+    valid = attributes.get(VALID_RANGE, (None, None))
+    if not (scaling or unsigned or markers) and all(bound is None for bound in valid):
+        return array
+    # Under CF, the unpacked type is that of the scale and offset.
+    single = np.result_type(array.dtype, *scale[:1], *offset[:1]) == np.float32
+    dtype = np.float32 if single else np.float64
+    return Unpacked(array, dtype, scaling, markers, valid, unsigned).labelled(**array.labels)
+
+
+def numbers_in(attribute: Any) -> Array:
+    """Return the numbers that an attribute holds, even as text. There may be none."""
+    try:
+        values = np.ravel([] if attribute is None else attribute)
+        return values if values.dtype.kind in "iuf" else values.astype(np.float64)
+    except (TypeError, ValueError):
+        return np.empty(0)

@@ -71,7 +71,8 @@ def contents(location: Location, suffixes: Sequence[str]) -> list[Location]:
                 if not entries[path]:
                     paired = os.path.splitext(path)[0] in headed and not name.endswith(".hdr")
                     aside = paired or _COMPANION.search(name) or _PROSE.match(name)
-                    found += [path] * (name.lower().endswith(tuple(suffixes)) and not aside)
+                    if name.lower().endswith(tuple(suffixes)) and not aside:
+                        found.append(path)
                 elif is_matrix(inner := listed(path)) or name.endswith((".parquet", ".zarr")):
                     found.append(path)
                 else:

@@ -3,7 +3,6 @@
 import io
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,17 +14,31 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.raw import RawArray, open_unpacked
 from mvca_dask._formats.single_cell import with_names
-from mvca_dask._sources.compressed import index_dtype
+from mvca_dask._sources.arrays import index_dtype
+from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Box, Stored
-from mvca_dask._sources.variable import Catalog, Variable, unlabelled
-from mvca_dask._sources.whole import Whole
+from mvca_dask._sources.variable import (
+    Box,
+    Catalog,
+    Variable,
+)
 
+# How much text is parsed at once.
 _BYTES_AT_ONCE = 2**19
+# The characters of lines that SciPy parses correctly.
 _PLAIN = b"0123456789.eE+- \t\r\n"
 
 
-class _Names(Stored):
+def read(location: Location) -> Catalog:
+    path = min(location.path.glob("matrix.mtx*")) if location.path.is_dir() else location.path
+    matrix = _MarketFile(path)
+    rows = _beside(path, "rows", ["features", "genes"], matrix.shape[0])
+    columns = _beside(path, "columns", ["barcodes"], matrix.shape[1])
+    of_cells = columns is not None and "barcodes" in columns.path.name
+    return {"": with_names(matrix.labelled(samples_in_columns=of_cells), rows, columns)}
+
+
+class _Names(Variable):
     """The first field of each line of a file."""
 
     def __init__(self, path: Path, length: int) -> None:
@@ -38,22 +51,40 @@ class _Names(Stored):
             return np.array(names, object)
 
 
-@dataclass(frozen=True)
-class _File:
+class _MarketFile(LoadedVariable):
     """A file that is parsed a few lines at a time, with every kind of value as a real number.
 
     SciPy's reader takes of each value only as much as fits the header's type, so 1e+05 as an
     integer is 1, and it crashes on a file that ends inside a value.
     """
 
-    path: Path
-    shape: tuple[int, int]
-    #: How many lines of values the file must have.
-    count: int
-    sparse: bool
-    pattern: bool
-    #: The sign with which values are mirrored across the diagonal, or 0.
-    mirror: int
+    def __init__(self, path: Path) -> None:
+        with open_unpacked(path) as stream:
+            header = io.BytesIO(_header(stream))
+        n_rows, n_columns, count, layout, field, symmetry = scipy.io.mminfo(header)
+        super().__init__((n_rows, n_columns), np.complex128 if field == "complex" else np.float64)
+        self.path, self.pattern = path, field == "pattern"
+        #: The sign with which values are mirrored across the diagonal, or 0.
+        self.mirror = {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)
+        #: How many lines of values the file must have.
+        self.count = count
+        if layout == "coordinate":
+            self.n_entries = 2 * count if self.mirror else count
+        elif self.mirror:
+            self.count = n_rows * (n_rows + self.mirror) // 2
+
+    def load(self) -> Any:
+        return self._load_dense() if self.n_entries is None else self._load_sparse(self.n_entries)
+
+    def in_parts(self, scratch: Path) -> Variable:
+        if self.sparse:
+            return self
+        if self.mirror:
+            return super().in_parts(scratch)
+        with (scratch / "values").open("wb") as file:
+            file.writelines(values.tobytes() for (values,) in self._batches())
+        values = RawArray(scratch / "values", 0, self.shape, np.float64, fortran=True)
+        return values.labelled(**self.labels)
 
     def entries(self) -> Iterator[tuple[Array, Array, Array]]:
         for rows, columns, values in self._batches():
@@ -62,8 +93,8 @@ class _File:
                 off = rows != columns
                 yield columns[off], rows[off], self.mirror * values[off]
 
-    def load_sparse(self) -> Any:
-        index, room, end = index_dtype(max(self.shape)), self.count * (1 + abs(self.mirror)), 0
+    def _load_sparse(self, room: int) -> Any:
+        index, end = index_dtype(max(self.shape)), 0
         arrays = np.empty(room, index), np.empty(room, index), np.empty(room)
         for batch in self.entries():
             start, end = end, end + len(batch[0])
@@ -72,7 +103,7 @@ class _File:
         rows, columns, values = (array[:end] for array in arrays)
         return sp.coo_array((values, (rows, columns)), self.shape)
 
-    def load_dense(self) -> Array:
+    def _load_dense(self) -> Array:
         values, end = np.empty(self.count), 0
         for (batch,) in self._batches():
             start, end = end, end + len(batch)
@@ -87,12 +118,8 @@ class _File:
             matrix[column, top:] = self.mirror * values[start:end]
         return matrix
 
-    def unpack(self, scratch: Path) -> Variable:
-        with (scratch / "values").open("wb") as file:
-            file.writelines(values.tobytes() for (values,) in self._batches())
-        return unlabelled(RawArray(scratch / "values", 0, self.shape, np.float64, fortran=True))
-
     def _batches(self) -> Iterator[tuple[Array, ...]]:
+        """Yield (rows, columns, values) of a sparse file, or (values,) of a dense one."""
         seen = 0
         with open_unpacked(self.path) as stream:
             _header(stream)
@@ -121,7 +148,7 @@ class _File:
         # Fortran writes its exponents with a D.
         lines = filter(_is_content, text.translate(bytes.maketrans(b"Dd", b"ee")).splitlines())
         width = 3 - self.pattern if self.sparse else 1
-        # The line of ones spares NumPy's warning where there is no other.
+        # NumPy warns if there is no line at all, so one is added and then dropped.
         table = np.loadtxt([b"1 1 1", *lines], comments="%", usecols=range(width), ndmin=2)[1:]
         if not self.sparse:
             return (table[:, 0],)
@@ -130,26 +157,6 @@ class _File:
             raise InputError(f"{self.path} has an entry whose place is not within its shape.")
         rows, columns = places.T.astype(np.int64) - 1
         return rows, columns, np.ones(len(table)) if self.pattern else table[:, 2]
-
-
-def read(location: Location) -> Catalog:
-    path = min(location.path.glob("matrix.mtx*")) if location.path.is_dir() else location.path
-    with open_unpacked(path) as stream:
-        header = io.BytesIO(_header(stream))
-    n_rows, n_columns, count, layout, field, symmetry = scipy.io.mminfo(header)
-    mirror = {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)
-    shape, sparse = (n_rows, n_columns), layout == "coordinate"
-    count = n_rows * (n_rows + mirror) // 2 if mirror and not sparse else count
-    file = _File(path, shape, count, sparse, field == "pattern", mirror)
-    dtype = np.dtype(np.complex128 if field == "complex" else np.float64)
-    if sparse:
-        whole = Whole(shape, dtype, file.load_sparse, count * (1 + abs(mirror)), file.entries)
-    else:
-        whole = Whole(shape, dtype, file.load_dense, unpack=None if mirror else file.unpack)
-    rows = _beside(path, "rows", ["features", "genes"], n_rows)
-    columns = _beside(path, "columns", ["barcodes"], n_columns)
-    of_cells = columns is not None and "barcodes" in columns.path.name
-    return {"": with_names(unlabelled(whole, on_its_side=of_cells), rows, columns)}
 
 
 def _header(stream: IO[bytes]) -> bytes:

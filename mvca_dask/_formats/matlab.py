@@ -5,22 +5,23 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import scipy.io
 import scipy.sparse as sp
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._sources.compressed import Compressed, CsrSource
+from mvca_dask._sources.arrays import with_checked_indices
+from mvca_dask._sources.compressed import CompressedVariable
+from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Unreadable, sound
-from mvca_dask._sources.variable import Catalog, unlabelled
-from mvca_dask._sources.whole import Whole
+from mvca_dask._sources.variable import (
+    Catalog,
+    Unreadable,
+    Variable,
+)
 
 _DTYPES = {
     "double": "float64",
@@ -29,9 +30,9 @@ _DTYPES = {
     "sparse": "float64",
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
-
+# The type codes of a variable, and of a compressed one.
 _PLAIN, _PACKED = 14, 15
-# Little enough to unpack at once, though zeros are packed a thousandfold.
+# How much is decompressed at once. It is little, since zeros expand a thousandfold.
 _PIECE_BYTES = 2**13
 
 
@@ -39,23 +40,38 @@ def read(location: Location) -> Catalog:
     major, _ = scipy.io.matlab.matfile_version(location.url)
     if major == 2:
         return _read_hdf5(location)
-    path, catalog = location.path, {}
+    path = location.path
+    catalog: Catalog = {}
     for name, shape, kind in _listing(path) if major else scipy.io.whosmat(path):
         if kind in _DTYPES and not name.startswith("__"):
-            catalog[name] = unlabelled(_whole(path, name, tuple(map(int, shape)), kind))
-        # A struct shows its fields only once it is loaded, and it may be packed tenfold.
+            catalog[name] = _variable(path, name, tuple(map(int, shape)), kind)
+        # A struct shows its fields only once it is loaded, which may expand it tenfold.
         elif kind == "struct" and 10 * path.stat().st_size <= memory_budget():
             for field, array in _arrays(path, name).items():
-                n_entries = array.nnz if sp.issparse(array) else None
-                whole = Whole(array.shape, array.dtype, partial(_load, path, field), n_entries)
-                catalog[field] = replace(unlabelled(whole), auxiliary=True)
+                variable = _MatlabArray(path, field, array.shape, array.dtype)
+                variable.n_entries = array.nnz if sp.issparse(array) else None
+                catalog[field] = variable.labelled(auxiliary=True)
     return catalog
 
 
-def _listing(path: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
-    """List the variables one by one, once each is known to be whole.
+class _MatlabArray(LoadedVariable):
+    """A variable, or a struct's field, in a file older than version 7.3."""
 
-    SciPy parses a packed variable before it reaches the checksum, and can crash on damage. It
+    def __init__(self, path: Path, name: str, shape: tuple[int, ...], dtype: Any) -> None:
+        super().__init__(shape, dtype)
+        self.path, self.name = path, name
+
+    def load(self) -> Any:
+        array = _arrays(self.path, self.name.partition("/")[0])[self.name]
+        if array.dtype.kind == "c":
+            raise InputError(f"Complex data not supported: {self.name} in {self.path} is complex.")
+        return with_checked_indices(array)
+
+
+def _listing(path: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    """List the variables one by one, after checking each for damage.
+
+    SciPy parses a compressed variable before it reaches the checksum, and can crash on damage. It
     also gives up on the whole list at an object such as a table.
     """
     with path.open("rb") as file:
@@ -78,16 +94,15 @@ def _listing(path: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
                 yield from scipy.io.whosmat(described)
 
 
-def _whole(path: Path, name: str, shape: tuple[int, ...], kind: str) -> Whole:
-    load = partial(_load, path, name)
-    n_entries = None
+def _variable(path: Path, name: str, shape: tuple[int, ...], kind: str) -> Variable:
+    variable, size = _MatlabArray(path, name, shape, _DTYPES[kind]), path.stat().st_size
     # The header gives no count of entries, and does not say if a logical array is sparse.
-    if kind in ("sparse", "logical") and (size := path.stat().st_size) <= memory_budget():
-        array = load()
-        n_entries = array.nnz if sp.issparse(array) else None
+    if kind in ("sparse", "logical") and size <= memory_budget():
+        array = variable.load()
+        variable.n_entries = array.nnz if sp.issparse(array) else None
     elif kind == "sparse":
-        return Whole(shape, np.dtype(_DTYPES[kind]), load, size // 12, estimated=True)
-    return Whole(shape, np.dtype(_DTYPES[kind]), load, n_entries)
+        variable.n_entries, variable.estimated = size // 12, True
+    return variable
 
 
 def _arrays(path: Path, name: str) -> dict[str, Any]:
@@ -104,33 +119,26 @@ def _arrays(path: Path, name: str) -> dict[str, Any]:
     return found
 
 
-def _load(path: Path, name: str) -> Any:
-    array = _arrays(path, name.partition("/")[0])[name]
-    if array.dtype.kind == "c":
-        raise InputError(f"Complex data not supported: {name} in {path} is complex.")
-    return sound(array)
-
-
 def _read_hdf5(location: Location) -> Catalog:
     """Read version 7.3, which is HDF5 with the axes reversed and sparse matrices as CSC."""
     import h5py
 
     from mvca_dask._formats.hdf5 import Hdf5Array, attributes_of, descendants
 
-    catalog = {}
+    catalog: Catalog = {}
     with h5py.File(location.url, "r") as file:
         for path, node in descendants(file)[0].items():
             if isinstance(node, Unreadable):
-                catalog[path] = unlabelled(node)
+                catalog[path] = node
                 continue
             kind = str(attributes_of(node, ("MATLAB_class",)).get("MATLAB_class"))
             if kind not in _DTYPES or path.startswith("#") or "MATLAB_empty" in node.attrs:
                 continue
             if isinstance(node, h5py.Dataset):
-                catalog[path] = unlabelled(Hdf5Array(node, reverse=True))
+                catalog[path] = Hdf5Array(node, reverse=True)
             elif "data" in node:
-                data, indices, indptr = (Hdf5Array(node[part]) for part in ("data", "ir", "jc"))
-                shape = (indptr.shape[0] - 1, int(node.attrs["MATLAB_sparse"]))
-                columns = CsrSource(data, indices, indptr, shape, f"{location} ({path})")
-                catalog[path] = unlabelled(Compressed(columns, by_rows=False))
+                parts = [Hdf5Array(node[part]) for part in ("data", "ir", "jc")]
+                shape = (int(node.attrs["MATLAB_sparse"]), parts[2].shape[0] - 1)
+                name = f"{location} ({path})"
+                catalog[path] = CompressedVariable(parts, shape, name, by_rows=False)
     return catalog

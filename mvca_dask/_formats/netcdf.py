@@ -1,7 +1,4 @@
-"""netCDF 3 and 4.
-
-The length that a netCDF 3 file must have, which its library does not check.
-"""
+"""netCDF 3 and 4, through the netCDF4 library."""
 
 import math
 import threading
@@ -15,17 +12,137 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import labelled_catalog
+from mvca_dask._formats.labelled import (
+    VALID_RANGE,
+    labelled_catalog,
+    numbers_in,
+)
 from mvca_dask._sources.location import FileStamp, Location, changed
-from mvca_dask._sources.stored import VALID, Box, Stored, box_shape, numbers_in
-from mvca_dask._sources.variable import Catalog, Variable, as_labels, attempt, is_text, unlabelled
+from mvca_dask._sources.variable import (
+    Box,
+    Catalog,
+    Variable,
+    as_labels,
+    attempt,
+    box_shape,
+    is_text,
+)
 
-# The bytes of a value of each type, by the type's number.
+with warnings.catch_warnings():
+    # NumPy hides this harmless warning too, but a program's own filters can bring it back.
+    warnings.filterwarnings("ignore", "numpy.ndarray size changed", RuntimeWarning)
+    import netCDF4
+
+# The netCDF library is not thread-safe, even across files.
+_LIBRARY = threading.Lock()
+# The size in bytes of each of netCDF 3's types, by its type code.
 _SIZES = (0, 1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8)
 
 
-def classic_length(stream: IO[bytes], variables: list[Any]) -> int:
-    """Return where the values of a classic file end. Only its header says where they begin."""
+class NetcdfArray(Variable):
+    """A variable, still packed. The file is opened for each read."""
+
+    def __init__(self, file: FileStamp, name: str, variable: Any) -> None:
+        self.file, self.name, self.layout = file, name, (variable.shape, variable.dtype)
+        # netCDF 3 holds text as single characters along an extra last axis.
+        self.characters = variable.dtype == "S1" and variable.ndim > 1
+        self.shape = variable.shape[: variable.ndim - self.characters]
+        chunking = variable.chunking()
+        self.chunks = tuple(chunking[: len(self.shape)]) if isinstance(chunking, list) else None
+        ragged = isinstance(variable.datatype, netCDF4.VLType)
+        self.dtype = np.dtype(object if ragged else variable.dtype)
+        self.dtype = np.dtype(object) if is_text(self) else self.dtype.newbyteorder("=")
+
+    def read(self, box: Box) -> Array:
+        self.file.check()
+        if 0 in box_shape(box):
+            return np.empty(box_shape(box), self.dtype)
+        with _LIBRARY, netCDF4.Dataset(self.file.path) as file:
+            variable = dict(_variables(file)).get(self.name)
+            if variable is None or (variable.shape, variable.dtype) != self.layout:
+                raise changed(self.file.path)
+            variable.set_auto_maskandscale(False)
+            variable.set_auto_chartostring(False)
+            if self.chunks is not None:
+                variable.set_var_chunk_cache(size=0)
+            try:
+                values = np.asarray(variable[box])
+            except RuntimeError as error:
+                place = ", ".join(f"{side.start}:{side.stop}" for side in box)
+                raise InputError(
+                    f"A chunk of {self.name}[{place}] in {self.file.path} is corrupt: {error}"
+                ) from None
+        if self.characters:
+            texts = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")
+            values = np.char.rstrip(texts[..., 0])
+        return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
+
+
+def read(location: Location) -> Catalog:
+    needed = 0
+    with _LIBRARY, netCDF4.Dataset(location.url) as file:
+        if file.data_model.startswith("NETCDF3"):
+            with location.path.open("rb") as stream:
+                needed = _classic_length(stream, list(file.variables.values()))
+        stamp = FileStamp(location.url, least_size=needed)
+        # The library would read the missing end of a broken download as zeros.
+        if (size := stamp.size) < needed:
+            raise InputError(f"{location} is cut short: it has {size} of {needed} bytes.")
+        root, variables = _attributes(file), dict(_variables(file))
+        listed = [a.get("coordinates") for a in (root, *map(_attributes, variables.values()))]
+        labels = set(" ".join(map(str, listed)).split())
+        members = {
+            name: attempt(partial(_member, stamp, name, v, labels), f"{location} ({name})", v.shape)
+            for name, v in variables.items()
+        }
+    return labelled_catalog(members, root, str(location))
+
+
+def _variables(group: Any) -> Iterator[tuple[str, Any]]:
+    for name, variable in group.variables.items():
+        yield f"{group.path}/{name}".lstrip("/"), variable
+    for child in group.groups.values():
+        yield from _variables(child)
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    found = {}
+    for name in node.ncattrs():
+        with suppress(KeyError):  # Of a type that netCDF4 does not read.
+            found[name] = node.getncattr(name)
+    return found
+
+
+def _member(file: FileStamp, name: str, variable: Any, labels: set[str]) -> Variable:
+    array, attributes = NetcdfArray(file, name, variable), _attributes(variable)
+    # Labels keep their type, and a longitude outside its stated range is still a label.
+    is_label = variable.dimensions == (variable.name,) or variable.name in labels
+    if array.dtype.kind == "f" or (array.dtype.kind in "iu" and not is_label):
+        # Unwritten values hold the default fill value. Bytes have none: any may be data.
+        if array.dtype.itemsize > 1:
+            attributes.setdefault("_FillValue", netCDF4.default_fillvals[array.dtype.str[1:]])
+        attributes |= {} if is_label else {VALID_RANGE: _valid_range(attributes, array.dtype)}
+    return array.labelled(dims=variable.dimensions[: len(array.shape)], attributes=attributes)
+
+
+def _valid_range(attributes: dict[str, Any], dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    """Return the bounds that netCDF4 honours: those that the variable's own type can hold."""
+
+    def held(name: str, count: int) -> tuple[Any, ...]:
+        given = numbers_in(attributes.get(name))
+        with np.errstate(all="ignore"):
+            cast = given.astype(dtype)
+        return tuple(cast) if len(given) == count and (cast == given).all() else ()
+
+    (least,), (greatest,) = held("valid_min", 1) or [None], held("valid_max", 1) or [None]
+    return held("valid_range", 2) or (least, greatest)
+
+
+def _classic_length(stream: IO[bytes], variables: list[Any]) -> int:
+    """Return the size that a netCDF 3 file must have to hold all its values.
+
+    The library does not say where each variable starts, so the header is parsed for that.
+    """
     version = stream.read(4)[3]
 
     def number(size: int = 8 if version == 5 else 4) -> int:
@@ -65,115 +182,6 @@ def classic_length(stream: IO[bytes], variables: list[Any]) -> int:
     # A record pads each of its variables, unless it has only one.
     record = sum(recorded) if len(recorded) == 1 else sum(-(-size // 4) * 4 for size in recorded)
     places = zip(variables, starts, sizes, by_record, strict=True)
+    # A variable that is stored by record ends in the last record.
     ends = [at + n + (record * (len(v) - 1) if r else 0) for v, at, n, r in places if v.size]
     return max(ends, default=0)
-
-
-with warnings.catch_warnings():
-    # NumPy hides this harmless warning too, but a program's own filters can bring it back.
-    warnings.filterwarnings("ignore", "numpy.ndarray size changed", RuntimeWarning)
-    import netCDF4
-
-# The netCDF library is not thread-safe, even across files.
-_LIBRARY = threading.Lock()
-
-
-class NetcdfArray(Stored):
-    """A variable, still packed. The file is opened for each read."""
-
-    def __init__(self, file: FileStamp, name: str, variable: Any) -> None:
-        self.file, self.name, self.layout = file, name, (variable.shape, variable.dtype)
-        # Characters along the last axis are how netCDF 3 holds a name.
-        self.spelt = variable.dtype == "S1" and variable.ndim > 1
-        self.shape = variable.shape[: variable.ndim - self.spelt]
-        chunking = variable.chunking()
-        self.chunks = tuple(chunking[: len(self.shape)]) if isinstance(chunking, list) else None
-        ragged = isinstance(variable.datatype, netCDF4.VLType)
-        self.dtype = np.dtype(object if ragged else variable.dtype)
-        self.dtype = np.dtype(object) if is_text(self) else self.dtype.newbyteorder("=")
-
-    def read(self, box: Box) -> Array:
-        self.file.check()
-        if 0 in box_shape(box):
-            return np.empty(box_shape(box), self.dtype)
-        with _LIBRARY, netCDF4.Dataset(self.file.path) as file:
-            variable = dict(_variables(file)).get(self.name)
-            if variable is None or (variable.shape, variable.dtype) != self.layout:
-                raise changed(self.file.path)
-            variable.set_auto_maskandscale(False)
-            variable.set_auto_chartostring(False)
-            if self.chunks is not None:
-                variable.set_var_chunk_cache(size=0)
-            try:
-                values = np.asarray(variable[box])
-            except RuntimeError as error:
-                place = ", ".join(f"{side.start}:{side.stop}" for side in box)
-                raise InputError(
-                    f"A chunk of {self.name}[{place}] in {self.file.path} is corrupt: {error}"
-                ) from None
-        if self.spelt:
-            values = np.char.rstrip(np.ascontiguousarray(values).view(f"S{values.shape[-1]}"))[
-                ..., 0
-            ]
-        return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
-
-
-def read(location: Location) -> Catalog:
-    needed = 0
-    with _LIBRARY, netCDF4.Dataset(location.url) as file:
-        if file.data_model.startswith("NETCDF3"):
-            with location.path.open("rb") as stream:
-                needed = classic_length(stream, list(file.variables.values()))
-        stamp = FileStamp(location.url, least_size=needed)
-        # The library would read the missing end of a broken download as zeros.
-        if (size := stamp.status.st_size) < needed:
-            raise InputError(f"{location} is cut short: it has {size} of {needed} bytes.")
-        root, variables = _attributes(file), dict(_variables(file))
-        listed = [a.get("coordinates") for a in (root, *map(_attributes, variables.values()))]
-        labels = set(" ".join(map(str, listed)).split())
-        members = {
-            name: attempt(partial(_member, stamp, name, v, labels), f"{location} ({name})", v.shape)
-            for name, v in variables.items()
-        }
-    return labelled_catalog(members, root, str(location))
-
-
-def _variables(group: Any) -> Iterator[tuple[str, Any]]:
-    for name, variable in group.variables.items():
-        yield f"{group.path}/{name}".lstrip("/"), variable
-    for child in group.groups.values():
-        yield from _variables(child)
-
-
-def _attributes(node: Any) -> dict[str, Any]:
-    found = {}
-    for name in node.ncattrs():
-        with suppress(KeyError):  # Of a type that netCDF4 does not read.
-            found[name] = node.getncattr(name)
-    return found
-
-
-def _member(file: FileStamp, name: str, variable: Any, labels: set[str]) -> Variable:
-    array, attributes = NetcdfArray(file, name, variable), _attributes(variable)
-    # Labels keep their type, and a longitude outside its stated range is still a label.
-    is_label = variable.dimensions == (variable.name,) or variable.name in labels
-    if array.dtype.kind == "f" or (array.dtype.kind in "iu" and not is_label):
-        # What was never written. netCDF sets no value of a byte aside for that.
-        if array.dtype.itemsize > 1:
-            attributes.setdefault("_FillValue", netCDF4.default_fillvals[array.dtype.str[1:]])
-        attributes |= {} if is_label else {VALID: _valid_range(attributes, array.dtype)}
-    return unlabelled(array, variable.dimensions[: len(array.shape)], attributes=attributes)
-
-
-def _valid_range(attributes: dict[str, Any], dtype: np.dtype[Any]) -> tuple[Any, ...]:
-    """Return the bounds that netCDF4 honours: those that the variable's own type can hold."""
-
-    def held(name: str, count: int) -> tuple[Any, ...]:
-        given = numbers_in(attributes.get(name))
-        with np.errstate(all="ignore"):
-            cast = given.astype(dtype)
-        return tuple(cast) if len(given) == count and (cast == given).all() else ()
-
-    return held("valid_range", 2) or tuple(
-        (*held(f"valid_{e}", 1), None)[0] for e in ("min", "max")
-    )

@@ -1,8 +1,6 @@
 """NIfTI and Analyze images, with the frame times of their BIDS sidecars."""
 
 import json
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,18 +9,26 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats.labelled import (
+    Unpacked,
+)
 from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill
+from mvca_dask._sources.arrays import as_variable
+from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Stored, Unpacked
-from mvca_dask._sources.variable import Catalog, Coordinate, Variable
-from mvca_dask._sources.whole import Whole
+from mvca_dask._sources.variable import (
+    Catalog,
+    Coordinate,
+    Variable,
+)
 
 #: nibabel's account of an image's values: shape, type, offset, slope and intercept.
 Spec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, float, float]
 
 _DIMS = ("x", "y", "z", "frame", "u", "v", "w")
+# The coordinate that each field of a sidecar becomes.
 _TIMING = {"FrameTimesStart": "frame_start", "FrameDuration": "frame_duration"}
-# In seconds.
+# The half-lives of common PET nuclides, in seconds.
 _HALF_LIVES = {"O15": 122.2, "N13": 598.0, "C11": 1220.0, "GA68": 4063.0, "F18": 6586.0}
 
 
@@ -36,17 +42,17 @@ def read(location: Location) -> Catalog:
 
 
 def read_image(image: Any) -> Variable:
-    dims = _DIMS[: image.ndim]
-    if not isinstance(getattr(image.dataobj, "file_like", None), str | Path):
-        return Variable(np.asarray(image.dataobj), dims, geometry=_geometry(image))
-    path = Path(image.dataobj.file_like).absolute()
-    variable = Variable(None, dims, _frames(path, image.shape), geometry=_geometry(image))
-    proxy = image.dataobj
-    spec = (proxy.shape, proxy.dtype, int(proxy.offset), float(proxy.slope), float(proxy.inter))
-    if path.suffix.lower() in (".nii", ".img"):
-        return replace(variable, data=_mapped(path, spec))
-    load, unpack = partial(_load, path, spec), partial(_unpack, path, spec, variable)
-    return replace(variable, data=Whole(image.shape, _dtype(spec), load, unpack=unpack))
+    """Return a nibabel image's values, which stay in its file if it has one."""
+    proxy, frames = image.dataobj, {}
+    if isinstance(getattr(proxy, "file_like", None), str | Path):
+        path = Path(proxy.file_like).absolute()
+        spec = (proxy.shape, proxy.dtype, int(proxy.offset), float(proxy.slope), float(proxy.inter))
+        frames = _frames(path, image.shape)
+        plain = path.suffix.lower() in (".nii", ".img")
+        values = _uncompressed(path, spec) if plain else _CompressedImage(path, spec)
+    else:
+        values = as_variable(np.asarray(proxy))
+    return values.labelled(dims=_DIMS[: image.ndim], coordinates=frames, geometry=_geometry(image))
 
 
 def _geometry(image: Any) -> dict[str, Any]:
@@ -74,32 +80,35 @@ def _dtype(spec: Spec) -> np.dtype[Any]:
     return np.dtype(np.float64) if spec[3:] != (1, 0) and stored.kind in "iu" else stored
 
 
-def _mapped(path: Path, spec: Spec) -> Stored:
+def _uncompressed(path: Path, spec: Spec) -> Variable:
     shape, stored, offset, slope, intercept = spec
-    raw, real = RawArray(path, offset, shape, stored, fortran=True), _dtype(spec).type
-    if (slope, intercept) == (1, 0):
-        return raw
-    return Unpacked(raw, real, {"scale_factor": real(slope), "add_offset": real(intercept)})
+    raw = RawArray(path, offset, shape, stored, fortran=True)
+    return raw if (slope, intercept) == (1, 0) else Unpacked(raw, _dtype(spec), (slope, intercept))
 
 
-def _load(path: Path, spec: Spec) -> Array:
-    """Load the last axis's slabs in turn, since nibabel's own read of a gzip takes two copies."""
-    values = np.empty(spec[0], _dtype(spec), order="F")
-    with open_unpacked(path) as stream:
-        proxy = nibabel.arrayproxy.ArrayProxy(stream, spec, mmap=False)
-        for index in range(values.shape[-1]):
-            values[..., index] = proxy[..., index]
-        drain(stream)
-    return values
+class _CompressedImage(LoadedVariable):
+    def __init__(self, path: Path, spec: Spec) -> None:
+        super().__init__(spec[0], _dtype(spec))
+        self.path, self.spec = path, spec
 
+    def load(self) -> Array:
+        """Load one index of the last axis at a time: all at once, nibabel holds two copies."""
+        values = np.empty(self.shape, self.dtype, order="F")
+        with open_unpacked(self.path) as stream:
+            proxy = nibabel.arrayproxy.ArrayProxy(stream, self.spec, mmap=False)
+            for index in range(values.shape[-1]):
+                values[..., index] = proxy[..., index]
+            drain(stream)
+        return values
 
-def _unpack(path: Path, spec: Spec, variable: Variable, scratch: Path) -> Variable:
-    with open_unpacked(path) as stream:
-        return replace(variable, data=_mapped(spill(stream, scratch / "image.nii"), spec))
+    def in_parts(self, scratch: Path) -> Variable:
+        with open_unpacked(self.path) as stream:
+            path = spill(stream, scratch / "image.nii")
+        return _uncompressed(path, self.spec).labelled(**self.labels)
 
 
 def _half_life(fields: dict[str, Any]) -> dict[str, str]:
-    """BIDS spells a nuclide as C11, 11C or [11C]."""
+    """Return the half-life as an attribute, if known. BIDS spells a nuclide C11, 11C or [11C]."""
     nuclide = str(fields.get("TracerRadionuclide")).upper()
     name = "".join([*filter(str.isalpha, nuclide), *filter(str.isdigit, nuclide)])
     seconds = fields.get("RadionuclideHalfLife", _HALF_LIVES.get(name))
@@ -107,6 +116,7 @@ def _half_life(fields: dict[str, Any]) -> dict[str, str]:
 
 
 def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
+    """Return the start and duration of each frame, from the image's JSON sidecar."""
     stem = Path(path.name.removesuffix(".gz")).stem
     sidecar = path.with_name(f"{stem}.json")
     # A mask or a mean image often carries a copy of its scan's sidecar.

@@ -14,23 +14,84 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill, zip_members
+from mvca_dask._sources.arrays import with_checked_indices
+from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import FileStamp, Location, stamp_of
-from mvca_dask._sources.stored import sound
-from mvca_dask._sources.variable import Catalog, Variable, attempt, unlabelled
-from mvca_dask._sources.whole import Whole
+from mvca_dask._sources.variable import (
+    Catalog,
+    Variable,
+    attempt,
+)
 
+# A sparse .npz has one of these members, whatever its format.
 _SPARSE_INDICES = {"indptr", "offsets", "row", "coords"}
 
 
 def read(location: Location) -> Catalog:
-    path = location.path
     if str(location).lower().endswith(".npy"):
-        return {"": _mapped(stamp_of(location))}
-    if path.suffix.lower() == ".npz":
-        return _read_archive(path)
-    whole = _whole(path, None)
-    _refuse_objects(whole.dtype, location)
-    return {"": unlabelled(whole)}
+        return {"": _uncompressed(stamp_of(location))}
+    if location.path.suffix.lower() == ".npz":
+        return _read_archive(location.path)
+    array = _CompressedArray(location.path)
+    _refuse_objects(array.dtype, location)
+    return {"": array}
+
+
+def _read_archive(path: Path) -> Catalog:
+    names = [name.removesuffix(".npy") for name in zip_members(path) if name.endswith(".npy")]
+    if set(names) >= {"format", "shape", "data"} and set(names) & _SPARSE_INDICES:
+        return {"": _SparseArchive(path)}
+    arrays = {n: attempt(partial(_CompressedArray, path, n), f"{path} ({n})") for n in names}
+    return {name: array for name, array in arrays.items() if array.dtype.kind in "biufc"}
+
+
+def _uncompressed(file: FileStamp) -> Variable:
+    with file.open() as stream:
+        shape, fortran, dtype = _header(stream)
+        _refuse_objects(dtype, file.path)
+        return RawArray(file, stream.tell(), shape, dtype, fortran=fortran)
+
+
+class _CompressedArray(LoadedVariable):
+    """An .npy.gz file, or one member of an .npz file."""
+
+    def __init__(self, path: Path, member: str | None = None) -> None:
+        self.path, self.member = path, member
+        with self._opened() as stream:
+            shape, _, dtype = _header(stream)
+        super().__init__(shape, dtype.newbyteorder("="))
+
+    def load(self) -> Array:
+        with self._opened() as stream:
+            values = np.lib.format.read_array(stream, allow_pickle=False)
+            drain(stream)
+        return values
+
+    def in_parts(self, scratch: Path) -> Variable:
+        with self._opened() as stream:
+            return _uncompressed(FileStamp(spill(stream, scratch / "array.npy")))
+
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        if self.member is None:
+            with open_unpacked(self.path) as stream:
+                yield stream
+        else:
+            with ZipFile(self.path) as archive, archive.open(f"{self.member}.npy") as stream:
+                yield stream
+
+
+class _SparseArchive(LoadedVariable):
+    def __init__(self, path: Path) -> None:
+        data = _CompressedArray(path, "data")
+        shape = tuple(map(int, _CompressedArray(path, "shape").load()))
+        if len(shape) > 2:
+            raise InputError(f"{path} holds a sparse array of {len(shape)} axes, where 2 are read.")
+        super().__init__(shape, data.dtype, math.prod(data.shape))
+        self.path = path
+
+    def load(self) -> Any:
+        return with_checked_indices(sp.load_npz(self.path))
 
 
 def _refuse_objects(dtype: np.dtype[Any], name: object) -> None:
@@ -38,63 +99,7 @@ def _refuse_objects(dtype: np.dtype[Any], name: object) -> None:
         raise InputError(f"{name} holds pickled objects, which could run code if read.")
 
 
-def _read_archive(path: Path) -> Catalog:
-    names = [name.removesuffix(".npy") for name in zip_members(path) if name.endswith(".npy")]
-    if set(names) >= {"format", "shape", "data"} and set(names) & _SPARSE_INDICES:
-        data, shape = _whole(path, "data"), tuple(map(int, _load(path, "shape")))
-        if len(shape) > 2:
-            raise InputError(f"{path} holds a sparse array of {len(shape)} axes, where 2 are read.")
-        load = partial(_load_sparse, path)
-        return {"": unlabelled(Whole(shape, data.dtype, load, math.prod(data.shape)))}
-    arrays = {name: attempt(partial(_member, path, name), f"{path} ({name})") for name in names}
-    return {name: array for name, array in arrays.items() if array.data.dtype.kind in "biufc"}
-
-
-def _member(path: Path, name: str) -> Variable:
-    return unlabelled(_whole(path, name))
-
-
-def _whole(path: Path, member: str | None) -> Whole:
-    with _opened(path, member) as stream:
-        shape, _, dtype = _header(stream)
-    load, unpack = partial(_load, path, member), partial(_unpack, path, member)
-    return Whole(shape, dtype.newbyteorder("="), load, unpack=unpack)
-
-
-def _mapped(file: FileStamp) -> Variable:
-    with file.open() as stream:
-        shape, fortran, dtype = _header(stream)
-        _refuse_objects(dtype, file.path)
-        return unlabelled(RawArray(file, stream.tell(), shape, dtype, fortran=fortran))
-
-
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     if np.lib.format.read_magic(stream) == (1, 0):
         return np.lib.format.read_array_header_1_0(stream)
     return np.lib.format.read_array_header_2_0(stream)
-
-
-def _load(path: Path, member: str | None) -> Array:
-    with _opened(path, member) as stream:
-        values = np.lib.format.read_array(stream, allow_pickle=False)
-        drain(stream)
-    return values
-
-
-def _load_sparse(path: Path) -> Any:
-    return sound(sp.load_npz(path))
-
-
-def _unpack(path: Path, member: str | None, scratch: Path) -> Variable:
-    with _opened(path, member) as stream:
-        return _mapped(FileStamp(spill(stream, scratch / "array.npy")))
-
-
-@contextmanager
-def _opened(path: Path, member: str | None) -> Iterator[IO[bytes]]:
-    if member is None:
-        with open_unpacked(path) as stream:
-            yield stream
-    else:
-        with ZipFile(path) as archive, archive.open(f"{member}.npy") as stream:
-            yield stream

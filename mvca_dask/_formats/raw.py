@@ -1,7 +1,4 @@
-"""Uncompressed arrays at an offset in a file, as .npy and NIfTI hold them.
-
-The bytes of packed files, read so that their checksums are compared.
-"""
+"""The bytes of files: plain arrays at an offset, as in .npy and NIfTI, and compressed streams."""
 
 import math
 import shutil
@@ -16,7 +13,17 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._sources.location import FileStamp
-from mvca_dask._sources.stored import Box, Stored, box_shape
+from mvca_dask._sources.variable import (
+    Box,
+    Variable,
+    box_shape,
+)
+
+# The most bytes that are read at once to take some values out of them.
+_WINDOW_BYTES = 2**19
+# A slab is the values at one index of the first axis. Up to this size, reading all of it costs
+# less than seeking to a part.
+_SLAB_BYTES = 2**14
 
 
 def open_unpacked(path: str | Path) -> Any:
@@ -38,23 +45,22 @@ def drain(stream: IO[bytes]) -> None:
 
 
 def zip_members(path: str | Path) -> list[str]:
-    """Return the names in a zip, whose directory no checksum covers, once its entries agree."""
+    """Return the names in a zip, after checking its directory, which has no checksum."""
     with ZipFile(path) as archive:
         for entry in archive.infolist():
-            # A wrong length hides the next entries in this one's last fields.
+            # A damaged length makes this entry swallow the next, which starts with this mark.
             if b"PK\1\2" in entry.extra + entry.comment:
                 raise InputError(f"{path} is corrupt: its directory is damaged.")
             archive.open(entry).close()
         return archive.namelist()
 
 
-# The file is read and not mapped, since a mapped file that is cut short kills the process.
-_WINDOW_BYTES = 2**19
-# Up to this size, reading a whole slab costs less than seeking to a part of it.
-_SLAB_BYTES = 2**14
+class RawArray(Variable):
+    """An uncompressed array in a file, in C or Fortran order.
 
+    The file is read and not memory-mapped, since truncating a mapped file kills the process.
+    """
 
-class RawArray(Stored):
     def __init__(
         self,
         file: Path | FileStamp,

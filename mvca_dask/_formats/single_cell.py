@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -10,21 +9,25 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mvca_dask._core.block import Array
-from mvca_dask._formats.labelled import labelled_catalog
-from mvca_dask._sources.compressed import Compressed, CsrSource
-from mvca_dask._sources.stored import Box, Stored, Unreadable, read_all
+from mvca_dask._formats.labelled import (
+    labelled_catalog,
+)
+from mvca_dask._sources.compressed import CompressedVariable
 from mvca_dask._sources.variable import (
+    Box,
     Catalog,
     Coordinate,
+    Unreadable,
     Variable,
     as_labels,
     attempt,
-    unlabelled,
+    read_all,
 )
 
 #: The attributes of each group, by its path.
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]]
 
+#: The attributes of a group that say what it holds.
 LAYOUT_ATTRIBUTES = ("encoding-type", "shape", "h5sparse_format", "h5sparse_shape", "_index")
 _PARTS = ("data", "indices", "indptr")
 # The data frames whose indexes name the axes of each kind of element.
@@ -38,17 +41,17 @@ _FRAMES = {
     "raw/X": ("obs", "raw/var"),
     "raw.X": ("obs", "raw.var"),
 }
-# Loom leaves these to convention: loompy's, then anndata's, then others in use.
+# Where loom files keep the names of genes and cells: loompy's choice, anndata's, then others.
 _LOOM_NAMES = {
     "row_attrs": ("Gene", "var_names", "gene_names", "Accession"),
     "col_attrs": ("CellID", "obs_names", "cell_names"),
 }
 
 
-class _Derived(Stored):
+class _Derived(Variable):
     """A function of each value of a vector: one of its fields, say."""
 
-    def __init__(self, vector: Stored, function: Callable[[Array], Array], dtype: Any) -> None:
+    def __init__(self, vector: Variable, function: Callable[[Array], Array], dtype: Any) -> None:
         self.vector, self.function = vector, function
         self.shape, self.dtype = (*vector.shape, *np.dtype(dtype).shape), np.dtype(dtype).base
         self.dtype = self.dtype.newbyteorder("=") if self.dtype.kind in "biuf" else np.dtype(object)
@@ -86,60 +89,60 @@ def frames_of(path: str) -> tuple[str, ...]:
 
 
 def with_names(variable: Variable, *names: Any) -> Variable:
-    """Return the variable with these vectors, where they are not None, along its first axes."""
+    """Label the variable's first axes with these vectors of names. None leaves an axis bare."""
     coordinates = dict(variable.coordinates)
     for dim, size, vector in zip(variable.dims, variable.shape, names, strict=False):
         if isinstance(vector, Unreadable):
-            return replace(variable, data=vector.with_shape(variable.shape))
+            return vector.in_place_of(variable)
         if vector is not None and vector.shape == (size,):
             coordinates[dim] = Coordinate((dim,), vector)
-    return replace(variable, coordinates=coordinates)
+    return variable.labelled(coordinates=coordinates)
 
 
 def _encoding(attributes: Mapping[str, Any]) -> str:
     return str(attributes.get("encoding-type", attributes.get("h5sparse_format")))
 
 
-def _lines(parts: Catalog, shape: tuple[int, int], name: str) -> CsrSource:
+def _compressed(parts: Catalog, shape: Any, name: str, *, by_rows: bool) -> Variable:
     for part in _PARTS:
         if part not in parts:
             raise ValueError(f"it has no {part}")
-        if isinstance(parts[part].data, Unreadable):
-            read_all(parts[part].data)
-    return CsrSource(parts["data"].data, parts["indices"].data, parts["indptr"].data, shape, name)
+        if isinstance(parts[part], Unreadable):
+            parts[part].load()  # Raises the reason.
+    n_rows, n_columns = map(int, shape)
+    arrays = [parts[part] for part in _PARTS]
+    return CompressedVariable(arrays, (n_rows, n_columns), name, by_rows=by_rows)
 
 
 def _sparse(parts: Catalog, attributes: Mapping[str, Any], name: str) -> Variable:
-    n_rows, n_columns = map(int, attributes.get("shape", attributes.get("h5sparse_shape")))
-    by_rows = _encoding(attributes).startswith("csr")
-    lines = _lines(parts, (n_rows, n_columns) if by_rows else (n_columns, n_rows), name)
-    return unlabelled(Compressed(lines, by_rows), attributes.get("dimension_names", ()))
+    shape = attributes.get("shape", attributes.get("h5sparse_shape"))
+    matrix = _compressed(parts, shape, name, by_rows=_encoding(attributes).startswith("csr"))
+    return matrix.labelled(dims=attributes.get("dimension_names", ()))
 
 
 def _cell_ranger(members: Catalog, path: str, name: str) -> Variable:
     """Return 10x Genomics' counts, which are genes by cells and CSC."""
-    n_genes, n_cells = map(int, read_all(members[_join(path, "shape")].data))
-    cells = _lines({p: members[_join(path, p)] for p in _PARTS}, (n_cells, n_genes), name)
-    return with_names(
-        unlabelled(Compressed(cells, by_rows=False), on_its_side=True),
-        _first(members, path, "features/id", "genes"),
-        _first(members, path, "barcodes"),
-    )
+    parts = {part: members[_join(path, part)] for part in _PARTS}
+    counts = _compressed(parts, members[_join(path, "shape")].load(), name, by_rows=False)
+    genes, cells = _first(members, path, "features/id", "genes"), _first(members, path, "barcodes")
+    return with_names(counts.labelled(samples_in_columns=True), genes, cells)
 
 
 def _loom(catalog: Catalog, members: Catalog) -> Catalog:
-    """Name the genes, which are its rows, and the cells."""
+    """Label a loom file's arrays with its genes, which are the rows, and its cells."""
     found = [_first(members, group, *names) for group, names in _LOOM_NAMES.items()]
     names = [_Derived(n, _unescaped, object) if n and n.dtype == object else n for n in found]
     for path, variable in catalog.items():
         sides = {"matrix": names, "layers": names, "row_attrs": names[:1], "col_attrs": names[1:]}
         variable = with_names(variable, *sides.get(path.partition("/")[0], ()))
-        catalog[path] = replace(variable, auxiliary=path != "matrix", on_its_side=path == "matrix")
+        catalog[path] = variable.labelled(
+            auxiliary=path != "matrix", samples_in_columns=path == "matrix"
+        )
     return catalog
 
 
 def _unescaped(names: Array) -> Array:
-    """Undo loom's spelling of what is not ASCII."""
+    """Undo the XML escapes in which loom stores characters that are not ASCII."""
     return np.array([html.unescape(name) for name in names], object)
 
 
@@ -149,19 +152,20 @@ def _anndata(catalog: Catalog, members: Catalog, groups: Groups, root: str) -> C
     elements = {p.removeprefix(prefix): v for p, v in catalog.items() if p.startswith(prefix)}
     for kind in ("obsm", "varm"):
         fields = _fields(_first(members, root, kind)).items()
-        elements |= {f"{kind}/{name}": unlabelled(a) for name, a in fields if a.dtype != object}
+        elements |= {f"{kind}/{name}": a for name, a in fields if a.dtype != object}
     named = {}
     for path, variable in elements.items():
         names = [_index(members, groups, _join(root, frame)) for frame in frames_of(path)]
         logged = _join(root, "uns/log1p") in groups if path == "X" else None
-        variable = replace(variable, auxiliary=path != "X", logged=logged)
+        variable = variable.labelled(auxiliary=path != "X", logged=logged)
         named[prefix + path] = with_names(variable, *names)
     return named
 
 
 def _index(members: Catalog, groups: Groups, frame: str) -> Any:
+    """Return the row names of one of anndata's data frames, or None."""
     if frame in members:
-        records = members[frame].data
+        records = members[frame]
         return next(iter(_fields(records).values()), records)
     index = _join(frame, str(groups.get(frame, {}).get("_index")))
     codes, categories = _first(members, index, "codes"), _first(members, index, "categories")
@@ -170,11 +174,11 @@ def _index(members: Catalog, groups: Groups, frame: str) -> Any:
     return _Derived(codes, partial(_look_up, categories), categories.dtype)
 
 
-def _look_up(categories: Stored, codes: Array) -> Array:
+def _look_up(categories: Variable, codes: Array) -> Array:
     return read_all(categories).take(codes)
 
 
-def _fields(records: Stored | None) -> dict[str, Stored]:
+def _fields(records: Variable | None) -> dict[str, Variable]:
     """Return the columns of an array of records, which is how anndata before 0.7 kept frames."""
     if records is None or len(records.shape) != 1:
         return {}
@@ -183,8 +187,9 @@ def _fields(records: Stored | None) -> dict[str, Stored]:
 
 
 def _first(members: Catalog, group: str, *names: str) -> Any:
+    """Return the first of these arrays that the group has, or None."""
     paths = (_join(group, name) for name in names)
-    return next((members[path].data for path in paths if path in members), None)
+    return next((members[path] for path in paths if path in members), None)
 
 
 def _join(*parts: str) -> str:

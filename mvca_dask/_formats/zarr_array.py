@@ -1,185 +1,48 @@
-"""Views of a store, through which zarr's own reads are retried, checked and noted.
+"""One zarr array, read so that a missing store or a corrupt chunk cannot pass for data."""
 
-Telling a store that its writer never finished from one with empty background.
-
-Zarr stores no chunk that holds only the fill value, so an absent chunk may be either. Background
-seldom ends exactly at the edges of chunks: where it is real, some stored rows are empty too.
-
-One zarr array, read so that a missing store or a corrupt chunk cannot pass for data.
-"""
-
-import asyncio
-import itertools
 import math
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
+import numcodecs
 import numpy as np
 import zarr
-from zarr.abc.store import RangeByteRequest, Store
-from zarr.storage import LocalStore, StorePath, WrapperStore, ZipStore
+from zarr.abc.store import Store
+from zarr.storage import LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.zarr_chunks import ChunkFiles, with_checks
-from mvca_dask._sources.location import Location, changed, pause_after, redact, retrying
-from mvca_dask._sources.stored import (
+from mvca_dask._formats.labelled import (
     PACKING_ATTRIBUTES,
+)
+from mvca_dask._formats.zarr_checks import (
+    Background,
+    CheckedStore,
+    KeyListing,
+    check_length,
+    with_checks,
+)
+from mvca_dask._sources.location import Location, changed, redact, retrying
+from mvca_dask._sources.variable import (
     Box,
-    Stored,
+    Variable,
+    as_labels,
     box_shape,
     boxes_in_chunks,
+    is_text,
     whole_box,
 )
-from mvca_dask._sources.variable import as_labels, is_text
-
-
-class CheckedStore(WrapperStore[Store]):
-    """Asks again for an object whose failure may pass, and notes the first that is absent."""
-
-    def __init__(self, store: Store, name: str, scrub: Callable[[str], str]) -> None:
-        super().__init__(store)
-        self.inner, self.name, self.scrub = store, name, scrub
-        self.absent: str | None = None
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        tries = 0
-        while True:
-            try:
-                value = await self.inner.get(key, prototype, byte_range)
-                break
-            except FileNotFoundError:  # The whole folder has gone.
-                value = None
-                break
-            except Exception as error:
-                tries += 1
-                pause = pause_after(error, tries, f"{key} of {self.name}", self.scrub)
-                if pause is None:
-                    raise
-            await asyncio.sleep(pause)
-        ranged = isinstance(byte_range, RangeByteRequest)
-        if value is None:
-            self.absent = self.absent or key
-        # Zarr would take the missing bytes of a shard for chunks that were never written.
-        elif len(value) < (byte_range.end - byte_range.start if ranged else 1):
-            raise ValueError("it is cut short")
-        return value
-
-
-class KeyListing(WrapperStore[Store]):
-    """Notes the keys that zarr lists to count chunks: it has no public call that returns them."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__(store)
-        self.inner = store
-        self.keys: set[str] = set()
-
-    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        async for key in self.inner.list_prefix(prefix):
-            self.keys.add(key)
-            yield key
-
-
-#: Gives the values in a box, with the second argument for those of absent chunks.
-Read: TypeAlias = Callable[[Box, Any], Array]
-
-# The search for an empty row runs on one thread, so it gives up after a few seconds' reading.
-_MOST_CHUNKS = 2000
-_MOST_BYTES = 2**30
-
-
-@dataclass
-class Background:
-    """What is known of an array's empty rows. A band is the chunks that hold the same rows."""
-
-    shape: tuple[int, ...]
-    chunks: tuple[int, ...]
-    fill: Any
-    #: The axes that run along a row.
-    columns: tuple[int, ...]
-    #: Whether whole rows may be absent, and whether parts of rows may.
-    _empty_rows: bool = False
-    _empty_parts: bool = False
-    _checked_bands: set[int] = field(default_factory=set)
-
-    def unexplained(self, box: Box, values: Array, read: Read) -> tuple[int, ...] | None:
-        """Return the index of an absent chunk in a box that cannot be background, if any."""
-        if self._empty_rows:
-            return None
-        for index, part in boxes_in_chunks(box, self.chunks):
-            inside = zip(part, box, strict=True)
-            own = values[tuple(slice(p.start - b.start, p.stop - b.start) for p, b in inside)]
-            if not own.size or own.flat[0] != self.fill or (own != self.fill).any():
-                continue
-            band = int(np.ravel_multi_index(index, self._grid, mode="clip"))
-            if band in self._checked_bands or not self._is_absent(part, read):
-                continue
-            if all(self._is_absent(chunk, read) for chunk in self._chunks_of(band)):
-                self._empty_rows = self._search(band, read, whole_rows=True)
-                return None if self._empty_rows else index
-            self._empty_parts = self._empty_parts or self._search(band, read, whole_rows=False)
-            if not self._empty_parts:
-                return index
-            self._checked_bands.add(band)
-        return None
-
-    def _search(self, start: int, read: Read, *, whole_rows: bool) -> bool:
-        """Look for a stored row that is empty, or else for an empty row or column of one chunk."""
-        rows = tuple(axis for axis in range(len(self.shape)) if axis not in self.columns)
-        n_chunks = n_bytes = 0
-        for band in _outwards(start, math.prod(self._grid)):
-            empty: Any = True
-            for chunk in self._chunks_of(band):
-                if n_chunks > _MOST_CHUNKS or n_bytes > _MOST_BYTES:
-                    # Nothing stored within reach, not even at the start: a mostly empty image.
-                    return n_bytes == 0
-                n_chunks += 1
-                if self._is_absent(chunk, read):
-                    continue
-                values = read(chunk, self.fill)
-                n_bytes += values.nbytes
-                is_fill = values == self.fill
-                if whole_rows:
-                    empty = empty & is_fill.all(self.columns)
-                    if not empty.any():
-                        break
-                elif is_fill.all(self.columns).any() or is_fill.all(rows).any():
-                    return True
-            if empty is not True and empty.any():
-                return True
-        return False
-
-    def _is_absent(self, box: Box, read: Read) -> bool:
-        """A value that changes with the fill value is not stored. This sees inside shards too."""
-        corner = tuple(slice(side.start, side.start + 1) for side in box)
-        return all(read(corner, fill).item() == fill for fill in (1, 0))
-
-    @property
-    def _grid(self) -> tuple[int, ...]:
-        """The number of bands along each axis."""
-        sides = enumerate(zip(self.shape, self.chunks, strict=True))
-        return tuple(1 if axis in self.columns else -(-size // n) for axis, (size, n) in sides)
-
-    def _chunks_of(self, band: int) -> Iterator[Box]:
-        box = list(whole_box(self.shape))
-        for axis, place in enumerate(map(int, np.unravel_index(band, self._grid))):
-            if axis not in self.columns:
-                side = self.chunks[axis]
-                box[axis] = slice(place * side, min((place + 1) * side, self.shape[axis]))
-        return (part for _, part in boxes_in_chunks(tuple(box), self.chunks))
-
-
-def _outwards(start: int, count: int) -> Iterator[int]:
-    """Yield 0, where a writer begins, and then the other numbers, nearest to `start` first."""
-    yield 0
-    for pair in itertools.zip_longest(range(start, 0, -1), range(start + 1, count)):
-        yield from filter(None, pair)
-
 
 # A listing holds every key in memory, so the absent chunks of a larger array are not counted.
 _MOST_LISTED = 50_000
+# The most chunks that zarr is asked for at once, since it holds kilobytes for each.
 _CHUNKS_AT_ONCE = 1024
+# A codec does not say how much it wrote, so a buffer's last byte holds this until it is filled.
+# It is the top byte of no likely number; a chunk that does end in it is merely left to zarr.
+_UNWRITTEN = 0x81
 _STRICT = (
     "The chunk {key} of {name} is absent{others}. Either it is lost, or it held only the fill "
     "value, as which it is read with strict=False (--no-strict)."
@@ -192,7 +55,9 @@ _UNFINISHED = (
 _DAMAGED = "{name} is damaged: its chunk {key} is absent{others}."
 
 
-class ZarrArray(Stored):
+class ZarrArray(Variable):
+    """A zarr array with its attributes and dimension names, and its values still packed."""
+
     def __init__(self, array: "zarr.Array[Any]", location: Location | None = None) -> None:
         self.location, self.scrub = location, location.scrub if location else redact
         self.name = "/".join(filter(None, (str(location or redact(str(array.store))), array.path)))
@@ -201,11 +66,13 @@ class ZarrArray(Stored):
         self.dtype = np.dtype(array.dtype)
         labels = is_text(self) or self.dtype.kind in "mM"
         self.dtype = np.dtype(object) if labels else self.dtype.newbyteorder("=")
-        self.attributes: dict[str, Any] = dict(array.attrs)
+        self.attributes = dict(array.attrs)
         names = getattr(array.metadata, "dimension_names", None)
         names = names or self.attributes.get("_ARRAY_DIMENSIONS")
         names = [str(name) for name in names if name] if isinstance(names, list | tuple) else []
-        self.dims = tuple(names) if names and len(set(names)) == array.ndim else None
+        self.has_dims = bool(names) and len(set(names)) == len(names) == array.ndim
+        if self.has_dims:
+            self.dims = tuple(names)
         codecs = (*array.filters, *array.compressors)
         self.pickled = any(getattr(codec, "codec_id", None) == "pickle" for codec in codecs)
         self._files = ChunkFiles.of(self.array)
@@ -233,6 +100,7 @@ class ZarrArray(Stored):
         return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
 
     def check_present(self) -> None:
+        """Refuse an array that has been removed or rewritten since it was opened."""
         now = retrying(self._reopened, self.name, self.scrub)
         if now is None:
             raise InputError(f"{self.name} is missing, or this process cannot see it.")
@@ -250,23 +118,21 @@ class ZarrArray(Stored):
         keys = (key for key, _ in self._objects(whole_box(self.shape))) if count else ()
         return (key for key in keys if key not in listing.keys)
 
-    def be_strict(self) -> None:
-        self.require_chunks(_STRICT)
-
-    def refuse_unfinished(
-        self, columns: tuple[int, ...] | None, missing: Sequence[Any] = ()
+    def check_chunks(
+        self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
     ) -> None:
-        fill = self.array.fill_value or 0
-        if columns is None:
+        if strict:
+            self.require_chunks(_STRICT)
+        elif strict is None and columns is None:
             self._refusal = _STRICT
-        # What is read as missing cannot pass for data.
-        elif (
-            self.dtype.kind in "biuf" and self.shape and not np.isnan(fill) and fill not in missing
-        ):
-            self._background = Background(self.shape, self.array.chunks, fill, columns)
+        elif strict is None and columns is not None and self.dtype.kind in "biuf" and self.shape:
+            fill = self.array.fill_value or 0
+            # A fill value that is read as missing cannot pass for data.
+            if not np.isnan(fill) and fill not in missing:
+                self._background = Background(self.shape, self.array.chunks, fill, tuple(columns))
 
     def require_chunks(self, refusal: str = _DAMAGED) -> None:
-        """Refuse absent chunks, now and at every read. By default, all were written."""
+        """Refuse absent chunks with this message, now and at every read."""
         self._refusal = refusal
         if absent := list(self.absent_chunks() or ()):
             others = f", the first of {len(absent)}"
@@ -298,7 +164,7 @@ class ZarrArray(Stored):
         metadata = metadata if fill is None else replace(metadata, fill_value=fill)
         array = zarr.Array(zarr.AsyncArray(with_checks(metadata), place))
         try:
-            return self._in_parts(array, box)
+            return self._read_halves(array, box)
         except InputError:
             raise
         except Exception as failure:  # noqa: BLE001  (the codecs share no base class)
@@ -313,11 +179,11 @@ class ZarrArray(Stored):
                     raise InputError(
                         f"The chunk {key} of {self.name} is corrupt: {reason}"
                     ) from None
-            # No chunk fails a second time, so the fault was a passing one.
+            # No chunk fails a second time, so the fault was temporary.
             raise OSError(self.scrub(str(failure))) from None
 
-    def _in_parts(self, array: "zarr.Array[Any]", box: Box) -> Array:
-        """Read a few chunks at a time, since zarr holds kilobytes for each that it is asked for."""
+    def _read_halves(self, array: "zarr.Array[Any]", box: Box) -> Array:
+        """Read a box, by halves if it has too many chunks."""
         sides = list(zip(box, array.chunks, strict=True))
         spanned = tuple((side.stop - 1) // size - side.start // size + 1 for side, size in sides)
         if math.prod(spanned) <= _CHUNKS_AT_ONCE:
@@ -326,7 +192,7 @@ class ZarrArray(Stored):
         side, size = sides[axis]
         middle = (side.start // size + spanned[axis] // 2) * size
         halves = (slice(side.start, middle), slice(middle, side.stop))
-        parts = [self._in_parts(array, (*box[:axis], half, *box[axis + 1 :])) for half in halves]
+        parts = [self._read_halves(array, (*box[:axis], half, *box[axis + 1 :])) for half in halves]
         return np.concatenate(parts, axis)
 
     def _objects(self, box: Box) -> Iterator[tuple[str, Box]]:
@@ -362,3 +228,85 @@ def _with_absolute_path(array: "zarr.Array[Any]") -> "zarr.Array[Any]":
     elif isinstance(store, ZipStore) and store.read_only and not store.path.is_absolute():
         store = ZipStore(store.path.absolute(), mode="r")
     return moved(array, store)
+
+
+@dataclass(frozen=True)
+class ChunkFiles:
+    """Decodes the commonest zarr arrays from their files, straight into the result.
+
+    Zarr decodes each chunk into a buffer of its own and copies it out, on threads that Dask does
+    not count. This saves 40 to 80% of a read's CPU time. Anything unusual is left to zarr.
+    """
+
+    folder: Path
+    key_of: Callable[[tuple[int, ...]], str]
+    chunks: tuple[int, ...]
+    dtype: np.dtype[Any]
+    #: The name of a compressor that needs no settings to decode, or None.
+    compressor: str | None
+    metadata_file: Path
+    #: That file's modification time and size when the array was opened.
+    stamp: tuple[int, int]
+
+    @classmethod
+    def of(cls, array: "zarr.Array[Any]") -> "ChunkFiles | None":
+        """Return the files of an array on a disk, if each holds plain numbers in C order."""
+        dtype = np.dtype(array.dtype)
+        plain = array.ndim and dtype.kind in "iuf" and dtype.isnative and not array.filters
+        if type(array.store) is not LocalStore or array.shards or not plain:
+            return None
+        described: Any = array.metadata.to_dict()
+        if array.metadata.zarr_format == 2:
+            name, in_order = ".zarray", described["order"] == "C"
+            compressors = [getattr(codec, "codec_id", "") for codec in array.compressors]
+        else:
+            serializer, *others = described["codecs"]
+            endian = serializer.get("configuration", {}).get("endian", "little")
+            name = "zarr.json"
+            in_order = serializer["name"] == "bytes" and endian == "little" and np.little_endian
+            compressors = [codec["name"] for codec in others]
+        folder = array.store.root / array.path
+        known = compressors in ([], ["zstd"], ["blosc"], ["lz4"])
+        if not (in_order and known and (folder / name).is_file()):
+            return None
+        compressor = compressors[0] if compressors else None
+        key_of, file = array.metadata.encode_chunk_key, folder / name
+        return cls(folder, key_of, array.chunks, dtype, compressor, file, _stamp(file))
+
+    def read(self, box: Box) -> Array | None:
+        """Return a box, or None if a chunk is absent or corrupt or the array has changed."""
+        values = np.empty(box_shape(box), self.dtype)
+        try:
+            for index, part in boxes_in_chunks(box, self.chunks):
+                target = values[_relative(part, [side.start for side in box])]
+                in_place = target.shape == self.chunks and target.flags.c_contiguous
+                chunk = target if in_place else np.empty(self.chunks, self.dtype)
+                if not self._decode(index, chunk.reshape(-1).view(np.uint8)):
+                    return None
+                if not in_place:
+                    corner = [i * size for i, size in zip(index, self.chunks, strict=True)]
+                    target[...] = chunk[_relative(part, corner)]
+            return values if _stamp(self.metadata_file) == self.stamp else None
+        except (OSError, ValueError, RuntimeError, MemoryError):
+            return None
+
+    def _decode(self, index: tuple[int, ...], buffer: Array) -> bool:
+        """Decode a chunk into a buffer of bytes, and return whether it filled it exactly."""
+        with open(self.folder / self.key_of(index), "rb") as file:
+            if self.compressor is None:
+                return file.readinto(buffer.data) == len(buffer) and not file.read(1)
+            encoded = file.read()
+        if self.compressor == "blosc":
+            check_length(encoded)
+        buffer[-1] = _UNWRITTEN
+        numcodecs.get_codec({"id": self.compressor}).decode(encoded, buffer)
+        return bool(buffer[-1] != _UNWRITTEN)
+
+
+def _relative(box: Box, corner: list[int]) -> Box:
+    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, corner, strict=True))
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_mtime_ns, status.st_size

@@ -1,10 +1,6 @@
-"""The version of the stores that this package writes.
+"""Zarr arrays and groups, in a folder, in a zip or at a URL.
 
-The members of a zarr group, found so that one which zarr cannot open hides no other.
-
-OME-Zarr images, whose groups name the axes of their arrays.
-
-Zarr arrays and groups: in a folder, a zip or at a URL, plain or xarray's or anndata's.
+They may be plain, or laid out by xarray, anndata, OME-Zarr or this package.
 """
 
 import asyncio
@@ -24,24 +20,30 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats.labelled import (
+    labelled_catalog,
+)
 from mvca_dask._formats.raw import zip_members
 from mvca_dask._formats.single_cell import tree_catalog
-from mvca_dask._formats.zarr_array import CheckedStore, ZarrArray, is_listable, moved
+from mvca_dask._formats.zarr_array import ZarrArray, is_listable, moved
+from mvca_dask._formats.zarr_checks import CheckedStore
 from mvca_dask._sources.location import Location, redact, retrying
-from mvca_dask._sources.stored import Unreadable
 from mvca_dask._sources.variable import (
     Catalog,
     Coordinate,
+    Unreadable,
     Variable,
     as_labels,
     attempt,
-    unlabelled,
 )
 
 #: The version of results, and the newest that is read. docs/format.md describes them all.
 FORMAT_VERSION = 3
 #: Converted matrices have not changed since the first.
 MATRIX_VERSION = 1
+# The files that mark an array or a group, and all that hold metadata.
+_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_DOCUMENTS = (*_METADATA, ".zattrs", ".zmetadata")
 
 
 def check_version(attributes: Mapping[str, Any], store: object) -> None:
@@ -52,11 +54,180 @@ def check_version(attributes: Mapping[str, Any], store: object) -> None:
         )
 
 
-_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+def read(location: Location) -> Catalog:
+    if location.local and location.path.is_file():
+        store, path = ZipStore(location.url, mode="r"), _root_in_zip(location)
+    elif str(location).endswith(".zip"):
+        raise InputError(f"{location} is a zip, which is read only from a disk. Copy it to one.")
+    else:
+        store, path = location.store(read_only=True), ""
+    node = retrying(partial(open_node, store, path), str(location), location.scrub)
+    if node is None:
+        raise InputError(
+            f"{location} is not a zarr store: it has no zarr.json, .zarray or .zgroup."
+            if location.local
+            else f"There is no zarr store at {location}. Formats other than .npy and Parquet "
+            "are read only from a disk."
+        )
+    return read_node(node, location)
 
 
-class _Screened(CheckedStore):
-    """Lists only the members that open, and keeps why the others do not."""
+def open_node(store: Store, path: str = "") -> "zarr.Array[Any] | zarr.Group | None":
+    """Return the array or group at a path, or None if there is neither."""
+    with suppress(FileNotFoundError, zarr.errors.NodeTypeValidationError):
+        return zarr.open_array(store, path=path, mode="r")
+    try:
+        # Consolidated metadata may be stale, but over HTTP it is the only list of the members.
+        consolidated = False if is_listable(store) else None
+        group = zarr.open_group(store, path=path, mode="r", use_consolidated=consolidated)
+    except FileNotFoundError:
+        return None
+    return zarr.open_group(store, path=path, mode="r") if "mvca_dask" in group.attrs else group
+
+
+def read_node(node: "zarr.Array[Any] | zarr.Group", location: Location | None = None) -> Catalog:
+    """Return the variables of an open array or group."""
+    name, scrub = (str(location), location.scrub) if location else ("the zarr store", redact)
+    if isinstance(node, zarr.Array):
+        catalog = labelled_catalog({"": _member(node, location)}, {}, name)
+        if not catalog:
+            raise InputError(f"The zarr array holds {node.dtype}, not numbers.")
+        return {"": _as_image(catalog[""], *_parent(node))} if node.ndim > 2 else catalog
+
+    members: Catalog = {}
+    groups = {}
+    for path, member in {"": node, **_members_of(node, name, scrub)}.items():
+        if isinstance(member, zarr.Group):
+            groups[path] = dict(member.attrs)
+        elif isinstance(member, Unreadable):
+            members[path] = member
+        else:
+            make = partial(_member, moved(member, node.store), location)
+            members[path] = attempt(make, f"{name} ({path})", member.shape)
+    catalog = tree_catalog(members, groups, name)
+    for path, variable in catalog.items():
+        parent, _, leaf = path.rpartition("/")
+        catalog[path] = _as_image(variable, leaf, groups.get(parent, {}))
+    attributes: dict[str, Any] = groups[""]
+    if attributes.get("mvca_dask") == "matrix":
+        check_version(attributes, name)
+        axes = tuple(range(-attributes["n_feature_axes"], 0))
+        catalog["X"] = catalog["X"].labelled(feature_axes=axes, geometry=attributes["geometry"])
+    elif attributes.get("mvca_dask") == "result":
+        check_version(attributes, name)
+        # So that an image's scores can be clustered, and the labels exported as an image.
+        for rows in attributes["rows"] if attributes["source"] else ():
+            catalog[rows] = catalog[rows].labelled(geometry=attributes["source"]["geometry"])
+    return catalog
+
+
+def _member(array: "zarr.Array[Any]", location: Location | None) -> Variable:
+    """Return an array whose `_FillValue` attribute is the number that marks missing values."""
+    stored = ZarrArray(array, location)
+    attributes = dict(stored.attributes)
+    if array.metadata.zarr_format == 2:
+        # xarray keeps the missing marker in `fill_value`. In a plain array that is only what
+        # unwritten chunks hold, most often a real zero.
+        packed = "scale_factor" in attributes and array.fill_value != 0
+        if stored.has_dims or packed:
+            attributes.setdefault("_FillValue", array.fill_value)
+    elif isinstance(marker := attributes.get("_FillValue"), str) and marker.endswith("="):
+        # xarray writes a float marker as its eight bytes in base 64.
+        with suppress(ValueError, struct.error):
+            (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(marker))
+    return stored.labelled(attributes=attributes)
+
+
+def _parent(array: "zarr.Array[Any]") -> tuple[str, dict[str, Any]]:
+    """Return the name of what may be a level of an image, and the attributes of its group."""
+    store, (path, _, leaf) = array.store, array.path.rpartition("/")
+    if not leaf and isinstance(store, LocalStore):
+        folder = store.root.absolute()
+        store, leaf = LocalStore(folder.parent, read_only=True), folder.name
+    elif not leaf and isinstance(store, FsspecStore):
+        above, _, leaf = store.path.rpartition("/")
+        store = FsspecStore(store.fs, read_only=True, path=above) if leaf[-1:].isdigit() else store
+    # The names of an image's levels end in a digit. No other array's parent is read.
+    if leaf[-1:].isdigit():
+        with suppress(Exception):
+            group = zarr.open_group(store, path=path, mode="r", use_consolidated=False)
+            return leaf, dict(group.attrs)
+    return leaf, {}
+
+
+def _root_in_zip(location: Location) -> str:
+    """Return the folder of the store, which is not the zip's top if a folder was zipped."""
+    parts = [name.rpartition("/") for name in zip_members(location.url)]
+    folders = [folder for folder, _, leaf in parts if leaf in _METADATA]
+    if not folders:
+        raise InputError(f"{location} holds no zarr store.")
+    root = min(folders, key=len)
+    if root and not all(f"{folder}/".startswith(f"{root}/") for folder in folders):
+        raise InputError(f"{location} holds several zarr stores. Unpack the one that you want.")
+    return root
+
+
+def _as_image(variable: Variable, leaf: str, group: Mapping[str, Any]) -> Variable:
+    """Label a level of an OME-Zarr image, with channels as columns. Leave other arrays alone.
+
+    `leaf` is the array's name in its group, and `group` is that group's attributes.
+    """
+    try:
+        described = group.get("ome", group)
+        pyramids = {str(d["path"]): p for p in described["multiscales"] for d in p["datasets"]}
+        # Before version 0.3 there were always five axes, and before 0.4 they had only names.
+        listed = pyramids[leaf].get("axes", "tczyx")
+        axes = [axis if isinstance(axis, Mapping) else {"name": axis} for axis in listed]
+        names = [str(axis["name"]) for axis in axes]
+    except (LookupError, TypeError, AttributeError):
+        return variable
+    if variable.labelled(dims=names).dims != tuple(names):
+        return variable
+    kinds = [axis.get("type", {"c": "channel", "t": "time"}.get(axis["name"])) for axis in axes]
+    found = [kinds.index(kind) for kind in ("channel", "time") if kind in kinds]
+    # One channel over time is a curve for each pixel.
+    features = [axis for axis in found if variable.shape[axis] > 1] or found or [-1]
+    coordinates = dict(variable.coordinates) if variable.dims == tuple(names) else {}
+    with suppress(LookupError, TypeError, ValueError):
+        axis = kinds.index("channel")
+        labels = as_labels([str(channel["label"]) for channel in described["omero"]["channels"]])
+        if len(labels) == variable.shape[axis]:
+            coordinates.setdefault(names[axis], Coordinate((names[axis],), labels))
+    return variable.labelled(
+        dims=names,
+        coordinates=coordinates,
+        feature_axes=(features[0],),
+        auxiliary=leaf != next(iter(pyramids)) or "image-label" in described,
+    )
+
+
+def _members_of(group: zarr.Group, name: str, scrub: Callable[[str], str]) -> dict[str, Any]:
+    """Return every array and group below a group, and an `Unreadable` for any that is damaged.
+
+    Consolidated metadata says which members there are, but an append leaves their shapes stale.
+    """
+    known: dict[str, Any]
+    known = dict(group.members(max_depth=None)) if group.metadata.consolidated_metadata else {}
+    store = _OpenableMembers(group, known, name, scrub)
+    metadata = replace(group.metadata, consolidated_metadata=None)
+    view = zarr.Group(zarr.AsyncGroup(metadata, StorePath(store, group.path)))
+    fresh = dict(retrying(lambda: view.members(max_depth=None), name, scrub))
+    if not known:
+        return dict(sorted((fresh | store.unreadable).items()))
+    pairs = [(known[p], n) for p, n in fresh.items() if isinstance(n, zarr.Array) and p in known]
+    # While this package overwrites a store, the root is new and the members' own metadata may be
+    # old. The two name their chunks differently, and then only the root is trusted.
+    same = all(_first_key(old) == _first_key(new) for old, new in pairs)
+    resized = same and any(old.shape != new.shape for old, new in pairs)
+    return dict(sorted((known | fresh if resized else known).items()))
+
+
+def _first_key(node: Any) -> str | None:
+    return node.metadata.encode_chunk_key((0,)) if isinstance(node, zarr.Array) else None
+
+
+class _OpenableMembers(CheckedStore):
+    """A store that lists only the members that open, since zarr gives up at the first failure."""
 
     def __init__(
         self, group: zarr.Group, known: Collection[str], name: str, scrub: Callable[[str], str]
@@ -112,173 +283,3 @@ class _Screened(CheckedStore):
             return ()
         numeric = isinstance(kind, str) and kind.lstrip("<>|")[:1] not in "OSUV"
         return tuple(np.ravel(shape).tolist()) if numeric else None
-
-
-def members_of(group: zarr.Group, name: str, scrub: Callable[[str], str]) -> dict[str, Any]:
-    """Return every array and group below a group, and an `Unreadable` for any that is damaged.
-
-    Consolidated metadata says which members there are, but an append leaves their shapes stale.
-    """
-    known: dict[str, Any]
-    known = dict(group.members(max_depth=None)) if group.metadata.consolidated_metadata else {}
-    store = _Screened(group, known, name, scrub)
-    metadata = replace(group.metadata, consolidated_metadata=None)
-    view = zarr.Group(zarr.AsyncGroup(metadata, StorePath(store, group.path)))
-    fresh = dict(retrying(lambda: view.members(max_depth=None), name, scrub))
-    if not known:
-        return dict(sorted((fresh | store.unreadable).items()))
-    pairs = [(known[p], n) for p, n in fresh.items() if isinstance(n, zarr.Array) and p in known]
-    # While one of our stores replaces another, which names chunks differently, only the root is
-    # of the new one.
-    same = all(_first_key(old) == _first_key(new) for old, new in pairs)
-    resized = same and any(old.shape != new.shape for old, new in pairs)
-    return dict(sorted((known | fresh if resized else known).items()))
-
-
-def _first_key(node: Any) -> str | None:
-    return node.metadata.encode_chunk_key((0,)) if isinstance(node, zarr.Array) else None
-
-
-def as_image(variable: Variable, leaf: str, group: Mapping[str, Any]) -> Variable:
-    """Return a level of an image with its channels as the columns, and anything else as it is."""
-    try:
-        described = group.get("ome", group)
-        pyramids = {str(d["path"]): p for p in described["multiscales"] for d in p["datasets"]}
-        # Before version 0.3 there were always five axes, and before 0.4 they had only names.
-        listed = pyramids[leaf].get("axes", "tczyx")
-        axes = [axis if isinstance(axis, Mapping) else {"name": axis} for axis in listed]
-        names = [str(axis["name"]) for axis in axes]
-    except (LookupError, TypeError, AttributeError):
-        return variable
-    if unlabelled(variable.data, names).dims != tuple(names):
-        return variable
-    kinds = [axis.get("type", {"c": "channel", "t": "time"}.get(axis["name"])) for axis in axes]
-    found = [kinds.index(kind) for kind in ("channel", "time") if kind in kinds]
-    # One channel over time is a curve for each pixel.
-    features = [axis for axis in found if variable.shape[axis] > 1] or found or [-1]
-    coordinates = dict(variable.coordinates) if variable.dims == tuple(names) else {}
-    with suppress(LookupError, TypeError, ValueError):
-        axis = kinds.index("channel")
-        labels = as_labels([str(channel["label"]) for channel in described["omero"]["channels"]])
-        if len(labels) == variable.shape[axis]:
-            coordinates.setdefault(names[axis], Coordinate((names[axis],), labels))
-    return replace(
-        variable,
-        dims=tuple(names),
-        coordinates=coordinates,
-        feature_axes=(features[0],),
-        auxiliary=leaf != next(iter(pyramids)) or "image-label" in described,
-    )
-
-
-_METADATA = ("zarr.json", ".zarray", ".zgroup")
-
-
-def read(location: Location) -> Catalog:
-    if location.local and location.path.is_file():
-        store, path = ZipStore(location.url, mode="r"), _root_in_zip(location)
-    elif str(location).endswith(".zip"):
-        raise InputError(f"{location} is a zip, which is read only from a disk. Copy it to one.")
-    else:
-        store, path = location.store(read_only=True), ""
-    node = retrying(partial(open_node, store, path), str(location), location.scrub)
-    if node is None:
-        raise InputError(
-            f"{location} is not a zarr store: it has no zarr.json, .zarray or .zgroup."
-            if location.local
-            else f"There is no zarr store at {location}. Formats other than .npy and Parquet "
-            "are read only from a disk."
-        )
-    return read_node(node, location)
-
-
-def open_node(store: Store, path: str = "") -> "zarr.Array[Any] | zarr.Group | None":
-    """Return the array or group at a path, or None if there is neither."""
-    with suppress(FileNotFoundError, zarr.errors.NodeTypeValidationError):
-        return zarr.open_array(store, path=path, mode="r")
-    try:
-        # Consolidated metadata may be stale, but over HTTP it is the only list of the members.
-        consolidated = False if is_listable(store) else None
-        group = zarr.open_group(store, path=path, mode="r", use_consolidated=consolidated)
-    except FileNotFoundError:
-        return None
-    return zarr.open_group(store, path=path, mode="r") if "mvca_dask" in group.attrs else group
-
-
-def read_node(node: "zarr.Array[Any] | zarr.Group", location: Location | None = None) -> Catalog:
-    """Return the variables of an open array or group."""
-    name, scrub = (str(location), location.scrub) if location else ("the zarr store", redact)
-    if isinstance(node, zarr.Array):
-        catalog = tree_catalog({"": _member(node, location)}, {}, name)
-        if not catalog:
-            raise InputError(f"The zarr array holds {node.dtype}, not numbers.")
-        return {"": as_image(catalog[""], *_parent(node))} if node.ndim > 2 else catalog
-
-    members, groups = {}, {}
-    for path, member in {"": node, **members_of(node, name, scrub)}.items():
-        if isinstance(member, zarr.Group):
-            groups[path] = dict(member.attrs)
-        elif isinstance(member, Unreadable):
-            members[path] = unlabelled(member)
-        else:
-            make = partial(_member, moved(member, node.store), location)
-            members[path] = attempt(make, f"{name} ({path})", member.shape)
-    catalog = tree_catalog(members, groups, name)
-    for path, variable in catalog.items():
-        parent, _, leaf = path.rpartition("/")
-        catalog[path] = as_image(variable, leaf, groups.get(parent, {}))
-    attributes: dict[str, Any] = groups[""]
-    if attributes.get("mvca_dask") == "matrix":
-        check_version(attributes, name)
-        axes = tuple(range(-attributes["n_feature_axes"], 0))
-        catalog["X"] = replace(catalog["X"], feature_axes=axes, geometry=attributes["geometry"])
-    elif attributes.get("mvca_dask") == "result":
-        check_version(attributes, name)
-        # So that an image's scores can be clustered, and the labels exported as an image.
-        for rows in attributes["rows"] if attributes["source"] else ():
-            catalog[rows] = replace(catalog[rows], geometry=attributes["source"]["geometry"])
-    return catalog
-
-
-def _member(array: "zarr.Array[Any]", location: Location | None) -> Variable:
-    stored = ZarrArray(array, location)
-    attributes = dict(stored.attributes)
-    if array.metadata.zarr_format == 2:
-        # xarray keeps the missing marker in `fill_value`. In a plain array that is only what
-        # unwritten chunks hold, most often a real zero.
-        packed = "scale_factor" in attributes and array.fill_value != 0
-        if stored.dims is not None or packed:
-            attributes.setdefault("_FillValue", array.fill_value)
-    elif isinstance(marker := attributes.get("_FillValue"), str) and marker.endswith("="):
-        with suppress(ValueError, struct.error):
-            (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(marker))
-    return unlabelled(stored, stored.dims or (), attributes=attributes)
-
-
-def _parent(array: "zarr.Array[Any]") -> tuple[str, dict[str, Any]]:
-    """Return the name of what may be a level of an image, and the attributes of its group."""
-    store, (path, _, leaf) = array.store, array.path.rpartition("/")
-    if not leaf and isinstance(store, LocalStore):
-        folder = store.root.absolute()
-        store, leaf = LocalStore(folder.parent, read_only=True), folder.name
-    elif not leaf and isinstance(store, FsspecStore):
-        above, _, leaf = store.path.rpartition("/")
-        store = FsspecStore(store.fs, read_only=True, path=above) if leaf[-1:].isdigit() else store
-    # Levels are numbered. What lies above any other array is no business of ours.
-    if leaf[-1:].isdigit():
-        with suppress(Exception):
-            group = zarr.open_group(store, path=path, mode="r", use_consolidated=False)
-            return leaf, dict(group.attrs)
-    return leaf, {}
-
-
-def _root_in_zip(location: Location) -> str:
-    """Return the folder of the store, which is not the zip's top if a folder was zipped."""
-    parts = [name.rpartition("/") for name in zip_members(location.url)]
-    folders = [folder for folder, _, leaf in parts if leaf in _METADATA]
-    if not folders:
-        raise InputError(f"{location} holds no zarr store.")
-    root = min(folders, key=len)
-    if root and not all(f"{folder}/".startswith(f"{root}/") for folder in folders):
-        raise InputError(f"{location} holds several zarr stores. Unpack the one that you want.")
-    return root

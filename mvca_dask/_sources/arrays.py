@@ -1,7 +1,13 @@
-"""Sources whose rows reach a task as its arguments: arrays in memory, and dask arrays."""
+"""Arrays that the caller holds: NumPy's, SciPy's and Dask's.
 
+No worker can read these from a file, so their rows reach a task as its arguments.
+"""
+
+import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,10 +15,95 @@ import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 from dask.base import optimize
+from dask.delayed import delayed
 from dask.task_spec import TaskRef
 
 from mvca_dask._core.block import EVERY, Array, Rows, stack_rows, view_rows
 from mvca_dask._core.source import Cuts, Source
+from mvca_dask._sources.variable import Box, Variable, check_real
+
+
+def as_variable(array: Any) -> Variable:
+    """Return a NumPy, SciPy or Dask array as a variable with no labels."""
+    return _DaskVariable(array) if isinstance(array, da.Array) else _MemoryVariable(array)
+
+
+class _MemoryVariable(Variable):
+    def __init__(self, array: Rows) -> None:
+        self.array, self.dtype, self.shape = array, array.dtype, tuple(map(int, array.shape))
+        self.n_entries = array.nnz if sp.issparse(array) else None
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self.array[box])
+
+    def load(self) -> Rows:
+        return self.array
+
+    def source(
+        self, rows: Sequence[int], columns: Sequence[int], name: str, remedy: str = ""
+    ) -> Source:
+        check_real(self, name)
+        order, shape = (*rows, *columns), matrix_shape(self, rows, columns)
+        if self.sparse:
+            return MemorySource(canonical(self.array.T if order == (1, 0) else self.array))
+        if order == (0, 1) and shape == self.shape:
+            return MemorySource(self.array)
+        return MemorySource(self.array.transpose(order).reshape(shape))
+
+
+class _DaskVariable(Variable):
+    # Dask computes the chunks, so none is decoded here.
+    chunk_bytes = 0
+
+    def __init__(self, array: da.Array) -> None:
+        self.array, self.dtype, self.shape = array, array.dtype, tuple(map(int, array.shape))
+        self.chunks = tuple(map(int, array.chunksize))
+
+    @cached_property
+    def _density(self) -> float | None:
+        """The share of the largest chunk's values that is stored, or None if it is dense.
+
+        The chunk is computed, since Dask's `meta` often calls sparse chunks dense.
+        """
+        if self.array.ndim != 2 or not self.array.size:
+            return None
+        largest = tuple(int(np.argmax(sizes)) for sizes in self.array.chunks)
+        density: float | None = delayed(_density_of)(self.array.to_delayed()[largest]).compute()
+        return density
+
+    @property
+    def sparse(self) -> bool:
+        return self._density is not None
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self.array[box])
+
+    def source(
+        self, rows: Sequence[int], columns: Sequence[int], name: str, remedy: str = ""
+    ) -> Source:
+        check_real(self, name)
+        order, shape = (*rows, *columns), matrix_shape(self, rows, columns)
+        if self._density is None:
+            return DaskSource(self.array.transpose(order).reshape(shape))
+        transpose, meta = order == (1, 0), sp.csr_array((0, 0), dtype=self.dtype)
+        to_csr = partial(_canonical_chunk, transpose=transpose)
+        array = da.blockwise(to_csr, "ji" if transpose else "ij", self.array, "ij", meta=meta)
+        return DaskSource(array, entries_per_row=self._density * shape[1])
+
+
+def matrix_shape(array: Variable, rows: Sequence[int], columns: Sequence[int]) -> tuple[int, int]:
+    """Return the shape of the matrix whose rows and columns run over these axes."""
+    return math.prod(array.shape[i] for i in rows), math.prod(array.shape[i] for i in columns)
+
+
+def _density_of(chunk: Any) -> float | None:
+    return float(chunk.nnz / math.prod(chunk.shape)) if hasattr(chunk, "nnz") else None
+
+
+def _canonical_chunk(chunk: Any, *, transpose: bool) -> Rows:
+    if hasattr(chunk, "to_scipy_sparse"):
+        chunk = chunk.to_scipy_sparse()
+    return canonical(chunk.T if transpose else chunk)
 
 
 class MemorySource(Source):
@@ -36,7 +127,7 @@ class MemorySource(Source):
         return (view_rows(self.array, slice(start, stop)),)
 
     def detached(self) -> Source:
-        return _Carried(self.shape, self.dtype, self.sparse, in_memory=True)
+        return _TaskRows(self.shape, self.dtype, self.sparse, in_memory=True)
 
 
 class DaskSource(Source):
@@ -80,12 +171,12 @@ class DaskSource(Source):
         return tuple(TaskRef(key) for band in bands for key in band)
 
     def detached(self) -> Source:
-        return _Carried(self.shape, self.dtype, self.sparse, computed=True, edges=self._edges)
+        return _TaskRows(self.shape, self.dtype, self.sparse, computed=True, edges=self._edges)
 
 
 @dataclass
-class _Carried(Source):
-    """Some rows of a source, as a grid of chunks that a task was given row by row."""
+class _TaskRows(Source):
+    """The rows that one task was given as its arguments: a grid of chunks, listed in C order."""
 
     shape: tuple[int, int]
     dtype: np.dtype[Any]
@@ -117,12 +208,13 @@ class _Carried(Source):
 
 
 def _bands(edges: Array, start: int, stop: int) -> slice:
+    """Return which rows of the grid of chunks a range of the matrix's rows touches."""
     return slice(int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop)))
 
 
 def _joined(chunks: Sequence[Rows], sparse: bool, rows: slice | None = None) -> Rows:
     """Return some rows of chunks that lie side by side."""
-    parts = [_as_csr(chunk) if sparse else _as_dense(chunk) for chunk in chunks]
+    parts = [_as_csr(chunk) if sparse else as_dense(chunk) for chunk in chunks]
     parts = parts if rows is None else [view_rows(part, rows) for part in parts]
     if len(parts) == 1:
         return parts[0]
@@ -133,7 +225,34 @@ def _as_csr(chunk: Rows) -> Rows:
     return chunk if isinstance(chunk, sp.csr_array) else sp.csr_array(chunk)
 
 
-def _as_dense(chunk: Rows) -> Array:
-    if isinstance(chunk, np.ma.MaskedArray):
-        return np.ma.filled(chunk.astype(np.result_type(chunk, np.float32)), np.nan)
-    return np.asarray(chunk)
+def as_dense(array: Any) -> Array:
+    """Return a plain NumPy array, with NaN where a masked array is masked."""
+    if isinstance(array, np.ma.MaskedArray):
+        array = np.ma.filled(array.astype(np.result_type(array.dtype, np.float32)), np.nan)
+    return np.asarray(array)
+
+
+def index_dtype(largest: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if largest <= np.iinfo(np.int32).max else np.int64
+
+
+def canonical(matrix: Any) -> Rows:
+    """Return a CSR array with sorted, distinct indices, in int32 if they fit.
+
+    The argument is unchanged.
+    """
+    rows = sp.csr_array(matrix)
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    narrow = index_dtype(max(rows.nnz, *rows.shape))
+    rows.indices = rows.indices.astype(narrow, copy=False)
+    rows.indptr = rows.indptr.astype(narrow, copy=False)
+    return rows
+
+
+def with_checked_indices(matrix: Any) -> Any:
+    """Return the matrix, or raise `ValueError` if it has indices that would crash SciPy's loops."""
+    if hasattr(matrix, "check_format"):
+        copy.copy(matrix).check_format(full_check=True)  # On a copy, since it also modifies.
+    return matrix

@@ -1,42 +1,91 @@
-"""Sparse matrices: the canonical form of their rows, and CSR that is stored as three arrays."""
+"""Sparse matrices that a file holds as CSR or CSC, in the arrays `data`, `indices` and `indptr`."""
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Rows
+from mvca_dask._core.block import EVERY, Array, Rows
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import EVERY, Source
-from mvca_dask._sources.stored import Sequential, Stored, bounds_of
+from mvca_dask._core.source import Source
+from mvca_dask._sources.arrays import canonical, index_dtype
+from mvca_dask._sources.loaded import LoadedVariable
+from mvca_dask._sources.variable import Sequential, Variable, bounds_of, check_real
 
 # Entries read at once where only some columns are wanted, or where a matrix is streamed.
 _STRIP_ENTRIES = 2**17
+# A last chunk of this many column indices, or fewer, may be all 0 by chance.
+_FEW_ENTRIES = 8
 
 
-def index_dtype(largest: int) -> type[np.signedinteger[Any]]:
-    return np.int32 if largest <= np.iinfo(np.int32).max else np.int64
+class CompressedVariable(LoadedVariable):
+    """CSR can be read in parts by rows, and CSC by columns. The other way, it must be loaded."""
 
+    def __init__(
+        self, parts: Sequence[Variable], shape: tuple[int, int], name: str, *, by_rows: bool
+    ) -> None:
+        """`parts` are data, indices and indptr. `by_rows` is True for CSR and False for CSC."""
+        data, indices, indptr = (part.unlabelled() for part in parts)
+        #: The matrix if it is CSR, and its transpose if it is CSC.
+        self.csr = CsrSource(data, indices, indptr, shape if by_rows else shape[::-1], name)
+        super().__init__(shape, self.csr.dtype, data.shape[0])
+        self.by_rows, self.chunks = by_rows, data.chunks
 
-def canonical(matrix: Any) -> Rows:
-    """Return a CSR array with sorted, distinct and narrow indices. The argument is unchanged."""
-    rows = sp.csr_array(matrix)
-    if not rows.has_canonical_format:
-        rows = rows.copy()
-        rows.sum_duplicates()
-    narrow = index_dtype(max(rows.nnz, *rows.shape))
-    rows.indices = rows.indices.astype(narrow, copy=False)
-    rows.indptr = rows.indptr.astype(narrow, copy=False)
-    return rows
+    @property
+    def chunk_bytes(self) -> int:
+        return self.csr.chunk_bytes
 
+    def load(self) -> Rows:
+        return self.csr.read(EVERY) if self.by_rows else self.csr.read(EVERY).T
 
-def summable(values: Array) -> Array:
-    """Return values in a type that SciPy's sparse arrays hold: native, and not half precision."""
-    native = values.dtype.newbyteorder("=")
-    return values.astype(np.float32 if native == np.float16 else native, copy=False)
+    def load_unchanged(self) -> Rows:
+        # Each part checks itself as it is read. The rest of an HDF5 file is free to change.
+        return self.load()
+
+    def source(
+        self, rows: Sequence[int], columns: Sequence[int], name: str, remedy: str = ""
+    ) -> Source:
+        if self.needs_loading(transpose=(*rows, *columns) == (1, 0)):
+            return super().source(rows, columns, name, remedy)
+        check_real(self, name)
+        return self.csr
+
+    def needs_loading(self, transpose: bool = False) -> bool:
+        return self.by_rows == transpose
+
+    def in_parts(self, scratch: Path) -> Variable:
+        return self
+
+    def entries(self) -> Iterator[tuple[Array, Array, Array]]:
+        first = 0
+        for strip in self.csr.strips(0, self.csr.shape[0]):
+            major, minor = strip.tocoo().coords
+            major = major.astype(np.int64) + first
+            yield (major, minor, strip.data) if self.by_rows else (minor, major, strip.data)
+            first += strip.shape[0]
+
+    def absent_chunks(self) -> Iterator[str] | None:
+        csr = self.csr
+        found = [part.absent_chunks() for part in (csr.data, csr.indices, csr.indptr)]
+        return None if None in found else chain.from_iterable(filter(None, found))
+
+    def check_chunks(
+        self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
+    ) -> None:
+        csr = self.csr
+        n_entries, (length,) = csr.data.shape[0], csr.indices.chunks or (1,)
+        if strict or n_entries:
+            csr.data.check_chunks(strict, ())
+        # A chunk of indices is all 0 only if each is its row's sole entry, as in one-hot data.
+        never_zero = n_entries > 2 * csr.shape[0] and (n_entries % length or length) > _FEW_ENTRIES
+        if strict or never_zero:
+            csr.indices.check_chunks(strict, None)
+        if strict or n_entries:
+            csr.indptr.check_chunks(strict, ())
 
 
 class CsrSource(Source):
@@ -45,7 +94,7 @@ class CsrSource(Source):
     sparse = True
 
     def __init__(
-        self, data: Stored, indices: Stored, indptr: Stored, shape: tuple[int, int], name: str
+        self, data: Variable, indices: Variable, indptr: Variable, shape: tuple[int, int], name: str
     ) -> None:
         if indptr.shape != (shape[0] + 1,) or data.shape != indices.shape:
             raise InputError(f"{name} is corrupt: its data, indices and indptr do not agree.")
@@ -87,9 +136,10 @@ class CsrSource(Source):
             first = last
 
     def _rows(self, offsets: Array) -> Rows:
+        """Return the rows that have this range of `indptr`."""
         entries = (slice(int(offsets[0]), int(offsets[-1])),)
         indices = self.indices.read(entries)
-        # Compiled loops trust these indices.
+        # Compiled loops do not check bounds, so a bad index would crash them.
         if indices.size and not 0 <= indices.min() <= indices.max() < self.shape[1]:
             raise InputError(f"{self.name} is corrupt: it holds an index outside its shape.")
         narrow = index_dtype(max(indices.size, *self.shape))
@@ -100,22 +150,7 @@ class CsrSource(Source):
         return rows
 
 
-@dataclass(frozen=True)
-class Compressed:
-    """A stored sparse matrix, which can be read along one axis only."""
-
-    #: The matrix if it is CSR, and its transpose if it is CSC.
-    lines: CsrSource
-    by_rows: bool
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.lines.shape if self.by_rows else self.lines.shape[::-1]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.lines.dtype
-
-    @property
-    def n_entries(self) -> int:
-        return self.lines.data.shape[0]
+def summable(values: Array) -> Array:
+    """Return values in a type that SciPy's sparse arrays hold: native, and not half precision."""
+    native = values.dtype.newbyteorder("=")
+    return values.astype(np.float32 if native == np.float16 else native, copy=False)

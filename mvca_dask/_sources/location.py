@@ -1,8 +1,7 @@
-"""A path or URL, kept apart from the keys that open it.
+"""Reach files and URLs safely.
 
-Ask a disk, a server or an object store again, where its failure may pass.
-
-What a file was like when it was opened, so that another is never read in its place.
+`Location` keeps keys out of messages, `retrying` tries again after a temporary failure, and
+`FileStamp` notices a file that has changed since it was opened.
 """
 
 import os
@@ -25,6 +24,24 @@ from mvca_dask._core.errors import InputError
 _USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:[^@\s]*)@")
 _QUERY = re.compile(r"(://[^?\s'\"]*)\?[^\s'\"]*")
 _SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|connection|cookie", re.I)
+
+T = TypeVar("T")
+
+#: The longest pause before each further try, in seconds.
+PAUSES = (0.1, 0.4, 1.6, 4.0)
+
+_TEMPORARY_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+# Failures on the way to a server, of which most are no `OSError`.
+_TRANSPORT = {
+    "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
+    "botocore.exceptions": (
+        "ConnectionError",
+        "HTTPClientError",
+        "IncompleteReadError",
+        "ResponseStreamingError",
+    ),
+}
 
 
 def redact(text: str) -> str:
@@ -133,29 +150,11 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield value
 
 
-T = TypeVar("T")
-
-#: The longest pause before each further try, in seconds.
-PAUSES = (0.1, 0.4, 1.6, 4.0)
-
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-# Failures on the way to a server, of which most are no `OSError`.
-_TRANSPORT = {
-    "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
-    "botocore.exceptions": (
-        "ConnectionError",
-        "HTTPClientError",
-        "IncompleteReadError",
-        "ResponseStreamingError",
-    ),
-}
-
-
 def retrying(action: Callable[[], T], what: str, scrub: Callable[[str], str] = redact) -> T:
-    """Return what the action does, trying again after a pause while its failure may pass.
+    """Return what the action does, trying again after a pause if it fails temporarily.
 
-    A failure of storage ends as an `InputError`, whose sentence begins with `what`.
+    A lasting failure of storage becomes an `InputError` that names `what`. `scrub` removes keys
+    from its message.
     """
     tries = 0
     while True:
@@ -175,11 +174,11 @@ def pause_after(
 
     None means that storage is not what failed.
     """
-    passing = _may_pass(error)
-    if passing is None:
+    temporary = _is_temporary(error)
+    if temporary is None:
         return None
-    if passing and tries <= len(PAUSES):
-        # Tasks that were turned away together should not come back together.
+    if temporary and tries <= len(PAUSES):
+        # Random, so that tasks which failed together do not all retry together.
         return PAUSES[tries - 1] * random.SystemRandom().uniform(0.5, 1)
     reason = scrub(str(error)).strip().rstrip(".") or type(error).__name__
     effort = f" in {tries} tries" if tries > 1 else ""
@@ -187,14 +186,15 @@ def pause_after(
     raise InputError(f"{what} could not be read{effort}: {reason}.") from None
 
 
-def _may_pass(error: BaseException) -> bool | None:
+def _is_temporary(error: BaseException) -> bool | None:
+    """Return whether a failure of storage may go away, or None for any other error."""
     if isinstance(error, InputError):
         return None
     # s3fs and fsspec raise their own error from the one that has the server's answer.
     if (status := _status(error) or _status(error.__cause__)) is not None:
-        return status in _PASSING_STATUSES
+        return status in _TEMPORARY_STATUSES
     if isinstance(error, OSError):
-        return not isinstance(error, _LASTING)
+        return not isinstance(error, _PERMANENT)
     for module, names in _TRANSPORT.items():
         library = sys.modules.get(module)
         if library and isinstance(error, tuple(getattr(library, name) for name in names)):
@@ -211,7 +211,7 @@ def _status(error: BaseException | None) -> int | None:
 
 
 class FileStamp:
-    """A file's identity, size and date.
+    """A file's inode, size and modification time when it was opened, to `check` it against.
 
     A file of many members, such as HDF5, may be edited in place, as when results are written into
     it. Its reader checks the member, and gives the `least_size` that the file must keep.

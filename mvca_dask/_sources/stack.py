@@ -1,12 +1,9 @@
-"""Several sources, one below another, of which each may have its own order of columns.
-
-Rows and labels in any order, which stay in their store.
-"""
+"""Sources and their labels, stacked one below another or with their rows picked, uncopied."""
 
 import copy
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import Any
@@ -17,76 +14,35 @@ import scipy.sparse as sp
 from mvca_dask._core.block import EVERY, Array, Rows, stack_rows
 from mvca_dask._core.source import Cuts, Source
 from mvca_dask._sources.arrays import DaskSource, MemorySource
-from mvca_dask._sources.stored import Box, Stored, bounds_of, box_shape, read_box
+from mvca_dask._sources.variable import (
+    Box,
+    Coordinate,
+    Variable,
+    bounds_of,
+    box_shape,
+    read_all,
+    read_box,
+)
 
+# How much of a source, or of its labels, is read at once to pick rows from.
 _BYTES_AT_ONCE = 2**21
 _LABELS_AT_ONCE = 2**16
 
 
-def picked_rows(source: Source, index: Array) -> Source:
-    if isinstance(source, MemorySource):
-        return MemorySource(source.array[index])
-    if isinstance(source, DaskSource) and not source.sparse:
-        return DaskSource(source.array[index])
-    return _PickedRows(source, index)
-
-
-class _PickedRows(Source):
-    def __init__(self, source: Source, index: Array) -> None:
-        self._source, self._index, self._entries = source, index, source.entries_per_row
-        self.shape, self.dtype = (len(index), source.shape[1]), source.dtype
-        self.sparse, self.loaded_bytes = source.sparse, source.loaded_bytes
-        self.chunk_bytes = max(source.chunk_bytes, _BYTES_AT_ONCE)
-        self.grid = (1, source.shape[1])
-        self._starts = source.cuts(int(_BYTES_AT_ONCE / (12 * self._entries + 1)) + 1).starts
-
-    @property
-    def entries_per_row(self) -> float:
-        return self._entries
-
-    def cuts(self, n_rows: int) -> Cuts:
-        return Cuts.every(n_rows, self.shape[0])
-
-    def read(self, rows: slice, columns: slice = EVERY) -> Rows:
-        return _gathered(lambda at: self._source.read(at, columns), self._index[rows], self._starts)
-
-
-class Picked(Stored):
-    """Some places of a vector."""
-
-    def __init__(self, vector: Stored, index: Array) -> None:
-        self._vector, self._index = vector, index
-        self.shape, self.dtype = index.shape, vector.dtype
-
-    def read(self, box: Box) -> Array:
-        starts = range(0, self._vector.shape[0], _LABELS_AT_ONCE)
-        return np.asarray(_gathered(lambda at: self._vector.read((at,)), self._index[box], starts))
-
-
-def _gathered(read: Callable[[slice], Rows], wanted: Array, starts: Any) -> Rows:
-    """Read each span that holds a wanted row once."""
-    if not len(wanted):
-        return read(slice(0, 0))
-    distinct, order = np.unique(wanted, return_inverse=True)
-    groups = np.split(
-        distinct, np.flatnonzero(np.diff(np.searchsorted(starts, distinct, "right"))) + 1
-    )
-    parts = [read(slice(int(rows[0]), int(rows[-1]) + 1))[rows - rows[0]] for rows in groups]
-    return stack_rows(parts)[order]
-
-
 @dataclass(frozen=True, eq=False)
 class Part:
+    """One source of a stack."""
+
     source: Source
-    #: For each of the stack's columns, this source's or −1. None if they are the same.
+    #: For each of the stack's columns, its index in this source, or −1 if it is absent.
+    #: None if the source has the stack's columns already.
     columns: Array | None = None
 
 
 class Stack(Source):
-    """An absent column holds `fill`, which for sparse rows is always 0."""
+    """Sources one below another. A column that one lacks holds `fill`, or 0 if any is sparse."""
 
     def __init__(self, parts: Sequence[Part], n_columns: int, fill: float = 0.0) -> None:
-        # A copy of a source that loads its file whole holds nothing until it is read.
         self._parts = [_unloaded(part) for part in parts]
         sources = [part.source for part in self._parts]
         self._edges = [0, *accumulate(source.shape[0] for source in sources)]
@@ -102,11 +58,13 @@ class Stack(Source):
         self.dtype = np.promote_types(self.dtype, np.float32) if self.sparse else self.dtype
         self.in_memory = all(source.in_memory for source in sources)
         self.computed = any(source.computed for source in sources)
+        #: Whether any rows reach a task as its arguments.
         self._carried = any(source.in_memory or source.computed for source in sources)
         self.chunk_bytes = max(max(s.chunk_bytes, s.loaded_bytes) for s in sources)
         self.grid = (1, n_columns if maps else max(source.grid[1] for source in sources))
         #: In a task's own copy, the parts whose rows it was given.
         self._attached: dict[int, Part] | None = None
+        #: The index of the part that was read last, and the copy of it that holds its values.
         self._loaded: tuple[int, Part] | None = None
 
     @property
@@ -115,6 +73,7 @@ class Stack(Source):
         return stored if self.sparse else max(stored, self.shape[1])
 
     def cuts(self, n_rows: int) -> Cuts:
+        # `filled` is the size of the open span, in average rows: a denser row weighs more.
         starts, filled, mean = [0], 0.0, self.entries_per_row
         for part, top, density in zip(self._parts, self._edges, self._densities, strict=False):
             source, weight = part.source, max((density + 1) / (mean + 1), 1)
@@ -142,6 +101,7 @@ class Stack(Source):
             return ()
         pieces = _pieces(self._edges, start, stop)
         inputs = [self._parts[index].source.inputs(a, b) for index, a, b in pieces]
+        # The first argument tells `attached` how many of the others belong to each part.
         return np.array([*map(len, inputs)]), *(item for own in inputs for item in own)
 
     def detached(self) -> Source:
@@ -200,10 +160,10 @@ def with_columns(rows: Rows, columns: Array) -> Rows:
     return renumbered(rows, columns)
 
 
-class Joined(Stored):
+class Joined(Variable):
     """Vectors end to end, such as the names of a stack's rows."""
 
-    def __init__(self, vectors: Sequence[Stored | Array], dtype: Any) -> None:
+    def __init__(self, vectors: Sequence[Variable | Array], dtype: Any) -> None:
         self._vectors = vectors
         self._edges = [0, *accumulate(vector.shape[0] for vector in vectors)]
         self.shape, self.dtype = (self._edges[-1],), np.dtype(dtype)
@@ -212,18 +172,102 @@ class Joined(Stored):
         values, filled = np.empty(box_shape(box), self.dtype), 0
         for index, a, b in _pieces(self._edges, box[0].start, box[0].stop):
             own = read_box(self._vectors[index], (slice(a, b),))
-            spelt = self.dtype.kind == "O" and own.dtype.kind != "O"
-            values[filled : filled + b - a] = own.astype(str) if spelt else own
+            as_text = self.dtype.kind == "O" and own.dtype.kind != "O"
+            values[filled : filled + b - a] = own.astype(str) if as_text else own
             filled += b - a
         return values
 
 
 def _pieces(edges: list[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Yield each part that a range touches, and the range within it."""
-    for index in range(bisect_right(edges, start) - 1, bisect_left(edges, stop) * (start < stop)):
+    if start >= stop:
+        return
+    for index in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
         top = edges[index]
         yield index, max(start, top) - top, min(stop, edges[index + 1]) - top
 
 
 def _unloaded(part: Part) -> Part:
+    """Copy a part that loads its file whole, so that the values are freed with the copy."""
     return replace(part, source=copy.deepcopy(part.source)) if part.source.loaded_bytes else part
+
+
+class Spread(Variable):
+    """A coordinate, broadcast over axes of the given sizes and then flattened."""
+
+    def __init__(self, coordinate: Coordinate, sizes: Mapping[str, int]) -> None:
+        self._coordinate, self._sizes = coordinate, sizes
+        self.shape, self.dtype = (math.prod(sizes.values()),), coordinate.values.dtype
+
+    def read(self, box: Box) -> Array:
+        places = np.unravel_index(np.arange(box[0].start, box[0].stop), [*self._sizes.values()])
+        along = dict(zip(self._sizes, places, strict=True))
+        values = read_all(self._coordinate.values)[tuple(along[d] for d in self._coordinate.dims)]
+        return np.broadcast_to(values, places[0].shape)
+
+
+def in_units_of(first: Coordinate, other: Coordinate) -> Coordinate:
+    """Return `other` with its times in the units of `first`, such as "days since 2001-01-01"."""
+    units = [str(coordinate.attrs.get("units")) for coordinate in (first, other)]
+    if units[0] == units[1] or not all(" since " in unit for unit in units):
+        return other
+    import xarray as xr
+
+    coder = xr.coders.CFDatetimeCoder()
+    times = coder.decode(xr.Variable(other.dims, read_all(other.values), dict(other.attrs)))
+    encoding = {**times.encoding, "units": units[0], "dtype": np.dtype(np.float64)}
+    numbers = coder.encode(xr.Variable(other.dims, times.to_numpy(), encoding=encoding))
+    return replace(first, values=numbers.to_numpy())
+
+
+def picked_rows(source: Source, index: Array) -> Source:
+    """Return `source[index]`, for row numbers in any order."""
+    if isinstance(source, MemorySource):
+        return MemorySource(source.array[index])
+    if isinstance(source, DaskSource) and not source.sparse:
+        return DaskSource(source.array[index])
+    return _PickedRows(source, index)
+
+
+class _PickedRows(Source):
+    def __init__(self, source: Source, index: Array) -> None:
+        self._source, self._index, self._entries = source, index, source.entries_per_row
+        self.shape, self.dtype = (len(index), source.shape[1]), source.dtype
+        self.sparse, self.loaded_bytes = source.sparse, source.loaded_bytes
+        self.chunk_bytes = max(source.chunk_bytes, _BYTES_AT_ONCE)
+        self.grid = (1, source.shape[1])
+        self._starts = source.cuts(int(_BYTES_AT_ONCE / (12 * self._entries + 1)) + 1).starts
+
+    @property
+    def entries_per_row(self) -> float:
+        return self._entries
+
+    def cuts(self, n_rows: int) -> Cuts:
+        return Cuts.every(n_rows, self.shape[0])
+
+    def read(self, rows: slice, columns: slice = EVERY) -> Rows:
+        return _gathered(lambda at: self._source.read(at, columns), self._index[rows], self._starts)
+
+
+class Picked(Variable):
+    """`vector[index]`, read on demand."""
+
+    def __init__(self, vector: Variable, index: Array) -> None:
+        self._vector, self._index = vector, index
+        self.shape, self.dtype = index.shape, vector.dtype
+
+    def read(self, box: Box) -> Array:
+        starts = range(0, self._vector.shape[0], _LABELS_AT_ONCE)
+        return np.asarray(_gathered(lambda at: self._vector.read((at,)), self._index[box], starts))
+
+
+def _gathered(read: Callable[[slice], Rows], wanted: Array, starts: Any) -> Rows:
+    """Return the wanted rows, reading once from each span that has any. Spans begin at `starts`."""
+    if not len(wanted):
+        return read(slice(0, 0))
+    distinct, order = np.unique(wanted, return_inverse=True)
+    groups = np.split(
+        distinct, np.flatnonzero(np.diff(np.searchsorted(starts, distinct, "right"))) + 1
+    )
+    parts = [read(slice(int(rows[0]), int(rows[-1]) + 1))[rows - rows[0]] for rows in groups]
+    return stack_rows(parts)[order]

@@ -1,26 +1,161 @@
-"""What a reader finds in a source: arrays with their labels, and how one is chosen.
+"""Labelled N-dimensional arrays in a file or an object, and their view as rows and columns.
 
-The labels along an array's axes.
+A *box* is a tuple of slices, one for each axis. Every format reads its values a box at a time.
 """
 
+import copy
+import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import EVERY, Array, Rows
 from mvca_dask._core.errors import InputError
-from mvca_dask._sources.compressed import Compressed
-from mvca_dask._sources.stored import Box, Stored, Unreadable, read_all
+from mvca_dask._core.source import Source
 
-if TYPE_CHECKING:
-    import xarray as xr
+#: One slice for each axis, with a start and a stop inside the array and no step.
+Box: TypeAlias = tuple[slice, ...]
+#: A file's variables by name. The only array of a file that names none is under "".
+Catalog: TypeAlias = dict[str, "Variable"]
 
-#: The attributes of labels that are names, even if they are numbers.
+#: The attributes of a coordinate whose values are names, even if they are numbers.
 IDENTIFIERS = {"long_name": "identifier"}
+# The attributes of a `Variable` that describe its values and play no part in reading them.
+_LABELS = (
+    "dims",
+    "coordinates",
+    "attributes",
+    "auxiliary",
+    "feature_axes",
+    "samples_in_columns",
+    "geometry",
+    "dropped",
+    "logged",
+)
+
+
+class Variable(ABC):
+    """An N-dimensional array with named axes and labels, like xarray's, that is read on demand.
+
+    A format's subclass sets `shape`, `dtype` and `chunks`, and defines `read`. Its reader then
+    adds what the file says of the array, with `labelled`. A variable in a file holds nothing open,
+    and pickles as a small reference.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    #: The shape of the pieces that are decoded as one, or None if any value can be read alone.
+    chunks: tuple[int, ...] | None = None
+    #: The number of stored entries of a sparse matrix, where that is known.
+    n_entries: int | None = None
+    #: Whether `shape` or `n_entries` is a guess, because the file is too large to count them.
+    estimated: bool = False
+
+    #: Labels along the axes, by name.
+    coordinates: Mapping[str, "Coordinate"] = {}
+    #: The attributes in its file, such as `scale_factor` and `units`.
+    attributes: Mapping[str, Any] = {}
+    #: Whether it only supports another variable, as coordinates do, and is read only if named.
+    auxiliary: bool = False
+    #: The axes that become columns unless the caller's `features` says otherwise.
+    feature_axes: tuple[int, ...] = (-1,)
+    #: Whether its format has a column for each sample. It is then transposed when stacked.
+    samples_in_columns: bool = False
+    #: Where an image lies in space, as JSON values. It has at least an `affine`.
+    geometry: Mapping[str, Any] | None = None
+    #: The names of a table's columns that were left out.
+    dropped: tuple[str, ...] = ()
+    #: For the X of an AnnData, whether `uns` says that it holds logarithms. Otherwise None.
+    logged: bool | None = None
+
+    @cached_property
+    def dims(self) -> tuple[str, ...]:
+        """The name of each axis."""
+        return unnamed_dims(len(self.shape))
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The arguments of `labelled` that give another variable this one's labels."""
+        return {name: getattr(self, name) for name in _LABELS}
+
+    def labelled(self, *, dims: Sequence[str] = (), **labels: Any) -> Self:
+        """Return a copy with these labels. `dims` is used only if it names each axis distinctly."""
+        assert labels.keys() <= set(_LABELS)
+        if len(set(filter(None, dims))) == len(dims) == len(self.shape):
+            labels["dims"] = tuple(dims)
+        other = self.unlabelled()
+        vars(other).update(self.labels | labels)
+        return other
+
+    def unlabelled(self) -> Self:
+        """Return a copy without labels, which can be too large to send with every task."""
+        # `copy.copy` would call `__getstate__`, with which a subclass may drop its values.
+        other = object.__new__(type(self))
+        vars(other).update({name: v for name, v in vars(self).items() if name not in _LABELS})
+        return other
+
+    @property
+    def sparse(self) -> bool:
+        return self.n_entries is not None
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The decoded size of one chunk, which even the smallest read must hold."""
+        return 0 if self.chunks is None else math.prod(self.chunks) * self.dtype.itemsize
+
+    @abstractmethod
+    def read(self, box: Box) -> Array:
+        """Return a box of dense values. Even an empty box fails if the file cannot be seen."""
+
+    def load(self) -> Any:
+        """Return all the values, as a NumPy or SciPy array."""
+        return self.read(whole_box(self.shape))
+
+    def source(
+        self, rows: Sequence[int], columns: Sequence[int], name: str, remedy: str = ""
+    ) -> Source:
+        """Return the matrix whose rows and columns run over these axes, in C order.
+
+        For error messages, `name` describes the variable and `remedy` is the command that would
+        convert it to a format that need not be loaded whole.
+        """
+        check_real(self, name)
+        return FlatSource(self, rows, columns)
+
+    def needs_loading(self, transpose: bool = False) -> bool:
+        """Return whether reading any row (with `transpose`, any column) means loading them all."""
+        return False
+
+    def in_parts(self, scratch: Path) -> "Variable":
+        """Return an equal variable that can be read a part at a time, if the format allows.
+
+        It may be unpacked into the folder `scratch`. If it still `needs_loading`, it has `entries`.
+        """
+        return self
+
+    def entries(self) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield a sparse matrix's (rows, columns, values), a few at a time and in any order."""
+        raise NotImplementedError
+
+    def absent_chunks(self) -> Iterator[str] | None:
+        """Return the keys of the chunks that its store lacks, or None if they cannot be listed."""
+        return None
+
+    def check_chunks(  # noqa: B027  (only zarr can lack chunks)
+        self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
+    ) -> None:
+        """Say which absent chunks are an error from now on, and not the fill value.
+
+        All are if `strict` is True, and none if it is False. If it is None, those are that look
+        unwritten and not like empty rows. `columns` are the axes along a row, or None if no chunk
+        can be empty. `missing` are the stored values that will become NaN.
+        """
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +163,15 @@ class Coordinate:
     """Labels along some axes: numbers or text. Times are numbers with CF's `units`."""
 
     dims: tuple[str, ...]
-    #: The labels of rows stay in their store until they are needed.
-    values: Array | Stored
+    #: The labels of rows stay in their file until they are needed.
+    values: Array | Variable
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
     def loaded(self) -> "Coordinate":
         return replace(self, values=read_all(self.values))
 
 
-class Counting(Stored):
+class Counting(Variable):
     """A data frame's default labels, 0, 1, 2 and so on, which may be no more than positions."""
 
     def __init__(self, length: int) -> None:
@@ -46,35 +181,156 @@ class Counting(Stored):
         return np.arange(box[0].start, box[0].stop, dtype=self.dtype)
 
 
-class Spread(Stored):
-    """A coordinate's value at each place, in C order, of axes with these sizes."""
+class Unreadable(Variable):
+    """An array that could not be opened. Only reading it fails, so its file's others stay usable.
 
-    def __init__(self, coordinate: Coordinate, sizes: Mapping[str, int]) -> None:
-        self._coordinate, self._sizes = coordinate, sizes
-        self.shape, self.dtype = (math.prod(sizes.values()),), coordinate.values.dtype
+    Its shape is () where even that is unknown.
+    """
+
+    def __init__(self, name: str, error: object, shape: tuple[int, ...] = ()) -> None:
+        self.shape, self.dtype = shape, np.dtype(np.float64)
+        self.name, self.reason = name, str(error).rstrip(".")
+
+    def in_place_of(self, variable: Variable) -> Variable:
+        """Return this failure with the shape and labels of a variable that depends on this one."""
+        return Unreadable(self.name, self.reason, variable.shape).labelled(**variable.labels)
 
     def read(self, box: Box) -> Array:
-        places = np.unravel_index(np.arange(box[0].start, box[0].stop), [*self._sizes.values()])
-        along = dict(zip(self._sizes, places, strict=True))
-        values = read_all(self._coordinate.values)[tuple(along[d] for d in self._coordinate.dims)]
-        return np.broadcast_to(values, places[0].shape)
+        raise InputError(f"Cannot read {self.name}: {self.reason}.")
 
 
-def in_units_of(first: Coordinate, other: Coordinate) -> Coordinate:
-    """Count times from the same date as the first's, since each year's file may have its own."""
-    units = [str(coordinate.attrs.get("units")) for coordinate in (first, other)]
-    if units[0] == units[1] or not all(" since " in unit for unit in units):
-        return other
-    import xarray as xr
-
-    coder = xr.coders.CFDatetimeCoder()
-    times = coder.decode(xr.Variable(other.dims, read_all(other.values), dict(other.attrs)))
-    encoding = {**times.encoding, "units": units[0], "dtype": np.dtype(np.float64)}
-    numbers = coder.encode(xr.Variable(other.dims, times.to_numpy(), encoding=encoding))
-    return replace(first, values=numbers.to_numpy())
+def attempt(make: Callable[[], Variable], name: str, shape: tuple[int, ...] = ()) -> Variable:
+    """Return the variable that `make` opens, or an `Unreadable` that says why it failed."""
+    try:
+        return make()
+    except Exception as error:  # noqa: BLE001  (the libraries share no base class)
+        return Unreadable(name, error, shape)
 
 
-def is_text(values: Array | Stored) -> bool:
+class FlatSource(Source):
+    """Some axes of a dense variable as rows and the others as columns, both in C order."""
+
+    def __init__(
+        self, array: Variable, row_axes: Sequence[int], column_axes: Sequence[int]
+    ) -> None:
+        self.array = array.unlabelled()
+        self.order = (*row_axes, *column_axes)
+        self.row_shape = tuple(array.shape[axis] for axis in row_axes)
+        self.column_shape = tuple(array.shape[axis] for axis in column_axes)
+        self.shape = (math.prod(self.row_shape), math.prod(self.column_shape))
+        self.dtype = array.dtype
+        self.chunk_bytes = array.chunk_bytes
+        if array.chunks is not None:
+            self.grid = (
+                _aligned_length(self.row_shape, [array.chunks[axis] for axis in row_axes]),
+                _aligned_length(self.column_shape, [array.chunks[axis] for axis in column_axes]),
+            )
+
+    def read(self, rows: slice, columns: slice = EVERY) -> Array:
+        top, bottom = bounds_of(rows, self.shape[0])
+        left, right = bounds_of(columns, self.shape[1])
+        row_boxes = list(boxes_of_range(top, bottom, self.row_shape))
+        column_boxes = list(boxes_of_range(left, right, self.column_shape))
+        shape = (bottom - top, right - left)
+        if len(row_boxes) == len(column_boxes) == 1:
+            return self._read_box(row_boxes[0] + column_boxes[0]).reshape(shape)
+        if 0 in shape:
+            self.array.read((slice(0, 0),) * len(self.order))  # Fails if the file has gone.
+
+        result = np.empty(shape, self.dtype)
+        for row_box, row_range in zip(row_boxes, _ranges(row_boxes), strict=True):
+            for column_box, column_range in zip(column_boxes, _ranges(column_boxes), strict=True):
+                part = result[row_range, column_range]
+                part[...] = self._read_box(row_box + column_box).reshape(part.shape)
+        return result
+
+    def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
+        # A task's blocks need not end with this array's chunks: weights follow their matrix's.
+        own = copy.copy(self)
+        own.array = Sequential.of(self.array) if self.order[0] == 0 else self.array
+        return own
+
+    def _read_box(self, box: Box) -> Array:
+        stored_box = tuple(box[self.order.index(axis)] for axis in range(len(box)))
+        return self.array.read(stored_box).transpose(self.order)
+
+
+def _ranges(boxes: Sequence[Box]) -> list[slice]:
+    """Return the range that each of some consecutive boxes takes once they are flattened."""
+    edges = itertools.accumulate((math.prod(box_shape(box)) for box in boxes), initial=0)
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def _aligned_length(shape: tuple[int, ...], chunks: Sequence[int]) -> int:
+    """Return the least step through the flattened array that never stops inside a chunk."""
+    for axis, (size, chunk) in enumerate(zip(shape, chunks, strict=True)):
+        if min(size, chunk) > 1:
+            # A short last chunk would put every later slab out of step.
+            in_step = size % chunk == 0 or math.prod(shape[:axis]) == 1
+            return max(1, (min(chunk, size) if in_step else size) * math.prod(shape[axis + 1 :]))
+    return 1
+
+
+class Sequential(Variable):
+    """An array that one task reads from top to bottom, in pieces that need not end with a chunk.
+
+    It keeps the chunk in which a piece ends, so that the next piece does not decode it again.
+    """
+
+    def __init__(self, array: Variable) -> None:
+        self._array = array
+        self.shape, self.dtype, self.chunks = array.shape, array.dtype, array.chunks
+        #: The box that is kept, and its values.
+        self._kept: tuple[Box, Array] | None = None
+
+    @classmethod
+    def of(cls, array: Variable) -> Variable:
+        """Wrap an array if a chunk spans all its other axes. Otherwise it would keep many."""
+        chunks = array.chunks
+        if not chunks or any(n < size for n, size in zip(chunks[1:], array.shape[1:], strict=True)):
+            return array
+        return cls(array)
+
+    def read(self, box: Box) -> Array:
+        assert self.chunks is not None
+        start, stop, step, others = box[0].start, box[0].stop, self.chunks[0], box[1:]
+        pieces = []
+        if self._kept is not None and start < stop:
+            (rows, *columns), values = self._kept
+            if tuple(columns) == others and rows.start <= start < rows.stop:
+                pieces.append(values[start - rows.start : stop - rows.start].copy())
+                start = min(stop, rows.stop)
+            del values
+        if pieces and start == stop:
+            return pieces[0]
+        self._kept = None
+        last_chunk = stop if stop == self.shape[0] or start == stop else stop - stop % step
+        if start < last_chunk or start == stop:
+            pieces.append(self._array.read((slice(start, last_chunk), *others)))
+        if last_chunk < stop:
+            kept = (slice(last_chunk, min(last_chunk + step, self.shape[0])), *others)
+            self._kept = kept, self._array.read(kept)
+            pieces.append(self._kept[1][max(start - last_chunk, 0) : stop - last_chunk])
+        # A view would keep the whole chunk alive, in a cache that counts only the view.
+        return pieces[0] if len(pieces) == 1 and self._kept is None else np.concatenate(pieces)
+
+
+def check_real(variable: Variable, name: str) -> None:
+    if variable.dtype.kind == "c":
+        raise InputError(f"Complex data not supported: {name} holds {variable.dtype}.")
+    if variable.dtype.kind not in "biuf":
+        raise InputError(f"Expected numbers, but {name} holds values of type {variable.dtype}.")
+
+
+def unnamed_dims(ndim: int) -> tuple[str, ...]:
+    return tuple(f"dim_{axis}" for axis in range(ndim))
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+def is_text(values: Array | Variable) -> bool:
     return values.dtype.kind in "OSTU"
 
 
@@ -87,153 +343,66 @@ def as_labels(values: Any) -> Array:
     return np.array(texts, dtype=object).reshape(array.shape)
 
 
-def encoded_coordinate(variable: "xr.Variable") -> Coordinate:
-    """Return one of xarray's coordinates, with its times as CF's numbers."""
-    import xarray as xr
-
-    for coder in (xr.coders.CFDatetimeCoder(), xr.coders.CFTimedeltaCoder()):
-        variable = coder.encode(xr.Variable(variable.dims, variable.to_numpy(), variable.attrs))
-    dims = tuple(map(str, variable.dims))
-    return Coordinate(dims, as_labels(variable.to_numpy()), plain_attributes(variable.attrs))
+def whole_box(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, size) for size in shape)
 
 
-def plain_attributes(attributes: Mapping[Any, Any]) -> dict[str, str]:
-    """Return the attributes that say what a coordinate's values mean."""
-    meaningful = ["units", "calendar", "long_name", "standard_name", "axis", "positive"]
-    meaningful += ["half_life", "activity_units"]  # Of a PET scan's frames.
-    return {name: str(attributes[name]) for name in meaningful if name in attributes}
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in box)
 
 
-_LISTED = 12
-_FEW_ENTRIES = 8
+def read_box(array: Variable | Array, box: Box) -> Array:
+    return array.read(box) if isinstance(array, Variable) else array[box]
 
 
-@dataclass(frozen=True, eq=False)
-class Variable:
-    """One array of a source, with whatever labels it."""
-
-    #: A NumPy, SciPy or dask array, or a `Stored`, a `Compressed` or a `Whole`.
-    data: Any
-    #: The name of each axis. Axes with no name of their own have `unnamed_dims`.
-    dims: tuple[str, ...]
-    coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
-    #: A coordinate, its bounds or the like: read only when asked for by name.
-    auxiliary: bool = False
-    #: The axes that become columns unless `features` says otherwise.
-    feature_axes: tuple[int, ...] = (-1,)
-    #: Whether its format keeps the samples in columns, as Cell Ranger's does. A study turns it.
-    on_its_side: bool = False
-    #: Where an image lies in space, as JSON values. It has at least an `affine`.
-    geometry: Mapping[str, Any] | None = None
-    #: The names of a table's columns that are not in `data`.
-    dropped: tuple[str, ...] = ()
-    #: Whether an AnnData says that this, its X, is logged. None for any other variable.
-    logged: bool | None = None
-    #: What its file says about it, until its packing is undone.
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(int(size) for size in self.data.shape)
-
-    def absent_chunks(self) -> Iterator[str] | None:
-        """Return the chunks that its store lacks, or None where they cannot be listed."""
-        found = [array.absent_chunks() for array in self._stored]
-        return None if not found or None in found else chain.from_iterable(filter(None, found))
-
-    def check_chunks(self, strict: bool | None, columns: Sequence[int]) -> None:
-        """Refuse every absent chunk, none, or by default those of a store that is unfinished."""
-        if strict:
-            for array in self._stored:
-                array.be_strict()
-        elif strict is None and isinstance(self.data, Stored):
-            self.data.refuse_unfinished(tuple(columns))
-        elif strict is None and isinstance(self.data, Compressed):
-            lines = self.data.lines
-            n_entries, (length,) = lines.data.shape[0], lines.indices.chunks or (1,)
-            if n_entries:
-                lines.data.refuse_unfinished(())
-                lines.indptr.refuse_unfinished(())
-            # A chunk of indices is all 0 only if each is a row's sole entry, as in one-hot data.
-            if n_entries > 2 * lines.shape[0] and (n_entries % length or length) > _FEW_ENTRIES:
-                lines.indices.refuse_unfinished(None)
-
-    @property
-    def _stored(self) -> list[Stored]:
-        if isinstance(self.data, Compressed):
-            return [self.data.lines.data, self.data.lines.indices, self.data.lines.indptr]
-        return [self.data] if isinstance(self.data, Stored) else []
+def read_all(array: Variable | Array) -> Array:
+    return read_box(array, whole_box(array.shape))
 
 
-#: A source's variables by name. The only array of a file that names none is under "".
-Catalog: TypeAlias = dict[str, Variable]
+def bounds_of(index: slice, size: int) -> tuple[int, int]:
+    """Return the start and stop of a slice, clipped as NumPy clips them."""
+    start, stop, _ = index.indices(size)
+    return start, max(start, stop)
 
 
-def unnamed_dims(ndim: int) -> tuple[str, ...]:
-    return tuple(f"dim_{axis}" for axis in range(ndim))
+def boxes_of_range(start: int, stop: int, shape: tuple[int, ...]) -> Iterator[Box]:
+    """Yield, in order, the fewest boxes that cover a range of C-order positions."""
+    if start >= stop:
+        return
+    if not shape:
+        yield ()
+        return
+    inner = math.prod(shape[1:])
+    while start < stop:
+        index, offset = divmod(start, inner)
+        slabs = 0 if offset else (stop - start) // inner
+        if slabs:
+            yield (slice(index, index + slabs), *whole_box(shape[1:]))
+            start += slabs * inner
+        else:
+            end = min(inner, stop - index * inner)
+            for rest in boxes_of_range(offset, end, shape[1:]):
+                yield (slice(index, index + 1), *rest)
+            start += end - offset
 
 
-def unlabelled(data: Any, dims: Sequence[str] = (), **fields: Any) -> Variable:
-    """Return a variable whose axes have the given names only if each has one of its own."""
-    ndim = len(data.shape)
-    named = len(set(filter(None, dims))) == len(dims) == ndim
-    return Variable(data, tuple(dims) if named else unnamed_dims(ndim), **fields)
+def boxes_in_chunks(box: Box, chunks: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box]]:
+    """Yield the index of each chunk that a box touches, and the part of the box inside it."""
+    spans = [range(s.start // n, -(-s.stop // n)) for s, n in zip(box, chunks, strict=True)]
+    for index in itertools.product(*spans):
+        sides = zip(box, index, chunks, strict=True)
+        yield index, tuple(slice(max(s.start, i * n), min(s.stop, i * n + n)) for s, i, n in sides)
 
 
-def attempt(make: Callable[[], Variable], name: str, shape: tuple[int, ...] = ()) -> Variable:
-    """Return a source's member, keeping any failure to open it for whoever needs it."""
-    try:
-        return make()
-    except Exception as error:  # noqa: BLE001  (the libraries share no base class)
-        return unlabelled(Unreadable(name, error, shape))
+def chunk_boxes(shape: tuple[int, ...], chunks: Sequence[int]) -> Iterator[Box]:
+    """Yield the box of each chunk, in C order."""
+    return (box for _, box in boxes_in_chunks(whole_box(shape), chunks))
 
 
-def candidates(catalog: Catalog) -> list[str]:
-    """Return the variables that could be meant when none is named: matrices before vectors."""
-    main = [name for name, variable in catalog.items() if not variable.auxiliary] or list(catalog)
-    return [name for name in main if may_be_matrix(catalog[name])] or main
-
-
-def may_be_matrix(variable: Variable) -> bool:
-    unknown = isinstance(variable.data, Unreadable) and not variable.shape
-    return unknown or sum(size > 1 for size in variable.shape) > 1
-
-
-def choose(catalog: Catalog, wanted: str | None, source: str) -> str:
-    """Return the name of the variable to read."""
-    name = _named(catalog, wanted, source)
-    if isinstance(catalog[name].data, Unreadable):
-        read_all(catalog[name].data)
-    return name
-
-
-def _named(catalog: Catalog, wanted: str | None, source: str) -> str:
-    if not catalog:
-        raise InputError(f"{source} holds no array of numbers.")
-    if wanted is None:
-        names = candidates(catalog)
-        if len(names) > 1:
-            raise InputError(
-                f"{source} holds several arrays: {_listing(catalog, names)}. "
-                "Choose one with `variable` (--variable)."
-            )
-        return names[0]
-    if wanted.strip("/") in catalog:
-        return wanted.strip("/")
-    if "" in catalog:
-        raise InputError(f"{source} is a single array, with no variable {wanted!r} to choose.")
-    raise InputError(
-        f"{source} has no numeric variable {wanted!r}. It has {_listing(catalog, list(catalog))}."
-    )
-
-
-def shape_text(shape: Sequence[int]) -> str:
-    return "×".join(map(str, shape)) or "scalar"
-
-
-def _listing(catalog: Catalog, names: Sequence[str]) -> str:
-    def note(variable: Variable) -> str:
-        return "unreadable" if isinstance(variable.data, Unreadable) else shape_text(variable.shape)
-
-    shown = ", ".join(f"{name} ({note(catalog[name])})" for name in names[:_LISTED])
-    return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED} more"
+def contiguous_chunks(shape: tuple[int, ...], length: int) -> tuple[int, ...]:
+    """Return the largest chunk shape that is one C-order range of at most `length` values."""
+    chunks = []
+    for size in reversed(shape):
+        chunks.append(max(1, min(size, length)))
+        length //= max(1, size)
+    return tuple(reversed(chunks))

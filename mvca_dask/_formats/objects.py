@@ -1,0 +1,368 @@
+"""Objects that the caller holds: arrays, data frames, and those of xarray, anndata and others.
+
+A library is imported here only once an object of it has been passed.
+"""
+
+import sys
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse as sp
+from dask.base import is_dask_collection
+
+from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
+from mvca_dask._formats import ReadOptions
+from mvca_dask._formats.labelled import (
+    plain_attributes,
+)
+from mvca_dask._formats.single_cell import frames_of, with_names
+from mvca_dask._sources.arrays import as_dense, as_variable, with_checked_indices
+from mvca_dask._sources.location import Location, redact, retrying
+from mvca_dask._sources.variable import (
+    Box,
+    Catalog,
+    Coordinate,
+    Counting,
+    Variable,
+    as_labels,
+    attempt,
+    unnamed_dims,
+)
+
+# What pandas infers of a column of Python objects that are all numbers, or missing.
+_NUMBERS = (
+    "integer",
+    "floating",
+    "mixed-integer-float",
+    "integer-na",
+    "decimal",
+    "boolean",
+    "empty",
+)
+
+
+def read_object(source: Any, options: ReadOptions) -> Catalog:
+    """Return the variables of an object."""
+    if any(_is_instance(source, m, "DataFrame", "Series") for m in ("pandas", "dask.dataframe")):
+        return {"": _read_frame(source, options)}
+    options.refuse_table_options(f"a {type(source).__name__}")
+    if _is_instance(source, "xarray", "DataArray"):
+        return {"": _read_data_array(source)}
+    if _is_instance(source, "xarray", "Dataset"):
+        return _read_dataset(source)
+    if _is_instance(source, "anndata", "AnnData"):
+        return _read_anndata(source)
+    if _is_instance(source, "zarr", "Array", "Group"):
+        from mvca_dask._formats.zarr_store import read_node
+
+        return read_node(source)
+    if _is_instance(source, "zarr.abc.store", "Store"):
+        from mvca_dask._formats.zarr_store import open_node
+
+        if (node := retrying(lambda: open_node(source), "The zarr store")) is None:
+            raise InputError("The zarr store holds no array or group.")
+        return read_object(node, options)
+    if _is_instance(source, "anndata.abc", "CSRDataset", "CSCDataset"):
+        return read_object(source.group, options)
+    if _is_instance(source, "h5py", "Dataset", "Group"):
+        from mvca_dask._formats.hdf5 import read_node as read_hdf5_node
+
+        return read_hdf5_node(source)
+    if _is_instance(source, "nibabel", "AnalyzeImage"):
+        from mvca_dask._formats.nifti import read_image
+
+        return {"": read_image(source)}
+    return {"": as_variable(_as_array(source))}
+
+
+def location_of(source: Any) -> Location | None:
+    """Return the file or store behind an object, where the object tells."""
+    path = None
+    if _is_instance(source, "anndata.abc", "CSRDataset", "CSCDataset"):
+        source = source.group
+    if _is_instance(source, "zarr", "Array", "Group") or _is_instance(
+        source, "zarr.abc.store", "Store"
+    ):
+        store = getattr(source, "store", source)
+        if hasattr(store, "fs"):
+            path = store.fs.unstrip_protocol(store.path)
+        else:
+            path = getattr(store, "root", None) or getattr(store, "path", None)
+    elif _is_instance(source, "xarray", "DataArray", "Dataset"):
+        path = source.encoding.get("source")
+    elif _is_instance(source, "h5py", "Dataset", "Group"):
+        path = source.file.filename
+    elif _is_instance(source, "nibabel", "AnalyzeImage"):
+        path = source.get_filename()
+    elif isinstance(source, np.memmap) or _is_instance(source, "anndata", "AnnData"):
+        path = source.filename
+    return Location.of(path) if path else None
+
+
+def _is_instance(source: Any, module: str, *classes: str) -> bool:
+    """Like `isinstance`, but without importing the module."""
+    library = sys.modules.get(module)
+    return isinstance(source, tuple(getattr(library, c) for c in classes if hasattr(library, c)))
+
+
+def _as_array(source: Any) -> Any:
+    """Return a NumPy, SciPy or dask array of known shape, copying only what must change."""
+    if sp.issparse(source):
+        try:
+            return with_checked_indices(source) if source.ndim == 2 else source.toarray()
+        except ValueError as error:
+            raise InputError(f"The sparse matrix is corrupt: {error}.") from None
+    if _is_instance(source, "sparse", "SparseArray"):
+        if source.ndim != 2 or source.fill_value != 0:
+            raise InputError(
+                "A sparse array must have 2 axes and a fill value of 0. Use todense()."
+            )
+        return source.asformat("coo").tocsr()
+    if isinstance(source, da.Array):
+        # On a copy, because it changes the array that it is called on.
+        return source.copy().compute_chunk_sizes() if np.isnan(source.size) else source
+    if is_dask_collection(source):
+        raise InputError(f"A {type(source).__name__} is not an array. Make a dask array of it.")
+    if _gives_no_rows(source):
+        raise InputError(
+            f"This {type(source).__name__} is not an array, and its items are not rows of numbers. "
+            "Join its parts, and pass one array, file or store."
+        )
+    try:
+        # netCDF4's variables, and lists of rows, may hold masks that `asarray` would drop.
+        masked = isinstance(source, list | tuple) and any(map(np.ma.isMaskedArray, source))
+        array = np.ma.asarray(source) if masked else np.asanyarray(source)
+        array = array.astype(np.float64) if array.dtype == object and array.ndim else array
+        array = as_dense(array)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The input is not an array of numbers: {error}") from error
+    if array.ndim < 2 and array.dtype.kind in "OSUV":
+        raise InputError(
+            f"Expected an array of numbers, or the path of a file or store, but this "
+            f"{type(source).__name__} is neither."
+        )
+    return array
+
+
+def _gives_no_rows(source: Any) -> bool:
+    """Return whether indexing gives only more of the same, which NumPy would unwrap for ever."""
+    item = source[0] if isinstance(source, list | tuple) and source else source
+    if hasattr(item, "__array__") or len(getattr(item, "shape", ())) < 2:
+        return False
+    try:
+        return len(item[0].shape) == len(item.shape)
+    except (TypeError, LookupError, AttributeError, NotImplementedError):
+        return False
+
+
+def _read_anndata(annotated: Any) -> Catalog:
+    if annotated.isbacked and annotated.is_view:
+        raise InputError(
+            "A view of a backed AnnData would be loaded whole. Pass the AnnData itself, and "
+            "choose its rows with `mask`."
+        )
+    absent = annotated.isbacked and "X" not in annotated.file
+    elements = {"X": None if absent else annotated.X}
+    indexes = {"obs": annotated.obs_names, "var": annotated.var_names}
+    for kind in ("layers", "obsm", "obsp", "varm", "varp"):
+        elements |= {f"{kind}/{name}": value for name, value in getattr(annotated, kind).items()}
+    if annotated.raw is not None:
+        elements["raw/X"], indexes["raw/var"] = annotated.raw.X, annotated.raw.var_names
+    names = {frame: as_labels(index) for frame, index in indexes.items()}
+
+    catalog = {}
+    for path, element in elements.items():
+        # X may be None, and the others data frames or ragged arrays.
+        if not hasattr(element, "dtype"):
+            continue
+        variable = attempt(partial(_read_element, element), f"the AnnData's {path}")
+        variable = with_names(variable, *(names[frame] for frame in frames_of(path)))
+        logged = "log1p" in annotated.uns if path == "X" else None
+        catalog[path] = variable.labelled(auxiliary=path != "X", logged=logged)
+    return catalog
+
+
+def _read_element(element: Any) -> Variable:
+    return read_object(element, ReadOptions())[""]
+
+
+def _read_dataset(dataset: Any) -> Catalog:
+    bounds = {str((v.encoding | v.attrs).get("bounds")) for v in dataset.variables.values()}
+    catalog = {}
+    for name, array in dataset.data_vars.items():
+        if array.dtype.kind in "biufc":
+            found = attempt(partial(_read_data_array, array), f"the Dataset's {name}", array.shape)
+            catalog[str(name)] = found.labelled(auxiliary=str(name) in bounds)
+    return catalog
+
+
+def _read_data_array(array: Any) -> Variable:
+    # The tuples of a stacked axis only repeat its levels, which are coordinates too.
+    stacked = [dim for dim in array.dims if dim in array.xindexes and array.xindexes.is_multi(dim)]
+    coordinates = {
+        str(name): _encoded(coordinate.dims, coordinate.to_numpy(), coordinate.attrs)
+        for name, coordinate in array.coords.items()
+        if coordinate.ndim and name not in stacked
+    }
+    if _is_unread(array.variable):
+        values: Variable = _UnreadXarray(array.variable)
+    else:
+        values = as_variable(_as_array(array.data))
+    return values.labelled(dims=[*map(str, array.dims)], coordinates=coordinates)
+
+
+def _encoded(dims: tuple[Any, ...], values: Any, attributes: dict[str, Any]) -> Coordinate:
+    """Return a coordinate, with any dates or durations as numbers in CF's units."""
+    import xarray as xr
+
+    if values.dtype.kind in "mMO":  # xarray refuses to encode times that already claim units.
+        attributes = {
+            k: v for k, v in attributes.items() if k not in ("units", "calendar", "dtype")
+        }
+    for coder in (xr.coders.CFDatetimeCoder(), xr.coders.CFTimedeltaCoder()):
+        encoded = coder.encode(xr.Variable(dims, values, attributes))
+        values, attributes = encoded.to_numpy(), encoded.attrs
+    return Coordinate(tuple(map(str, dims)), as_labels(values), plain_attributes(attributes))
+
+
+def _is_unread(variable: Any) -> bool:
+    """Return whether the values are still in a file, so that each read makes a new array."""
+    if variable.chunks is not None or not variable.encoding or not variable.ndim:
+        return False
+    corner = (slice(0, 1),) * variable.ndim
+    return not np.shares_memory(variable[corner].to_numpy(), variable[corner].to_numpy())
+
+
+class _UnreadXarray(Variable):
+    """A variable that xarray has opened without dask, and has not loaded."""
+
+    def __init__(self, variable: Any) -> None:
+        self.variable = variable
+        self.shape, self.dtype = variable.shape, variable.dtype
+        if chunks := variable.encoding.get("preferred_chunks"):
+            self.chunks = tuple(int(np.max(chunks.get(dim, 1))) for dim in variable.dims)
+
+    def read(self, box: Box) -> Array:
+        try:
+            return np.asarray(self.variable[box].to_numpy())
+        except (RuntimeError, ValueError) as error:
+            source = redact(str(self.variable.encoding.get("source", "xarray's file")))
+            raise InputError(f"Cannot read {source}: {redact(str(error))}") from None
+
+
+def _read_frame(frame: Any, options: ReadOptions) -> Variable:
+    import pandas as pd
+
+    from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles
+
+    options.refuse_table_options("a data frame", has_columns=True)
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    lazy = not isinstance(frame, pd.DataFrame)
+    frame = frame if lazy else _without_objects(frame)
+    top = methodcaller("head", HEAD_ROWS)
+    first_rows = frame.partitions[0].map_partitions(top).compute() if lazy else top(frame)
+    # A dask frame's `meta` cannot say what kind of objects a column holds.
+    seen = _without_objects(first_rows) if lazy and len(first_rows) else frame
+    roles = assign_roles(
+        [str(column) for column in frame.columns],
+        [_is_number(dtype) for dtype in seen.dtypes],
+        lambda position: first_rows.iloc[:, position].tolist(),
+        options,
+        "The data frame",
+    )
+    numbers = frame.iloc[:, list(roles.numbers)] if roles.dropped else frame
+    index = frame.index if roles.names is None else frame.iloc[:, roles.names]
+
+    if lazy:
+        data = _lazy_values(numbers)
+        # Numbers in a dask index are most often each partition's own count from 0.
+        positional = roles.names is None and index.name is None and index.dtype.kind in "iu"
+        index = None if positional else index.compute()
+    elif all(isinstance(kind, pd.SparseDtype) and kind.fill_value == 0 for kind in numbers.dtypes):
+        data = numbers.sparse.to_coo()
+    else:
+        data = _to_numpy(numbers, _common_dtype(numbers.dtypes))
+
+    if roles.names is not None and index.dtype.kind in "iu":
+        index = index.astype(str)  # As in a file, so that they are the matrix's `row_names`.
+    coordinates = {}
+    for dim, names in zip(unnamed_dims(2), (index, numbers.columns), strict=True):
+        if names is None:
+            continue
+        names = pd.Index(names)
+        if names.equals(pd.RangeIndex(len(names))):
+            coordinates[dim] = Coordinate((dim,), Counting(len(names)))
+        elif isinstance(names, pd.DatetimeIndex) and not names.hasnans:
+            times = names if names.tz is None else names.tz_convert(None)
+            coordinates[dim] = _encoded((dim,), times.to_numpy(), {})
+        else:
+            coordinates[dim] = Coordinate((dim,), as_labels(names.to_numpy()))
+    return as_variable(data).labelled(coordinates=coordinates, dropped=roles.dropped)
+
+
+def _without_objects(frame: Any) -> Any:
+    """Return the frame with floats for columns of Python's numbers, such as decimals and None."""
+    import pandas as pd
+
+    positions = np.flatnonzero(frame.dtypes == np.dtype(object))
+    frame = frame.infer_objects() if len(positions) else frame
+    for position in positions:
+        column = frame.iloc[:, position]
+        if column.dtype == object and pd.api.types.infer_dtype(column.dropna()) in _NUMBERS:
+            frame.isetitem(position, column.to_numpy(np.float64, na_value=np.nan))
+    return frame
+
+
+def _is_number(dtype: Any) -> bool:
+    import pandas as pd
+
+    return dtype.kind in "biuf" or (dtype.kind == "O" and pd.api.types.is_numeric_dtype(dtype))
+
+
+def _lazy_values(frame: Any) -> Any:
+    """Return a dask frame's array. Each partition is asked its type, as `meta` may be wrong."""
+    meta = {"length": "i8", "dtype": object, "columns": object}
+    parts = frame.map_partitions(_describe, meta=meta, enforce_metadata=False).compute()
+    if (odd := np.flatnonzero([names != list(frame.columns) for names in parts["columns"]])).size:
+        raise InputError(
+            f"Partition {odd[0]} of the data frame has other columns than its `meta`, or has them "
+            "in another order. Choose them by name first, as in frame[list(frame.columns)]."
+        )
+    filled = parts["dtype"][parts["length"] > 0]
+    if filled.isna().any():
+        raise InputError(
+            "A column of the data frame starts with numbers and goes on with something else. "
+            "Convert it, or leave it out with `drop_columns`."
+        )
+    dtype = np.result_type(_common_dtype(frame.dtypes), *set(filled))
+    blocks = frame.map_partitions(_to_numpy, dtype, meta=np.empty((0, 0), dtype))
+    chunks = (tuple(parts["length"].tolist()), (len(frame.columns),))
+    return blocks.map_blocks(np.asarray, chunks=chunks, dtype=dtype)
+
+
+def _describe(part: Any) -> Any:
+    """Return a partition's length, common numeric type or None, and columns, as one row."""
+    import pandas as pd
+
+    dtypes = _without_objects(part).dtypes
+    dtype = _common_dtype(dtypes) if all(map(_is_number, dtypes)) else None
+    return pd.DataFrame([{"length": len(part), "dtype": dtype, "columns": [*part.columns]}])
+
+
+def _common_dtype(dtypes: Any) -> np.dtype[Any]:
+    """Return one type for all the columns. pandas's own types can be missing, so need NaN."""
+    kinds = {kind if _is_plain(kind) else np.dtype(np.float64) for kind in set(dtypes)}
+    return np.result_type(*kinds)
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind != "O"
+
+
+def _to_numpy(frame: Any, dtype: np.dtype[Any]) -> Array:
+    plain = all(map(_is_plain, frame.dtypes))
+    return np.asarray(frame.to_numpy(dtype) if plain else frame.to_numpy(dtype, na_value=np.nan))

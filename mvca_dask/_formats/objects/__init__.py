@@ -1,1 +1,0 @@
-"""Arrays and frames that the caller holds."""
