@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -24,14 +24,13 @@ from mvca_dask._formats.table_columns import (
     position_of,
 )
 from mvca_dask._sources.location import FileStamp, Location, stamp_of
-from mvca_dask._sources.stored import Box, Stored, Unreadable, box_shape
+from mvca_dask._sources.stored import Box, Unreadable, box_shape
 from mvca_dask._sources.variable import (
     IDENTIFIERS,
     Catalog,
     Coordinate,
     Variable,
     as_labels,
-    unlabelled,
     unnamed_dims,
 )
 
@@ -41,7 +40,7 @@ _DECODED_BYTES = 2**21
 _PLAIN = ("int8", "int16", "int32", "int64")
 
 
-class ParquetArray(Stored):
+class ParquetArray(Variable):
     """Some columns as a matrix, or one column as a vector. A chunk is one column of one group."""
 
     def __init__(self, groups: Sequence[Group], columns: str | Sequence[str], dtype: Any) -> None:
@@ -119,7 +118,7 @@ class _Lists(ParquetArray):
         return values
 
 
-class _Ranges(Stored):
+class _Ranges(Variable):
     """The index of files for which pandas has saved only its start and step."""
 
     def __init__(self, ranges: Sequence[range]) -> None:
@@ -190,8 +189,8 @@ def read(location: Location, options: ReadOptions) -> Catalog:
         f"it has columns that are not numbers: {', '.join(map(repr, lists))}. Choose one of "
         "lists as the matrix with `variable` (--variable), or leave them out with `drop_columns`"
     )
-    aside = {name: replace(variable, auxiliary=True) for name, variable in lists.items()}
-    return {"": unlabelled(Unreadable(str(location), reason)), **aside}
+    aside = {name: variable.labelled(auxiliary=True) for name, variable in lists.items()}
+    return {"": Unreadable(str(location), reason), **aside}
 
 
 def _table(
@@ -223,7 +222,7 @@ def _table(
     telling = any(rows != range(len(rows)) for rows in survey.ranges)
     if telling and not naming and ranges.shape == values.shape[:1]:
         coordinates[row_dim] = Coordinate((row_dim,), ranges)
-    return Variable(values, dims, coordinates, dropped=roles.dropped)
+    return values.labelled(dims=dims, coordinates=coordinates, dropped=roles.dropped)
 
 
 def _list_columns(survey: _Survey, options: ReadOptions, source: str) -> Catalog:
@@ -250,7 +249,10 @@ def _list_columns(survey: _Survey, options: ReadOptions, source: str) -> Catalog
         coordinates[rows] = Coordinate((rows,), ParquetArray(groups, key, dtype), IDENTIFIERS)
     single = {name: values[name] <= {pa.float32(), pa.float16()} for name in lists}
     arrays = {n: _Lists(groups, n, np.float32 if single[n] else np.float64) for n in lists}
-    return {name: Variable(array, (rows, "feature"), coordinates) for name, array in arrays.items()}
+    return {
+        name: array.labelled(dims=(rows, "feature"), coordinates=coordinates)
+        for name, array in arrays.items()
+    }
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import math
 from bisect import bisect
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,10 @@ from mvca_dask._formats.table_header import (
     find_structure,
     open_text,
 )
+from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Box, Stored
+from mvca_dask._sources.stored import Box
 from mvca_dask._sources.variable import Catalog, Coordinate, Variable, unnamed_dims
-from mvca_dask._sources.whole import Whole
 
 #: (rows, columns) float64, and a name for each row or none at all.
 Parsed = tuple[Array, list[str]]
@@ -183,25 +183,18 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     name_bytes = 0 if structure.roles.names is None else _NAME_BYTES
     most = 0 if options.streamed else memory_budget() // (8 * n_columns + name_bytes)
     n_rows, names = table.gather(most)
-    whole = Whole(
-        (n_rows, n_columns),
-        np.dtype(np.float64),
-        table.load,
-        unpack=table.unpack,
-        estimated=names is None,
-        name_bytes=n_rows * name_bytes,
-    )
-    return {"": table.variable(whole, names)}
+    table.shape, table.estimated = (n_rows, n_columns), names is None
+    table.name_bytes = n_rows * name_bytes
+    return {"": table.with_labels(table, names)}
 
 
-@dataclass
-class Table:
-    #: It starts at the first row of data.
-    file: TextFile
-    structure: Structure
-    options: ReadOptions
-    #: Counting the rows parses them, so they are kept. Another process parses them again.
-    values: Array | None = None
+class Table(LoadedVariable):
+    def __init__(self, file: TextFile, structure: Structure, options: ReadOptions) -> None:
+        """`file` starts at the first row of data."""
+        super().__init__((0, len(structure.roles.numbers)), np.float64)
+        self.file, self.structure, self.options = file, structure, options
+        #: Counting the rows parses them, so they are kept. Another process parses them again.
+        self.values: Array | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "values": None}
@@ -226,7 +219,7 @@ class Table:
             self.gather(math.inf)
         return self.values
 
-    def unpack(self, scratch: Path) -> Variable:
+    def in_parts(self, scratch: Path) -> Variable:
         """Copy the numbers and the names to scratch files, in one pass."""
         names = _SpilledNames(scratch / "names")
         with (scratch / "values").open("wb") as file:
@@ -234,16 +227,16 @@ class Table:
                 file.write(rows.tobytes())
                 names.append(its_names, len(rows))
         shape = (*names.shape, len(self.structure.roles.numbers))
-        return self.variable(RawArray(scratch / "values", 0, shape, "f8", fortran=False), names)
+        return self.with_labels(RawArray(scratch / "values", 0, shape, "f8", fortran=False), names)
 
-    def variable(self, data: Stored | Whole, names: Array | Stored | None) -> Variable:
+    def with_labels(self, data: Variable, names: Array | Variable | None) -> Variable:
         structure, coordinates = self.structure, {}
         if structure.roles.names is not None and names is not None:
             coordinates[ROWS] = Coordinate((ROWS,), names)
         if structure.has_header:
             labels = [structure.labels[position] for position in structure.roles.numbers]
             coordinates[COLUMNS] = Coordinate((COLUMNS,), np.array(labels, object))
-        return Variable(data, (ROWS, COLUMNS), coordinates, dropped=structure.roles.dropped)
+        return data.labelled(coordinates=coordinates, dropped=structure.roles.dropped)
 
     def _parsed(self) -> Iterator[tuple[Array, list[str], int]]:
         """Yield each piece's values, names and length of text, then refuse a row of totals."""
@@ -275,7 +268,7 @@ class Table:
             )
 
 
-class _SpilledNames(Stored):
+class _SpilledNames(Variable):
     """Names in a scratch file, with those of each piece on a line."""
 
     def __init__(self, path: Path) -> None:

@@ -14,8 +14,9 @@ import openpyxl
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import text
 from mvca_dask._formats.options import ReadOptions
+from mvca_dask._sources.arrays import as_variable
+from mvca_dask._sources.loaded import check_loadable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.making import check_loadable
 from mvca_dask._sources.variable import Catalog, Variable, attempt
 
 
@@ -54,6 +55,6 @@ def _table(sheet: Any, name: str, options: ReadOptions) -> Variable:
             csv.writer(file, delimiter="\t").writerows(filled)
         try:
             (variable,) = text.read(Location.of(path), options).values()
-            return replace(variable, data=variable.data.load())
+            return as_variable(variable.load()).labelled(**variable.labels)
         except InputError as error:
             raise InputError(str(error).replace(str(path), name)) from None

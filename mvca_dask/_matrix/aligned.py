@@ -18,9 +18,9 @@ from mvca_dask._matrix.axes import Axes, unflatten
 from mvca_dask._matrix.matching import check_aligned, label_match
 from mvca_dask._matrix.matrix import Matrix, open_variable
 from mvca_dask._matrix.pet import decayed_durations
-from mvca_dask._sources.arrays import MemorySource
+from mvca_dask._sources.arrays import MemorySource, as_variable
+from mvca_dask._sources.loaded import check_loadable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.making import check_loadable, make_source
 from mvca_dask._sources.variable import Variable, shape_text
 
 
@@ -128,7 +128,7 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
             return Dataset(MemorySource(spread.reshape(-1, 1)), samples.keep)
         rows, columns = _side_axes(variable, matrix, name, n_columns)
         given = Axes.of(variable, rows), Axes.of(variable, columns)
-        source, address = make_source(variable.data, rows, columns, name), origin.address
+        source, address = variable.source(rows, columns, name), origin.address
 
     width = source.shape[1]
     check_aligned(samples, given[0], name, across=features)
@@ -155,7 +155,7 @@ def _broadcast(variable: Variable, axes: Axes, name: str) -> Variable:
     order = [variable.dims.index(dim) for dim in axes.dims if dim in variable.dims]
     own = [size if dim in variable.dims else 1 for dim, size in sizes.items()]
     values = np.broadcast_to(_load(variable, order, name).reshape(own), axes.shape)
-    return replace(variable, data=values, dims=axes.dims)
+    return as_variable(values).labelled(**variable.labels | {"dims": axes.dims})
 
 
 def _may_have_labels(values: Any) -> bool:
@@ -230,9 +230,8 @@ def _fits(shape: list[int], axes: Axes) -> bool:
 
 def _load(variable: Variable, order: list[int], name: str) -> Array:
     """Return all the values, flattened with their axes in this order."""
-    data = variable.data
-    check_loadable(math.prod(data.shape) * data.dtype.itemsize, name, "")
+    check_loadable(math.prod(variable.shape) * variable.dtype.itemsize, name, "")
     rows, columns = (order[:1], order[1:]) if len(order) == 2 else (order, [])
-    source = make_source(data, rows, columns, name)
+    source = variable.source(rows, columns, name)
     values = source.read(EVERY)
     return np.ravel(values.toarray() if sp.issparse(values) else values)

@@ -17,7 +17,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.source import Source
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import map_rows
-from mvca_dask._formats import read_source
+from mvca_dask._formats import choose, read_source
 from mvca_dask._formats.options import ReadOptions
 from mvca_dask._matrix import statistics
 from mvca_dask._matrix.axes import Axes, labelled, unflatten, unflatten_lazily
@@ -36,7 +36,7 @@ from mvca_dask._matrix.recipe import (
 )
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import picked_rows
-from mvca_dask._sources.variable import Variable, choose
+from mvca_dask._sources.variable import Variable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -36,7 +36,6 @@ from mvca_dask._matrix.recipe import (
 )
 from mvca_dask._matrix.stacking import in_columns_of, stack
 from mvca_dask._sources.location import Location, redact
-from mvca_dask._sources.making import make_source
 from mvca_dask._sources.variable import Variable, shape_text, unnamed_dims
 
 Features: TypeAlias = int | str | Sequence[int | str] | None
@@ -158,7 +157,7 @@ def open_matrix(
     def open_one(one: Any, stacked: bool) -> Matrix:
         found, origin = open_variable(one, variable, options, storage_options)
         # Files that store genes × cells are transposed in a stack, so that it joins their cells.
-        transposed = stacked and found.on_its_side and features is None
+        transposed = stacked and found.samples_in_columns and features is None
         columns = feature_axes(found, origin, 0 if transposed else features)
         matrix = _raw_matrix(found, origin, columns, options, strict)
         if found.logged is not None and not variable:
@@ -344,7 +343,7 @@ def _raw_matrix(
         headings = Axes.of(variable, [ndim - 1]).headings if options.given() else []
         remedy = convert_command(str(origin.locations[0]), given, [*headings, *variable.dropped])
     rows = [axis for axis in range(ndim) if axis not in columns]
-    source = make_source(variable.data, rows, columns, origin.description, remedy)
+    source = variable.source(rows, columns, origin.description, remedy)
     samples, features = split_axes(variable, columns)
     positions = tuple(axis - ndim for axis in columns)
     recipe = Recipe(features.loaded(), positions, variable=origin.name, dropped=variable.dropped)

@@ -13,8 +13,8 @@ from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed
 from mvca_dask._matrix.matrix import File, Matrix, Origin
 from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Normalize, Recipe
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stack import Joined, Part, Stack
-from mvca_dask._sources.variable import Coordinate, Spread, in_units_of, is_text
+from mvca_dask._sources.stack import Joined, Part, Spread, Stack, in_units_of
+from mvca_dask._sources.variable import Coordinate, is_text
 
 #: The coordinate that says which file a row came from.
 SOURCE = "source"

@@ -6,7 +6,6 @@ Sort a sparse matrix's entries by row through scratch files, and write them as C
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -22,12 +21,11 @@ from mvca_dask._formats.options import ReadOptions
 from mvca_dask._formats.zarr_store import MATRIX_VERSION
 from mvca_dask._matrix.origin import open_variable
 from mvca_dask._matrix.splitting import Features, feature_axes, split_axes
-from mvca_dask._sources.compressed import Compressed, CsrSource, canonical, index_dtype, summable
+from mvca_dask._sources.arrays import canonical, index_dtype
+from mvca_dask._sources.compressed import CsrSource, summable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.making import as_whole, check_real, make_source
-from mvca_dask._sources.stored import Stored, chunk_boxes, contiguous_chunks, read_box
-from mvca_dask._sources.variable import Variable
-from mvca_dask._sources.whole import Whole
+from mvca_dask._sources.stored import chunk_boxes, contiguous_chunks
+from mvca_dask._sources.variable import Variable, check_real
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 
 # Entries are counted in this many ranges of rows, so the counts do not grow with the rows.
@@ -36,13 +34,14 @@ _BINS = 2**16
 _ENTRY_BYTES = 256
 
 
-def sorted_strips(matrix: Whole, scratch: Path, budget: int, *, transpose: bool) -> Iterator[Rows]:
+def sorted_strips(
+    matrix: Variable, scratch: Path, budget: int, *, transpose: bool
+) -> Iterator[Rows]:
     """Yield all the rows, in order, from entries that come in any order.
 
     The entries are copied to a file and counted, dealt from there into buckets of consecutive
     rows that each fit in memory, and sorted a bucket at a time.
     """
-    assert matrix.entries is not None
     n_rows, n_columns = matrix.shape[::-1] if transpose else matrix.shape
     index = index_dtype(max(n_rows, n_columns))
     record = np.dtype([("row", index), ("column", index), ("value", matrix.dtype)])
@@ -155,50 +154,39 @@ def convert(
     options = ReadOptions(**table, streamed=True)
     found, origin = open_variable(source, variable, options, storage_options)
     check_group(target, "matrix", overwrite=overwrite, inputs=origin.locations)
-    check_real(found.data, origin.description)
+    check_real(found, origin.description)
     columns = feature_axes(found, origin, features)
     found.check_chunks(strict, columns)
     budget = memory_budget()
-    _check_chunks(found.data, origin.description, budget)
+    _check_chunks(found, origin.description, budget)
 
     with (
         scratch_folder() as scratch,
         writing_group(target, "matrix", overwrite=overwrite) as writer,
         origin.locations[0].explaining("convert") if origin.locations else nullcontext(),
     ):
-        readable = _readable(found, scratch)
+        readable = found.in_parts(scratch)
         if 0 in readable.shape:
             raise InputError(f"{origin.description} is empty: its shape is {readable.shape}.")
         dims = _write_labels(writer, readable, columns)
         order = [*(axis for axis in range(len(dims)) if axis not in columns), *columns]
         # Small enough for a later fit under the same budget, on many threads.
         chunk_bytes = min(_LARGEST_CHUNK_BYTES, budget // 64)
-        strips = _sparse_strips(readable.data, order, scratch, budget)
+        strips = _sparse_strips(readable, order, scratch, budget)
         if strips is None:
-            _write_dense(writer, readable.data, order, dims, chunk_bytes, budget // 8)
+            _write_dense(writer, readable, order, dims, chunk_bytes, budget // 8)
         else:
             shape = [readable.shape[axis] for axis in order]
-            write_csr(writer, "X", strips, shape, readable.data.dtype, dims, chunk_bytes)
+            write_csr(writer, "X", strips, shape, readable.dtype, dims, chunk_bytes)
 
 
-def _check_chunks(data: Any, name: str, budget: int) -> None:
-    chunk = getattr(data.lines if isinstance(data, Compressed) else data, "chunk_bytes", 0)
+def _check_chunks(data: Variable, name: str, budget: int) -> None:
+    chunk = data.chunk_bytes
     if 2 * chunk > budget:
         raise BudgetError(
             f"One chunk of {name} decodes to {format_bytes(chunk)}, and reading it "
             f"takes twice that, but mvca.memory is {format_bytes(budget)}. Raise it (--memory)."
         )
-
-
-def _readable(variable: Variable, scratch: Path) -> Variable:
-    """Return the variable with data that can be read in parts, or streamed."""
-    data = variable.data
-    if not isinstance(data, Whole) or data.entries is not None:
-        return variable
-    if data.unpack is not None:
-        unpacked = data.unpack(scratch)
-        return replace(unpacked, coordinates={**variable.coordinates, **unpacked.coordinates})
-    return replace(variable, data=data.load().astype(data.dtype, copy=False))
 
 
 def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int]) -> list[str]:
@@ -222,7 +210,7 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
 
 def _write_dense(
     writer: GroupWriter,
-    data: Any,
+    data: Variable,
     order: list[int],
     dims: list[str],
     chunk_bytes: int,
@@ -236,24 +224,20 @@ def _write_dense(
     target = writer.array("X", shape, data.dtype, chunks, dims)
     for box in chunk_boxes(shape, band):
         stored_box = tuple(box[order.index(axis)] for axis in range(len(box)))
-        target.write(box, np.asarray(read_box(data, stored_box)).transpose(order))
+        target.write(box, data.read(stored_box).transpose(order))
 
 
 def _sparse_strips(
-    data: Any, order: list[int], scratch: Path, budget: int
+    data: Variable, order: list[int], scratch: Path, budget: int
 ) -> Iterator[Rows] | None:
     """Return a sparse matrix's rows in consecutive pieces, or None if it is dense."""
     transpose = order == [1, 0]
-    if isinstance(data, Compressed) and data.by_rows == transpose:
-        data = as_whole(data)
-    if isinstance(data, Whole):
-        return sorted_strips(data, scratch, budget, transpose=transpose)
-    if isinstance(data, Stored | np.ndarray):
+    if not data.sparse:
         return None
-    source = make_source(data, order[:-1], order[-1:], "The source")
+    if data.needs_loading(transpose):
+        return sorted_strips(data, scratch, budget, transpose=transpose)
+    source = data.source(order[:-1], order[-1:], "The source")
     if isinstance(source, CsrSource):
         return source.strips(0, source.shape[0])
-    if not source.sparse:
-        return None
     bounds = [*source.cuts(1 if source.computed else source.shape[0]).starts, source.shape[0]]
     return (canonical(source.read(slice(*span))) for span in pairwise(bounds))

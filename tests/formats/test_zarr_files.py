@@ -12,8 +12,7 @@ from numpy.testing import assert_array_equal
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec, ZstdCodec
 
 from mvca_dask import InputError, open_matrix
-from mvca_dask._formats.zarr_array import ZarrArray
-from mvca_dask._formats.zarr_chunks import ChunkFiles
+from mvca_dask._formats.zarr_array import ChunkFiles, ZarrArray
 from mvca_dask._storage.convert import convert
 
 PLAIN = [
