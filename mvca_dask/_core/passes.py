@@ -28,6 +28,7 @@ from mvca_dask._core.process import (
     Memo,
     map_threads,
     release_memory,
+    set_to,
     workspace,
 )
 
@@ -219,39 +220,34 @@ def once(reduction: Reduction) -> Solver[Any]:
     return (yield reduction)
 
 
-@dataclass
-class _Tally:
-    """What one solver has asked to read: whole passes, and rows in passes over a range."""
-
-    n_passes: int = 0
-    n_rows: int = 0
-
-
-#: The tally of the solver whose code is running.
-_tally: ContextVar[_Tally | None] = ContextVar("tally", default=None)
-_solver_numbers = itertools.count()
-
-
 class PassCounter:
-    """Counts the passes that a solver makes from now on. Create it in that solver's body.
+    """Counts the passes that a solver asks for from now on. Create it in that solver's body.
 
     It does not enforce `limit`: the solver checks `left` before it asks for a pass.
     """
 
     def __init__(self, n_rows: int = 1, limit: int | None = None) -> None:
-        self._n_rows, self._limit = n_rows, limit
-        self._tally = _tally.get()
-        self._before = replace(self._tally or _Tally())
+        self._n_rows, self._limit, self._n_read = n_rows, limit, 0
+        if (counters := _counters.get()) is not None:
+            counters.append(self)
+        elif limit is not None:
+            raise RuntimeError("A counter with a limit must be created by a running solver.")
+
+    def count(self, reduction: Reduction) -> None:
+        self._n_read += self._n_rows if reduction.rows is None else len(reduction.rows)
 
     @property
     def spent(self) -> int:
-        assert self._tally is not None, "The counter was not created by a running solver."
-        partial_passes = (self._tally.n_rows - self._before.n_rows) / self._n_rows
-        return self._tally.n_passes - self._before.n_passes + math.ceil(partial_passes)
+        return math.ceil(self._n_read / self._n_rows)
 
     @property
     def left(self) -> float:
         return math.inf if self._limit is None else max(self._limit - self.spent, 0)
+
+
+#: The counters of the solver whose code is running. Solvers that share passes each have their own.
+_counters: ContextVar[list[PassCounter] | None] = ContextVar("counters", default=None)
+_solver_numbers = itertools.count()
 
 
 class _Running(Generic[T]):
@@ -260,7 +256,8 @@ class _Running(Generic[T]):
     result: T
 
     def __init__(self, solver: Solver[T], adapt: Callable[[Block], Block] | None = None) -> None:
-        self._solver, self._tally = solver, _Tally()
+        self._solver = solver
+        self._counters: list[PassCounter] = []
         self.name, self.adapt = str(next(_solver_numbers)), adapt
         self.wanted: Reduction | None = None
         # `together` may make the wanted pass in parts. This summarises the rows before `_reached`.
@@ -270,18 +267,14 @@ class _Running(Generic[T]):
     def send(self, result: Any) -> None:
         """Give the solver the result of its pass, or None to start it, and run it to the next."""
         self.wanted = self._summary = self._reached = None
-        token = _tally.set(self._tally)
         try:
-            self.wanted = self._solver.send(result)
+            with set_to(_counters, self._counters):
+                self.wanted = self._solver.send(result)
         except StopIteration as end:
             self.result = end.value
-            return
-        finally:
-            _tally.reset(token)
-        if self.wanted.rows is None:
-            self._tally.n_passes += 1
         else:
-            self._tally.n_rows += len(self.wanted.rows)
+            for counter in self._counters:
+                counter.count(self.wanted)
 
     @property
     def reduction(self) -> Reduction:
@@ -402,26 +395,22 @@ def solve_on(
     `needs` is the solver's memory, if that is not what the fit was planned for.
     """
     space = workspace.get()
+    in_memory = isinstance(sample, Block)
     parts = [sample] if isinstance(sample, Block) else sample
     n_rows, nbytes = sum(map(len, parts)), sum(part.nbytes for part in parts)
-    row_bytes = max(nbytes / n_rows, 1)
     held = size_of(sample.rows) if isinstance(sample, Block) else 0
-    n_tasks, block_rows, cache_bytes = _plan_sample(n_rows, row_bytes, held, needs)
+    n_tasks, block_rows, cache_bytes = _plan_sample(n_rows, max(nbytes / n_rows, 1), held, needs)
     folder = space.scratch and Path(f"{space.scratch}-{uuid.uuid4().hex}")
     cache = Cache(cache_bytes, space.budget, folder)
-
-    # Each piece is a block in memory or a spilled block, with the index of its first row.
-    pieces = list(_cut(sample, block_rows)) if isinstance(sample, Block) else sample
+    # Each task takes a run of neighbouring pieces: views of the sample, or spilled blocks.
+    pieces = list(_cut(sample, 0, block_rows)) if isinstance(sample, Block) else sample
     starts = [0, *itertools.accumulate(map(len, pieces))]
     batches = np.array_split(np.arange(len(pieces)), min(n_tasks, len(pieces)))
 
-    def blocks(index: int) -> Iterator[Block]:
-        piece = pieces[index]
-        if isinstance(piece, Block):
-            yield piece
-        else:
-            loaded = replace(piece.load(), weights=piece.weights, start=starts[index])
-            yield from _cut(loaded, block_rows)
+    def blocks(index: int) -> Iterable[Block]:
+        if isinstance(piece := pieces[index], Block):
+            return [piece]
+        return _cut(replace(piece.load(), weights=piece.weights), starts[index], block_rows)
 
     def summarise(reduction: Reduction, advance: Callable[[int], None], batch: Array) -> Any:
         accumulator = reduction.new_accumulator()
@@ -443,7 +432,7 @@ def solve_on(
         summary = reduce(reduction.absorb or reduction.merge, summaries)
         return summary if reduction.finish is None else reduction.finish(summary)
 
-    # Other threads' arenas keep the freed pieces that a sample was stacked from, or loaded into.
+    # The allocator still holds the freed pieces that a sample was stacked from, or loaded into.
     is_large = nbytes > space.budget // 64
     if is_large:
         release_memory()
@@ -451,7 +440,7 @@ def solve_on(
         return drive(solver, run)
     finally:
         cache.clear()
-        if is_large and not isinstance(sample, Block):
+        if is_large and not in_memory:
             release_memory()
 
 
@@ -480,8 +469,8 @@ def _plan_sample(
     return n_tasks, block_rows, int(CACHE_SHARE * max(spare, 0))
 
 
-def _cut(block: Block, n_rows: int) -> Iterator[Block]:
-    """Yield views of a block, each no larger than `n_rows` of its average rows."""
+def _cut(block: Block, first_row: int, n_rows: int) -> Iterator[Block]:
+    """Yield views of a block, numbered from `first_row`, of at most `n_rows` average rows."""
     rows, start = block.rows, 0
     while start < len(block):
         stop = min(start + n_rows, len(block))
@@ -492,7 +481,7 @@ def _cut(block: Block, n_rows: int) -> Iterator[Block]:
         place = slice(start, stop)
         yield Block(
             canonical(view_rows(rows, place)),
-            block.start + start,
+            first_row + start,
             None if block.weights is None else np.asarray(block.weights[place], np.float64),
             {name: canonical(view_rows(side, place)) for name, side in block.sides.items()},
         )

@@ -1,7 +1,4 @@
-"""What a pass runs over: a matrix, and whatever goes with its rows.
-
-The check of a block's values, made as it is read.
-"""
+"""What a pass runs over: a matrix, what goes with its rows, and which values they may hold."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,14 +10,21 @@ import scipy.sparse as sp
 from mvca_dask._core.block import INDEX_BYTES, Array, Block, Rows, Source
 from mvca_dask._core.errors import InputError
 
+#: The names of a dataset's matrix and of its sample weights, in `Dataset.parts` and in messages.
+MAIN, WEIGHTS = "X", "sample_weight"
+LEAVE_OUT = (
+    "open_matrix leaves such places out with `mask` or `dropna` (--dropna rows or columns). PCA "
+    "and NMF can fit around scattered gaps, with missing='ignore'."
+)
+#: Sums of squares of larger values could overflow float64.
 LARGEST = 1e150
-# Outside this range, products of float32 values overflow or lose their digits.
+#: If squares are outside this range, products of float32 values overflow or lose their digits.
 SAFE_FLOAT32_SQUARES = (1e-20, 1e30)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The values that a matrix may hold besides finite, non-negative ones."""
+    """Whether a matrix may hold negative values and NaN, and what to advise if it may not."""
 
     negative: bool = True
     missing: bool = False
@@ -33,66 +37,9 @@ class Rule:
         return Rule(signs.negative, gaps.missing, signs.negative_advice, gaps.missing_advice)
 
 
-def checked(
-    rows: Rows, name: str, rule: Rule, locate: Callable[[int, int], tuple[int, int]]
-) -> Rows:
-    """Return the rows, widened if float32 cannot square them, or name the first bad value.
-
-    `locate` turns a place in the rows into a place in their source.
-    """
-    values = rows.data if sp.issparse(rows) else rows.reshape(-1)
-    if not values.size:
-        return rows
-
-    def refuse(bad: Array, advice: str) -> None:
-        if not bad.any():
-            return
-        position = int(bad.argmax())
-        row, column = locate(*_place(rows, position))
-        value = values[position]
-        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:g}"
-        if np.isfinite(value) and value < 0 and not rule.negative:
-            lead = f"Negative values in data are not allowed here: {name} has {what}"
-        else:
-            lead = f"{name} contains {what}"
-        raise InputError(f"{lead} at row {row}, column {column} (counted from 0). {advice}".strip())
-
-    with np.errstate(all="ignore"):
-        # One touch finds NaN, infinity and extreme magnitudes alike.
-        squares = float(np.dot(values, values))
-        if not squares < LARGEST:
-            if not rule.missing:
-                refuse(np.isnan(values), rule.missing_advice)
-            refuse(np.isinf(values), "")
-            largest = float(max(np.fmax.reduce(values), -np.fmin.reduce(values)))
-            if largest > LARGEST:
-                refuse(np.abs(values) > LARGEST, "That is too large to square; scale the data.")
-            squares = min(largest, LARGEST) ** 2 * values.size
-        if not rule.negative and not values.min() >= 0:
-            refuse(values < 0, rule.negative_advice)
-    smallest, greatest = SAFE_FLOAT32_SQUARES
-    if squares > greatest or (squares < smallest * values.size and values.any()):
-        return rows.astype(np.float64, copy=False)
-    return rows
-
-
-def _place(rows: Rows, position: int) -> tuple[int, int]:
-    if sp.issparse(rows):
-        return int(rows.indptr.searchsorted(position, "right")) - 1, int(rows.indices[position])
-    return divmod(position, int(rows.shape[1]))
-
-
-MAIN = "X"
-WEIGHTS = "sample_weight"
-LEAVE_OUT = (
-    "open_matrix leaves such places out with `mask` or `dropna` (--dropna rows or columns). PCA "
-    "and NMF can fit around scattered gaps, with missing='ignore'."
-)
-
-
 @dataclass(frozen=True)
 class Dataset:
-    """A matrix, with weights and other matrices that index the rows of its source."""
+    """The chosen rows and columns of a source, with weights and other matrices for those rows."""
 
     source: Source
     #: (source rows,) bool: the rows that are kept. None keeps all.
@@ -106,13 +53,15 @@ class Dataset:
     #: How many columns `prepare` leaves if it drops some, and whether it makes sparse rows dense.
     n_prepared: int | None = None
     fills: bool = False
+    #: The sample weights, as one column, and the matrices that become a block's `sides`. Each has
+    #: a row for every row of `source`, kept or not.
     weights: "Dataset | None" = None
     aligned: Mapping[str, "Dataset"] = field(default_factory=dict)
     #: What values each part may hold, by name. By default, any finite number.
     rules: Mapping[str, Rule] = field(default_factory=dict)
-    #: A method's own view of each checked block, such as rows of unit length.
+    #: A method's own change to each checked block, such as scaling its rows to unit length.
     adapt: Callable[[Block], Block] | None = None
-    #: Whether the entries of a sparse row must be in order.
+    #: Whether the entries of a sparse row must be sorted by column.
     ordered: bool = True
 
     @property
@@ -129,13 +78,13 @@ class Dataset:
 
     @property
     def entries_per_row(self) -> float:
-        """An estimate of the values that a method is given for a row."""
+        """The mean number of stored values in a row of a block. If sparse, it is an estimate."""
         share = self.shape[1] / max(self.source.shape[1], 1)
         return self.source.entries_per_row * share if self.sparse else self.shape[1]
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The precision of blocks: float32 for floats that narrow, otherwise float64."""
+        """The precision of blocks: float32 for floats of at most 32 bits, otherwise float64."""
         stored = self.source.dtype
         return np.dtype(np.float32 if stored.kind == "f" and stored.itemsize <= 4 else np.float64)
 
@@ -143,8 +92,15 @@ class Dataset:
     def in_memory(self) -> bool:
         return self.source.in_memory
 
+    @property
+    def reads_columns_alone(self) -> bool:
+        """Whether a pass over some of the columns can leave the others unread."""
+        # Scaling a row needs all of it, and sparse rows are stored whole.
+        changed = self.columns is not None or self.prepare or self.adapt
+        return not (changed or self.source.sparse or self.in_memory)
+
     def starts(self, n_rows: int) -> Sequence[int]:
-        """Cut the kept rows into ranges no larger than twice so many average ones."""
+        """Cut the kept rows into ranges of at most ``2 * n_rows`` average rows. Return starts."""
         source = self.source
         if not source.sparse and (self.keep is not None or source.grid[0] > 2 * n_rows):
             return range(0, self.shape[0], n_rows)
@@ -156,12 +112,12 @@ class Dataset:
 
     @property
     def own_row_bytes(self) -> float:
-        """The mean size of a decoded row, as stored or as computed, whichever is more."""
+        """The mean bytes of a row of this matrix alone, before or after `prepare`: the larger."""
         source = self.source
-        index = INDEX_BYTES * source.sparse
+        index = INDEX_BYTES if source.sparse else 0
         value = max(self.dtype.itemsize, source.dtype.itemsize)
         stored = source.entries_per_row * (value + index) + index
-        return max(stored, self.fills * value * self.shape[1])
+        return max(stored, value * self.shape[1]) if self.fills else stored
 
     @property
     def parts(self) -> dict[str, "Dataset"]:
@@ -177,7 +133,7 @@ class Dataset:
         return self.rules.get(name, usual)
 
     def detached(self) -> "Dataset":
-        """Return this with nothing of any row in it, for all the tasks to share."""
+        """Return this without its rows and its mask, which each task is given separately."""
         return replace(
             self,
             source=self.source.detached(),
@@ -185,3 +141,50 @@ class Dataset:
             weights=self.weights and self.weights.detached(),
             aligned={name: part.detached() for name, part in self.aligned.items()},
         )
+
+
+def checked(
+    rows: Rows, name: str, rule: Rule, locate: Callable[[int, int], tuple[int, int]]
+) -> Rows:
+    """Return the rows, as float64 if float32 cannot square them, or raise at the first bad value.
+
+    `locate` turns a row and column of `rows` into those of their source.
+    """
+    values = rows.data if sp.issparse(rows) else rows.reshape(-1)
+    if not values.size:
+        return rows
+
+    def refuse(bad: Array, advice: str) -> None:
+        if not bad.any():
+            return
+        position = int(bad.argmax())
+        if sp.issparse(rows):
+            row = int(rows.indptr.searchsorted(position, "right")) - 1
+            row, column = locate(row, int(rows.indices[position]))
+        else:
+            row, column = locate(*divmod(position, rows.shape[1]))
+        value = values[position]
+        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:g}"
+        if np.isfinite(value) and value < 0 and not rule.negative:
+            lead = f"Negative values in data are not allowed here: {name} has {what}"
+        else:
+            lead = f"{name} contains {what}"
+        raise InputError(f"{lead} at row {row}, column {column} (counted from 0). {advice}".strip())
+
+    with np.errstate(all="ignore"):
+        # The sum of squares is one quick test for NaN, infinity and extreme magnitudes.
+        squares = float(np.dot(values, values))
+        if not squares < LARGEST:
+            if not rule.missing:
+                refuse(np.isnan(values), rule.missing_advice)
+            refuse(np.isinf(values), "")
+            largest = float(max(np.fmax.reduce(values), -np.fmin.reduce(values)))
+            if largest > LARGEST:
+                refuse(np.abs(values) > LARGEST, "That is too large to square; scale the data.")
+            squares = min(largest, LARGEST) ** 2 * values.size
+        if not rule.negative and not values.min() >= 0:
+            refuse(values < 0, rule.negative_advice)
+    smallest, greatest = SAFE_FLOAT32_SQUARES
+    if squares > greatest or (squares < smallest * values.size and values.any()):
+        return rows.astype(np.float64, copy=False)
+    return rows

@@ -40,10 +40,12 @@ from mvca_dask._engine.cache import CacheKey, clear_abandoned, clear_cache
 from mvca_dask._version import __version__
 
 Graph = dict[Any, Any]
-# Anything larger goes straight to the workers, not through the scheduler with every task.
-LARGEST_IN_GRAPH = 2**20
+#: Anything larger goes straight to the workers, not through the scheduler with every task. Rows
+#: are used in many passes, so their limit is lower.
+LARGEST_IN_GRAPH, LARGEST_ROWS_IN_GRAPH = 2**20, 2**12
 #: The setting for how long a fit waits when it has no worker at all.
 WORKER_WAIT = "mvca.worker-wait"
+#: How often the driver checks that a pass still has its workers.
 WATCH_SECONDS = 1.0
 SERIAL = ("sync", "synchronous", "single-threaded", get_sync)
 # From glibc's malloc.h and mallopt(3). The largest is where its own adaptive threshold stops.
@@ -61,6 +63,8 @@ def worker_wait() -> float:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The threads that run tasks, and the memory budget of each of their processes."""
+
     budget: int
     threads_per_process: int
     processes: int = 1
@@ -73,15 +77,19 @@ class Capacity:
 
 
 class Threads:
-    """Dask's threaded scheduler."""
+    """Runs graphs with Dask's threaded scheduler. `Cluster` describes the methods."""
 
     client_id: str | None = None
     shares_process = True
 
     def __init__(self) -> None:
-        # Inside a task there is the one thread that the task was given.
-        serial = inside_task() or current_worker() is not None or _setting() in SERIAL
-        serial = serial or threading.current_thread().name.startswith(THREAD_NAME)
+        # A fit inside a task has only the one thread that the task was given.
+        serial = (
+            inside_task()
+            or current_worker() is not None
+            or threading.current_thread().name.startswith(THREAD_NAME)
+            or dask.config.get("scheduler", None) in SERIAL
+        )
         self.count: int = 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
         self._pool = dask.config.get("pool", None) or thread_pool(self.count, os.getpid())
 
@@ -92,7 +100,6 @@ class Threads:
         return Capacity(memory_budget(), self.count)
 
     def check(self, sources: Sequence[Source], scratch: str | None) -> None:
-        """Threads see whatever the driver sees."""
         clear_dead_scratch(scratch_root(scratch))
 
     def send(self, item: Any, slot: int | None = None) -> Any:
@@ -108,7 +115,6 @@ class Threads:
             return self._get(graph, result, lambda key: advance(batches.get(key, 0)))
 
     def get(self, graph: Graph, keys: list[Any], finished: Callable[[], None]) -> Any:
-        """Compute the keys, and say when each is done."""
         wanted = set(keys)
         return self._get(graph, keys, lambda key: finished() if key in wanted else None)
 
@@ -116,6 +122,7 @@ class Threads:
         clear_cache(key)
 
     def _get(self, graph: Graph, keys: Any, done: Callable[[Any], None]) -> Any:
+        # Dask's callbacks are (start, start_state, pretask, posttask, finish).
         callbacks = [(None, None, None, lambda key, *_: done(key), None)]
         if self.count == 1:
             return get_sync(graph, keys, callbacks=callbacks)
@@ -123,11 +130,15 @@ class Threads:
 
 
 class Cluster:
-    """A client's workers. A batch goes back to the worker that has its blocks, if it can."""
+    """Runs graphs on a client's workers.
+
+    Each batch has a *home*: the worker that ran it last, and so has its blocks in its cache.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self.client_id: str | None = client.id
+        #: Whether the driver is itself a task on one of the workers.
         self.shares_process = current_worker() is not None
         self._homes: dict[int, str] = {}
         self._held: list[Future[Any]] = []
@@ -135,7 +146,7 @@ class Cluster:
         self._sent: WeakSet[Future[Any]] = WeakSet()
 
     def driving(self) -> AbstractContextManager[Any]:
-        """A task that waits for other tasks must give up its thread meanwhile."""
+        """Return the context of a fit. A driver that is a task gives up its thread in it."""
         return worker_client() if self.shares_process else nullcontext()
 
     def capacity(self) -> Capacity:
@@ -147,9 +158,9 @@ class Cluster:
         return Capacity(budget, threads, max(len(workers), 1), local=False)
 
     def check(self, sources: Sequence[Source], scratch: str | None) -> None:
-        """Say which worker lacks this version of the package or cannot open the input."""
+        """Raise if a worker lacks this version of the package, or cannot open the input."""
 
-        # Nested, these are sent by value, so they run where the package is missing.
+        # Nested functions are pickled by value, so these run even where the package is missing.
         def version() -> str | None:
             try:
                 from mvca_dask._version import __version__ as found
@@ -167,7 +178,7 @@ class Cluster:
                     f"The worker at {address} {has}. Install version {__version__} on every worker."
                 )
         clients = self._client.run_on_scheduler(connected)
-        problems = self._run(_look, cloudpickle.dumps(sources), clients, scratch)
+        problems = self._run(_prepare_worker, cloudpickle.dumps(sources), clients, scratch)
         for address, problem in problems.items():
             if problem is not None:
                 raise ClusterError(
@@ -176,12 +187,11 @@ class Cluster:
                 )
 
     def send(self, item: Any, slot: int | None = None) -> Any:
-        """Return the item, or a future for it if it is too large for a graph."""
+        """Return the item, or a future if it is large. Rows go to the home of batch `slot`."""
         buffers: list[Any] = []
         size = len(cloudpickle.dumps(item, protocol=5, buffer_callback=buffers.append))
         size += sum(buffer.raw().nbytes for buffer in buffers)
-        # Rows stay for many passes, so it pays to send even a few of them ahead.
-        if size <= (LARGEST_IN_GRAPH if slot is None else 4096):
+        if size <= (LARGEST_IN_GRAPH if slot is None else LARGEST_ROWS_IN_GRAPH):
             return item
         workers = list(self._workers())
         home = None if slot is None else self._homes.setdefault(slot, workers[slot % len(workers)])
@@ -195,6 +205,7 @@ class Cluster:
         return future
 
     def hold(self, graph: Graph, keys: list[Any]) -> list[Any]:
+        """Compute the keys, keep them until `clear`, and return their futures."""
         futures: list[Future[Any]] = self._client.get(graph, keys, sync=False)
         self._held += futures
         return futures
@@ -202,11 +213,12 @@ class Cluster:
     def run(
         self, graph: Graph, result: Any, batches: Mapping[Any, int], advance: Callable[[int], None]
     ) -> Any:
+        """Compute a pass's result. `batches` gives each batch's key and its number of rows."""
         homes = dict(zip(batches, self._place(len(batches)), strict=True))
         placed = {key: graph[key] for key in batches}
         others = {key: task for key, task in graph.items() if key not in batches}
         layers = {"others": MaterializedLayer(others)}
-        # Loosely, so that another worker steps in for one that is dead or slow.
+        # Only a preference, so that another worker can take over from one that is dead or slow.
         annotations = {"workers": lambda key: [homes[key]], "allow_other_workers": True}
         layers["batches"] = MaterializedLayer(placed, annotations=annotations)
         layered = HighLevelGraph(layers, {"others": set(), "batches": set()})
@@ -223,8 +235,8 @@ class Cluster:
                     self._client.cancel(futures)
             if isinstance(error, KilledWorker):
                 raise ClusterError(
-                    "The same task killed several workers, most likely for want of memory. Lower "
-                    "mvca.memory, or give the workers more."
+                    "The same task killed several workers, most likely by running out of memory. "
+                    "Lower mvca.memory, or give the workers more."
                 ) from error
             if isinstance(error, CancelledError | CommClosedError):
                 raise InputsLost from error
@@ -234,7 +246,7 @@ class Cluster:
                 future.release()
 
     def get(self, graph: Graph, keys: list[Any], finished: Callable[[], None]) -> Any:
-        """Compute the keys, and say when each is done."""
+        """Compute the keys, and call `finished` as each is done."""
         futures = self._client.get(graph, keys, sync=False)
         try:
             for future in futures:
@@ -254,9 +266,10 @@ class Cluster:
         clear_cache(key)
 
     def _wait(self, result: Future[Any], homes: Mapping[Any, str]) -> None:
-        """Wait for a pass, unless it can never end.
+        """Wait for a pass, or raise `InputsLost` if it can never end.
 
-        Once Dask has had no worker for a task, it waits for the very one that the task prefers.
+        If a task has ever found no worker at all, Dask holds it for its preferred worker, even
+        when that one is dead and others have arrived.
         """
         while not result.done():
             with suppress(TimeoutError):
@@ -274,6 +287,7 @@ class Cluster:
         return {at: answer for at, answer in answers.items() if not isinstance(answer, OSError)}
 
     def _workers(self) -> dict[str, int]:
+        """Return each worker's number of threads, waiting until there is at least one worker."""
         while not (workers := self._threads()):
             # An adaptive cluster starts workers only for the tasks that it knows of.
             demand = self._client.submit(int, key=f"mvca-waiting-{uuid.uuid4().hex}")
@@ -295,7 +309,7 @@ class Cluster:
         raise ClusterError("The connection to the scheduler was lost, or the client was closed.")
 
     def _place(self, n_batches: int) -> list[str]:
-        """Give every worker its share of the batches, moving as few as can be."""
+        """Return each batch's home, so that the load is even and as few as possible move."""
         threads = self._workers()
         total = sum(threads.values())
         load: Counter[str] = Counter()
@@ -317,9 +331,10 @@ def _any_unplaced(keys: list[Any], dask_scheduler: Any) -> bool:
     return any(tasks[key].state == "no-worker" for key in keys if key in tasks)
 
 
-def _look(
+def _prepare_worker(
     pickled_sources: bytes, clients: list[str], scratch: str | None, dask_worker: Worker
 ) -> str | None:
+    """Clear what dead drivers left, and return why a source cannot be read, if one cannot."""
     clear_dead_scratch(scratch_root(scratch, dask_worker))
     clear_abandoned(clients)
     try:
@@ -339,17 +354,14 @@ def current_executor(in_memory: bool = False) -> Executor:
     if isinstance(client := getattr(scheduler, "__self__", None), Client):
         return Threads() if in_memory and current_worker() is not None else Cluster(client)
     if scheduler not in (None, get_sync, dask.threaded.get):
+        setting = dask.config.get("scheduler", None)
         warnings.warn(
-            f"Dask's setting scheduler={_setting()!r} is not honoured: passes run on this "
+            f"Dask's setting scheduler={setting!r} is not honoured: passes run on this "
             "process's threads, which share a cache. For processes, start a distributed Client.",
             FitWarning,
             stacklevel=2,
         )
     return Threads()
-
-
-def _setting() -> Any:
-    return dask.config.get("scheduler", None)
 
 
 @SharedSetting

@@ -1,12 +1,11 @@
-"""A result for every row, as a lazy array or at once.
-
-Compute lazy per-row results on their way out: to tasks that write them, or in order to here.
-"""
+"""A result for every row: computed at once or as a dask array, and then written or streamed."""
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from operator import call
 from typing import Any
 
 import dask.array as da
@@ -18,10 +17,8 @@ from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array, Block, stack_rows
 from mvca_dask._core.passes import Needs, Reduction, once
-from mvca_dask._core.process import reserve_for_task
-from mvca_dask._core.settings import temporary_directory
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.executors import Graph, Threads, current_executor, reusing_memory
+from mvca_dask._engine.executors import Graph, Threads, current_executor
 from mvca_dask._engine.plan import Batch, deal, graph_of, make_plan, span_bounds
 from mvca_dask._engine.progress import Progress
 from mvca_dask._engine.reading import Reader
@@ -29,29 +26,15 @@ from mvca_dask._engine.session import Session
 
 #: NumPy for input that is in memory, and otherwise a lazy dask array.
 PerRow = Array | da.Array
-#: Returns the results of a range of rows without reading them, or None.
+#: Returns the results of rows start to stop without reading those rows, or None if it cannot.
 Recall = Callable[[int, int], Array | None]
-# The result itself, and the copies made as it is joined and encoded.
+#: Stores one chunk of an array, given the chunk's index and its values.
+ChunkWrite = Callable[[tuple[int, ...], Array], None]
+
+#: A task holds its result, and the copies made as that is joined and encoded.
 OUTPUT_COPIES = 4
-
-
-@dataclass(frozen=True)
-class _Job:
-    reader: Reader
-    function: Callable[[Block], Array]
-    dtype: np.dtype[Any]
-    task_bytes: int
-    work_bytes: int
-    recall: Recall | None
-
-
-def map_span(job: _Job, batch: Batch, *inputs: Any) -> Array:
-    with reserve_for_task(job.task_bytes, job.work_bytes), reusing_memory:
-        joined = job.recall and job.recall(batch.first_kept, batch.first_kept + batch.n_kept)
-        if joined is None:
-            parts = list(map(job.function, job.reader.blocks(batch, inputs)))
-            joined = stack_rows(parts)
-        return joined.astype(job.dtype, copy=False)
+#: Dask keeps about 10 kB for each task that it knows of, so it is given a few at a time.
+KEYS_PER_THREAD = 64
 
 
 def per_row(
@@ -63,7 +46,7 @@ def per_row(
     needs: Needs | None = None,
     name: str = "mvca-rows",
 ) -> PerRow:
-    """Like `map_rows`, but at once and on this process's threads for rows that it holds."""
+    """Like `map_rows`, but rows in memory give a NumPy array, on this process's threads."""
     if not dataset.in_memory:
         return map_rows(dataset, function, n_columns, dtype, needs=needs, name=name)
     trailing = () if n_columns is None else (n_columns,)
@@ -91,35 +74,49 @@ def map_rows(
     recall: Recall | None = None,
     sparse: bool = False,
 ) -> da.Array:
-    """Apply a function to every block. It returns (n, `n_columns`), or (n,) if that is None."""
+    """Return the dask array of ``function(block)`` over all the blocks.
+
+    For n rows, the function returns (n, `n_columns`), or (n,) if that is None.
+    """
     dtype = np.dtype(dtype)
     output_row = OUTPUT_COPIES * int(
         dataset.row_bytes if sparse else (n_columns or 1) * dtype.itemsize
     )
     plan = make_plan(dataset, needs or Needs(), output_row=output_row)
-    reader = Reader(dataset.detached(), plan.block_rows, plan.stage_columns, temporary_directory())
     name = f"{name}-{uuid.uuid4().hex}"
-    job_key = f"model-{name}"
-    job = _Job(reader, function, dtype, plan.task_bytes, plan.work_bytes, recall)
-    graph = {**graph_of(dataset), job_key: DataNode(job_key, job)}
+    # The function holds the model, so it is in the graph once and the tasks refer to it.
+    shared = DataNode(
+        f"model-{name}", partial(_map_batch, Reader(dataset, plan), function, dtype, recall)
+    )
+    graph = {**graph_of(dataset), shared.key: shared}
     trailing = () if n_columns is None else (n_columns,)
     batches = deal(dataset, span_bounds(dataset, plan, None), len(plan.cuts.starts))
     for index, (batch, inputs) in enumerate(batches):
         key = (name, index, *(0 for _ in trailing))
-        graph[key] = Task(key, map_span, TaskRef(job_key), batch, *inputs)
+        graph[key] = Task(key, call, shared.ref(), batch, *inputs)
     counts = tuple(batch.n_kept for batch, _ in batches)
     chunks = (counts, *((size,) for size in trailing))
     if sparse:
         return da.Array(graph, name, chunks, meta=sp.csr_array((0, 0), dtype=dtype))
     array = da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+    # zarr needs chunks of one length, and masks make them uneven.
     regular: da.Array = array.rechunk({0: max(counts)}, method="tasks")
     return regular
 
 
-#: Dask keeps about 10 kB for each task that it knows of, so it is told of a few at a time.
-KEYS_PER_THREAD = 64
-
-ChunkWrite = Callable[[tuple[int, ...], Array], None]
+def _map_batch(
+    reader: Reader,
+    function: Callable[[Block], Array],
+    dtype: np.dtype[Any],
+    recall: Recall | None,
+    batch: Batch,
+    *inputs: Any,
+) -> Array:
+    with reader.task_memory():
+        result = recall and recall(batch.first_kept, batch.first_kept + batch.n_kept)
+        if result is None:
+            result = stack_rows(list(map(function, reader.blocks(batch, inputs))))
+        return result.astype(dtype, copy=False)
 
 
 def write_chunks(pairs: Sequence[tuple[da.Array, ChunkWrite]], name: str, n_rows: int) -> None:
@@ -135,13 +132,14 @@ def write_chunks(pairs: Sequence[tuple[da.Array, ChunkWrite]], name: str, n_rows
             places[key] = number / array.npartitions
     # In the order of the rows, so that chunks of different arrays from one read are neighbours.
     keys = sorted(places, key=places.__getitem__)
+    # For the progress display, each chunk stands for an equal share of the rows.
     shares = iter([(n_rows + index) // len(keys) for index in range(len(keys))])
     with closing(Progress(name)) as progress:
         advance = progress.start("writing the results", n_rows)
-        _run(graph, keys, lambda: advance(next(shares)))
+        _compute_in_rounds(graph, keys, lambda: advance(next(shares)))
 
 
-def _run(graph: Graph, keys: list[Any], finished: Callable[[], None]) -> None:
+def _compute_in_rounds(graph: Graph, keys: list[Any], finished: Callable[[], None]) -> None:
     executor, start = current_executor(), 0
     while start < len(keys):
         some = keys[start : start + KEYS_PER_THREAD * executor.capacity().threads]
@@ -155,7 +153,7 @@ def _run(graph: Graph, keys: list[Any], finished: Callable[[], None]) -> None:
 
 
 class RowStream:
-    """Arrays whose rows are computed in whole chunks, each once, and taken in any amounts."""
+    """Gives the next rows of several arrays, in any amounts, and computes each chunk only once."""
 
     def __init__(self, arrays: Mapping[str, Array | da.Array]) -> None:
         self._arrays = arrays
@@ -169,7 +167,7 @@ class RowStream:
             if start < stop:
                 edges = np.cumsum(array.chunks[0]) if isinstance(array, da.Array) else [stop]
                 lacking[name] = array[start : int(edges[np.searchsorted(edges, stop)])]
-        # Together, so that results of the same tasks share them.
+        # In one call, so that arrays that come from the same tasks run those only once.
         for name, rows in zip(lacking, da.compute(*lacking.values()), strict=True):
             self._ready[name] = np.concatenate([self._ready[name], rows])
         taken = {name: rows[:count] for name, rows in self._ready.items()}

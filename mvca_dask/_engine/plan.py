@@ -64,7 +64,7 @@ class Plan:
 def make_plan(
     dataset: Dataset, needs: Needs, capacity: Capacity | None = None, *, output_row: int = 0
 ) -> Plan:
-    """Size the blocks and the cache. `output_row` is what a task keeps for each row of its span."""
+    """Size the blocks and the cache. `output_row` is the bytes of a task's result for each row."""
     if 0 in dataset.shape:
         rows, columns = dataset.shape
         raise InputError(f"X has {rows} rows and {columns} columns; at least 1 of each is needed.")
@@ -201,7 +201,7 @@ class Batch:
     #: The index in the matrix of their first kept row, and how many are kept.
     first_kept: int
     n_kept: int
-    #: How many of the task's inputs each part has. They follow the mask of the rows.
+    #: The task's first input is the mask of its rows. This many follow for each of the parts.
     n_inputs: tuple[int, ...]
 
 
@@ -210,11 +210,15 @@ Loaded = tuple[Batch, tuple[Any, ...]]
 
 
 def graph_of(dataset: Dataset) -> dict[Any, Any]:
+    """Return the tasks that compute those parts of a dataset that are dask arrays."""
     return {key: task for p in dataset.parts.values() for key, task in p.source.graph().items()}
 
 
 def span_bounds(dataset: Dataset, plan: Plan, rows: range | None, least: int = 1) -> list[int]:
-    """Return the source rows that bound the spans of some of the matrix's rows, or of all."""
+    """Return the source rows at which the spans of the kept `rows` start, and the last one's end.
+
+    `rows` is None for all. A range of rows in memory is cut into at least `least` spans.
+    """
     starts, keep = plan.cuts.starts, dataset.keep
     if rows is None:
         return [*starts, dataset.source.shape[0]]
@@ -223,7 +227,6 @@ def span_bounds(dataset: Dataset, plan: Plan, rows: range | None, least: int = 1
         start, stop = (np.flatnonzero(keep)[[start, stop - 1]] + [0, 1]).tolist()
     bounds = [start, *starts[bisect_right(starts, start) : bisect_left(starts, stop)], stop]
     if len(bounds) <= least and dataset.in_memory:
-        # So few spans would leave threads idle, and rows in memory can be cut anywhere.
         even = [start + (stop - start) * index // least for index in range(least)]
         return sorted({*bounds, *even})
     return bounds

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from mvca_dask._core.settings import progress_wanted
 
+#: Nothing is shown for work that ends sooner than this.
 QUIET_SECONDS = 2.0
 REDRAW_SECONDS = 0.2
 LOG_SECONDS = 15.0
@@ -29,10 +30,12 @@ _under_way: list["Progress"] = []
 
 @dataclass
 class _Pass:
+    """How far the current pass has come."""
+
     phase: str
     #: None for work whose rows are not counted.
     n_rows: int | None
-    #: Rows a second. Until a task has ended, that of the pass before.
+    #: Rows per second. Until the first task ends, it is the previous pass's rate.
     rate: float | None
     done: int = 0
     started: float = field(default_factory=monotonic)
@@ -54,7 +57,7 @@ class _Pass:
 
 
 class Progress:
-    """Shows the pass that is under way, once a fit has proved not to be short.
+    """Shows the pass that is under way, once a fit has run for `QUIET_SECONDS`.
 
     A thread does the drawing, so passes only count, and a long task does not freeze the display.
     """
@@ -118,7 +121,7 @@ def _picture(title: str, share: float | None, facts: str) -> Group:
 
 
 class _Log:
-    """Lines for the program's own handlers if it logs at this level, and else for stderr."""
+    """Logs lines: to the program's own handlers if it logs at INFO, and otherwise to stderr."""
 
     def __init__(self, console: Console) -> None:
         self._logger = _logger
@@ -132,7 +135,7 @@ class _Log:
         self._logger.info("%s: %s%s", title, "" if share is None else f"{share:.0%}, ", facts)
 
     def close(self) -> None:
-        """The lines stay."""
+        """Log lines cannot be erased."""
 
 
 class _Terminal:
@@ -152,7 +155,7 @@ class _Terminal:
 
 
 class _Cell:
-    """rich's live display would need ipywidgets."""
+    """Updates a notebook cell's output. rich's own live display would need ipywidgets."""
 
     def __init__(self, _: Console) -> None:
         self._handle: Any = None

@@ -1,7 +1,7 @@
-"""From a batch of source rows to checked blocks. This runs inside tasks."""
+"""Inside a task: read a batch of a source's rows, check and scale them, and give them as blocks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
@@ -11,27 +11,53 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import EVERY, Array, Block, Rows, Source, canonical, size_of
-from mvca_dask._core.process import Memo
-from mvca_dask._core.settings import scratch_file
+from mvca_dask._core.process import Memo, reserve_for_task
+from mvca_dask._core.settings import scratch_file, temporary_directory
 from mvca_dask._engine.cache import FitCache
 from mvca_dask._engine.dataset import MAIN, WEIGHTS, Dataset, checked
-from mvca_dask._engine.plan import Batch
+from mvca_dask._engine.executors import reusing_memory
+from mvca_dask._engine.plan import Batch, Plan
 from mvca_dask._sources.location import retrying
 
-# The rest of a cache is left for what methods keep about the blocks.
+#: The share of a cache that blocks may fill. The rest is for their memos.
 BLOCK_SHARE = 0.9
-# What Python takes for a block besides its values, which tells where blocks are tiny.
+#: The bytes of a block's Python objects, which matter where blocks are tiny.
 BLOCK_OBJECTS = 2048
+
+#: Reads a range of rows and a range of columns.
+Read = Callable[[slice, slice], Rows]
 
 
 @dataclass(frozen=True)
-class Reader:
-    """Everything about a dataset that its tasks share. It holds no rows."""
+class _Window:
+    """The part of a source that one block is read from."""
 
-    dataset: Dataset
-    block_rows: int
-    stage_columns: int | None
-    temporary_directory: str | None
+    start: int
+    stop: int
+    #: The rows that are kept, counted from `start`. None keeps all.
+    kept: Array | None
+    columns: slice
+
+    def locate(self, kept_columns: Array | None, row: int, column: int) -> tuple[int, int]:
+        """Return the source's row and column for an entry of the block."""
+        row = row if self.kept is None else int(self.kept[row])
+        column = column if kept_columns is None else int(kept_columns[column])
+        return self.start + row, (self.columns.start or 0) + column
+
+
+class Reader:
+    """What all the tasks over a dataset share. It holds no rows, so it is cheap to send."""
+
+    def __init__(self, dataset: Dataset, plan: Plan) -> None:
+        self.dataset, self._scratch = dataset.detached(), temporary_directory()
+        self._block_rows, self._stage_columns = plan.block_rows, plan.stage_columns
+        self._task_bytes, self._work_bytes = plan.task_bytes, plan.work_bytes
+
+    @contextmanager
+    def task_memory(self) -> Iterator[None]:
+        """Wait until the process has room for one more task, and hold that room."""
+        with reserve_for_task(self._task_bytes, self._work_bytes), reusing_memory:
+            yield
 
     def blocks(
         self,
@@ -40,139 +66,122 @@ class Reader:
         cache: FitCache | None = None,
         columns: slice | None = None,
     ) -> Iterator[Block]:
-        """Yield the blocks of a batch that have rows, from the cache where they are in it."""
-        main = self.dataset
-        # A row that is scaled as a whole must be read as a whole.
-        narrow = columns is not None and not (main.source.sparse or main.in_memory)
-        narrow = narrow and main.columns is None and not (main.prepare or self.dataset.adapt)
-        reading = _Reading(self, batch, inputs, cache, (narrow and columns) or EVERY)
-        first_kept = batch.first_kept
-        for span in pairwise(batch.bounds):
-            with reading.of_span(*span):
-                for start in range(*span, self.block_rows):
-                    place = start, min(start + self.block_rows, span[1])
-                    block = None if cache is None else cache.get(place)
-                    cut = columns is not None and (block is not None or not narrow)
-                    if block is None and (block := reading.block(*place, first_kept)) is None:
-                        continue
-                    first_kept += len(block)
-                    yield replace(block, rows=block.rows[:, columns]) if cut else block
-                    del block
-
-
-class _Reading:
-    """One task's reading of its batch."""
-
-    def __init__(
-        self,
-        reader: Reader,
-        batch: Batch,
-        inputs: Sequence[Any],
-        cache: FitCache | None,
-        columns: slice,
-    ) -> None:
-        self._reader, self._cache, self._columns = reader, cache, columns
-        self._first, self._mask, rest = batch.bounds[0], inputs[0], iter(inputs[1:])
-        self._sources = {
-            name: part.source.attached(self._first, batch.bounds[-1], list(islice(rest, count)))
-            for (name, part), count in zip(
-                reader.dataset.parts.items(), batch.n_inputs, strict=True
-            )
+        """Yield the blocks of a batch that have kept rows, from the cache where they are in it."""
+        dataset, first, first_kept = self.dataset, batch.bounds[0], batch.first_kept
+        keep, rest = inputs[0], iter(inputs[1:])
+        sources = {
+            name: part.source.attached(first, batch.bounds[-1], list(islice(rest, count)))
+            for (name, part), count in zip(dataset.parts.items(), batch.n_inputs, strict=True)
         }
+        to_read = columns if columns is not None and dataset.reads_columns_alone else EVERY
+        for span in pairwise(batch.bounds):
+            with ExitStack() as files:
+                reads: dict[str, Read] = {
+                    name: partial(_read, source) for name, source in sources.items()
+                }
+                if self._stage_columns is not None:
+                    file = files.enter_context(scratch_file(self._scratch))
+                    staged = _StagedSpan(sources[MAIN], file, slice(*span), self._stage_columns)
+                    reads[MAIN] = staged.read
+                for start in range(*span, self._block_rows):
+                    stop = min(start + self._block_rows, span[1])
+                    mask = None if keep is None else keep[start - first : stop - first]
+                    if mask is not None and not mask.any():
+                        continue
+                    block = None if cache is None else cache.get((start, stop))
+                    has_all_columns = block is not None or to_read == EVERY
+                    if block is None:
+                        kept = None if mask is None or mask.all() else np.flatnonzero(mask)
+                        window = _Window(start, stop, kept, to_read)
+                        block = self._read_block(reads, window, first_kept, cache)
+                    if columns is not None and has_all_columns:
+                        block = replace(block, rows=block.rows[:, columns])
+                    first_kept += len(block)
+                    yield block
+                    del block  # Before the next is read.
 
-    def of_span(self, start: int, stop: int) -> ExitStack:
-        self._span, self._files = slice(start, stop), ExitStack()
-        self._stage: _Stage | None = None
-        return self._files
-
-    def block(self, start: int, stop: int, first_kept: int) -> Block | None:
-        """Read a block, and offer it to the cache."""
-        dataset, cache, kept = self._reader.dataset, self._cache, None
-        if self._mask is not None:
-            mask = self._mask[start - self._first : stop - self._first]
-            if not mask.any():
-                return None
-            kept = None if mask.all() else np.flatnonzero(mask)
-        parts, views = {}, []
+    def _read_block(
+        self, reads: dict[str, Read], window: _Window, first_kept: int, cache: FitCache | None
+    ) -> Block:
+        """Read the same rows of each part of the dataset, and offer their block to the cache."""
+        dataset, start, stop = self.dataset, window.start, window.stop
+        parts, callers_arrays = {}, []
         for name, part in dataset.parts.items():
-            stored = self._stored(name, slice(start, stop))
+            own = window if name == MAIN else replace(window, columns=EVERY)
+            rows = reads[name](slice(start, stop), own.columns)
             if part.in_memory:
-                views.append(_values(stored))
-            # Steps may drop most entries, so those of a stack's rows are sorted after them.
-            stored = _chosen(stored, part, kept, dataset.ordered and part.prepare is None)
-            parts[name] = self._prepared(stored, name, part, (start, stop), kept)
+                callers_arrays.append(_values(rows))
+            if window.kept is not None:
+                rows = rows[window.kept]
+            if part.columns is not None:
+                rows = rows[:, part.columns]
+            # `prepare` may drop most of the sparse entries, so they are sorted after it.
+            rows = canonical(rows, part.dtype, ordered=dataset.ordered and part.prepare is None)
+            parts[name] = self._checked_and_prepared(rows, name, own, cache)
         weights = parts.pop(WEIGHTS)[:, 0].astype(np.float64) if WEIGHTS in parts else None
         memo = None if cache is None else Memo(cache, f"{start}-{stop}")
         block = Block(parts.pop(MAIN), first_kept, weights, parts, memo)
         block = block if dataset.adapt is None else dataset.adapt(block)
-        if cache is not None and cache.key.keeps_blocks and self._columns == EVERY:
+        if cache is not None and cache.key.keeps_blocks and window.columns == EVERY:
+            # A view of the caller's array takes no memory of its own.
             nbytes = sum(
                 size_of(rows)
                 for rows in (block.rows, block.weights, *block.sides.values())
                 if rows is not None
-                and not any(np.may_share_memory(_values(rows), view) for view in views)
+                and not any(np.may_share_memory(_values(rows), array) for array in callers_arrays)
             )
             cache.put((start, stop), block, nbytes + BLOCK_OBJECTS, share=BLOCK_SHARE)
         return block
 
-    def _stored(self, name: str, rows: slice) -> Rows:
-        source, reader = self._sources[name], self._reader
-        if name != MAIN or reader.stage_columns is None:
-            return _read(source, rows, self._columns if name == MAIN else EVERY)
-        if self._stage is None:
-            file = self._files.enter_context(scratch_file(reader.temporary_directory))
-            self._stage = _Stage(file, source, self._span, self._columns, reader.stage_columns)
-        return self._stage.read(rows.start - self._span.start, rows.stop - self._span.start)
-
-    def _prepared(
-        self, rows: Rows, name: str, part: Dataset, place: tuple[int, int], kept: Array | None
+    def _checked_and_prepared(
+        self, rows: Rows, name: str, window: _Window, cache: FitCache | None
     ) -> Rows:
-        offset = (self._columns.start or 0) if name == MAIN else 0
-
-        def locate(row: int, column: int) -> tuple[int, int]:
-            column = column if part.columns is None else int(part.columns[column])
-            return place[0] + (row if kept is None else int(kept[row])), column + offset
-
-        rule = self._reader.dataset.rule(name)
-        # Scaling a row would smear its one bad value over all its columns.
-        first_rule = rule if part.prepare is None else replace(rule, negative=True)
-        check = partial(checked, name=name, rule=first_rule, locate=locate)
-        if self._cache is None or not self._cache.key.rereads or part.in_memory:
+        part, rule = self.dataset.parts[name], self.dataset.rule(name)
+        # Check before scaling too, since scaling a row would spread one NaN over all its columns.
+        raw_rule = rule if part.prepare is None else replace(rule, negative=True)
+        check = partial(
+            checked, name=name, rule=raw_rule, locate=partial(window.locate, part.columns)
+        )
+        if cache is None or not cache.key.rereads or part.in_memory:
             rows = check(rows)
         else:
-            rows = self._cache.check_once((name, *place, offset, rows.shape[1]), rows, check)
+            place = (name, window.start, window.stop, window.columns.start or 0, rows.shape[1])
+            rows = cache.check_once(place, rows, check)
         if part.prepare is None:
             return rows
-        rows = canonical(part.prepare(rows), rows.dtype, ordered=self._reader.dataset.ordered)
-        part = part if part.n_prepared is None else replace(part, columns=None)
+        rows = canonical(part.prepare(rows), rows.dtype, ordered=self.dataset.ordered)
+        locate = partial(window.locate, part.columns if part.n_prepared is None else None)
         return checked(rows, f"{name}, once scaled,", rule, locate)
 
 
-class _Stage:
-    """A span whose chunks do not fit in memory together, decoded once into a scratch file."""
+class _StagedSpan:
+    """A span whose chunks do not fit in memory together.
 
-    def __init__(
-        self, file: IO[bytes], source: Source, rows: slice, columns: slice, step: int
-    ) -> None:
-        first, last, _ = columns.indices(source.shape[1])
-        edges = [first, *range((first // step + 1) * step, last, step), last]
-        self._file = file
-        self._n_rows = rows.stop - rows.start
-        self._edges = [edge - first for edge in edges]
-        self._dtype = source.dtype
-        for left, right in pairwise(edges):
-            piece = _read(source, rows, slice(left, right))
-            file.write(np.ascontiguousarray(piece, dtype=self._dtype).data)
-            del piece
+    The first read decodes it into a scratch file, in strips of `step` columns. Every read must ask
+    for the same columns.
+    """
 
-    def read(self, start: int, stop: int) -> Array:
-        rows = np.empty((stop - start, self._edges[-1]), self._dtype)
-        for left, right in pairwise(self._edges):
-            width = right - left
-            self._file.seek((left * self._n_rows + start * width) * self._dtype.itemsize)
-            raw = self._file.read(len(rows) * width * self._dtype.itemsize)
-            rows[:, left:right] = np.frombuffer(raw, self._dtype).reshape(-1, width)
-        return rows
+    def __init__(self, source: Source, file: IO[bytes], span: slice, step: int) -> None:
+        self._source, self._file, self._span, self._step = source, file, span, step
+        self._written = False
+
+    def read(self, rows: slice, columns: slice) -> Rows:
+        span, step, dtype = self._span, self._step, self._source.dtype
+        first, last, _ = columns.indices(self._source.shape[1])
+        strips = list(pairwise([first, *range((first // step + 1) * step, last, step), last]))
+        if not self._written:
+            for left, right in strips:
+                strip = _read(self._source, span, slice(left, right))
+                self._file.write(np.ascontiguousarray(strip, dtype=dtype).data)
+                del strip  # Before the next is decoded.
+            self._written = True
+        result = np.empty((rows.stop - rows.start, last - first), dtype)
+        for left, right in strips:
+            width, strip_start = right - left, (left - first) * (span.stop - span.start)
+            self._file.seek((strip_start + (rows.start - span.start) * width) * dtype.itemsize)
+            values = np.frombuffer(self._file.read(len(result) * width * dtype.itemsize), dtype)
+            result[:, left - first : right - first] = values.reshape(-1, width)
+        return result
 
 
 def _read(source: Source, rows: slice, columns: slice) -> Rows:
@@ -181,11 +190,3 @@ def _read(source: Source, rows: slice, columns: slice) -> Rows:
 
 def _values(rows: Rows) -> Array:
     return np.asarray(rows.data if sp.issparse(rows) else rows)
-
-
-def _chosen(rows: Rows, part: Dataset, kept: Array | None, ordered: bool) -> Rows:
-    if kept is not None:
-        rows = rows[kept]
-    if part.columns is not None:
-        rows = rows[:, part.columns]
-    return canonical(rows, part.dtype, ordered=ordered)

@@ -28,7 +28,6 @@ from mvca_dask._core.process import (
     map_threads,
     release_memory,
     reserve_for_fit,
-    reserve_for_task,
     set_to,
     workspace,
 )
@@ -61,24 +60,19 @@ TRIES = 5
 Outcome = tuple[Any, list[tuple[Place, int]]]
 
 
-@dataclass(frozen=True)
-class _PassSpec:
-    """What the tasks of one pass share."""
-
-    reader: Reader
-    cache: CacheKey
-    new_accumulator: Callable[[], Accumulator]
-    columns: slice | None
-    task_bytes: int
-    work_bytes: int
-
-
-def summarise_batch(spec: _PassSpec, batch: Batch, *inputs: Any) -> Outcome:
+def summarise_batch(
+    reader: Reader,
+    key: CacheKey,
+    new_accumulator: Callable[[], Accumulator],
+    columns: slice | None,
+    batch: Batch,
+    *inputs: Any,
+) -> Outcome:
     """The task that reads a batch's blocks, and adds each to one summary."""
-    cache = open_cache(spec.cache)
-    with reserve_for_task(spec.task_bytes, spec.work_bytes), reusing_memory:
-        accumulator = spec.new_accumulator()
-        for block in spec.reader.blocks(batch, inputs, cache, spec.columns):
+    cache = open_cache(key)
+    with reader.task_memory():
+        accumulator = new_accumulator()
+        for block in reader.blocks(batch, inputs, cache, columns):
             accumulator.add(block)
             del block  # Before the next is read.
             if cache.cleared:
@@ -128,9 +122,7 @@ class Session(ExitStack):
             # `_held` (None until the first pass), and our cache is only for the method's memos.
             self._graph, scratch = graph_of(self._dataset), temporary_directory()
             self._held: dict[Any, Any] | None = None if self._graph and self._rereads else {}
-            self._reader = Reader(
-                self._dataset.detached(), plan.block_rows, plan.stage_columns, scratch
-            )
+            self._reader = Reader(self._dataset, plan)
             self._cache = CacheKey(
                 name=scratch_name(),
                 capacity=plan.cache_bytes // 10 if self._graph else plan.cache_bytes,
@@ -174,39 +166,9 @@ class Session(ExitStack):
             self.report(reduction.objective)
         if self._needs.summary > 8 * LARGE_SUMMARY:
             release_memory()  # The arrays of the pass before.
-        spec = _PassSpec(
-            self._reader,
-            self._cache,
-            reduction.new_accumulator,
-            reduction.columns,
-            self._plan.task_bytes,
-            self._plan.work_bytes,
-        )
-        # A cluster may need a summary again, so only threads merge in place.
-        merge = reduction.merge
-        if self._capacity.local and reduction.absorb is not None:
-            merge = reduction.absorb
         for _ in range(TRIES):
             try:
-                batches = self._batches(reduction.rows)
-                advance = self._progress.start(reduction.phase, self._dataset.shape[0])
-                advance(reduction.rows.start if reduction.rows else 0)
-                if (
-                    self._capacity.local
-                    and not self._graph
-                    and len(batches) <= self._capacity.threads
-                ):
-                    # With a thread for each batch there is nothing to schedule, and a small fit
-                    # makes many passes that take less time than starting Dask's scheduler.
-                    calls = [
-                        partial(summarise_batch, spec, batch, *inputs) for batch, inputs in batches
-                    ]
-                    summary, checksums = merge_summaries(
-                        merge, reduction.finish, *map_threads(call, calls)
-                    )
-                else:
-                    graph, result, n_rows = self._pass_graph(spec, batches, merge, reduction)
-                    summary, checksums = self._executor.run(graph, result, n_rows, advance)
+                summary, checksums = self._attempt(reduction)
             except InputsLost:
                 self._dealt.clear()
             else:
@@ -222,22 +184,29 @@ class Session(ExitStack):
         # A traceback keeps the session alive, and would keep these rows with it.
         self._dealt, self._held = {}, {}
 
-    def _pass_graph(
-        self,
-        spec: _PassSpec,
-        batches: list[Loaded],
-        merge: Callable[[Any, Any], Any],
-        reduction: Reduction,
-    ) -> tuple[Graph, Any, dict[Any, int]]:
-        """Return a task for each batch under a tree of merges, the root's key, and batch sizes."""
+    def _attempt(self, reduction: Reduction) -> Outcome:
+        """Run a task for each batch, and a tree of tasks that merge their summaries."""
+        batches, local = self._batches(reduction.rows), self._capacity.local
+        advance = self._progress.start(reduction.phase, self._dataset.shape[0])
+        advance(reduction.rows.start if reduction.rows else 0)
+        task = partial(
+            summarise_batch, self._reader, self._cache, reduction.new_accumulator, reduction.columns
+        )
+        # A cluster may need a summary again, so only threads merge in place.
+        merge = reduction.absorb if local and reduction.absorb else reduction.merge
+        if local and not self._graph and len(batches) <= self._capacity.threads:
+            # With a thread for each batch there is nothing to schedule, and a small fit makes
+            # many passes that take less time than starting Dask's scheduler.
+            calls = [partial(task, batch, *inputs) for batch, inputs in batches]
+            return merge_summaries(merge, reduction.finish, *map_threads(call, calls))
         # Dask's dashboard groups tasks by the words before the token.
         words = (word for word in reduction.phase.split() if word.isalpha())
         label, token = "-".join([self._name, *words]).lower(), uuid.uuid4().hex
-        shared, n_rows = self._executor.send(spec), {}
+        shared, n_rows = self._executor.send(task), {}
         graph: Graph = dict(self._graph)
         for index, (batch, inputs) in enumerate(batches):
             key = (f"{label}-{token}", index)
-            graph[key] = Task(key, summarise_batch, shared, batch, *inputs)
+            graph[key] = Task(key, call, shared, batch, *inputs)
             n_rows[key] = batch.n_kept
         if reduction.rows is not None and self._graph:
             graph = cull(graph, list(n_rows))[0]
@@ -250,7 +219,8 @@ class Session(ExitStack):
             for key, group in zip(level, groups, strict=True):
                 graph[key] = Task(key, merge_summaries, merge, finish, *map(TaskRef, group))
             if len(level) == 1:
-                return graph, level[0], n_rows
+                outcome: Outcome = self._executor.run(graph, level[0], n_rows, advance)
+                return outcome
 
     def _batches(self, rows: range | None) -> list[Loaded]:
         """Return a pass's batches. They are dealt again only if the cluster has grown."""
