@@ -32,8 +32,7 @@ from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import display, parameters
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
-from mvca_dask._matrix.lineage import labelled_like, note_model
-from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.matrix import Matrix, labelled_like, note_model
 from mvca_dask._matrix.opening import MISSING, as_matrix, is_list_of_sources, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._methods import linear

@@ -24,8 +24,15 @@ from mvca_dask._formats import missing_extra
 from mvca_dask._matrix.axes import Axes, missing_value, unflatten
 from mvca_dask._matrix.matrix import Matrix, files_of, labelled
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Box, box_shape, chunk_boxes, contiguous_chunks, read_box
-from mvca_dask._sources.variable import Coordinate, is_text
+from mvca_dask._sources.variable import (
+    Box,
+    Coordinate,
+    box_shape,
+    chunk_boxes,
+    contiguous_chunks,
+    is_text,
+    read_box,
+)
 from mvca_dask._storage.staging import check_file, writing_file
 
 if TYPE_CHECKING:

@@ -17,11 +17,10 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._formats.zarr_array import ZarrArray
 from mvca_dask._formats.zarr_store import check_version
 from mvca_dask._matrix.axes import Axes, flatten
-from mvca_dask._matrix.origin import Origin
+from mvca_dask._matrix.matrix import Origin
 from mvca_dask._matrix.recipe import History, Recipe, steps_from_records
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Box, FlatSource, read_all
-from mvca_dask._sources.variable import Coordinate
+from mvca_dask._sources.variable import Box, Coordinate, FlatSource, read_all
 from mvca_dask._storage.folder import Folder
 from mvca_dask._storage.group import KIND, METADATA, UNFINISHED, arrays_of, read_root
 from mvca_dask._storage.results import Result
@@ -114,7 +113,7 @@ class _Reader:
         if "steps" in record:
             raw = self._within("recipe/raw").axes(record["raw"]).loaded()
             steps = steps_from_records(self._from_json(record["steps"]))
-        else:
+        else:  # Earlier versions stored the scaling as four keys of the recipe.
             raw = self.axes(record["features"]).loaded()
             scale = record["feature_scale"] and flatten(self._load(record["feature_scale"]), raw)
             steps = steps_from_records([{**record, "kind": "scale", "feature_scale": scale}])

@@ -14,9 +14,8 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._engine.mapping import write_chunks
 from mvca_dask._formats.zarr_store import FORMAT_VERSION
 from mvca_dask._matrix.axes import Axes, unflatten, unflatten_lazily
-from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._matrix.origin import Origin
-from mvca_dask._matrix.recipe import ChooseColumns, History, Recipe, ScaleColumns
+from mvca_dask._matrix.matrix import Matrix, Origin
+from mvca_dask._matrix.recipe import ChooseColumns, Recipe, ScaleColumns
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.group import GroupWriter, check_group, writing_group
 
@@ -77,9 +76,9 @@ def write_result(
 ) -> None:
     """Write a result, whole or not at all."""
     check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
-    samples, origin = (
-        (result.samples, result.origin) if matrix is None else (matrix._samples, matrix._origin)
-    )
+    samples, origin = result.samples, result.origin
+    if matrix is not None:
+        samples, origin = matrix._samples, matrix._origin
     if samples is None and result.rows:
         samples = Axes(("sample",), (len(next(iter(result.rows.values()))),))
 
@@ -141,11 +140,11 @@ def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[
         "variable": recipe.variable,
         "dropped": list(recipe.dropped),
         "by_name": recipe.by_name,
+        "history": asdict(recipe.history),
     }
-    if recipe.history != History():
-        record["history"] = asdict(recipe.history)
     first = recipe.steps[0] if recipe.steps else None
-    if isinstance(first, ScaleColumns) and not recipe.has(ChooseColumns):  # For xarray's users.
+    if isinstance(first, ScaleColumns) and not recipe.has(ChooseColumns):
+        # A copy in the source's shape, for those who open the result with xarray.
         writer.write(_SCALE, unflatten(first.feature_scale, features), axes["dims"])
     steps = [
         _write_values(writer, f"recipe/{index}", step.to_record())
