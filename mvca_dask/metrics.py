@@ -14,10 +14,10 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.dataset import MAIN, Rule
 from mvca_dask._engine.session import reduce_rows
+from mvca_dask._kernels.columns import Moments, column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._methods.spectral.moments import Moments, column_moments
 
 __all__ = ["clustering_error", "fisher_ratio"]
 

@@ -1,6 +1,5 @@
 """Kernel entropy component analysis."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -9,16 +8,14 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
-from mvca_dask._core.passes import Context, Needs, Solver
+from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solver
 from mvca_dask._engine.session import Job
-from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Estimator, Fitted, PerRow, weighted
-from mvca_dask._estimators.mvca import ZERO_MEAN
-from mvca_dask._estimators.spectral import left_over, relative_error
+from mvca_dask._estimators import parameters, spectral
+from mvca_dask._estimators.base import Estimator, Fitted, PerRow, apply_to_rows, weighted
+from mvca_dask._matrix.lineage import labelled_like
 from mvca_dask._matrix.matrix import Matrix, resolution
-from mvca_dask._methods.spectral import keca
-from mvca_dask._methods.spectral.exact import tall_needs
-from mvca_dask._methods.spectral.problem import Problem
+from mvca_dask._methods.spectral import Problem, keca
+from mvca_dask._methods.spectral.exact import from_moments
 from mvca_dask._solvers.sampling import draw
 
 
@@ -93,7 +90,7 @@ class KernelECA(Estimator):
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
         return self._fit(X, sample_weight=sample_weight)
 
-    def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+    def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
         n_rows, n_columns = matrix.shape
         name = parameters.choice("kernel", self.kernel, keca.KERNELS)
         if name == "precomputed" and n_rows != n_columns:
@@ -107,26 +104,33 @@ class KernelECA(Estimator):
         dataset = weighted(matrix, sample_weight)
         context = Context(matrix.shape, dataset.weights is not None)
         solver = _solve(matrix, context, name, gamma, size, wanted, rng)
-        return Job("KernelECA", dataset, _needs(matrix, size), solver)
+        return Job(
+            "KernelECA", dataset, keca.fit_needs(n_rows, dataset.own_row_bytes, size), solver
+        )
 
     def transform(self, X: Any) -> PerRow:
         """Return the uncentred scores, (n, k)."""
-        return self._scores_for(X)
+        matrix = self._matrix_like_fit(X)
+        return labelled_like(matrix, self._results_for(matrix)["scores"])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.kernel == "precomputed"
         return tags
 
-    def _transform(self, matrix: Matrix) -> PerRow:
+    def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
+        dataset, n_landmarks = matrix._dataset, len(self.coefficients_)
+        needs = Needs(task=keca.kernel_bytes(matrix.shape[0], dataset.own_row_bytes, n_landmarks))
         kernel = keca.Kernel(self.kernel, self.gamma_, self.landmarks_)
-        needs = Needs(task=_kernel_bytes(matrix, len(self.coefficients_)))
         scores = partial(kernel.scores, self.coefficients_)
-        return self._per_row(matrix._dataset, scores, self._width, needs=needs)
+        return {"scores": apply_to_rows(self, dataset, scores, self._width, needs=needs)}
 
     def _left_over(self) -> Array:
         values = self.entropy_values_
-        return left_over(values, self.spectrum_[:, 1].sum() - values.sum())
+        return spectral.left_over(values, self.spectrum_[:, 1].sum() - values.sum())
+
+    def _truncate(self, k: int) -> None:
+        spectral.truncate(self, k, self.eigenvalues_)
 
     def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
         landmarks = self.landmarks_
@@ -155,7 +159,9 @@ def _solve(
     wanted: int | float,
     rng: np.random.Generator,
 ) -> Solver[Fitted]:
+    """Draw `size` landmarks, and solve MVCA on the rows' features in one more pass."""
     n_rows, n_columns = matrix.shape
+    passes = PassCounter(n_rows)
     notes: list[Warning] = []
     sample = yield from draw(context, size, rng)
     counted = sample.block.counts > 0
@@ -173,7 +179,8 @@ def _solve(
             f"kernel of X (n_samples={n_rows}, n_features={n_columns}) has rank {rank}."
         )
     problem = Problem(wanted, rank, False, by_mean=True, resolution=resolution(matrix))
-    solution = yield from keca.solve(kernel, whitener, problem)
+    moments = yield Reduction(partial(keca.feature_moments, kernel, whitener), phase="accumulating")
+    solution = from_moments(moments, problem)
     if negative_share > 1e-4:
         notes.append(
             FitWarning(
@@ -182,32 +189,16 @@ def _solve(
             )
         )
     if not problem.follows_mean(solution.columns):
-        notes.append(FitWarning(ZERO_MEAN))
+        notes.append(FitWarning(spectral.ZERO_MEAN))
     fitted = {
         "entropy_values": solution.mean_values[solution.chosen],
         "eigenvalues": solution.values[solution.chosen],
         "eigenvalue_ranks": solution.chosen + 1,
         "spectrum": np.column_stack([solution.values, solution.mean_values]),
-        "relative_error": relative_error(problem, solution),
+        "relative_error": spectral.relative_error(problem, solution),
         "landmarks": landmarks,
         "coefficients": whitener @ solution.axes.T,
         "gamma": gamma,
         "n_components": len(solution.chosen),
     }
-    return Fitted(fitted, 2 + (context.weighted and size < n_rows), notes)
-
-
-def _kernel_bytes(matrix: Matrix, n_landmarks: int) -> int:
-    tile = min(keca.TILE_ROWS, matrix.shape[0])
-    return int(4 * (n_landmarks + tile) * matrix._dataset.own_row_bytes) + 40 * tile * n_landmarks
-
-
-def _needs(matrix: Matrix, n_landmarks: int) -> Needs:
-    needs, kernel = tall_needs(n_landmarks), _kernel_bytes(matrix, n_landmarks)
-    return replace(
-        needs,
-        task=needs.task + needs.summary + kernel,
-        accumulates=False,
-        driver=needs.driver + needs.summary + kernel,
-        advice=f"Kernel ECA holds a few {n_landmarks}×{n_landmarks} matrices; lower n_landmarks.",
-    )
+    return Fitted(fitted, passes.spent, notes)

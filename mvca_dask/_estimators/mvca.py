@@ -4,27 +4,31 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.passes import Needs, Reduction
-from mvca_dask._engine.session import reduce_rows
-from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import PathLike, PerRow, weighted
-from mvca_dask._estimators.spectral import SpectralEstimator, left_over
-from mvca_dask._kernels.tiles import SCRATCH_BYTES
-from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._methods import linear
-from mvca_dask._methods.spectral.moments import column_moments
-from mvca_dask._methods.spectral.problem import Problem, Solution
-
-ZERO_MEAN = (
-    "The mean of the rows is zero but for rounding, so the axes are in the order of their "
-    "eigenvalues, as in PCA. This method is for data that has not been centred."
+from mvca_dask._engine.session import Job, reduce_rows
+from mvca_dask._estimators import parameters, spectral
+from mvca_dask._estimators.base import (
+    Estimator,
+    Fitted,
+    PathLike,
+    PerRow,
+    apply_to_rows,
+    reconstruct,
+    weighted,
 )
+from mvca_dask._kernels.columns import column_moments
+from mvca_dask._kernels.tiles import SCRATCH_BYTES
+from mvca_dask._matrix.lineage import labelled_like
+from mvca_dask._matrix.matrix import Matrix, resolution
+from mvca_dask._methods import linear
+from mvca_dask._methods.spectral import Columns, Problem, Solution
 
 
-class MVCA(SpectralEstimator):
+class MVCA(Estimator):
     """Mean vector component analysis (Jenssen 2013).
 
     Of the eigenvectors uᵢ of XᵀX/N, it keeps those with the largest *mean vector values*
@@ -42,8 +46,8 @@ class MVCA(SpectralEstimator):
         The Krylov solver's bound on each residual, relative to its eigenvalue. By default 1e-8,
         or 1e-3 for a stored matrix of over 64 MiB, whose eigenvalues then have about five digits.
     max_iter : int, optional
-        The most steps of the Krylov solver. By default at least 100, but where every pass must
-        read such a matrix, MVCA stops once 12 steps in a row have brought it no nearer a proof.
+        The most steps of the Krylov solver. By default at least 100. But if such a large matrix
+        does not fit in memory, MVCA stops after 12 steps in a row that prove nothing more.
     checkpoint : path or URL, optional
         A folder in which the Krylov solver saves its state, and from which it resumes.
     random_state : int, Generator or RandomState, optional
@@ -69,9 +73,9 @@ class MVCA(SpectralEstimator):
     n_proved_ : int
         How many of the leading axes are certain to be the right ones.
     converged_ : bool
-        Whether all that were asked for are.
+        Whether all the axes that were asked for are certain.
     ranks_certain_ : bool
-        If not, the Krylov solver may have missed eigenvalues, and `eigenvalue_ranks_` holds lower
+        If false, the Krylov solver may have missed eigenvalues, and `eigenvalue_ranks_` holds lower
         bounds.
     n_components_, n_iter_, n_passes_ : int
 
@@ -116,65 +120,79 @@ class MVCA(SpectralEstimator):
         """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
         return self._fit(X, sample_weight=sample_weight)
 
-    def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
-        wanted = parameters.count_or_share(self.n_components, shape)
-        return Problem(wanted, min(shape), centred=False, by_mean=True, resolution=resolution)
+    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Add rows in one pass, and become the model that a fit to all of them would give.
 
-    def _fitted(
-        self, shape: tuple[int, int], problem: Problem, solution: Solution
-    ) -> tuple[dict[str, Any], list[Warning]]:
-        notes: list[Warning] = []
-        mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
-        if not problem.follows_mean(solution.columns):
-            notes.append(FitWarning(ZERO_MEAN))
-        fitted = {
-            "mean": mean,
-            "mean_vector_values": values,
-            "mean_vector_ratio": values / (mean @ mean or 1),
-            "eigenvalues": solution.values[solution.chosen],
-            "eigenvalue_ranks": solution.chosen + 1,
-            "spectrum": np.column_stack([solution.values, solution.mean_values]),
-            "n_proved": solution.n_proved,
-            "ranks_certain": not solution.shortfall,
-            "converged": solution.shortfall in ("", "ties"),
-        }
-        return fitted, notes
+        It needs the d×d matrix of the rows so far, whatever `solver` says. A fit keeps that if its
+        `solver_` was "tall", or if it is small.
+        """
+        spectral.add_rows(self, X, sample_weight, self._problem, _describe)
+        return self
 
     def transform(self, X: Any) -> PerRow:
         """Return the uncentred scores X·uᵢ, (n, k)."""
-        return self._scores_for(X)
+        matrix = self._matrix_like_fit(X)
+        return labelled_like(matrix, self._results_for(matrix)["scores"])
 
     def inverse_transform(self, X: Any) -> PerRow:
         """Return the rows, (n, d), in the span of the axes that have the scores X."""
-        return self._expand(self._scores(X), self.components_)
+        check_is_fitted(self)
+        return reconstruct(self, X, self.components_)
 
     def residual_norms(self, X: Any) -> PerRow:
         """Return each row's distance from the span of the axes."""
         dataset = self._matrix_like_fit(X)._dataset
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
         norms = partial(linear.residual_norms, project, self.components_, None)
-        return self._per_row(dataset, norms, None)
+        return apply_to_rows(self, dataset, norms, None)
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
         """Return the share of the squared length of X's mean that the axes keep."""
-        matrix = self._matrix_like_fit(X)
-        needs = Needs(task=SCRATCH_BYTES, summary=16 * matrix.shape[1])
-        scoring = Reduction(column_moments, phase="scoring")
-        mean = reduce_rows(weighted(matrix, sample_weight), scoring, needs, "MVCA").columns().mean
+        dataset = weighted(self._matrix_like_fit(X), sample_weight)
+        needs = Needs(task=SCRATCH_BYTES, summary=24 * dataset.shape[1])
+        moments = reduce_rows(dataset, Reduction(column_moments, phase="scoring"), needs, "MVCA")
+        mean = Columns.of(moments).mean
         return float(np.square(self.components_ @ mean).sum() / (mean @ mean or 1))
 
-    def _transform(self, matrix: Matrix) -> PerRow:
+    def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+        problem = self._problem(matrix.shape, resolution(matrix))
+        return spectral.plan(self, matrix, sample_weight, problem, _describe)
+
+    def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
+        wanted = parameters.count_or_share(self.n_components, shape)
+        return Problem(wanted, min(shape), centred=False, by_mean=True, resolution=resolution)
+
+    def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
-        return self._per_row(matrix._dataset, project, self._width)
+        return {"scores": apply_to_rows(self, matrix._dataset, project, self._width)}
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
-        fitted = super()._restore(fitted, n_columns)
+        fitted = spectral.with_converged(fitted)
         return {"ranks_certain": fitted["converged"]} | fitted
 
     def _left_over(self) -> Array:
         values = self.mean_vector_values_
-        return left_over(values, self.mean_ @ self.mean_ - values.sum())
+        return spectral.left_over(values, self.mean_ @ self.mean_ - values.sum())
 
     def _truncate(self, k: int) -> None:
-        super()._truncate(k)
+        spectral.truncate(self, k, self.eigenvalues_)
         self.n_proved_: int = min(self.n_proved_, k)
+
+
+def _describe(
+    problem: Problem, solution: Solution, n_rows: int
+) -> tuple[dict[str, Any], list[Warning]]:
+    mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
+    fitted = {
+        "mean": mean,
+        "mean_vector_values": values,
+        "mean_vector_ratio": values / (mean @ mean or 1),
+        "eigenvalues": solution.values[solution.chosen],
+        "eigenvalue_ranks": solution.chosen + 1,
+        "spectrum": np.column_stack([solution.values, solution.mean_values]),
+        "n_proved": solution.n_proved,
+        "ranks_certain": not solution.shortfall,
+        "converged": solution.shortfall in ("", "ties"),
+    }
+    has_mean = problem.follows_mean(solution.columns)
+    return fitted, [] if has_mean else [FitWarning(spectral.ZERO_MEAN)]

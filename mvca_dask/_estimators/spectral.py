@@ -1,45 +1,38 @@
-"""What MVCA and PCA share: choosing a solver and running it."""
+"""What MVCA, PCA and KernelECA share: choosing a solver, running it, and reporting its result."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, TypeAlias
 
 import numpy as np
 from dask.utils import format_bytes
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import BudgetError
-from mvca_dask._core.passes import Context, Solver, counted
+from mvca_dask._core.passes import Context, PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import current_executor
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, conclude, numeric, weighted
-from mvca_dask._estimators.saving import checkpoint_of
+from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, kept_sums, numeric, weighted
 from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._methods.spectral.choice import (
-    SOLVERS,
-    Candidate,
-    Workload,
-    candidates,
-    moments_are_cheap,
-)
-from mvca_dask._methods.spectral.exact import (
-    accumulate,
-    memory_of,
-    remembered,
-    solve_tall,
-    tall_needs,
-)
-from mvca_dask._methods.spectral.moments import Moments
-from mvca_dask._methods.spectral.problem import Problem, Solution
+from mvca_dask._methods.spectral import Problem, Solution, choice, exact
 
-FIRST_DEFAULTS = {"tol": 1e-8, "max_iter": 100}
+#: An estimator's own fitted values and warnings, given the solution and the number of rows.
+Describe: TypeAlias = Callable[[Problem, Solution, int], tuple[dict[str, Any], list[Warning]]]
+
+#: A checkpoint identifies its fit with these in place of None, as they were in release 0.1.0.
+CHECKPOINT_DEFAULTS = {"tol": 1e-8, "max_iter": 100}
 #: About how many square matrices a direct solver holds.
 DIRECT_MATRICES = 9
+ZERO_MEAN = (
+    "The mean of the rows is zero but for rounding, so the axes are in the order of their "
+    "eigenvalues, as in PCA. This method is for data that has not been centred."
+)
 REMEDIES = {
     "max_iter": "reached max_iter. Raise it",
     "stalled": "had stopped proving more, since the rest of the mean is spread thinly over very "
@@ -48,139 +41,146 @@ REMEDIES = {
 }
 
 
-class SpectralEstimator(Estimator):
-    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Add rows in one pass, and become the model that a fit to all of them would give.
+def plan(
+    model: Estimator, matrix: Matrix, sample_weight: Any, problem: Problem, describe: Describe
+) -> Job[Fitted]:
+    """Plan a fit of MVCA or PCA, with the fastest solver that fits the budget."""
+    dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
+    work = _workload(dataset)
+    solver = _choose_solver(model, dataset, problem, work)
+    checkpoint = None
+    if solver.iterates:
+        unset = {name: v for name, v in CHECKPOINT_DEFAULTS.items() if getattr(model, name) is None}
+        checkpoint = parameters.checkpoint_of(model, **unset)
+    context = Context(matrix.shape, dataset.weights is not None, checkpoint)
 
-        It needs the d×d matrix of the rows so far, whatever `solver` says. A fit keeps that if its
-        `solver_` was "tall", or if it is small.
-        """
-        is_new = not hasattr(self, "n_passes_")
-        memory = {} if is_new else self._remembered()
-        matrix = as_matrix(numeric(X)) if is_new else self._matrix_like_fit(X)
-        shape = matrix.shape[0] + int(memory.get("n_rows", 0)), matrix.shape[1]
-        problem = self._problem(shape, resolution(matrix))
-        dataset, offset = self._dataset(matrix, problem, sample_weight)
+    def solving() -> Solver[Fitted]:
+        passes = PassCounter(matrix.shape[0])
+        with checkpoint or nullcontext():
+            solution = yield from solver.solve(context)
+        n_passes, memory = passes.spent, solution.memory
+        if not memory and choice.moments_are_cheap(work, solver):
+            memory = exact.memory_of((yield from exact.accumulate(matrix.shape[1])))
+        columns = replace(solution.columns, mean=solution.columns.mean + offset)
+        if memory:
+            memory = memory | {"mean": columns.mean}
+        solution = replace(solution, columns=columns, memory=memory)
+        return as_fitted(problem, solution, matrix.shape, n_passes, describe)
 
-        def complete(moments: Moments) -> Moments:
-            moments = replace(moments, mean=moments.mean + offset)
-            if memory:
-                moments += remembered(memory)
-            return moments
+    return Job(type(model).__name__, dataset, solver.needs, solving(), solver.rereads)
 
-        def solver() -> Solver[Fitted]:
-            context = Context(matrix.shape, dataset.weights is not None)
-            solving = solve_tall(context, problem, _workload(dataset).is_float32, complete)
-            return self._concluded(shape, problem, *(yield from counted(solving, matrix.shape[0])))
 
-        needs = tall_needs(shape[1])
-        advice = f"partial_fit holds a few {shape[1]}×{shape[1]} matrices. Fit all the rows anew."
-        needs = replace(needs, driver=needs.driver + needs.summary, advice=advice)
-        fitted = run_job(Job(type(self).__name__, dataset, needs, solver(), rereads=False))
-        if is_new:
-            conclude(self, matrix, fitted)
-            return self
-        return self._updated(fitted)
+def add_rows(
+    model: Estimator,
+    X: Any,
+    sample_weight: Any,
+    problem_for: Callable[[tuple[int, int], float], Problem],
+    describe: Describe,
+) -> None:
+    """Do `partial_fit`: add X's scatter matrix to that of the earlier rows, and solve again."""
+    is_new = not hasattr(model, "n_passes_")
+    remedy = "Fit all the rows anew, with solver='tall'."
+    memory = {} if is_new else kept_sums(model, remedy)
+    matrix = as_matrix(numeric(X)) if is_new else model._matrix_like_fit(X)
+    n_rows, n_columns = matrix.shape
+    shape = n_rows + int(memory.get("n_rows", 0)), n_columns
+    problem = problem_for(shape, resolution(matrix))
+    dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
+    context = Context(matrix.shape, dataset.weights is not None)
+    is_float32 = _workload(dataset).is_float32
 
-    def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
-        raise NotImplementedError
+    def solving() -> Solver[Fitted]:
+        passes = PassCounter(n_rows)
+        solution = yield from exact.solve_tall(context, problem, is_float32, offset, memory)
+        return as_fitted(problem, solution, shape, passes.spent, describe)
 
-    def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
-        # Release 0.1.0 recorded a shortfall only in its warnings.
-        fell_short = any("Krylov" in note or "converged" in note for note in fitted["warnings"])
-        return {"converged": not fell_short} | fitted
+    needs = exact.tall_needs(n_columns)
+    advice = f"partial_fit holds a few {n_columns}×{n_columns} matrices. Fit all the rows anew."
+    needs = replace(needs, driver=needs.driver + needs.summary, advice=advice)
+    fitted = run_job(Job(type(model).__name__, dataset, needs, solving(), rereads=False))
+    model._set_fitted(fitted, matrix if is_new else None)
 
-    def _dataset(
-        self, matrix: Matrix, problem: Problem, sample_weight: Any
-    ) -> tuple[Dataset, Array | float]:
-        """Return the rows, less an offset if they are to be centred anyway, and that offset."""
-        dataset = weighted(matrix, sample_weight)
-        if not problem.centred:
-            return dataset, 0.0
-        rows, offset = unshifted(matrix)
-        return replace(dataset, prepare=rows.prepare, fills=rows.fills), offset
 
-    def _fitted(
-        self, shape: tuple[int, int], problem: Problem, solution: Solution
-    ) -> tuple[dict[str, Any], list[Warning]]:
-        """Return the estimator's own fitted values, and its warnings."""
-        raise NotImplementedError
+def _rows_and_offset(
+    matrix: Matrix, problem: Problem, sample_weight: Any
+) -> tuple[Dataset, Array | float]:
+    """Return the rows to fit, and an offset that is still to be added to them.
 
-    def _job(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
-        problem = self._problem(matrix.shape, resolution(matrix))
-        dataset, offset = self._dataset(matrix, problem, sample_weight)
-        solver, remembers = self._solver(dataset, problem)
-        # A checkpoint records the defaults as release 0.1.0 had them.
-        defaults = {
-            name: old for name, old in FIRST_DEFAULTS.items() if getattr(self, name) is None
-        }
-        checkpoint = checkpoint_of(self, **defaults) if solver.iterates else None
-        context = Context(matrix.shape, dataset.weights is not None, checkpoint)
+    If the solver will centre them anyway, `standardize` need not, and sparse rows stay sparse.
+    """
+    dataset = weighted(matrix, sample_weight)
+    if not problem.centred:
+        return dataset, 0.0
+    rows, offset = unshifted(matrix)
+    return replace(dataset, prepare=rows.prepare, fills=rows.fills), offset
 
-        def solving() -> Solver[Fitted]:
-            with checkpoint or nullcontext():
-                solution, n_passes = yield from counted(solver.solve(context), matrix.shape[0])
-            memory = solution.memory
-            if remembers and not memory:
-                memory = memory_of((yield from accumulate(matrix.shape[1])))
-            columns = replace(solution.columns, mean=solution.columns.mean + offset)
-            memory = memory and {**memory, "mean": columns.mean}
-            solution = replace(solution, columns=columns, memory=memory)
-            return self._concluded(matrix.shape, problem, solution, n_passes)
 
-        return Job(type(self).__name__, dataset, solver.needs, solving(), solver.rereads)
+def _workload(dataset: Dataset) -> choice.Workload:
+    capacity = current_executor(dataset.in_memory).capacity()
+    nbytes = dataset.shape[0] * dataset.own_row_bytes
+    itemsize = max(dataset.dtype.itemsize, dataset.source.dtype.itemsize)
+    return choice.Workload(
+        dataset.shape,
+        dataset.sparse,
+        is_float32=not dataset.sparse and itemsize == 4,
+        nbytes=nbytes,
+        entries=dataset.shape[0] * dataset.entries_per_row,
+        stored=not dataset.in_memory,
+        # The rest of the budget goes to a basis, and to the blocks at work.
+        cached=dataset.in_memory or nbytes <= capacity.budget * capacity.processes / 3,
+        budget=min(capacity.budget, memory_budget()),
+        local=capacity.local,
+    )
 
-    def _concluded(
-        self, shape: tuple[int, int], problem: Problem, solution: Solution, n_passes: int
-    ) -> Fitted:
-        fitted, notes = self._fitted(shape, problem, solution)
-        if solution.shortfall == "iterations":
-            notes.append(
-                NotConverged(
-                    f"PCA had not converged after {solution.n_steps} iterations. "
-                    "Raise max_iter, or tol."
-                )
-            )
-        elif solution.shortfall:
-            notes.append(NotConverged(_shortfall(solution, shape)))
-        common = {
-            "components": solution.axes,
-            "n_components": len(solution.axes),
-            "solver": solution.solver,
-            "residuals": solution.residuals,
-            "relative_error": relative_error(problem, solution),
-            "n_iter": solution.n_steps,
-            "converged": not solution.shortfall,
-            "memory": solution.memory and {**solution.memory, "n_rows": np.array(shape[0])},
-        }
-        return Fitted(common | fitted, n_passes, notes)
 
-    def _solver(self, dataset: Dataset, problem: Problem) -> tuple[Candidate, bool]:
-        """Return the solver, and whether the moments are worth forming if it does not."""
-        work = _workload(dataset)
-        capacity = current_executor(dataset.in_memory).capacity()
-        solvers = candidates(
-            parameters.choice("solver", self.solver, SOLVERS),
-            problem,
-            work,
-            tol=None if self.tol is None else parameters.number("tol", self.tol),
-            max_iter=None if self.max_iter is None else parameters.count("max_iter", self.max_iter),
-            seed=parameters.seed_from(self.random_state),
-            checkpointed=self.checkpoint is not None,
-        )
-        refusals = []
-        for solver in solvers:
-            try:
-                make_plan(dataset, solver.needs, capacity)
-            except BudgetError as refusal:
-                refusals.append((solver.needs.driver, refusal))
-            else:
-                return solver, moments_are_cheap(work, solver)
-        raise min(refusals, key=lambda pair: pair[0])[1]
+def _choose_solver(
+    model: Estimator, dataset: Dataset, problem: Problem, work: choice.Workload
+) -> choice.Candidate:
+    solvers = choice.candidates(
+        parameters.choice("solver", model.solver, choice.SOLVERS),
+        problem,
+        work,
+        tol=None if model.tol is None else parameters.number("tol", model.tol),
+        max_iter=None if model.max_iter is None else parameters.count("max_iter", model.max_iter),
+        seed=parameters.seed_from(model.random_state),
+        checkpointed=model.checkpoint is not None,
+    )
+    capacity, refusals = current_executor(dataset.in_memory).capacity(), []
+    for solver in solvers:
+        try:
+            make_plan(dataset, solver.needs, capacity)
+        except BudgetError as refusal:
+            refusals.append((solver.needs.driver, refusal))
+        else:
+            return solver
+    # None fits, so report on the one that needs least.
+    raise min(refusals, key=lambda pair: pair[0])[1]
+
+
+def as_fitted(
+    problem: Problem, solution: Solution, shape: tuple[int, int], n_passes: int, describe: Describe
+) -> Fitted:
+    """Return the fitted values that MVCA and PCA share, with those that `describe` gives."""
+    own, notes = describe(problem, solution, shape[0])
+    if solution.shortfall:
+        notes.append(NotConverged(_shortfall(solution, shape)))
+    common = {
+        "components": solution.axes,
+        "n_components": len(solution.axes),
+        "solver": solution.solver,
+        "residuals": solution.residuals,
+        "relative_error": relative_error(problem, solution),
+        "n_iter": solution.n_steps,
+        "converged": not solution.shortfall,
+        "memory": solution.memory and {**solution.memory, "n_rows": np.array(shape[0])},
+    }
+    return Fitted(common | own, n_passes, notes)
 
 
 def _shortfall(solution: Solution, shape: tuple[int, int]) -> str:
-    """Say what the Krylov solver left open, and what it would take to settle that."""
+    """Say what the solver left unfinished, and what it would take to finish."""
+    if solution.shortfall == "iterations":
+        return f"PCA had not converged after {solution.n_steps} iterations. Raise max_iter, or tol."
     direct = "tall" if shape[1] <= shape[0] else "wide"
     nbytes = format_bytes(8 * DIRECT_MATRICES * min(shape) ** 2)
     remedy = f"solver='{direct}', which needs about {nbytes} of mvca.memory."
@@ -199,26 +199,8 @@ def _shortfall(solution: Solution, shape: tuple[int, int]) -> str:
     )
 
 
-def _workload(dataset: Dataset) -> Workload:
-    selection = dataset
-    capacity = current_executor(selection.in_memory).capacity()
-    nbytes = selection.shape[0] * selection.own_row_bytes
-    return Workload(
-        selection.shape,
-        selection.sparse,
-        max(selection.dtype.itemsize, selection.source.dtype.itemsize),
-        nbytes,
-        entries=selection.shape[0] * selection.entries_per_row,
-        stored=not selection.in_memory,
-        # The rest of the budget goes to a basis, and to the blocks at work.
-        cached=selection.in_memory or nbytes <= capacity.budget * capacity.processes / 3,
-        budget=min(capacity.budget, memory_budget()),
-        local=capacity.local,
-    )
-
-
 def relative_error(problem: Problem, solution: Solution) -> float:
-    """Return the root of the share of the eigenvalues that is left out."""
+    """Return √(the sum of the eigenvalues left out, over the sum of all)."""
     values, total = solution.values, problem.trace(solution.columns)
     left = total - values[solution.chosen].sum()
     if len(values) >= problem.most:
@@ -229,3 +211,20 @@ def relative_error(problem: Problem, solution: Solution) -> float:
 def left_over(kept: Array, rest: float) -> Array:
     """Return what the first 0, 1, …, k components leave of the total, with no cancellation."""
     return np.cumsum(np.append(kept, max(rest, 0.0))[::-1])[::-1]
+
+
+def truncate(model: Estimator, k: int, eigenvalues: Array) -> None:
+    """Keep only a fitted model's first k axes, given the eigenvalues of all that it has."""
+    left, dropped = model.relative_error_**2, eigenvalues[k:].sum() / (eigenvalues.sum() or 1)
+    model.relative_error_ = float(np.sqrt(left + (1 - left) * dropped))
+    for name, dims in model._ARRAYS.items():
+        if "component" in dims:
+            kept = getattr(model, f"{name}_").take(range(k), axis=dims.index("component"))
+            setattr(model, f"{name}_", kept)
+    model.n_components = model.n_components_ = k
+
+
+def with_converged(saved: dict[str, Any]) -> dict[str, Any]:
+    """Add `converged` to values saved by release 0.1.0, which recorded it only in warnings."""
+    fell_short = any("Krylov" in note or "converged" in note for note in saved["warnings"])
+    return {"converged": not fell_short} | saved

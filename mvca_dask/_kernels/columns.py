@@ -32,6 +32,8 @@ class Moments:
     scatter: Array
 
     def __add__(self, other: "Moments") -> "Moments":
+        if not (self.weight and other.weight):
+            return self if self.weight else other
         # The pairwise update of Chan, Golub and LeVeque, in which nothing cancels.
         known, gap = self.known + other.known, other.mean - self.mean
         shift = gap * (other.known / np.where(known > 0, known, 1))

@@ -286,7 +286,3 @@ def renumber(rows: Csr, places: Array, ends: Array, new_indices: Array, new_valu
             new_indices[count], new_values[count] = place, values[entry]
             count += np.uint64(place >= 0)
         ends[row] = count
-
-
-def panels(k: int) -> Any:  # TEMPORARY
-    return (slice(start, min(start + 8, k)) for start in range(0, k, 8))

@@ -49,7 +49,7 @@ def _orthonormal(columns: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Centring:
     """A point to subtract from rows, without making sparse rows dense.
 
     For sparse rows, (x − o)ᵀV is computed as xᵀV − oᵀV. That cancels in a column whose mean is far
@@ -62,7 +62,7 @@ class Origin:
     rest: Array
 
     @classmethod
-    def at(cls, point: Array, variance: Array) -> "Origin":
+    def at(cls, point: Array, variance: Array) -> "Centring":
         large = point**2 > MILD_MEAN * variance
         return cls(point, np.flatnonzero(large), np.where(large, 0, point))
 
@@ -89,7 +89,7 @@ class Origin:
             yield place, rows[place] - self.point
 
 
-def project(origin: Origin | None, axes: Array, block: Block) -> Array:
+def project(origin: Centring | None, axes: Array, block: Block) -> Array:
     """Return (rows − origin) @ axes in float64, with no float64 or dense copy of the block."""
     rows = block.rows
     # Sparse rows use SciPy's product, so that a transform does not have to import numba.
@@ -118,11 +118,11 @@ def expand(components: Array, origin: Array | None, block: Block) -> Array:
 
 
 def residual_norms(
-    score: Callable[[Block], Array], components: Array, origin: Origin | None, block: Block
+    score: Callable[[Block], Array], components: Array, origin: Centring | None, block: Block
 ) -> Array:
     """Return each row's distance from origin + scores @ components, leaving NaN out."""
     rows, scores, n_columns = block.rows, score(block), components.shape[1]
-    origin = origin or Origin.at(np.zeros(n_columns), np.ones(n_columns))
+    origin = origin or Centring.at(np.zeros(n_columns), np.ones(n_columns))
     squares, doubtful = np.empty(len(block)), np.arange(len(block))
     if sp.issparse(rows):
         whole = _squared_distances(block, origin, np.ones(n_columns))
@@ -139,7 +139,7 @@ def residual_norms(
 
 
 def log_density(
-    origin: Origin, spreads: Array, axes: Array, variances: Array, noise: float, block: Block
+    origin: Centring, spreads: Array, axes: Array, variances: Array, noise: float, block: Block
 ) -> Array:
     """Return each row's log density under probabilistic PCA of the scaled columns."""
     scores = project(origin, (axes / spreads).T, block)
@@ -150,7 +150,7 @@ def log_density(
     return np.asarray(-terms / 2 - np.log(spreads).sum())
 
 
-def _squared_distances(block: Block, origin: Origin, spreads: Array) -> Array:
+def _squared_distances(block: Block, origin: Centring, spreads: Array) -> Array:
     """Return ‖(x − origin)/spreads‖² for each row."""
     rows, weights, rest = block.rows, spreads**-2, origin.rest
     if sp.issparse(rows):

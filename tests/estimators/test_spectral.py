@@ -4,6 +4,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import sklearn.decomposition
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.preprocessing import StandardScaler
@@ -174,6 +175,20 @@ def test_a_small_budget_calls_for_krylov():
             md.PCA(3, solver="tall").fit(X)
     assert model.solver_ == "krylov"
     assert_allclose(model.components_, oracles.pca(X, 3)[0], atol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_very_wide_sparse_matrix_is_proved_in_a_small_budget():
+    """Simulated word counts. A basis over the columns fills this budget with 3 axes proved."""
+    rng, shape = np.random.default_rng(0), (5000, 200_000)
+    topics, rows = rng.integers(60, size=shape[0]), np.repeat(np.arange(shape[0]), 30)
+    words = rng.zipf(1.3, len(rows)) + (rng.random(len(rows)) < 0.5) * 50 * topics[rows] ** 2
+    X = sp.csr_array((np.ones(len(rows)), (rows, words % shape[1])), shape)
+    with dask.config.set({"mvca.memory": "200MB"}):
+        model = md.MVCA(10, random_state=0).fit(X)
+    assert (model.solver_, model.n_proved_) == ("krylov", 10)
+    images = (X @ model.components_.T).T @ X / shape[0]
+    assert_allclose(images, model.eigenvalues_[:, None] * model.components_, atol=1e-6)
 
 
 @pytest.mark.parametrize("k", [2, 6])

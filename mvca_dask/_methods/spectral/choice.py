@@ -1,6 +1,7 @@
-"""Which solver suits a matrix, and how the Krylov solver shares out the budget.
+"""Which solver suits a matrix, and how the Krylov solver shares out the memory budget.
 
-A direct solver is chosen if it costs no more than the steps that Krylov's is likely to take.
+The rule depends only on the matrix's shape, its number of entries and the budget. A direct solver
+comes first if its work is at most that of the steps that the Krylov solver is likely to take.
 """
 
 import math
@@ -10,43 +11,36 @@ from functools import partial
 
 from mvca_dask._core.passes import Context, Needs, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
-from mvca_dask._methods.spectral import krylov
+from mvca_dask._methods.spectral import Problem, Solution, krylov
 from mvca_dask._methods.spectral.exact import solve_tall, solve_wide, tall_needs, wide_needs
 from mvca_dask._methods.spectral.operators import PANEL
-from mvca_dask._methods.spectral.problem import Problem, Solution
 from mvca_dask._solvers.sampling import SLACK
 
 SOLVERS = ("auto", "tall", "wide", "krylov")
-# A dense eigenproblem of this side takes some ten seconds, and grows with the cube.
+#: Up to this side, a direct solver takes over if the Krylov solver falls short. A dense
+#: eigenproblem of this side takes about ten seconds.
 LARGEST_DIRECT = 4096
+#: The most columns for which a solver other than "tall" may keep the d×d matrix for `partial_fit`.
 LARGEST_KEPT = 2048
+#: For a stored matrix of more than this, the Krylov solver aims at few passes, not at few products.
 LARGE_STORE = 64 * MiB
-#: The default `tol` for a large stored matrix. The eigenvalues err by about its square, over their
-#: relative distance from those outside the basis.
-LOOSE_TOL = 1e-3
-#: The strictest `tol` that is worth trying in float32.
-FLOAT32_TOL = 1e-4
-#: Where each step reads the matrix, MVCA gives up after so many that gain nothing.
-PATIENCE = 12
 #: What the driver and each task hold for a column's mean, its spread and their temporaries.
 COLUMN_BYTES = 80
-# Nanoseconds on two cores, from fits to word counts, gene counts and images. Only ratios matter.
-STEP_NS = 2e6  # to start a pass
-READ_NS = 1  # for each decoded byte
-ENTRY_NS = {"sparse": 15, "dense": 3}  # for each entry in a Krylov step
-PAIR_NS = {"sparse": 0.5, "dense": 0.012}  # for each product of two entries in a direct solver
-EIGH_NS = 0.1  # times the cube of a dense eigenproblem's side
+#: The unit of work is a nanosecond on two cores, measured in fits to word counts, gene counts and
+#: images. This is the work of starting a pass. Reading a decoded byte is 1.
+PASS_WORK = 2e6
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A matrix, and where it is to be fitted."""
+    """The size and layout of a matrix, and the memory in which it is to be fitted."""
 
     shape: tuple[int, int]
     sparse: bool
-    itemsize: int
+    #: Whether the rows are dense float32.
+    is_float32: bool
     nbytes: float
-    #: The values that a pass is given, once columns have been chosen.
+    #: The number of stored values in the columns that are kept.
     entries: float
     #: Whether it is read from somewhere, and whether its blocks then stay in memory.
     stored: bool
@@ -57,29 +51,28 @@ class Workload:
 
     @property
     def is_large(self) -> bool:
-        """Whether passes are to be saved. No budget changes this, nor so the default tolerance."""
+        """This sets the default tolerance, so it must not depend on the budget."""
         return self.stored and self.nbytes > LARGE_STORE
 
     @property
-    def is_float32(self) -> bool:
-        return not self.sparse and self.itemsize == 4
+    def step_work(self) -> float:
+        """The work of one Krylov step."""
+        reading = 0 if self.cached else self.nbytes
+        return PASS_WORK + reading + self.entries * (15 if self.sparse else 3)
 
-    @property
-    def step_ns(self) -> float:
-        reading = 0 if self.cached else self.nbytes * READ_NS
-        return STEP_NS + reading + self.entries * ENTRY_NS["sparse" if self.sparse else "dense"]
-
-    def product_ns(self, side: int) -> float:
-        """Return the time to form the d×d or the N×N matrix."""
-        n_pairs = self.entries**2 * side / math.prod(self.shape)
-        return n_pairs * PAIR_NS["sparse" if self.sparse else "dense"]
+    def product_work(self, side: int) -> float:
+        """Return the work of forming the d×d or the N×N matrix."""
+        n_products = self.entries**2 * side / math.prod(self.shape)
+        return n_products * (0.5 if self.sparse else 0.012)
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A solver that is ready to run, if its needs fit the budget."""
+
     needs: Needs
     solve: Callable[[Context], Solver[Solution]]
-    #: What it is likely to cost, in Krylov steps.
+    #: Its likely work, in Krylov steps.
     n_steps: float
     #: Whether it makes several passes, and whether it has a state to checkpoint.
     rereads: bool = True
@@ -97,37 +90,35 @@ def candidates(
     checkpointed: bool = False,
 ) -> list[Candidate]:
     """Return the ways to solve, fastest first. The first that fits the budget is the one to use."""
-    direct = {"tall": _tall(problem, work), "wide": _wide(problem, work)}
-    if name in direct:
-        return [direct[name]]
-    # The basis is shorter over the rows if they are fewer, but a step then takes two passes. A
-    # checkpoint must resume under any budget, and the side would depend on that.
-    has_choice = work.shape[0] < work.shape[1] and work.cached and not checkpointed
-    sides = (True, False) if has_choice else (False,)
-    # In a small budget the engine's own needs count for more, so a smaller basis is on offer too.
+    tall, wide = _tall(problem, work), _wide(problem, work)
+    if name in ("tall", "wide"):
+        return [tall if name == "tall" else wide]
+    # If N < d, vectors over the rows are shorter, but a step then takes two passes. That choice
+    # depends on the budget, so it is not made for a checkpoint, which must resume under any.
+    try_rows = work.shape[0] < work.shape[1] and work.cached and not checkpointed
+    # In a small budget the engine's own needs count for more, so smaller bases are offered too.
     every = [
         _limits(problem, replace(work, budget=budget), over_rows, tol, max_iter)
         for budget in (work.budget, work.budget // 2, work.budget // 4)
-        for over_rows in sides
+        for over_rows in ((True, False) if try_rows else (False,))
     ]
-    found = [_krylov(problem, work, limits, seed) for limits in every]
+    iterative = [_krylov(problem, work, limits, seed) for limits in every]
     if name == "krylov":
-        return found
-    best = min(direct.values(), key=lambda candidate: candidate.n_steps)
+        return iterative
+    direct = sorted([tall, wide], key=lambda candidate: candidate.n_steps)
     if min(work.shape) <= LARGEST_DIRECT:
-        found[:0] = [_hedged(problem, work, limits, seed, best) for limits in every]
-    ordered = sorted(direct.values(), key=lambda candidate: candidate.n_steps)
-    n_cheaper = sum(candidate.n_steps <= found[0].n_steps for candidate in ordered)
-    return ordered[:n_cheaper] + found + ordered[n_cheaper:]
+        iterative[:0] = [_krylov_then(direct[0], problem, work, limits, seed) for limits in every]
+    n_faster = sum(candidate.n_steps <= iterative[0].n_steps for candidate in direct)
+    return direct[:n_faster] + iterative + direct[n_faster:]
 
 
 def moments_are_cheap(work: Workload, candidate: Candidate) -> bool:
-    """Whether forming the d×d matrix besides, for rows to come, would go unnoticed."""
+    """Whether also forming the d×d matrix, for `partial_fit`, adds under 10% or 20 ms to a fit."""
     side = work.shape[1]
-    roomy = work.cached and side <= LARGEST_KEPT and 400 * side**2 <= work.budget
+    has_room = work.cached and side <= LARGEST_KEPT and 400 * side**2 <= work.budget
     # Each entry of the matrix is also cleared, mirrored and added up.
-    time = 2 * work.product_ns(side) + 10 * side**2
-    return roomy and time <= max(0.1 * candidate.n_steps * work.step_ns, 10 * STEP_NS)
+    extra = 2 * work.product_work(side) + 10 * side**2
+    return has_room and extra <= max(0.1 * candidate.n_steps * work.step_work, 10 * PASS_WORK)
 
 
 def _tall(problem: Problem, work: Workload) -> Candidate:
@@ -146,13 +137,15 @@ def _wide(problem: Problem, work: Workload) -> Candidate:
 
 
 def _direct_steps(problem: Problem, work: Workload, side: int) -> float:
+    """Return the work of forming and decomposing a square matrix, in Krylov steps."""
     # LAPACK finds a few eigenvectors in half the time.
     is_few = not problem.by_mean and (problem.count or side) < side // 8
-    return (work.product_ns(side) + EIGH_NS * side**3 / (1 + is_few)) / work.step_ns
+    decomposing = side**3 * (0.05 if is_few else 0.1)
+    return (work.product_work(side) + decomposing) / work.step_work
 
 
 def _krylov_steps(problem: Problem, width: int) -> float:
-    """Return the steps that real spectra take, which decay slowly."""
+    """Estimate the steps that a block of this width takes on real data, whose spectra are flat."""
     n_steps = 10 + 4 * problem.n_pairs / width
     # MVCA's proof needs two steps or so for each axis, however wide the block.
     return max(n_steps, 2 * (problem.count or 0)) if problem.by_mean else n_steps
@@ -161,14 +154,15 @@ def _krylov_steps(problem: Problem, width: int) -> float:
 def _limits(
     problem: Problem, work: Workload, over_rows: bool, tol: float | None, max_iter: int | None
 ) -> krylov.Limits:
-    """Give up to half of the budget to the products of two tasks, and the rest to the basis."""
+    """Give about half of the budget to the products of two tasks, and the rest to the basis."""
     if tol is None:
-        tol = LOOSE_TOL if work.is_large else krylov.STRICT_TOL
-    n_columns, least = work.shape[1], (problem.count or 8) + 2
+        tol = krylov.LOOSE_TOL if work.is_large else krylov.STRICT_TOL
+    n_columns, least = work.shape[1], _fewest_vectors(problem)
     dimension = work.shape[0] + 1 if over_rows else n_columns
-    # With few columns the basis soon spans them all, and is then exact.
+    # Passes are saved by float32 and a sample. With few columns neither is needed, since the basis
+    # soon spans them all.
     saves_passes = work.is_large and not over_rows and n_columns > 4 * max(64, least)
-    # The remainder is for reading, and for the columns' means and spreads.
+    # Some of the budget is left for reading, and for the columns' means and spreads.
     room = work.budget - min(work.budget // 4, 96 * MiB) - 3 * COLUMN_BYTES * n_columns
 
     def widest(itemsize: int) -> int:
@@ -176,22 +170,23 @@ def _limits(
         width = min(max(64, least + 12), int(0.55 * room // vector))
         return width - width % (PANEL[itemsize] if work.sparse else 8)
 
-    itemsize = 4 if saves_passes and tol >= FLOAT32_TOL and widest(4) > 0 else 8
+    itemsize = 4 if saves_passes and tol >= krylov.FLOAT32_TOL and widest(4) > 0 else 8
     width = max(widest(itemsize), 4)
-    # A narrow block needs the fewest products and the smallest basis, and a wide one the fewest
-    # passes.
-    narrow = (8 if work.sparse else 16) * (1 if problem.by_mean else 1 + least // 128)
-    is_cheap = work.cached and work.local and (over_rows or not work.is_large)
-    if is_cheap and 2 * _krylov_steps(problem, narrow) <= (max_iter or math.inf):
+    # A wide block needs the fewest passes. A narrow one needs the fewest products and the smallest
+    # basis, so it is better where passes are cheap.
+    narrow = 8 if work.sparse else 16
+    if not problem.by_mean:
+        narrow *= 1 + least // 128
+    passes_are_cheap = work.cached and work.local and (over_rows or not work.is_large)
+    if passes_are_cheap and 2 * _krylov_steps(problem, narrow) <= (max_iter or math.inf):
         width = min(width, narrow)
     width = min(width, dimension)
+
     room = min(room - 2 * width * n_columns * _task_bytes(work, itemsize), work.budget * 3 // 5)
-    # Scaling would change which rows matter, and is not known until the first pass has ended.
-    sample_bytes = min(work.nbytes / 16, work.budget / 10) * (saves_passes and not problem.scaled)
-    n_steps = _krylov_steps(problem, width)
     capacity = _capacity(problem, width, dimension, itemsize, room - itemsize * width * n_columns)
-    # A step also sweeps the basis, at about a nanosecond a value.
-    step_ns = work.step_ns + dimension * min(n_steps * width, capacity)
+    n_steps = _krylov_steps(problem, width)
+    # A step also sweeps the basis, and a convergence check takes 160 for each entry of H.
+    step_work = work.step_work + dimension * min(n_steps * width, capacity)
     limits = krylov.Limits(
         width,
         capacity,
@@ -199,28 +194,37 @@ def _limits(
         max_iter or int(max(100, 8 * n_steps, 0 if work.is_large else 4000 / width)),
         work.sparse,
         over_rows,
-        patience=PATIENCE if work.is_large and not work.cached and max_iter is None else None,
-        # A check takes 160 ns for each entry of the projected matrix.
-        cheap_size=int(math.sqrt(step_ns / 160)),
-        sample_entries=int(sample_bytes * work.entries / max(work.nbytes, 1)),
+        balanced_size=int(math.sqrt(step_work / 160)),
     )
+    if work.is_large and not work.cached and max_iter is None:
+        limits = replace(limits, patience=krylov.PATIENCE)
+    # Rows are sampled by length, which scaling would change. The scales are not known until the
+    # first pass has ended.
+    if saves_passes and not problem.scaled:
+        sample_bytes = min(work.nbytes / 16, work.budget / 10)
+        limits = replace(limits, sample_entries=int(sample_bytes * work.entries / work.nbytes))
     if itemsize == 8:
         return limits
-    # Should float64 be needed, it has the same memory.
+    # If float64 turns out to be needed, it must fit in the same memory.
     if 8 * dimension * (2 * least + 4 * width) > room:
         width = max(width // 2, 1)
     capacity = _capacity(problem, width, dimension, 8, room - 8 * width * n_columns)
     return replace(limits, in_float64=replace(limits, width=width, capacity=capacity))
 
 
+def _fewest_vectors(problem: Problem) -> int:
+    """Return the Ritz vectors that a restart must keep. A share is guessed to take 8 axes."""
+    return (problem.count or 8) + 2
+
+
 def _capacity(problem: Problem, width: int, dimension: int, itemsize: int, room: int) -> int:
     """Return the rows of the basis: as many as help and fit `room`, but enough to make progress."""
-    least = (problem.count or 8) + 2
+    least = _fewest_vectors(problem)
     useful = max(1024, 8 * problem.n_pairs, 6 * width)
     if problem.count and not problem.by_mean:
-        # A restart costs PCA little, where it costs MVCA's proof much.
+        # A restart costs PCA little, so a smaller basis will do. It weakens MVCA's proof.
         useful = max(min(max(8 * least, 32 * width), 1024), 3 * least)
-    # n rows take n·row bytes, and their projected matrices 40n².
+    # n rows take n·row bytes, and their projected matrices 40n². Solve that quadratic for n.
     row = itemsize * dimension
     fitting = int((math.sqrt(row**2 + 160 * max(room, 0)) - row) / 80)
     return min(max(min(useful, fitting), 2 * least + 3 * width), dimension)
@@ -243,7 +247,7 @@ def _krylov(problem: Problem, work: Workload, limits: krylov.Limits, seed: int) 
 
 
 def _krylov_needs(problem: Problem, work: Workload, limits: krylov.Limits) -> Needs:
-    n_columns, dimension = work.shape[1], work.shape[not limits.over_rows]
+    n_columns, dimension = work.shape[1], work.shape[0 if limits.over_rows else 1]
     itemsize, n_axes = 8 if limits.in_float64 is None else 4, problem.count or limits.capacity // 2
     block = n_columns * max(limits.width, 8)
     basis = itemsize * dimension * limits.capacity + 40 * limits.capacity**2
@@ -269,10 +273,10 @@ def _krylov_needs(problem: Problem, work: Workload, limits: krylov.Limits) -> Ne
     )
 
 
-def _hedged(
-    problem: Problem, work: Workload, limits: krylov.Limits, seed: int, direct: Candidate
+def _krylov_then(
+    direct: Candidate, problem: Problem, work: Workload, limits: krylov.Limits, seed: int
 ) -> Candidate:
-    """Return Krylov's solver, giving way to a direct one once it has taken as long as that will."""
+    """Return the Krylov solver, which hands over to a direct one once it has cost as much."""
     n_steps = max(direct.n_steps, 2 * _krylov_steps(problem, limits.width))
     max_iter = min(limits.max_iter, int(n_steps))
     in_float64 = limits.in_float64 and replace(limits.in_float64, max_iter=max_iter)
@@ -280,7 +284,9 @@ def _hedged(
 
     def solve(context: Context) -> Solver[Solution]:
         solution = yield from first.solve(context)
-        return (yield from direct.solve(context)) if solution.shortfall else solution
+        if solution.shortfall:
+            solution = yield from direct.solve(context)
+        return solution
 
     needs = replace(_larger(first.needs, direct.needs), accumulates=direct.needs.accumulates)
     return replace(first, needs=needs, solve=solve)

@@ -1,42 +1,37 @@
-"""The d×d matrix, accumulated in one pass.
+"""The direct solvers, which form a square matrix and decompose it with LAPACK.
 
-The N×N matrix AAᵀ of `operators`, accumulated over slabs of columns.
+"tall" accumulates the d×d scatter matrix in one pass. "wide" accumulates the (N + 1)×(N + 1) matrix
+AAᵀ that `operators` defines, with a pass for each slab of columns. Sparse kernels are imported when
+first needed, because importing numba is slow and dense data does not need it.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State, stack_blocks
 from mvca_dask._core.passes import Context, Needs, Reduction, Solver
-from mvca_dask._kernels.tiles import SCRATCH_BYTES, tile_rows, tiles
-from mvca_dask._methods.spectral import proof
-from mvca_dask._methods.spectral.centring import Origin
-from mvca_dask._methods.spectral.moments import (
-    FullMoments,
-    Moments,
-    column_moments,
-    mirrored,
-    product_rows,
-)
-from mvca_dask._methods.spectral.operators import OverRows
-from mvca_dask._methods.spectral.problem import (
+from mvca_dask._kernels.columns import Moments, column_moments
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, aligned, tile_rows, tiles
+from mvca_dask._methods.linear import Centring
+from mvca_dask._methods.spectral import (
     Columns,
     Problem,
     Solution,
     of_covariance,
     of_projection,
-    residual_norms,
+    proof,
     signed,
 )
+from mvca_dask._methods.spectral.operators import OverRows
 
-# Below this many multiplications, float32 products would save a few hundredths of a second.
+# Below this many multiplications, float32 products would save only hundredths of a second.
 LARGE_PRODUCT = 2**31
-# float32 products err by about 1e-7 of the variances of their two columns, at random. So they
-# resolve an eigenvalue that is at least this share of the variances of its axis's columns.
+# float32 products err at random by about 1e-7 of the variances of their two columns. They are
+# trusted for an eigenvalue that is at least this share of the variances of its axis's columns.
 FLOAT32_RANGE = 1e-2
 
 
@@ -45,7 +40,7 @@ def tall_needs(n_columns: int) -> Needs:
     return Needs(
         task=SCRATCH_BYTES // 2
         + 2 * square
-        + max(size * n_columns * product_rows(n_columns, size) for size in (4, 8)),
+        + max(size * n_columns * _product_rows(n_columns, size) for size in (4, 8)),
         summary=square,
         accumulates=True,
         driver=5 * square,
@@ -54,31 +49,29 @@ def tall_needs(n_columns: int) -> Needs:
     )
 
 
-def memory_of(moments: Moments) -> State:
-    return {name: np.asarray(value) for name, value in vars(moments).items()}
-
-
-def remembered(memory: State) -> Moments:
-    """Return the moments in a model's memory. Release 0.1.0 took every weight as a count."""
-    squared_weight = float(memory.get("squared_weight", memory["weight"]))
-    return Moments(float(memory["weight"]), memory["mean"], memory["scatter"], squared_weight)
-
-
 def solve_tall(
     context: Context,
     problem: Problem,
     is_float32: bool,
-    complete: Callable[[Moments], Moments] = lambda moments: moments,
+    offset: Array | float = 0.0,
+    earlier: State | None = None,
 ) -> Solver[Solution]:
     """Solve in one pass, or in two if float32 products turn out too coarse for the axes kept.
 
-    `is_float32` says whether the rows are dense float32. `complete` may add other rows' moments.
+    `is_float32` says whether the rows are dense float32. For `partial_fit`, `offset` is added to
+    the rows, and `earlier` is the `Solution.memory` of the rows before them.
     """
     n_rows, n_columns = context.shape
-    # The last eigenvalues are often zero, or nearly.
+
+    def all_moments(dtype: type) -> Solver[Moments]:
+        moments = yield from accumulate(n_columns, dtype)
+        moments = replace(moments, mean=moments.mean + offset)
+        return moments + _remembered(earlier) if earlier else moments
+
+    # The last eigenvalues are often too near zero for float32.
     is_few = (problem.count or 0) <= n_columns // 2
     if is_float32 and is_few and not context.weighted and n_rows * n_columns**2 > LARGE_PRODUCT:
-        moments = complete((yield from accumulate(n_columns, np.float32)))
+        moments = yield from all_moments(np.float32)
         # Squares can leave float32's range.
         if 1e-20 < moments.scatter.diagonal().max() < np.inf:
             solution = from_moments(moments, problem)
@@ -86,16 +79,31 @@ def solve_tall(
                 return solution
             del solution
         del moments
-    return from_moments(complete((yield from accumulate(n_columns))), problem)
+    return from_moments((yield from all_moments(np.float64)), problem)
 
 
 def accumulate(n_columns: int, dtype: type = np.float64) -> Solver[Moments]:
-    accumulator = partial(FullMoments, n_columns, dtype)
+    """Return the rows' moments with the whole d×d scatter, from one pass."""
+    accumulator = partial(ScatterSums, n_columns, dtype)
     moments: Moments = yield Reduction(accumulator=accumulator, phase="accumulating")
     return moments
 
 
+def memory_of(moments: Moments) -> State:
+    """Return the moments as a model keeps and saves them."""
+    names = "weight", "mean", "scatter", "squared_weight"
+    return {name: np.asarray(getattr(moments, name)) for name in names}
+
+
+def _remembered(memory: State) -> Moments:
+    weight, mean = float(memory["weight"]), memory["mean"]
+    # Release 0.1.0 saved no Σw², and took every weight as a number of repeats.
+    squared_weight = float(memory.get("squared_weight", weight))
+    return Moments(weight, squared_weight, np.full(len(mean), weight), mean, memory["scatter"])
+
+
 def _float32_resolves(solution: Solution, problem: Problem) -> bool:
+    """Whether float32 products were accurate enough for the axes that were kept."""
     columns, chosen = solution.columns, solution.chosen
     variances = columns.variance / problem.spreads(columns) ** 2
     if not (solution.values[chosen] >= FLOAT32_RANGE * (solution.axes**2 @ variances)).all():
@@ -110,7 +118,8 @@ def _float32_resolves(solution: Solution, problem: Problem) -> bool:
 
 
 def from_moments(moments: Moments, problem: Problem) -> Solution:
-    columns = moments.columns()
+    """Solve the problem, given the mean and the d×d scatter."""
+    columns = Columns.of(moments)
     spreads = problem.spreads(columns)
     covariance = moments.scatter / (moments.weight * spreads)
     covariance /= spreads[:, None]
@@ -119,7 +128,8 @@ def from_moments(moments: Moments, problem: Problem) -> Solution:
     chosen, _ = problem.choose(pairs, columns)
     along_mean = pairs.along_mean[chosen] if problem.follows_mean(columns) else None
     axes = signed(pairs.vectors[chosen], along_mean)
-    residuals = residual_norms(covariance, axes, pairs.values[chosen], mean)
+    images = axes @ covariance - pairs.values[chosen, None] * axes
+    residuals = np.linalg.norm(images + np.outer(axes @ mean, mean), axis=1)
     return Solution(
         "tall",
         columns,
@@ -131,6 +141,100 @@ def from_moments(moments: Moments, problem: Problem) -> Solution:
         len(chosen),
         memory=memory_of(moments),
     )
+
+
+class ScatterSums:
+    """Accumulates the mean and the d×d scatter in float64. Dense products may be in float32.
+
+    A point near its own mean is subtracted from each block first, so that nothing cancels.
+    """
+
+    def __init__(self, n_columns: int, dtype: type = np.float64) -> None:
+        self._dtype, self._weight, self._mean = dtype, 0.0, np.zeros(n_columns)
+        self._squared_weight = 0.0
+        #: Only the lower triangle is updated.
+        self._scatter = np.zeros((n_columns, n_columns))
+        self._buffer = np.empty((0, n_columns))
+
+    def add(self, block: Block) -> None:
+        if not (weight := float(block.counts.sum())):
+            return
+        add_products = self._add_sparse if sp.issparse(block.rows) else self._add_dense
+        mean, offset = add_products(block, weight)
+        # Rank-one updates make the products a scatter about the block's own mean, and then make
+        # the sum a scatter about the mean of all the rows so far.
+        self._add_outer(-weight, offset)
+        self._add_outer(self._weight * weight / (self._weight + weight), mean - self._mean)
+        self._weight += weight
+        self._squared_weight += float(block.counts @ block.counts)
+        self._mean += (mean - self._mean) * (weight / self._weight)
+
+    def summary(self) -> Moments:
+        known, scatter = np.full(len(self._mean), self._weight), _mirrored(self._scatter)
+        return Moments(self._weight, self._squared_weight, known, self._mean, scatter)
+
+    def _add_outer(self, factor: float, vector: Array) -> None:
+        scipy.linalg.blas.dsyr(factor, vector, a=self._scatter.T, overwrite_a=True)
+
+    def _add_dense(self, block: Block, weight: float) -> tuple[Array, Array]:
+        """Add Σw(x − p)(x − p)ᵀ for a point p. Return the block's mean m, and m − p."""
+        rows, weights = block.rows, block.weights
+        n_rows, n_columns = rows.shape
+        dtype = self._dtype if rows.dtype == self._dtype else np.float64
+        size = min(_product_rows(n_columns, np.dtype(dtype).itemsize), n_rows)
+        if len(self._buffer) < size or self._buffer.dtype != dtype:
+            self._buffer = aligned((size, n_columns), dtype)
+        if weights is None:
+            some = rows[:: max(1, n_rows // 128)]
+            shift = (some[0] + (some - some[0]).mean(axis=0, dtype=np.float64)).astype(dtype)
+        else:
+            shift = column_moments(block).mean.astype(dtype)
+        # With the shift repeated, NumPy's inner loop runs over many rows and not one short row.
+        shifts = np.tile(shift, max(2**14 // n_columns, 1))
+        roots: Array = np.ones(size, dtype)
+        sums = np.zeros(n_columns)
+        for place in tiles(n_rows, size):
+            tile = _shifted(rows[place], shifts, self._buffer[: place.stop - place.start])
+            if weights is not None:
+                roots = np.sqrt(weights[place])
+                tile *= roots[:, None]
+            sums += roots[: len(tile)] @ tile
+            self._scatter += tile.T @ tile
+        return shift + sums / weight, sums / weight
+
+    def _add_sparse(self, block: Block, weight: float) -> tuple[Array, Array]:
+        from mvca_dask._kernels.sparse_products import add_lower_products
+
+        columns, counts = column_moments(block), block.counts
+        origin, sums = Centring.at(columns.mean, columns.variance), np.zeros(len(self._mean))
+        for place, tile in origin.shifted(block.rows):
+            add_lower_products(tile, counts[place], self._scatter)
+            sums += counts[place] @ tile
+        return columns.mean, sums / weight
+
+
+def _product_rows(n_columns: int, itemsize: int) -> int:
+    """Return the rows of a tile: enough that adding up its d×d product costs little beside it."""
+    least = min(max((6 if itemsize == 4 else 2) * n_columns, 256), 4096)
+    return tile_rows(itemsize * n_columns / 2, least, 2**14)
+
+
+def _shifted(rows: Array, shifts: Array, out: Array) -> Array:
+    """Fill `out` with rows − shift, where `shifts` is the shift repeated end to end."""
+    values, moved, step = rows.reshape(-1), out.reshape(-1), len(shifts)
+    whole = len(values) // step * step
+    np.subtract(values[:whole].reshape(-1, step), shifts, out=moved[:whole].reshape(-1, step))
+    np.subtract(values[whole:], shifts[: len(values) - whole], out=moved[whole:])
+    return out
+
+
+def _mirrored(matrix: Array) -> Array:
+    """Copy the lower triangle over the upper."""
+    for place in tiles(len(matrix), 128):
+        corner = matrix[place, place]
+        corner[:] = np.tril(corner) + np.tril(corner, -1).T
+        matrix[place, place.stop :] = matrix[place.stop :, place].T
+    return matrix
 
 
 def wide_needs(shape: tuple[int, int], n_axes: int, slab_bytes: int) -> Needs:
@@ -147,6 +251,7 @@ def wide_needs(shape: tuple[int, int], n_axes: int, slab_bytes: int) -> Needs:
 
 
 def solve_wide(context: Context, problem: Problem, n_slabs: int) -> Solver[Solution]:
+    """Sum AAᵀ over slabs of columns, decompose it, and form the axes in one more pass."""
     n_rows, n_columns = context.shape
     gram = np.zeros((n_rows + 1, n_rows + 1))
     parts = []
@@ -167,10 +272,10 @@ def solve_wide(context: Context, problem: Problem, n_slabs: int) -> Solver[Solut
         parts[0].squared_weight,
     )
     count = None if problem.by_mean else problem.count
-    pairs = of_projection(gram, np.ones(1), rooted=True, count=count)
+    pairs = of_projection(gram, np.ones(1), over_rows=True, count=count)
     chosen, _ = problem.choose(pairs, columns)
     vectors, values = pairs.vectors[chosen], pairs.values[chosen]
-    residuals = residual_norms(gram, vectors, values) / (pairs.values[0] or 1)
+    residuals = np.linalg.norm(vectors @ gram - values[:, None] * vectors, axis=1)
     axes = yield from OverRows(problem, columns, n_rows).axes(vectors, values)
     return Solution(
         "wide",
@@ -179,7 +284,7 @@ def solve_wide(context: Context, problem: Problem, n_slabs: int) -> Solver[Solut
         np.square(pairs.along_mean[: problem.most]),
         chosen,
         signed(axes, pairs.along_mean[chosen] if problem.follows_mean(columns) else None),
-        residuals,
+        residuals / (pairs.values[0] or 1),
         len(chosen),
     )
 
@@ -191,9 +296,10 @@ def _keep(block: Block) -> list[Block]:
 
 
 def _slab_gram(problem: Problem, blocks: list[Block]) -> tuple[Columns, Array]:
+    """Return the means and variances of some whole columns, and their part of AAᵀ."""
     slab = stack_blocks(blocks)
     rows = slab.rows
-    columns = column_moments(slab).columns()
+    columns = Columns.of(column_moments(slab))
     spreads, mean = problem.spreads(columns), problem.origin_to_mean(columns)
     roots = np.sqrt(slab.counts / columns.weight)
     gram = np.zeros((len(slab) + 1, len(slab) + 1))
@@ -206,16 +312,16 @@ def _slab_gram(problem: Problem, blocks: list[Block]) -> tuple[Columns, Array]:
             factor[1:] /= spreads[place]
             gram += factor @ factor.T
         return columns, gram
-    # Imported here so that dense fits never wait for numba.
-    from mvca_dask._methods.spectral.moments import add_lower_products
+    from mvca_dask._kernels.sparse_products import add_lower_products
 
-    origin = Origin.at(columns.mean, columns.variance)
+    origin = Centring.at(columns.mean, columns.variance)
     rows = origin.shifted_whole(rows)
-    # An empty first row stands for the mean's.
+    # A's first row is the mean. It is left empty in this product, and filled in at the end.
     starts = np.append(rows.indptr[:1], rows.indptr)
     by_column = sp.csc_array((rows.data, rows.indices, starts), (rows.shape[1], len(gram))).tocsr()
     add_lower_products(by_column, spreads**-2, gram)
-    body, centre = mirrored(gram)[1:, 1:], origin.rest / spreads
+    body, centre = _mirrored(gram)[1:, 1:], origin.rest / spreads
+    # Centre afterwards: (x − c)·(y − c) = x·y − a(x) − a(y), where a(x) = x·c − c·c/2.
     along = rows @ (centre / spreads) - centre @ centre / 2
     body -= along
     body -= along[:, None]

@@ -14,48 +14,48 @@ import numpy as np
 
 from mvca_dask._core.block import Array, Block, State, view_rows
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.passes import Context, Reduction, Solver, on
-from mvca_dask._kernels.tiles import dense, tile_rows, tiles
-from mvca_dask._methods.spectral.problem import (
-    Columns,
-    Problem,
-    Solution,
-    descending,
-    graded,
-    signed,
-)
+from mvca_dask._core.passes import Context, Needs, Reduction, Solver, solve_on
+from mvca_dask._kernels.columns import column_moments
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, tile_rows, tiles
+from mvca_dask._methods.linear import randomized_svd
+from mvca_dask._methods.spectral import Columns, Problem, Solution, graded, signed
+from mvca_dask._solvers import fitting
 from mvca_dask._solvers.iteration import Loop
-from mvca_dask._solvers.method import Method, Stopping, Tolerances, Totals
+from mvca_dask._solvers.method import Method, Schedule, Stopping, Tolerances, Totals
 from mvca_dask._solvers.sampling import draw
 
-# The least noise, as a share of a column's variance. It keeps the k×k systems solvable.
+#: The most rows in the sample on which EM converges first, and the default `max_iter`.
+SAMPLE_SIZE = 2**14
+MAX_ITER = 1000
+#: The least noise, as a share of a column's variance. It keeps the k×k systems solvable.
 RIDGE = 1e-10
-# In a row's scores a known entry weighs 1, and a filled one 1 + FILL_WEIGHT·(k/d)². With equal
-# weights, many axes carry the known entries' noise into the reconstruction of the gaps: on
-# simulated rank 2 under strong noise, 8 axes of 20 did worse than the columns' means. Few axes
-# carry little, and extra weight would only shrink their variances.
+#: In a row's scores a known entry weighs 1, and a filled one 1 + FILL_WEIGHT·(k/d)². With equal
+#: weights, many axes carry the known entries' noise into the reconstruction of the gaps: on
+#: simulated rank 2 under strong noise, 8 axes of 20 did worse than the columns' means. Few axes
+#: carry little, and extra weight would only shrink their variances.
 FILL_WEIGHT = 10.0
-# The search for the axes of the filled rows stops at this relative gain in variance, or so many
-# passes. It begins from the loadings, so only axes weaker than the noise have far to go.
+#: The search for the axes of the filled rows stops at this relative gain in variance, or after
+#: this many passes. It begins from the loadings, so only axes weaker than the noise move far.
 AXES_TOL = 1e-6
 MOST_AXES_PASSES = 12
-# The most loadings for each known entry. On 15 simulated rows, 0.5 filled worse than the means.
-MOST_SPENT = 0.3
-# Columns whose deviation is over so many times the median may have more noise too. A trial on so
-# many rows decides.
+#: The most free parameters in the loadings, as a share of the known entries. On 15 simulated rows,
+#: 0.5 filled the gaps worse than the means did.
+MOST_PARAMETER_SHARE = 0.3
+#: A column whose standard deviation is over this many times the median may have more noise too.
+#: A trial on this many rows decides whether to scale such columns down.
 UNEVEN = 3
 TRIAL_ROWS = 1000
 
 
 @dataclass(frozen=True)
-class Standard:
-    """Puts rows in standard units."""
+class Units:
+    """The units in which the model works: (x − origin)/spreads."""
 
     origin: Array
     spreads: Array
 
     def tiles(self, block: Block, k: int) -> Iterator[tuple[slice, Array, Array]]:
-        """Yield rows with zeros in their gaps, and ones where they have none."""
+        """Yield each tile's slice, its rows in these units with 0 for NaN, and a 0/1 known mask."""
         row_bytes = 8 * (2 * len(self.origin) + 3 * k**2)
         for place in tiles(len(block), tile_rows(row_bytes, 4)):
             values = (dense(view_rows(block.rows, place)) - self.origin) / self.spreads
@@ -75,20 +75,20 @@ class Standard:
 class Filling:
     """A fitted model, applied to rows with gaps."""
 
-    units: Standard
+    units: Units
     #: Its (k, d) loadings, and the (d,) deviations of its noise, in those units.
     loadings: Array
     noise: Array
 
     def filled(self, block: Block) -> Iterator[tuple[slice, Array, Array]]:
-        """Yield rows with their expected values in the gaps, and ones where they have none."""
+        """Like `Units.tiles`, but with each gap's expected value in place of 0."""
         whitened = self.loadings / self.noise
         for place, values, known in self.units.tiles(block, len(whitened)):
             factors = _factors(whitened, _grams(whitened, known, 1.0), values / self.noise)
             yield place, values + factors @ self.loadings * (1 - known), known
 
     def scores(self, axes: Array, duals: Array, block: Block) -> Array:
-        """Fit the filled rows by (k, d) orthonormal axes, and multiply that by (d, k) duals."""
+        """Return x̂ @ duals, (n, k), where x̂ fits each filled row by (k, d) orthonormal axes."""
         scores = np.empty((len(block), len(axes)))
         for place, values, known in self.filled(block):
             for part in tiles(len(values), tile_rows(24 * len(axes) ** 2, 4)):
@@ -100,19 +100,22 @@ class Filling:
 
 @dataclass(frozen=True)
 class Gappy(Method):
-    """The model is the loadings `axes`, (k, d), `shift`, (d,), and `log_noise`, in standard units.
+    """EM for probabilistic PCA.
+
+    The model holds the loadings `axes`, (k, d), the mean `shift`, (d,), and the logarithm of the
+    noise's variance, `log_noise`, all in `units`.
 
     The objective is the geometric mean of the known entries' variances under the model, up to a
     factor. It falls as the likelihood rises, and is positive, so that `tol` can be relative.
     """
 
     n_factors: int
-    units: Standard
+    units: Units
     centred: bool
-    #: The columns' mean square, in standard units.
+    #: The columns' mean square, in those units.
     variance: float
-    #: The share of the known entries that is left out of the noise's divisor.
-    spent: float
+    #: The free parameters in the loadings, as a share of the known entries.
+    parameter_share: float
     default_tols: Tolerances = field(default=Tolerances(1e-9, 1e-7, 1e-8), kw_only=True)
 
     @classmethod
@@ -121,34 +124,37 @@ class Gappy(Method):
     ) -> "Gappy":
         d = len(spreads)
         # Many loadings can fit the known entries of few rows exactly, which would leave no noise
-        # and so no shrinkage. Each therefore takes one entry from the noise's divisor, as in
-        # regression. More than d − 1 factors would add nothing.
+        # and so no shrinkage. So the factors are limited, and the noise is estimated with one
+        # degree of freedom less for each parameter. More than d − 1 factors would add nothing.
         counts = np.arange(1, min(k, max(d - 1, 1)) + 1)
-        spent = counts * (d - (counts - 1) / 2) / (columns.n_effective * d * known_share)
-        n_factors = max(int(np.sum(spent <= MOST_SPENT)), 1)
-        units = Standard(columns.mean * centred, spreads)
-        variance = (
-            float(np.mean((columns.variance + columns.mean**2 * (not centred)) / spreads**2)) or 1.0
-        )
-        return cls(n_factors, units, centred, variance, min(spent[n_factors - 1], MOST_SPENT))
+        shares = counts * (d - (counts - 1) / 2) / (columns.n_effective * d * known_share)
+        n_factors = max(int(np.sum(shares <= MOST_PARAMETER_SHARE)), 1)
+        share = min(shares[n_factors - 1], MOST_PARAMETER_SHARE)
+        origin = columns.mean if centred else np.zeros(d)
+        variance = float(np.mean((columns.variance + (columns.mean - origin) ** 2) / spreads**2))
+        return cls(n_factors, Units(origin, spreads), centred, variance or 1.0, share)
 
     @property
     def repairs(self) -> bool:
         return False
 
     def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
-        """The PCA of the rows with the means in their gaps."""
+        """Return one start: the PCA of the rows with the means in their gaps."""
         k, n_columns = self.n_factors, len(self.units.origin)
-        shares = sample.counts[:, None] / sample.counts.sum()
-        basis = rng.standard_normal((n_columns, min(2 * k + 10, n_columns)))
-        for _ in range(6):
-            basis = np.linalg.qr(basis)[0]
-            images = sum(x.T @ (x @ basis * shares[at]) for at, x, _ in self.units.tiles(sample, k))
-            basis, before = np.asarray(images), basis
-        values, turn = descending(before.T @ basis)
-        axes = np.sqrt(values[:k, None]) * turn[:k] @ before.T
-        noise = (self.variance * n_columns - values[:k].sum()) / max(n_columns - k, 1)
-        return [self._model(axes, np.zeros(n_columns), noise)]
+        roots = np.sqrt(sample.counts[:, None] / sample.counts.sum())
+
+        def times(vectors: Array) -> Array:
+            return np.vstack([x @ vectors * roots[at] for at, x, _ in self.units.tiles(sample, k)])
+
+        def transpose_times(scores: Array) -> Array:
+            rows = self.units.tiles(sample, k)
+            return np.asarray(sum(x.T @ (scores[at] * roots[at]) for at, x, _ in rows))
+
+        start = rng.standard_normal((n_columns, min(2 * k + 10, n_columns)))
+        scores, axes = randomized_svd(times, transpose_times, start, n_iter=5)
+        deviations = np.linalg.norm(scores[:, :k], axis=0)
+        noise = (self.variance * n_columns - deviations @ deviations) / max(n_columns - k, 1)
+        return [self._model((axes[:, :k] * deviations).T, np.zeros(n_columns), noise)]
 
     def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
         """The E step. The objective here is −2 times the log-likelihood, less a constant."""
@@ -184,10 +190,11 @@ class Gappy(Method):
         return replace(totals, objective=self._noise(model) * float(np.exp(exponent)))
 
     def update(self, model: State, totals: Totals) -> State:
+        """The M step: regress each column's known entries on the factors and a constant."""
         k, moments = self.n_factors, totals.sums["moments"]
         grams = totals.sums["grams"].reshape(-1, k + 1, k + 1)
         old = np.column_stack([model["axes"].T, model["shift"]])
-        # The ridge pulls towards the old values, so a column that these rows lack stays.
+        # The ridge pulls towards the old values, so a column with no known entry here keeps them.
         ridge = RIDGE * moments.diagonal() + 1e-300
         pulled = totals.sums["targets"] + ridge * old
         solved = np.linalg.solve(grams + np.diag(ridge), pulled[..., None])[..., 0]
@@ -204,12 +211,13 @@ class Gappy(Method):
     def shrunk(self, model: State, totals: Totals, columns: Columns) -> State:
         """Solve each column once more, with the spread of all the columns' loadings as a prior.
 
-        That barely moves a column with many entries, and tames one with few.
+        That barely moves a column with many known entries, and shrinks one with few.
         """
         k, axes, noise = self.n_factors, model["axes"], self._noise(model)
         prior = np.diag(np.full(k + 1, self.variance))
         prior[:k, :k] = axes @ axes.T / axes.shape[1]
-        # The posterior mean is (G + σ²P⁻¹)⁻¹t, here in a form that allows a singular prior P.
+        # With a column's Gram matrix G, its targets t, the noise σ² and the prior P, the posterior
+        # mean is (G + σ²P⁻¹)⁻¹t = P(GP + σ²I)⁻¹t. The second form allows a singular P.
         grams = totals.sums["grams"].reshape(-1, k + 1, k + 1) @ prior
         grams += noise * totals.weight / columns.n_effective * np.eye(k + 1)
         solved = np.linalg.solve(grams, totals.sums["targets"][..., None])[..., 0] @ prior
@@ -218,8 +226,8 @@ class Gappy(Method):
     def solution(
         self, model: State, k: int, columns: Columns, spreads: Array, rng: np.random.Generator
     ) -> Solver[tuple[Solution, State]]:
-        """Return the axes of the filled rows over `spreads`, and the values that fill gaps."""
-        units = Standard(self.units.origin + self.units.spreads * model["shift"], spreads)
+        """Return the axes of the filled rows divided by `spreads`, and what fills the gaps."""
+        units = Units(self.units.origin + self.units.spreads * model["shift"], spreads)
         ratios = self.units.spreads / spreads
         loadings = model["axes"] * ratios
         filling = Filling(units, loadings, np.sqrt(self._noise(model)) * ratios)
@@ -256,16 +264,56 @@ class Gappy(Method):
         return float(max(noise, RIDGE * self.variance))
 
     def _divisor(self, totals: Totals) -> float:
-        return float(totals.sums["n_known"] * (1 - self.spent))
+        """Return the noise's degrees of freedom."""
+        return float(totals.sums["n_known"] * (1 - self.parameter_share))
 
 
-def likeliest(
-    context: Context, problem: Problem, k: int, columns: Columns, known_share: float, size: int
+def fit_needs(k: int, n_columns: int) -> Needs:
+    summary = 8 * n_columns * max((k + 2) ** 2, k + 10)
+    return Needs(
+        task=SCRATCH_BYTES + 3 * summary + 160 * n_columns,
+        summary=summary,
+        row=16 * k,
+        driver=4 * summary,
+        advice=f"missing='ignore' holds a {k}×{k} matrix for each column; try fewer components.",
+    )
+
+
+def solve(
+    context: Context, problem: Problem, k: int, schedule: Schedule, seed: int
+) -> Solver[tuple[Solution, State]]:
+    """Return the axes, in scaled units, and the fitted values with which gaps are filled."""
+    moments = yield Reduction(column_moments, phase="column means")
+    if not moments.known.all():
+        raise InputError(
+            f"Column {moments.known.argmin()} has no value in any row that counts. Leave it out "
+            "with a mask."
+        )
+    columns, known_share = Columns.of(moments), moments.known.mean() / moments.weight
+    method = yield from _choose_units(context, problem, k, columns, known_share, schedule)
+    run = yield from fitting.fit(context, method, schedule, np.random.default_rng(seed))
+    if "log_noise" not in run.model:
+        # Release 0.1.0 fitted by least squares, so even its finished checkpoint is only a start.
+        run = yield from fitting.loop_of(context, method, schedule).converge(run.model)
+    model, spreads = method.shrunk(run.model, run.totals, columns), problem.spreads(columns)
+    rng = np.random.default_rng(seed)
+    solution, filling = yield from method.solution(model, k, columns, spreads, rng)
+    shortfall = "" if run.converged or schedule.tol == 0 else "iterations"
+    return replace(solution, shortfall=shortfall, n_steps=len(run.history)), filling
+
+
+def _choose_units(
+    context: Context,
+    problem: Problem,
+    k: int,
+    columns: Columns,
+    known_share: float,
+    schedule: Schedule,
 ) -> Solver[Gappy]:
-    """Return the method, in the columns' own units or in evened ones, as a sample prefers.
+    """Return the method, with the large columns scaled down if a sample is more likely that way.
 
-    The noise is the same in every column. If the columns have different units, it is not, and the
-    factors would then fill a large column wildly in order to fit the noise of the next largest.
+    The model has the same noise in every column. That is wrong for columns in different units, and
+    the factors would then fill a large column wildly in order to fit the noise of the next largest.
     """
     method_in = partial(Gappy.of, k, columns, known_share, centred=problem.centred)
     plain, deviations = method_in(problem.spreads(columns)), np.sqrt(columns.variance)
@@ -274,25 +322,14 @@ def likeliest(
         return plain
     # A fixed seed, so that a fit that resumes makes the same choice.
     rng = np.random.default_rng(0)
-    sample = (yield from draw(context, min(size, max(TRIAL_ROWS, 10 * k)), rng)).block
+    size = min(schedule.sample_size, max(TRIAL_ROWS, 10 * k))
+    sample = (yield from draw(context, size, rng)).block
     methods, objectives = [plain, method_in(np.maximum(deviations, usual))], []
     for method in methods:
         loop = Loop(Context.of(sample), method, Stopping(1e-3, 30), "choosing units, iteration")
-        run = yield from on(sample, loop.converge(method.starts(sample, rng, 1)[0]))
+        run = solve_on(sample, loop.converge(method.starts(sample, rng, 1)[0]))
         objectives.append(np.log(run.totals.objective) + 2 * np.log(method.units.spreads).mean())
     return methods[int(np.argmin(objectives))]
-
-
-def known_columns() -> Solver[tuple[Columns, float]]:
-    """Return the mean and variance of each column's known entries, and the share that is known."""
-    moments, (weight, squared_weight) = yield Reduction(_moments, _merged, phase="column means")
-    weights, mean, scatter = moments
-    if not weights.all():
-        raise InputError(
-            f"Column {weights.argmin()} has no value in any row that counts. Leave it out with a "
-            "mask."
-        )
-    return Columns(weight, mean, scatter / weights, squared_weight), weights.mean() / weight
 
 
 def _grams(axes: Array, weights: Array, ridge: Array | float) -> Array:
@@ -303,6 +340,7 @@ def _grams(axes: Array, weights: Array, ridge: Array | float) -> Array:
 
 
 def _factors(axes: Array, grams: Array, values: Array) -> Array:
+    """Solve gram·f = axes·x for each row x, with its own Gram matrix."""
     return np.asarray(np.linalg.solve(grams, (values @ axes.T)[..., None])[..., 0])
 
 
@@ -318,24 +356,3 @@ def _score_sums(filling: Filling, axes: Array, block: Block) -> Array:
     rows = filling.filled(block)
     errors = sum(counts[at] @ np.square(x - scores[at] @ axes) for at, x, _ in rows)
     return np.append(scores.T * counts @ scores, errors)
-
-
-def _moments(block: Block) -> tuple[Array, Array]:
-    """Return each column's weight, mean and scatter, and the rows' Σw and Σw²."""
-    total, counts = (np.zeros((3, block.rows.shape[1])), np.zeros(2)), block.counts
-    for place in tiles(len(block), tile_rows(24 * block.rows.shape[1], 1)):
-        values, some = dense(view_rows(block.rows, place)), counts[place]
-        weights = some @ ~np.isnan(values)
-        mean = some @ np.nan_to_num(values) / np.maximum(weights, 1e-300)
-        scatter = some @ np.nan_to_num(values - mean) ** 2
-        sums = np.array([some.sum(), some @ some])
-        total = _merged(total, (np.stack([weights, mean, scatter]), sums))
-    return total
-
-
-def _merged(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
-    first, second = one[0], other[0]
-    weights, gap = first[0] + second[0], second[1] - first[1]
-    share = second[0] / np.maximum(weights, 1e-300)
-    scatter = first[2] + second[2] + gap**2 * share * first[0]
-    return np.stack([weights, first[1] + gap * share, scatter]), one[1] + other[1]

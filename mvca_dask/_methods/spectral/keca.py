@@ -1,20 +1,23 @@
-"""Kernel ECA: MVCA on Nyström's features, whose inner products approximate the kernel."""
+"""Kernel ECA: MVCA on Nyström's features, whose inner products approximate the kernel.
+
+Let k(x) be a row's kernel values with l landmark rows, and K those among the landmarks. The row's
+features are k(x)ᵀK^(−½).
+"""
 
 import operator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._core.passes import Reduction, Solver
+from mvca_dask._core.passes import Needs
+from mvca_dask._kernels.columns import Moments
 from mvca_dask._kernels.tiles import dense, squared_lengths, tiles, unit_rows
-from mvca_dask._methods.spectral.centring import Origin
-from mvca_dask._methods.spectral.exact import from_moments
-from mvca_dask._methods.spectral.moments import Moments, full_moments
-from mvca_dask._methods.spectral.problem import Problem, Solution
+from mvca_dask._methods.linear import Centring
+from mvca_dask._methods.spectral.exact import ScatterSums, tall_needs
 
 KERNELS = ("rbf", "linear", "cosine", "precomputed")
 TILE_ROWS = 512
@@ -26,7 +29,7 @@ class Kernel:
 
     name: str
     gamma: float
-    #: (l, d) float64, dense or sparse. For a precomputed kernel, (l,) columns.
+    #: (l, d) float64, dense or sparse. For a precomputed kernel, their (l,) column indices.
     landmarks: Rows
 
     def __call__(self, rows: Rows) -> Array:
@@ -48,7 +51,7 @@ class Kernel:
 def median_gamma(landmarks: Rows, weights: Array) -> float:
     """Return 1 over the weighted median of the squared distances between rows that differ."""
     distances = _squared_distances(landmarks, landmarks)
-    # Equal rows come out apart by the rounding of their squared distances from the mean.
+    # Rounding gives equal rows a small distance, in proportion to their distance from the mean.
     apart = np.triu(distances > 1e-13 * distances.mean(axis=1), 1)
     if not apart.any():
         return 1.0
@@ -63,7 +66,7 @@ def _squared_distances(rows: Rows, landmarks: Rows) -> Array:
     if sp.issparse(rows) or sp.issparse(landmarks):
         rows, landmarks = sp.csr_array(rows), sp.csr_array(landmarks)
         centre = landmarks.mean(axis=0)
-        origin = Origin.at(centre, landmarks.power(2).mean(axis=0) - centre**2)
+        origin = Centring.at(centre, landmarks.power(2).mean(axis=0) - centre**2)
         rows, landmarks = origin.shifted_whole(rows), origin.shifted_whole(landmarks)
     else:
         centre = landmarks.mean(axis=0)
@@ -81,12 +84,30 @@ def whitening(among_landmarks: Array) -> tuple[Array, float]:
     return vectors[:, positive] / np.sqrt(values[positive]), float(negative_share)
 
 
-def solve(kernel: Kernel, whitener: Array, problem: Problem) -> Solver[Solution]:
-    moments = yield Reduction(partial(_feature_moments, kernel, whitener), phase="accumulating")
-    return from_moments(moments, problem)
+def feature_moments(kernel: Kernel, whitener: Array, block: Block) -> Moments:
+    """Return the mean and the whole scatter matrix of the rows' features."""
 
+    def moments_of(part: Block) -> Moments:
+        sums = ScatterSums(whitener.shape[1])
+        sums.add(replace(part, rows=kernel.scores(whitener, part)))
+        return sums.summary()
 
-def _feature_moments(kernel: Kernel, whitener: Array, block: Block) -> Moments:
     parts = (block.take(place) for place in tiles(len(block), 2 * TILE_ROWS))
-    features = (replace(part, rows=kernel.scores(whitener, part)) for part in parts)
-    return reduce(operator.add, (full_moments(part) for part in features))
+    return reduce(operator.add, map(moments_of, parts))
+
+
+def kernel_bytes(n_rows: int, row_bytes: float, n_landmarks: int) -> int:
+    """Return the memory that `Kernel.scores` takes: copies of rows, and a tile's kernel values."""
+    tile = min(TILE_ROWS, n_rows)
+    return int(4 * (n_landmarks + tile) * row_bytes) + 40 * tile * n_landmarks
+
+
+def fit_needs(n_rows: int, row_bytes: float, n_landmarks: int) -> Needs:
+    needs, kernel = tall_needs(n_landmarks), kernel_bytes(n_rows, row_bytes, n_landmarks)
+    return replace(
+        needs,
+        task=needs.task + needs.summary + kernel,
+        accumulates=False,
+        driver=needs.driver + needs.summary + kernel,
+        advice=f"Kernel ECA holds a few {n_landmarks}×{n_landmarks} matrices; lower n_landmarks.",
+    )

@@ -1,10 +1,13 @@
-"""Block Lanczos, for matrices with both sides large.
+"""The Krylov solver: block Lanczos with restarts, for matrices with many rows and many columns.
 
-The basis begins with the mean and always spans it, so the Ritz pairs say where all of ‖m‖² lies.
-`proof` turns that into a bound on the axes not yet found.
+Each step multiplies a block of vectors by the matrix, and adds the images to a basis. The
+eigenpairs of the matrix projected on that basis (the Ritz pairs) converge to the leading ones.
 
-Where passes are dear, the other starting vectors are the axes of a sample, and the basis is
-float32 unless the spectrum turns out to need more.
+The basis begins with the mean m and always spans it, so the Ritz pairs account for all of ‖m‖².
+From that, `proof` bounds (u·m)² for the axes that have not been found.
+
+For a large store, the other starting vectors are the axes of a sample, and the basis is float32
+unless the spectrum turns out to need float64.
 """
 
 from dataclasses import dataclass, replace
@@ -14,42 +17,54 @@ from typing import Any
 import numpy as np
 
 from mvca_dask._core.block import Array, State
-from mvca_dask._core.passes import Context, Reduction, Solver, each, on, once, together
-from mvca_dask._methods.spectral import proof
-from mvca_dask._methods.spectral.moments import column_moments
-from mvca_dask._methods.spectral.operators import Operator, OverColumns, OverRows
-from mvca_dask._methods.spectral.problem import (
+from mvca_dask._core.passes import Context, Reduction, Solver, once, solve_on, together
+from mvca_dask._core.process import map_threads
+from mvca_dask._kernels.columns import column_moments
+from mvca_dask._methods.spectral import (
     Columns,
     Eigenpairs,
     Problem,
     Solution,
     descending,
     of_projection,
+    proof,
     signed,
 )
+from mvca_dask._methods.spectral.operators import OverColumns, OverRows
 from mvca_dask._solvers.fitting import resume
 from mvca_dask._solvers.lanczos import KrylovBasis, combine
 from mvca_dask._solvers.sampling import LengthSample, sample_by_length
 
-# A residual below this share of its eigenvalue leaves no doubt that is worth another step.
-EXACT = 1e-10
-# Residuals are relative to their own eigenvalue, or to this share of the variance if that is more.
-SMALL_EIGENVALUE = 1e-5
+#: The default `tol`, and that for a large stored matrix. An eigenvalue's relative error is about
+#: tol² over its relative distance from the eigenvalues outside the basis.
 STRICT_TOL = 1e-8
-# Bounds the error of the Lanczos relation in float32, as a share of the largest eigenvalue.
+LOOSE_TOL = 1e-3
+#: The strictest `tol` that is worth trying in float32.
+FLOAT32_TOL = 1e-4
+#: If every step must read a large store, MVCA gives up after this many that prove nothing more.
+PATIENCE = 12
+#: The proof treats a pair as exact if its residual is below this share of its eigenvalue.
+EXACT = 1e-10
+#: A residual is compared with its own eigenvalue, or with this share of the variance if larger.
+SMALL_EIGENVALUE = 1e-5
+#: Bounds the error of the Lanczos relation in float32, as a share of the largest eigenvalue.
 FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
-# The solver squares variances, so float32 serves only for spreads within this factor of 1.
+#: The solver squares variances, so float32 serves only for spreads within this factor of 1.
 FLOAT32_SPREADS = 1e6
-# The products on the sample for each axis taken from it. Together they cost a third of a pass.
+#: The steps on the sample for each block of axes taken from it. They cost a third of a pass in all.
 SAMPLE_STEPS = 5
-# The least length of the random vector added to a starting axis, so that it lacks no eigenvector.
+#: A random vector at least this long is added to each starting axis, so that the start has some
+#: part along every eigenvector.
 NOISE = 0.01
-# A smaller eigenproblem runs as a task, on one thread: BLAS's own would spin through the next pass.
+#: Eigenproblems of this size or more use BLAS's threads. For smaller ones that gains less than is
+#: lost while the threads go on spinning through the next pass.
 THREADED_SIZE = 800
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes and stopping rules of one run, as `choice` sets them."""
+
     #: The vectors multiplied in a step, and the most that the basis may hold.
     width: int
     capacity: int
@@ -58,13 +73,13 @@ class Limits:
     sparse: bool
     #: Work with the N×N matrix, not the d×d one.
     over_rows: bool = False
-    #: Give up after so many steps that bring MVCA no nearer to its proof.
+    #: Give up after this many steps in a row in which no more axes converge or are proved.
     patience: int | None = None
-    #: The size of basis whose eigenproblem takes as long as a step does.
-    cheap_size: int = 256
+    #: The size of basis at which a convergence check takes as long as a step.
+    balanced_size: int = 256
     #: The entries of the sample to start from, if any.
     sample_entries: int = 0
-    #: Given only with limits for float32: those to go on with, should that not be enough.
+    #: If set, the basis is float32, and these are the limits to switch to if that is too coarse.
     in_float64: "Limits | None" = None
 
     @property
@@ -78,7 +93,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class _Ritz:
-    """What a basis shows so far."""
+    """The Ritz pairs of a basis, and how far they are from the answer."""
 
     pairs: Eigenpairs
     residuals: Array
@@ -95,21 +110,21 @@ class _Ritz:
 
 
 class _Search:
-    """A basis on its way to the axes."""
+    """A Krylov basis, with the matrix that it is for and the operations on both."""
 
     def __init__(self, problem: Problem, limits: Limits, columns: Columns, n_rows: int) -> None:
         self.problem, self.limits, self.columns = problem, limits, columns
         kind = OverRows if limits.over_rows else OverColumns
-        self.operator: Operator = kind(problem, columns, n_rows, limits.sparse)
+        self.operator: OverColumns | OverRows = kind(problem, columns, n_rows, limits.sparse)
         self.by_mean = problem.follows_mean(columns)
         spreads = problem.spreads(columns)
         self.variance = float(np.sum(columns.variance / spreads**2))
         sizes = np.append(spreads, np.sqrt([self.variance, problem.trace(columns)]))
         if not 1 / FLOAT32_SPREADS < sizes.min() <= sizes.max() < FLOAT32_SPREADS:
             self.use_float64()
-        self.basis = KrylovBasis(0, len(self.operator.lead))
-        #: The coordinates of the operator's `lead` in the first rows of the basis.
-        self.lead = np.zeros(0)
+        self.basis = KrylovBasis(0, len(self.operator.mean))
+        #: The mean's coordinates in the first rows of the basis. Its others are zero.
+        self.mean = np.zeros(0)
         self.n_starts = 0
 
     def use_float64(self) -> None:
@@ -121,107 +136,111 @@ class _Search:
         n_starts: int | None = None,
         guesses: Array | None = None,
         noise: float = NOISE,
-    ) -> Solver[None]:
+    ) -> None:
         """Begin afresh, from the mean and from random vectors, or guesses at the leading axes."""
-        lead, limits = self.operator.lead, self.limits
-        self.basis = KrylovBasis(limits.capacity, len(lead), limits.dtype)
-        if lead.any():
-            yield from self.basis.add(lead[None], rng)
-        self.lead = np.einsum("ij,j->i", self.basis.rows, lead)
-        self.n_starts = n_starts or limits.width - len(self.lead)
+        mean, limits = self.operator.mean, self.limits
+        self.basis = KrylovBasis(limits.capacity, len(mean), limits.dtype)
+        if mean.any():
+            self.basis.add(mean[None], rng)
+        self.mean = np.einsum("ij,j->i", self.basis.rows, mean)
+        self.n_starts = n_starts or limits.width - len(self.mean)
         starts = self.operator.random(self.n_starts, rng, limits.dtype)
         if guesses is not None:
             starts *= noise / np.sqrt(self.variance or 1)
             starts += guesses
-        yield from self.basis.add(starts, rng)
+        self.basis.add(starts, rng)
 
-    def start_from(self, sample: LengthSample, rng: np.random.Generator) -> Solver[None]:
+    def start_from(self, sample: LengthSample, rng: np.random.Generator) -> None:
         """Begin from the sample's leading axes."""
         limits = self.limits
         # The sample takes some of the basis's memory.
         self.limits = replace(limits, capacity=max(limits.capacity * 2 // 3, 3 * limits.width))
         n_guesses = min(self._n_guesses(), self.limits.capacity - 2 * limits.width)
-        yield from self.start(rng)
-        for _ in range(SAMPLE_STEPS * -(-n_guesses // limits.width)):
-            if not self.basis.has_room(limits.width):
-                yield from self.basis.restart(descending(self.basis.projected)[1][:n_guesses])
-            if len(self.basis.waiting):
-                yield from on(sample.block, self.step("solving on a sample", rng))
+
+        def steps() -> Solver[None]:
+            for _ in range(SAMPLE_STEPS * -(-n_guesses // limits.width)):
+                if not self.basis.has_room(limits.width):
+                    self.basis.restart(descending(self.basis.projected)[1][:n_guesses])
+                if len(self.basis.waiting):
+                    yield from self.step("solving on a sample", rng)
+
+        self.start(rng)
+        solve_on(sample.block, steps())
         values, vectors = descending(self.basis.projected)
         self.limits, smallest = limits, values[: min(self.problem.n_pairs, n_guesses)][-1]
         if smallest * limits.tol < limits.rounding * values[0]:
             self.use_float64()
-        # About so many sampled rows carry the smallest eigenvalue wanted, and the chance that none
-        # carries another as large is e to the minus that. The noise must make up for it.
+        # An eigenvalue as large as the smallest one wanted is made up of about n sampled rows, so
+        # the sample misses its axis with probability exp(−n). Add more noise if that is likely.
         each_row = sample.most_stood_for
         n_rows = smallest * self.columns.weight / each_row if each_row else np.inf
-        yield from self.start_again(vectors[:n_guesses], rng, max(NOISE, np.exp(-n_rows / 2)))
+        self.start_again(vectors[:n_guesses], rng, max(NOISE, np.exp(-n_rows / 2)))
 
-    def start_again(
-        self, ritz: Array, rng: np.random.Generator, noise: float = NOISE
-    ) -> Solver[None]:
+    def start_again(self, ritz: Array, rng: np.random.Generator, noise: float = NOISE) -> None:
         """Begin afresh from the leading Ritz vectors, given by their coordinates."""
-        guesses = yield from self.vectors(ritz[: self._n_guesses()])
-        yield from self.start(rng, len(guesses), guesses, noise)
+        guesses = self.vectors(ritz[: self._n_guesses()])
+        self.start(rng, len(guesses), guesses, noise)
 
     def _n_guesses(self) -> int:
         """A block, or all the pairs wanted and a few more if the basis has room for them."""
-        limits, n_lead = self.limits, int(self.operator.lead.any())
-        return max(limits.width, min(self.problem.n_pairs + 12, limits.capacity // 4)) - n_lead
+        limits, has_mean = self.limits, int(self.operator.mean.any())
+        return max(limits.width, min(self.problem.n_pairs + 12, limits.capacity // 4)) - has_mean
 
-    def vectors(self, coordinates: Array) -> Solver[Array]:
+    def vectors(self, coordinates: Array) -> Array:
+        """Return the vectors that have these coordinates in the basis."""
         basis = self.basis
         vectors = np.empty((len(coordinates), basis.dimension), basis.rows.dtype)
-        yield from combine(coordinates, basis.rows[: len(basis)], vectors)
+        combine(coordinates, basis.rows[: len(basis)], vectors)
         return vectors
 
     def step(self, phase: str, rng: np.random.Generator) -> Solver[None]:
+        """Multiply one block of the waiting rows, and extend the basis by their images."""
         first = not len(self.basis)
         block = self.basis.waiting[: self.limits.width]
         images, corner = yield from self.operator.times(block, phase, first=first)
-        yield from self.basis.extend(images, rng)
+        self.basis.extend(images, rng)
         self.basis.projected[0, 0] += corner
 
     def ritz(self, quick: bool) -> _Ritz:
-        problem, basis, tol = self.problem, self.basis, self.limits.tol
-        pairs = of_projection(basis.projected, self.lead, rooted=self.operator.rooted)
+        """Solve the projected problem, and judge its pairs. `quick` is as in `count_proved`."""
+        problem, basis, limits, tol = self.problem, self.basis, self.limits, self.limits.tol
+        pairs = of_projection(basis.projected, self.mean, over_rows=limits.over_rows)
         coupled = basis.coupling @ pairs.vectors.T
         residuals = np.linalg.norm(coupled, axis=0)
-        floor, rounding = SMALL_EIGENVALUE * self.variance, self.limits.rounding * pairs.values[0]
+        floor, rounding = SMALL_EIGENVALUE * self.variance, limits.rounding * pairs.values[0]
         allowed = np.maximum(tol * pairs.values, max(min(tol, STRICT_TOL) * floor, rounding))
-        n = int(np.append(residuals > allowed, True).argmax())
+        n = _n_before(residuals > allowed)
         chosen, enough = problem.choose(pairs.leading(n), self.columns)
         n_proved, is_blurred = len(chosen), tol * pairs.values[chosen] < rounding
         if self.by_mean and (n < problem.most or rounding):
             exact = residuals <= np.maximum(EXACT * pairs.values, STRICT_TOL * floor)
-            doubt = proof.doubts(
-                pairs.values, pairs.along_mean, (residuals * ~exact)[:n] + rounding
-            )
+            errors = (residuals * ~exact)[:n] + rounding
+            doubt = proof.doubts(pairs.values, pairs.along_mean, errors)
             # In float32 the basis spans the mean only to its rounding.
-            doubt += self.limits.rounding * np.linalg.norm(self.lead)
-            weights = pairs.vectors[n:, : len(self.lead)] @ self.lead
+            doubt += limits.rounding * np.linalg.norm(self.mean)
+            weights = pairs.vectors[n:, : len(self.mean)] @ self.mean
             rest = proof.Unresolved(
                 pairs.values[n:],
                 coupled[:, n:],
                 weights * (pairs.along_mean[n:] != 0),
                 problem.trace(self.columns),
                 self.variance,
-                self.operator.rooted,
+                limits.over_rows,
                 rounding,
             )
-            n_proved = proof.count_proved(
-                np.abs(pairs.along_mean[:n]), doubt, chosen, rest, quick=quick
-            )
-            # Two eigenvalues this close may be one, whose axes share the mean at random.
+            known = np.abs(pairs.along_mean[:n])
+            n_proved = proof.count_proved(known, doubt, chosen, rest, quick=quick)
+            # Two eigenvalues this close may be one repeated, whose axes share the mean at random.
             gaps = -np.diff(pairs.values, prepend=np.inf, append=-np.inf)
             is_blurred |= np.minimum(gaps[chosen], gaps[chosen + 1]) < 4 * rounding
-        n_proved = min(n_proved, int(np.append(is_blurred, True).argmax()))
+        n_proved = min(n_proved, _n_before(is_blurred))
         done = (enough or n >= problem.most) and n_proved == len(chosen)
         needs_float64 = bool(is_blurred.any() or (rounding and not done and not len(basis.waiting)))
+
+        # A basis started from s random vectors finds at most s copies of a repeated eigenvalue.
+        # So a run of s equal values may lack some, which matters unless it ends the axes needed.
         n_needed, n_starts = int(chosen.max(initial=0)) + 1, self.n_starts
         tied = -np.diff(pairs.values[:n_needed]) <= 4 * allowed[: n_needed - 1]
-        # So many random vectors find at most so many copies of an eigenvalue. A run that long may
-        # be missing some, which matters unless it reaches to the last axis needed.
         runs = np.diff(np.flatnonzero(np.append(True, ~tied)))
         saturated = np.flatnonzero(runs >= n_starts)
         if len(saturated) and len(basis.waiting):
@@ -231,24 +250,23 @@ class _Search:
                 n_starts = max(n_needed, 2 * n_starts)
             elif n_certain < n_needed:
                 n_starts, n_proved = n_needed, min(n_proved, n_certain)
-        return _Ritz(
-            pairs, residuals, n, n_proved, done, n_starts, needs_float64, pairs.values[chosen]
-        )
+        values = pairs.values[chosen]
+        return _Ritz(pairs, residuals, n, n_proved, done, n_starts, needs_float64, values)
 
-    def make_room(self, ritz: _Ritz) -> Solver[bool]:
+    def make_room(self, ritz: _Ritz) -> bool:
         """Keep the better half of the Ritz vectors, unless that would leave no room to go on."""
         basis, width = self.basis, self.limits.width
         most = basis.capacity - len(basis.waiting) - width - self.by_mean
         if most <= max(ritz.n_converged, self.problem.count or 0):
             return False
         n_kept = min(max(ritz.n_converged + width, (most + ritz.n_converged) // 2), most)
-        weights = ritz.pairs.vectors[:, : len(self.lead)] @ self.lead
-        self.lead, spared = weights[:n_kept], None
+        weights = ritz.pairs.vectors[:, : len(self.mean)] @ self.mean
+        self.mean, spared = weights[:n_kept], None
         # The proof needs all of the mean in the basis.
         if self.by_mean and (length := np.linalg.norm(weights[n_kept:])):
             spared = weights[n_kept:] / length @ ritz.pairs.vectors[n_kept:]
-            self.lead = np.append(self.lead, length)
-        yield from basis.restart(ritz.pairs.vectors[:n_kept], spared)
+            self.mean = np.append(self.mean, length)
+        basis.restart(ritz.pairs.vectors[:n_kept], spared)
         return True
 
     def close(self, ritz: _Ritz, shortfall: str) -> Solver[Solution]:
@@ -256,10 +274,12 @@ class _Search:
         problem = self.problem
         pairs = ritz.pairs.leading(min(max(ritz.n_converged, problem.count or 1), problem.most))
         chosen, _ = problem.choose(pairs, self.columns)
-        vectors = yield from self.vectors(pairs.vectors[chosen])
+        axes = self.vectors(pairs.vectors[chosen])
         self.basis = KrylovBasis(0, self.basis.dimension)
-        axes = yield from self.operator.axes(vectors, pairs.values[chosen])
-        # The relation's own rounding is not in the residuals.
+        if isinstance(self.operator, OverRows):
+            axes = yield from self.operator.axes(axes, pairs.values[chosen])
+        axes = axes.astype(np.float64, copy=False)
+        # The residuals come from the Lanczos relation, so they leave out its own rounding error.
         least = self.limits.rounding or np.finfo(float).eps
         return Solution(
             "krylov",
@@ -274,29 +294,32 @@ class _Search:
         )
 
     def state(self, step: int, seed: int) -> State:
-        columns = self.columns
-        scalars = {"weight": columns.weight, "step": step, "seed": seed, "n_starts": self.n_starts}
-        scalars["squared_weight"] = columns.squared_weight
-        arrays = {"mean": columns.mean, "variance": columns.variance, "lead": self.lead}
-        arrays |= {"rows": self.basis.rows, "relation": self.basis.relation}
-        return arrays | {name: np.array(value) for name, value in scalars.items()}
+        """Return what a checkpoint holds."""
+        state = vars(self.columns) | {
+            "step": step,
+            "seed": seed,
+            "n_starts": self.n_starts,
+            "lead": self.mean,
+            "rows": self.basis.rows,
+            "relation": self.basis.relation,
+        }
+        return {name: np.asarray(value) for name, value in state.items()}
 
-    def restore(self, state: State, rng: np.random.Generator) -> Solver[None]:
+    def restore(self, state: State, rng: np.random.Generator) -> None:
+        """Take the basis from a checkpoint's state."""
         if "images" in state:
-            state = yield from self._from_images(state.pop("vectors"), state.pop("images"), rng)
+            state = self._from_images(state.pop("vectors"), state.pop("images"), rng)
         if state["rows"].dtype == np.float64:
             self.use_float64()
         self.basis = KrylovBasis.holding(state.pop("rows"), state["relation"], self.limits.capacity)
-        self.lead, self.n_starts = state["lead"], int(state["n_starts"])
+        self.mean, self.n_starts = state["lead"], int(state["n_starts"])
         if self.basis.rows.dtype != self.limits.dtype:
             # A float32 basis, where this budget calls for float64.
-            yield from self.start_again(descending(self.basis.projected)[1], rng)
+            self.start_again(descending(self.basis.projected)[1], rng)
 
-    def _from_images(
-        self, vectors: Array, images: Array, rng: np.random.Generator
-    ) -> Solver[State]:
+    def _from_images(self, vectors: Array, images: Array, rng: np.random.Generator) -> State:
         """Convert the state of release 0.1.0: a basis that begins with m, and its images."""
-        lead = vectors[:1] @ self.operator.lead
+        lead = vectors[:1] @ self.operator.mean
         projected = images @ vectors.T
         images -= projected @ vectors
         projected = (projected + projected.T) / 2
@@ -304,13 +327,14 @@ class _Search:
         _, lengths, directions = np.linalg.svd(images, full_matrices=False)
         rank = max(int(np.sum(lengths > proof.ROUNDING * self.variance)), self.limits.width)
         basis = KrylovBasis.holding(vectors, projected, len(vectors) + rank)
-        yield from basis.add(directions[:rank], rng)
+        basis.add(directions[:rank], rng)
         relation = np.vstack([projected, basis.waiting @ images.T])
         n_starts = np.array(max(len(basis.waiting), self.limits.width) - 1)
         return {"rows": basis.rows, "relation": relation, "lead": lead, "n_starts": n_starts}
 
 
 def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solver[Solution]:
+    """Start or resume a basis, and grow it until it gives the axes or reaches a limit."""
     n_rows, step, sample = context.shape[0], 0, None
     if (state := (yield from resume(context))) is not None:
         squared_weight = float(state.get("squared_weight", state["weight"]))
@@ -321,15 +345,18 @@ def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solv
         if limits.sample_entries:
             first.append(sample_by_length(limits.sample_entries, seed))
         found = yield from together(first, n_rows)
-        columns, sample = found.pop(0).columns(), found.pop() if found else None
+        columns, sample = Columns.of(found.pop(0)), found.pop() if found else None
     search, rng = _Search(problem, limits, columns, n_rows), np.random.default_rng([seed, step, 1])
     if state is not None:
-        yield from search.restore(state, rng)
+        search.restore(state, rng)
+    elif sample is not None:
+        search.start_from(sample, rng)
     else:
-        yield from search.start(rng) if sample is None else search.start_from(sample, rng)
+        search.start(rng)
     del sample
 
-    # The result of a basis that was given up to count the copies of an eigenvalue.
+    # If an eigenvalue may have more copies than were found, the search starts again from more
+    # random vectors. This is the result before that, in case the new search does worse.
     earlier: Solution | None = None
     while True:
         ritz, shortfall, step = yield from _iterate(context, search, step, seed)
@@ -337,15 +364,17 @@ def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solv
         is_last = step >= limits.max_iter
         if ritz.needs_float64 and not is_last:
             search.use_float64()
-            yield from search.start_again(ritz.pairs.vectors, rng)
+            search.start_again(ritz.pairs.vectors, rng)
             continue
         if ritz.needs_float64:
             shortfall = "max_iter"
         elif ritz.done and ritz.n_starts > search.n_starts:
-            shortfall = "ties" if search.by_mean else "max_iter" if is_last else "basis"
+            shortfall = "max_iter" if is_last else "basis"
+            if search.by_mean:
+                shortfall = "ties"
             if not is_last and 2 * (ritz.n_starts + limits.width) < limits.capacity:
                 earlier = yield from search.close(ritz, shortfall)
-                yield from search.start(rng, ritz.n_starts)
+                search.start(rng, ritz.n_starts)
                 continue
         context.save(partial(search.state, step, seed), force=True)
         if earlier is not None and shortfall and ritz.n_proved < earlier.n_proved:
@@ -356,41 +385,45 @@ def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solv
 def _iterate(
     context: Context, search: _Search, step: int, seed: int
 ) -> Solver[tuple[_Ritz, str, int]]:
-    """Grow a basis until it is done or cannot go on. Return its pairs, why not, and the step."""
+    """Grow a basis until it is done or cannot go on. Return its pairs, shortfall and step."""
     basis, limits = search.basis, search.limits
     width, count = limits.width, search.problem.count or 1
-    progress, last_gain, next_look, proved = 0, step, 0, np.zeros(0)
+    progress, last_gain, next_check, proved = 0, step, 0, np.zeros(0)
     while True:
         is_last = step >= limits.max_iter or not len(basis.waiting)
         is_full = not basis.has_room(width)
-        if len(basis) and (is_last or is_full or (step >= next_look and len(basis) >= count)):
+        if len(basis) and (is_last or is_full or (step >= next_check and len(basis) >= count)):
             quick = not (is_last or is_full or limits.patience)
             if len(basis) < THREADED_SIZE:
-                (ritz,) = yield from each(search.ritz, [quick])
+                (ritz,) = map_threads(search.ritz, [quick])
             else:
                 ritz = search.ritz(quick)
             if ritz.done or ritz.needs_float64:
                 return ritz, "", step
-            # A restart weakens MVCA's bound, but a proved axis stays so while it is held.
+            # A restart weakens MVCA's bound, but an axis that was proved before it stays proved.
             held = ritz.chosen_values[: len(proved)]
             if ritz.n_proved >= len(proved):
                 proved = ritz.chosen_values[: ritz.n_proved]
             elif search.by_mean and len(held) == len(proved):
                 is_same = np.abs(held - proved) <= limits.tol * proved
-                n_held = int(np.append(is_same, False).argmin())
-                ritz = replace(ritz, n_proved=max(ritz.n_proved, n_held))
+                ritz = replace(ritz, n_proved=max(ritz.n_proved, _n_before(~is_same)))
             if (reached := ritz.n_proved + min(ritz.n_converged, count)) > progress:
                 progress, last_gain = reached, step
             if is_last:
                 return ritz, "max_iter", step
             if search.by_mean and limits.patience and step - last_gain >= limits.patience:
                 return ritz, "stalled", step
-            # Limit these checks to a quarter of the time, but let the basis grow by no more than
-            # half between them.
-            wait = min(3 * (len(basis) / limits.cheap_size) ** 2, len(basis) / (2 * width))
-            next_look = step + 1 + int(wait)
-            if is_full and not (yield from search.make_room(ritz)):
+            # Limit convergence checks to 25% of the run time, but check again before the basis has
+            # grown by half.
+            wait = min(3 * (len(basis) / limits.balanced_size) ** 2, len(basis) / (2 * width))
+            next_check = step + 1 + int(wait)
+            if is_full and not search.make_room(ritz):
                 return ritz, "basis", step
         step += 1
         yield from search.step(f"Krylov step {step}", np.random.default_rng([seed, step]))
         context.save(partial(search.state, step, seed))
+
+
+def _n_before(flags: Array) -> int:
+    """Return the index of the first true flag, or their number if none is true."""
+    return int(np.append(flags, True).argmax())

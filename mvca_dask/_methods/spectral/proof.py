@@ -1,4 +1,10 @@
-"""How many of MVCA's axes are certain. docs/proof.md derives the bound."""
+"""How many of the axes that the Krylov solver chose for MVCA are certain to be the right ones.
+
+The solver finds the eigenpairs of a matrix C from the largest down, but MVCA ranks them by |u·m|,
+so an eigenvector that has not been found might beat those chosen. For a unit eigenvector u with
+eigenvalue λ and any vector y, |u·m| = |u·(m − (C − λ)y)| ≤ ‖m − (C − λ)y‖. That length can be
+computed and minimised for y in the Krylov basis. docs/proof.md has the derivation.
+"""
 
 from dataclasses import dataclass
 
@@ -6,20 +12,20 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._kernels.tiles import tile_rows, tiles
-from mvca_dask._methods.spectral.problem import TIE
+from mvca_dask._methods.spectral import TIE
 
 # Bounds the error of the Lanczos relation, as a share of the variance.
 ROUNDING = 1e-13
 # Lengths that differ by less than this share are equal.
 EQUAL = 1e-9
-# The search for a tighter bound ends after so many rounds, or at so many intervals a Ritz value.
+# The search for a tighter bound ends after this many rounds, or this many intervals a Ritz value.
 MOST_ROUNDS = 200
 MOST_INTERVALS = 16
 
 
 @dataclass(frozen=True)
 class Unresolved:
-    """The Ritz pairs that have not converged, which hold all of the mean that the others do not."""
+    """The p Ritz pairs that have not converged. They span the rest of the mean."""
 
     values: Array
     #: (b, p) each pair's residual, in the coordinates of the basis's waiting rows.
@@ -29,8 +35,8 @@ class Unresolved:
     #: The sum of all the eigenvalues, and the part of that which is not ‖m‖².
     trace: float
     variance: float
-    #: Whether an axis's product with the mean is its weight times its eigenvalue's root.
-    rooted: bool = False
+    #: Whether C is the N×N matrix. An axis's u·m is then its weight times √λ.
+    over_rows: bool = False
     #: What float32 adds to the error of the Lanczos relation.
     rounding: float = 0.0
 
@@ -38,15 +44,15 @@ class Unresolved:
         """Bound |u·m| for all unit eigenvectors u whose eigenvalues are in each interval."""
         places = tiles(len(lows), tile_rows(self.residuals.nbytes + 64 * len(self.values), 1))
         lengths = [self._lengths(lows[place, None], highs[place, None]) for place in places]
-        return np.asarray(np.concatenate(lengths) * (np.sqrt(highs) if self.rooted else 1))
+        return np.asarray(np.concatenate(lengths) * (np.sqrt(highs) if self.over_rows else 1))
 
     def largest(self, levels: Array) -> float:
         """Bound |u·m| for all eigenvalues, tightly enough to tell which of the levels it is below.
 
         The intervals always cover the whole spectrum. Those that exceed a level are cut in two.
         """
-        along_mean = np.abs(self.weights) * (np.sqrt(self.values) if self.rooted else 1)
-        # No bound can be less than `least`, and y = 0 gives `most`.
+        along_mean = np.abs(self.weights) * (np.sqrt(self.values) if self.over_rows else 1)
+        # No bound can be less than `least`, and y = 0 gives the bound `most`.
         least, most = float(along_mean.max(initial=0)), float(np.linalg.norm(along_mean))
         if levels[levels >= least].min(initial=np.inf) >= most:
             return most
@@ -99,7 +105,10 @@ def doubts(values: Array, along_mean: Array, residuals: Array) -> Array:
 
 
 def unbeaten(known: Array, doubt: Array, chosen: Array) -> Array:
-    """Return the least |u·m| of each leading chosen axis that beats the known axes after it."""
+    """Return lower bounds on |u·m| for the chosen axes, as far as each beats all later known ones.
+
+    `known` is |u·m| for the converged pairs, give or take `doubt`.
+    """
     levels = (known - doubt)[chosen] * (1 + EQUAL)
     highest = known + doubt
     others = np.delete(highest, chosen).max(initial=0)
@@ -112,8 +121,7 @@ def count_proved(
 ) -> int:
     """Return how many of the chosen axes, from the first, beat all the axes not before them.
 
-    `known` is |u·m| for the converged pairs, give or take `doubt`. If not all are proved, a `quick`
-    count may be too low.
+    A `quick` count tries only to prove all the axes. If that fails, it may be too low.
     """
     levels = unbeaten(known, doubt, chosen)
     asked = levels[len(chosen) - 1 :] if quick else levels

@@ -7,19 +7,19 @@ from mvca_dask._core.block import Array
 ROTATIONS = ("varimax", "promax")
 PROMAX_POWER = 4
 MOST_STEPS = 2000
-# Varimax has local optima. It gets as many starts as keep a sweep of them all, which takes d·k²
-# operations a start, to about a hundredth of a second.
+# Varimax has local optima, so small problems get several starts. One sweep of a start takes d·k²
+# operations, and all the starts together may take this many: about a hundredth of a second.
 MOST_STARTS = 16
 SWEEP_OPERATIONS = 10**6
 
 
 def rotation(loadings: Array, kind: str) -> tuple[Array, bool]:
-    """Return the (k, k) matrix that turns (d, k) loadings, and whether it has converged.
+    """Return the (k, k) matrix that rotates (d, k) loadings, and whether it has converged.
 
-    The longest of the turned loadings comes first.
+    The rotated loadings are in order of length, and the largest entry of each is positive.
     """
     lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
-    # A column that no axis touches has no direction, but rounding's.
+    # A row of loadings that is zero but for rounding has no direction, so it is left out.
     units = loadings / np.where(lengths > 1e-12 * lengths.max(), lengths, np.inf)
     turn, converged = _varimax(units)
     if kind == "promax":
@@ -35,7 +35,7 @@ def rotation(loadings: Array, kind: str) -> tuple[Array, bool]:
 
 
 def variance_shares(variances: Array, turn: Array) -> Array:
-    """Divide the principal axes' variances among the turned factors.
+    """Divide the principal axes' variances among the rotated factors.
 
     Correlated factors overlap, so their own variances need not add up to the total. Each gets that
     of its counterpart in the nearest orthogonal rotation.
@@ -45,22 +45,23 @@ def variance_shares(variances: Array, turn: Array) -> Array:
 
 
 def _varimax(units: Array) -> tuple[Array, bool]:
+    """Maximise the variance of the squared loadings, whose rows have unit length."""
     n_columns, k = units.shape
     n_starts = min(SWEEP_OPERATIONS // (n_columns * k * k), MOST_STARTS)
     turns = np.eye(k)[None]
     if k > 2 and n_starts > 1:
         others = np.linalg.qr(np.random.default_rng(0).standard_normal((n_starts - 1, k, k)))[0]
-        turns, _ = _climb(units, np.concatenate([turns, others]), 1e-4)
+        turns, _ = _pairwise_sweeps(units, np.concatenate([turns, others]), 1e-4)
         criteria = np.square(turns @ units.T).var(axis=2).sum(axis=1)
         turns = turns[[criteria.argmax()]]
-    turns, converged = _climb(units, turns, 1e-10)
+    turns, converged = _pairwise_sweeps(units, turns, 1e-10)
     return turns[0].T, converged
 
 
-def _approach(units: Array, turns: Array, tol: float) -> Array:
-    """Take the usual steps, to the rotation nearest the gradient, until they settle or swing.
+def _gradient_steps(units: Array, turns: Array, tol: float) -> Array:
+    """Step to the rotation nearest the gradient, until the steps converge or oscillate.
 
-    They cost far less than Kaiser's sweeps, but can overshoot the optimum for ever.
+    This usual iteration costs far less than Kaiser's sweeps, but can overshoot for ever.
     """
     before = np.full(turns.shape, np.inf)
     for _ in range(MOST_STEPS):
@@ -74,15 +75,15 @@ def _approach(units: Array, turns: Array, tol: float) -> Array:
     return turns
 
 
-def _climb(units: Array, turns: Array, tol: float) -> tuple[Array, bool]:
+def _pairwise_sweeps(units: Array, turns: Array, tol: float) -> tuple[Array, bool]:
     """Kaiser's method, from (s, k, k) starts with a factor in each row.
 
     It turns each pair of factors by the angle that is best for that pair, so the criterion never
     falls. It stops once no angle exceeds `tol`.
     """
     n_columns, k = units.shape
-    turns = _approach(units, turns, tol)
-    # The turn is carried along as k more columns.
+    turns = _gradient_steps(units, turns, tol)
+    # The rotation matrix is appended as k more columns, so that it is updated with the factors.
     factors = np.concatenate([turns @ units.T, turns], axis=2)
     for _ in range(MOST_STEPS):
         largest = 0.0

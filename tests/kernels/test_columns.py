@@ -1,0 +1,38 @@
+"""Column moments and ranges against NumPy's, and the randomised SVD against LAPACK's."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+
+from mvca_dask._core.block import Block
+from mvca_dask._kernels.columns import column_moments, column_ranges
+from mvca_dask._methods.linear import randomized_svd
+
+
+@pytest.mark.parametrize("layout", [np.array, sp.csr_array])
+@pytest.mark.parametrize("gaps", [False, True])
+def test_moments_of_two_blocks_are_those_of_their_repeated_rows(layout, gaps):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((60, 5)) * (rng.random((60, 5)) < 0.5)
+    X[:, 1], X[:, 2] = 0.1, X[:, 2] + 1e6
+    if gaps:
+        X[::4, 0] = X[2, 1] = X[:20, 3] = np.nan
+    repeats = np.arange(60) % 3
+    block, repeated = Block(layout(X), weights=1.0 * repeats), X.repeat(repeats, axis=0)
+    moments = column_moments(block.take(slice(20))) + column_moments(block.take(slice(20, 60)))
+    assert_array_equal(moments.known, (~np.isnan(repeated)).sum(axis=0))
+    assert_allclose(moments.mean, np.nanmean(repeated, axis=0), rtol=1e-13)
+    assert_allclose(moments.variance, np.nanvar(repeated, axis=0), rtol=1e-9, atol=1e-30)
+    ranges = [(np.abs(X) > 0).sum(axis=0), np.nanmin(X, axis=0), np.nanmax(X, axis=0)]
+    assert_array_equal(column_ranges(layout(X)), ranges)
+
+
+@pytest.mark.parametrize("rank", [3, 40])
+def test_the_randomised_svd_finds_the_leading_vectors(rank):
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((200, rank)) * 0.7 ** np.arange(rank) @ rng.standard_normal((rank, 50))
+    scores, axes = randomized_svd(lambda V: A @ V, lambda U: A.T @ U, rng.random((50, 10)), 5)
+    _, singular, right = np.linalg.svd(A)
+    assert_allclose(np.linalg.norm(scores[:, :3], axis=0), singular[:3])
+    assert_allclose(np.abs(right[:3] @ axes[:, :3]), np.eye(3), atol=1e-8)
