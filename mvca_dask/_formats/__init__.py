@@ -93,9 +93,10 @@ def read_source(
 ) -> tuple[Catalog, Location | None]:
     """Return the variables of a path or an object, and where they are stored if they are."""
     if not isinstance(source, str | os.PathLike | Location):
-        from mvca_dask._formats.objects import location_of, read_object
+        from mvca_dask._formats.objects import read_object
 
-        return read_object(source, options), location_of(source)
+        catalog, path = read_object(source, options)
+        return catalog, Location.of(path) if path else None
 
     location = source if isinstance(source, Location) else Location.of(source, storage_options)
     name = _reader_name(location)
@@ -117,6 +118,7 @@ def read_source(
 
 
 def _reader_name(location: Location) -> str:
+    """Return the name of the module that reads a location."""
     if not location.local:
         url = str(location).lower()
         return next((name for name, ends in _REMOTE.items() if url.endswith(ends)), "zarr_store")
@@ -128,6 +130,7 @@ def _reader_name(location: Location) -> str:
         if any(location.path.glob("matrix.mtx*")):
             return "market"
         return "parquet" if reader == "parquet" else "zarr_store"
+    # Analyze and ENVI both use these endings.
     if reader == "nifti" and name.endswith((".hdr", ".img")):
         headers = (Path(f"{location.url}.hdr"), location.path.with_suffix(".hdr"))
         if any(path.is_file() and path.read_bytes().startswith(b"ENVI") for path in headers):
@@ -179,6 +182,7 @@ def _candidates(catalog: Catalog) -> list[str]:
 
 
 def may_be_matrix(variable: Variable) -> bool:
+    """Return whether it has two axes longer than 1, or a shape that could not be read."""
     unknown = isinstance(variable, Unreadable) and not variable.shape
     return unknown or sum(size > 1 for size in variable.shape) > 1
 

@@ -11,11 +11,7 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import may_be_matrix
-from mvca_dask._formats.labelled import (
-    PACKING_ATTRIBUTES,
-    plain_attributes,
-    unpack,
-)
+from mvca_dask._formats.labelled import PACKING_ATTRIBUTES, plain_attributes, unpack
 from mvca_dask._formats.single_cell import LAYOUT_ATTRIBUTES, tree_catalog
 from mvca_dask._sources.location import FileStamp, Location, changed
 from mvca_dask._sources.variable import (

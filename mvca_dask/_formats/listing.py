@@ -50,6 +50,7 @@ def contents(location: Location, suffixes: Sequence[str]) -> list[Location]:
         filesystem, root = location.filesystem()
 
         def listed(folder: str) -> dict[str, bool]:
+            """Return the paths in a folder, and whether each is itself a folder."""
             entries = filesystem.ls(folder, detail=True)
             named = {e["name"].rstrip("/"): e["type"] == "directory" for e in entries}
             # A link's entry does not say what it leads to.

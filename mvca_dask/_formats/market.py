@@ -17,11 +17,7 @@ from mvca_dask._formats.single_cell import with_names
 from mvca_dask._sources.arrays import index_dtype
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import (
-    Box,
-    Catalog,
-    Variable,
-)
+from mvca_dask._sources.variable import Box, Catalog, Variable
 
 # How much text is parsed at once.
 _BYTES_AT_ONCE = 2**19
@@ -52,10 +48,10 @@ class _Names(Variable):
 
 
 class _MarketFile(LoadedVariable):
-    """A file that is parsed a few lines at a time, with every kind of value as a real number.
+    """A file that is parsed a few lines at a time, with every value as a float.
 
-    SciPy's reader takes of each value only as much as fits the header's type, so 1e+05 as an
-    integer is 1, and it crashes on a file that ends inside a value.
+    SciPy's reader stops at the first character that does not fit the header's type, so it reads
+    1e+05 in a file of integers as 1. It also crashes on a file that ends inside a value.
     """
 
     def __init__(self, path: Path) -> None:
@@ -112,7 +108,7 @@ class _MarketFile(LoadedVariable):
             return values.reshape(self.shape, order="F")
         matrix, end = np.zeros(self.shape), 0
         for column in range(self.shape[1]):
-            top = column + (self.mirror < 0)
+            top = column + 1 if self.mirror < 0 else column  # A skew diagonal is not stored.
             start, end = end, end + self.shape[0] - top
             matrix[top:, column] = values[start:end]
             matrix[column, top:] = self.mirror * values[start:end]
@@ -131,7 +127,7 @@ class _MarketFile(LoadedVariable):
             raise InputError(f"{self.path} has {seen} entries, but its header says {self.count}.")
 
     def _parse_plain(self, text: bytes) -> tuple[Array, ...] | None:
-        """Give SciPy, which is six times as fast, whole lines that hold only decimal numbers."""
+        """Parse with SciPy, which is six times as fast, or return None if that may be unsafe."""
         if not text.endswith(b"\n") or text.translate(None, _PLAIN):
             return None
         count, field = text.count(b"\n"), "pattern" if self.pattern else "real"
@@ -147,7 +143,7 @@ class _MarketFile(LoadedVariable):
     def _parse(self, text: bytes) -> tuple[Array, ...]:
         # Fortran writes its exponents with a D.
         lines = filter(_is_content, text.translate(bytes.maketrans(b"Dd", b"ee")).splitlines())
-        width = 3 - self.pattern if self.sparse else 1
+        width = (2 if self.pattern else 3) if self.sparse else 1
         # NumPy warns if there is no line at all, so one is added and then dropped.
         table = np.loadtxt([b"1 1 1", *lines], comments="%", usecols=range(width), ndmin=2)[1:]
         if not self.sparse:

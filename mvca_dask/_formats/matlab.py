@@ -16,12 +16,8 @@ from mvca_dask._core.settings import memory_budget
 from mvca_dask._sources.arrays import with_checked_indices
 from mvca_dask._sources.compressed import CompressedVariable
 from mvca_dask._sources.loaded import LoadedVariable
-from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import (
-    Catalog,
-    Unreadable,
-    Variable,
-)
+from mvca_dask._sources.location import Location, cut_short
+from mvca_dask._sources.variable import Catalog, Unreadable, Variable
 
 _DTYPES = {
     "double": "float64",
@@ -79,9 +75,9 @@ def _listing(path: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
         tag = struct.Struct("<II" if header.endswith(b"IM") else ">II")
         while start := file.read(tag.size):
             kind, left = tag.unpack(start.ljust(tag.size, b"\xff"))
-            if file.tell() + left > path.stat().st_size:
-                raise InputError(f"{path} is cut short.")
-            end, piece = file.tell() + left, file.read(min(left, _PIECE_BYTES))
+            if (end := file.tell() + left) > (size := path.stat().st_size):
+                raise cut_short(path, size, end)
+            piece = file.read(min(left, _PIECE_BYTES))
             described = io.BytesIO(header + start + piece)
             unpacker = zlib.decompressobj()
             while kind == _PACKED and piece:

@@ -12,12 +12,8 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import (
-    VALID_RANGE,
-    labelled_catalog,
-    numbers_in,
-)
-from mvca_dask._sources.location import FileStamp, Location, changed
+from mvca_dask._formats.labelled import VALID_RANGE, labelled_catalog, numbers_in
+from mvca_dask._sources.location import FileStamp, Location, changed, cut_short
 from mvca_dask._sources.variable import (
     Box,
     Catalog,
@@ -87,7 +83,7 @@ def read(location: Location) -> Catalog:
         stamp = FileStamp(location.url, least_size=needed)
         # The library would read the missing end of a broken download as zeros.
         if (size := stamp.size) < needed:
-            raise InputError(f"{location} is cut short: it has {size} of {needed} bytes.")
+            raise cut_short(location, size, needed)
         root, variables = _attributes(file), dict(_variables(file))
         listed = [a.get("coordinates") for a in (root, *map(_attributes, variables.values()))]
         labels = set(" ".join(map(str, listed)).split())

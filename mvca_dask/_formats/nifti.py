@@ -9,18 +9,12 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import (
-    Unpacked,
-)
+from mvca_dask._formats.labelled import Unpacked
 from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill
 from mvca_dask._sources.arrays import as_variable
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import (
-    Catalog,
-    Coordinate,
-    Variable,
-)
+from mvca_dask._sources.variable import Catalog, Coordinate, Variable
 
 #: nibabel's account of an image's values: shape, type, offset, slope and intercept.
 Spec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, float, float]

@@ -17,11 +17,7 @@ from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill, zip_me
 from mvca_dask._sources.arrays import with_checked_indices
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import FileStamp, Location, stamp_of
-from mvca_dask._sources.variable import (
-    Catalog,
-    Variable,
-    attempt,
-)
+from mvca_dask._sources.variable import Catalog, Variable, attempt
 
 # A sparse .npz has one of these members, whatever its format.
 _SPARSE_INDICES = {"indptr", "offsets", "row", "coords"}

@@ -16,12 +16,10 @@ from dask.base import is_dask_collection
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions
-from mvca_dask._formats.labelled import (
-    plain_attributes,
-)
+from mvca_dask._formats.labelled import plain_attributes
 from mvca_dask._formats.single_cell import frames_of, with_names
 from mvca_dask._sources.arrays import as_dense, as_variable, with_checked_indices
-from mvca_dask._sources.location import Location, redact, retrying
+from mvca_dask._sources.location import redact, retrying
 from mvca_dask._sources.variable import (
     Box,
     Catalog,
@@ -45,62 +43,46 @@ _NUMBERS = (
 )
 
 
-def read_object(source: Any, options: ReadOptions) -> Catalog:
-    """Return the variables of an object."""
+def read_object(source: Any, options: ReadOptions) -> tuple[Catalog, Any]:
+    """Return the variables of an object, and the path of the file behind it or None."""
     if any(_is_instance(source, m, "DataFrame", "Series") for m in ("pandas", "dask.dataframe")):
-        return {"": _read_frame(source, options)}
+        return {"": _read_frame(source, options)}, None
     options.refuse_table_options(f"a {type(source).__name__}")
     if _is_instance(source, "xarray", "DataArray"):
-        return {"": _read_data_array(source)}
+        return {"": _read_data_array(source)}, source.encoding.get("source")
     if _is_instance(source, "xarray", "Dataset"):
-        return _read_dataset(source)
+        return _read_dataset(source), source.encoding.get("source")
     if _is_instance(source, "anndata", "AnnData"):
-        return _read_anndata(source)
-    if _is_instance(source, "zarr", "Array", "Group"):
-        from mvca_dask._formats.zarr_store import read_node
-
-        return read_node(source)
-    if _is_instance(source, "zarr.abc.store", "Store"):
-        from mvca_dask._formats.zarr_store import open_node
-
-        if (node := retrying(lambda: open_node(source), "The zarr store")) is None:
-            raise InputError("The zarr store holds no array or group.")
-        return read_object(node, options)
+        return _read_anndata(source), source.filename
     if _is_instance(source, "anndata.abc", "CSRDataset", "CSCDataset"):
         return read_object(source.group, options)
+    if _is_instance(source, "zarr.abc.store", "Store"):
+        from mvca_dask._formats import zarr_store
+
+        if (node := retrying(partial(zarr_store.open_node, source), "The zarr store")) is None:
+            raise InputError("The zarr store holds no array or group.")
+        return zarr_store.read_node(node), _path_of(source)
+    if _is_instance(source, "zarr", "Array", "Group"):
+        from mvca_dask._formats import zarr_store
+
+        return zarr_store.read_node(source), _path_of(source.store)
     if _is_instance(source, "h5py", "Dataset", "Group"):
-        from mvca_dask._formats.hdf5 import read_node as read_hdf5_node
+        from mvca_dask._formats import hdf5
 
-        return read_hdf5_node(source)
+        return hdf5.read_node(source), source.file.filename
     if _is_instance(source, "nibabel", "AnalyzeImage"):
-        from mvca_dask._formats.nifti import read_image
+        from mvca_dask._formats import nifti
 
-        return {"": read_image(source)}
-    return {"": as_variable(_as_array(source))}
+        return {"": nifti.read_image(source)}, source.get_filename()
+    path = source.filename if isinstance(source, np.memmap) else None
+    return {"": as_variable(_as_array(source))}, path
 
 
-def location_of(source: Any) -> Location | None:
-    """Return the file or store behind an object, where the object tells."""
-    path = None
-    if _is_instance(source, "anndata.abc", "CSRDataset", "CSCDataset"):
-        source = source.group
-    if _is_instance(source, "zarr", "Array", "Group") or _is_instance(
-        source, "zarr.abc.store", "Store"
-    ):
-        store = getattr(source, "store", source)
-        if hasattr(store, "fs"):
-            path = store.fs.unstrip_protocol(store.path)
-        else:
-            path = getattr(store, "root", None) or getattr(store, "path", None)
-    elif _is_instance(source, "xarray", "DataArray", "Dataset"):
-        path = source.encoding.get("source")
-    elif _is_instance(source, "h5py", "Dataset", "Group"):
-        path = source.file.filename
-    elif _is_instance(source, "nibabel", "AnalyzeImage"):
-        path = source.get_filename()
-    elif isinstance(source, np.memmap) or _is_instance(source, "anndata", "AnnData"):
-        path = source.filename
-    return Location.of(path) if path else None
+def _path_of(store: Any) -> Any:
+    """Return the URL, folder or zip file of a zarr store, or None if it is in memory."""
+    if hasattr(store, "fs"):
+        return store.fs.unstrip_protocol(store.path)
+    return getattr(store, "root", None) or getattr(store, "path", None)
 
 
 def _is_instance(source: Any, module: str, *classes: str) -> bool:
@@ -149,7 +131,7 @@ def _as_array(source: Any) -> Any:
 
 
 def _gives_no_rows(source: Any) -> bool:
-    """Return whether indexing gives only more of the same, which NumPy would unwrap for ever."""
+    """Return whether indexing it removes no axis, in which case `np.asarray` would never end."""
     item = source[0] if isinstance(source, list | tuple) and source else source
     if hasattr(item, "__array__") or len(getattr(item, "shape", ())) < 2:
         return False
@@ -187,7 +169,7 @@ def _read_anndata(annotated: Any) -> Catalog:
 
 
 def _read_element(element: Any) -> Variable:
-    return read_object(element, ReadOptions())[""]
+    return read_object(element, ReadOptions())[0][""]
 
 
 def _read_dataset(dataset: Any) -> Catalog:
@@ -220,9 +202,8 @@ def _encoded(dims: tuple[Any, ...], values: Any, attributes: dict[str, Any]) -> 
     import xarray as xr
 
     if values.dtype.kind in "mMO":  # xarray refuses to encode times that already claim units.
-        attributes = {
-            k: v for k, v in attributes.items() if k not in ("units", "calendar", "dtype")
-        }
+        stale = ("units", "calendar", "dtype")
+        attributes = {name: value for name, value in attributes.items() if name not in stale}
     for coder in (xr.coders.CFDatetimeCoder(), xr.coders.CFTimedeltaCoder()):
         encoded = coder.encode(xr.Variable(dims, values, attributes))
         values, attributes = encoded.to_numpy(), encoded.attrs
@@ -354,7 +335,7 @@ def _describe(part: Any) -> Any:
 
 
 def _common_dtype(dtypes: Any) -> np.dtype[Any]:
-    """Return one type for all the columns. pandas's own types can be missing, so need NaN."""
+    """Return one type for all the columns. pandas's nullable types need a float's NaN."""
     kinds = {kind if _is_plain(kind) else np.dtype(np.float64) for kind in set(dtypes)}
     return np.result_type(*kinds)
 

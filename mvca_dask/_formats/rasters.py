@@ -10,19 +10,10 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import (
-    unpack,
-)
+from mvca_dask._formats.labelled import unpack
 from mvca_dask._formats.raw import RawArray
 from mvca_dask._sources.location import FileStamp, Location
-from mvca_dask._sources.variable import (
-    Box,
-    Catalog,
-    Coordinate,
-    Variable,
-    as_labels,
-    box_shape,
-)
+from mvca_dask._sources.variable import Box, Catalog, Coordinate, Variable, as_labels, box_shape
 
 # The order of an ENVI file's axes, by its interleave.
 _DIMS = {"bsq": ("band", "y", "x"), "bil": ("y", "band", "x"), "bip": ("y", "x", "band")}
@@ -71,7 +62,7 @@ def _read_tiff(location: Location) -> Catalog:
         # tifffile only logs a chain of pages that breaks off.
         file.filehandle.seek(file.pages.next_page_offset or stamp.size)
         if ends.max() > stamp.size or any(file.filehandle.read(file.tiff.offsetsize)):
-            raise InputError(f"{location} is cut short.")
+            raise InputError(f"{location} is cut short. Copy it again.")
         found = [_series(stamp, n, series, file.byteorder) for n, series in enumerate(file.series)]
     return {"": found[0]} if len(found) == 1 else {str(n): one for n, one in enumerate(found)}
 

@@ -12,12 +12,8 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._sources.location import FileStamp
-from mvca_dask._sources.variable import (
-    Box,
-    Variable,
-    box_shape,
-)
+from mvca_dask._sources.location import FileStamp, cut_short
+from mvca_dask._sources.variable import Box, Variable, box_shape
 
 # The most bytes that are read at once to take some values out of them.
 _WINDOW_BYTES = 2**19
@@ -76,7 +72,7 @@ class RawArray(Variable):
         self.file = file if isinstance(file, FileStamp) else FileStamp(file)
         needed = offset + math.prod(shape) * self.dtype.itemsize
         if (size := self.file.size) < needed:
-            raise InputError(f"{self.file.path} is cut short: it has {size} of {needed} bytes.")
+            raise cut_short(self.file.path, size, needed)
 
     def read(self, box: Box) -> Array:
         return self.file.guard(lambda: self._read(box))

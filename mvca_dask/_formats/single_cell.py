@@ -9,9 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mvca_dask._core.block import Array
-from mvca_dask._formats.labelled import (
-    labelled_catalog,
-)
+from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._sources.compressed import CompressedVariable
 from mvca_dask._sources.variable import (
     Box,

@@ -15,9 +15,7 @@ from zarr.storage import LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import (
-    PACKING_ATTRIBUTES,
-)
+from mvca_dask._formats.labelled import PACKING_ATTRIBUTES
 from mvca_dask._formats.zarr_checks import (
     Background,
     CheckedStore,
@@ -40,8 +38,8 @@ from mvca_dask._sources.variable import (
 _MOST_LISTED = 50_000
 # The most chunks that zarr is asked for at once, since it holds kilobytes for each.
 _CHUNKS_AT_ONCE = 1024
-# A codec does not say how much it wrote, so a buffer's last byte holds this until it is filled.
-# It is the top byte of no likely number; a chunk that does end in it is merely left to zarr.
+# A codec does not say how much it wrote, so a buffer's last byte is set to this beforehand. Few
+# numbers have it as their top byte, and a chunk that does end in it is merely left to zarr.
 _UNWRITTEN = 0x81
 _STRICT = (
     "The chunk {key} of {name} is absent{others}. Either it is lost, or it held only the fill "
@@ -87,8 +85,8 @@ class ZarrArray(Variable):
             return values
         store = CheckedStore(self.array.store, self.name, self.scrub)
         values = self._decode(box, store)
-        # The chunks of a store that has gone are absent too. A server is otherwise asked only
-        # once a pass whether the array is still the same.
+        # An absent chunk may mean that the whole store has gone. Otherwise, to save requests, a
+        # remote array is checked only at the first box of each pass.
         remote = self.location is not None and not self.location.local
         if store.absent or not remote or not values.size or not any(side.start for side in box):
             self.check_present()
@@ -123,13 +121,14 @@ class ZarrArray(Variable):
     ) -> None:
         if strict:
             self.require_chunks(_STRICT)
-        elif strict is None and columns is None:
+        if strict is not None:
+            return
+        fill = self.array.fill_value or 0
+        if columns is None:
             self._refusal = _STRICT
-        elif strict is None and columns is not None and self.dtype.kind in "biuf" and self.shape:
-            fill = self.array.fill_value or 0
-            # A fill value that is read as missing cannot pass for data.
-            if not np.isnan(fill) and fill not in missing:
-                self._background = Background(self.shape, self.array.chunks, fill, tuple(columns))
+        # A fill value that is read as missing cannot pass for data.
+        elif self.dtype.kind in "biuf" and self.shape and not (np.isnan(fill) or fill in missing):
+            self._background = Background(self.shape, self.array.chunks, fill, tuple(columns))
 
     def require_chunks(self, refusal: str = _DAMAGED) -> None:
         """Refuse absent chunks with this message, now and at every read."""
@@ -157,6 +156,7 @@ class ZarrArray(Variable):
             return None
 
     def _decode(self, box: Box, store: Store, fill: Any = None) -> Array:
+        """Read a box through zarr, naming any corrupt chunk. `fill` replaces the fill value."""
         if 0 in box_shape(box):
             return np.empty(box_shape(box), self.dtype)
         place = StorePath(store, self.array.path)

@@ -16,11 +16,7 @@ from zarr.storage import WrapperStore
 
 from mvca_dask._core.block import Array
 from mvca_dask._sources.location import pause_after
-from mvca_dask._sources.variable import (
-    Box,
-    boxes_in_chunks,
-    whole_box,
-)
+from mvca_dask._sources.variable import Box, boxes_in_chunks, whole_box
 
 #: Reads a box of an array. Its second argument is the fill value to use for absent chunks.
 Read: TypeAlias = Callable[[Box, Any], Array]

@@ -20,9 +20,7 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import (
-    labelled_catalog,
-)
+from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._formats.raw import zip_members
 from mvca_dask._formats.single_cell import tree_catalog
 from mvca_dask._formats.zarr_array import ZarrArray, is_listable, moved

@@ -18,8 +18,7 @@ from dask.base import optimize
 from dask.delayed import delayed
 from dask.task_spec import TaskRef
 
-from mvca_dask._core.block import EVERY, Array, Rows, stack_rows, view_rows
-from mvca_dask._core.source import Cuts, Source
+from mvca_dask._core.block import EVERY, Array, Cuts, Rows, Source, stack_rows, view_rows
 from mvca_dask._sources.variable import Box, Variable, check_real
 
 
@@ -131,7 +130,7 @@ class MemorySource(Source):
 
 
 class DaskSource(Source):
-    """A 2-D dask array of known chunks. Its graph becomes part of each pass."""
+    """A 2-D Dask array of known chunks. Its graph becomes part of each pass."""
 
     computed = True
 
@@ -144,7 +143,7 @@ class DaskSource(Source):
         self._entries = self.shape[1] if entries_per_row is None else entries_per_row
         self._edges = np.cumsum([0, *array.chunks[0]])
         self.grid = (max(*array.chunks[0], 1), 1)
-        entry_bytes = max(self.dtype.itemsize, 4) + 4 * self.sparse
+        entry_bytes = max(self.dtype.itemsize, 4) + (4 if self.sparse else 0)
         self.chunk_bytes = int(max(array.chunks[0]) * self._entries * entry_bytes)
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import EVERY, Array, Rows
+from mvca_dask._core.block import EVERY, Array, Rows, Source
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import Source
 from mvca_dask._sources.arrays import canonical, index_dtype
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.variable import Sequential, Variable, bounds_of, check_real
@@ -80,12 +79,11 @@ class CompressedVariable(LoadedVariable):
         n_entries, (length,) = csr.data.shape[0], csr.indices.chunks or (1,)
         if strict or n_entries:
             csr.data.check_chunks(strict, ())
+            csr.indptr.check_chunks(strict, ())
         # A chunk of indices is all 0 only if each is its row's sole entry, as in one-hot data.
         never_zero = n_entries > 2 * csr.shape[0] and (n_entries % length or length) > _FEW_ENTRIES
         if strict or never_zero:
             csr.indices.check_chunks(strict, None)
-        if strict or n_entries:
-            csr.indptr.check_chunks(strict, ())
 
 
 class CsrSource(Source):

@@ -12,10 +12,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 from dask.utils import format_bytes
 
-from mvca_dask._core.block import EVERY, Array, Rows
+from mvca_dask._core.block import EVERY, Array, Rows, Source
 from mvca_dask._core.errors import BudgetError
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._core.source import Source
 from mvca_dask._sources.arrays import as_variable, matrix_shape
 from mvca_dask._sources.location import FileStamp, Location, changed
 from mvca_dask._sources.variable import Box, FlatSource, Variable, check_real

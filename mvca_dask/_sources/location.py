@@ -284,3 +284,7 @@ def changed(name: object) -> InputError:
         f"{name} has changed: it was rewritten after it was opened. Open it again once nothing "
         "writes to it."
     )
+
+
+def cut_short(name: object, size: int, needed: int) -> InputError:
+    return InputError(f"{name} is cut short: it has {size} of {needed} bytes. Copy it again.")

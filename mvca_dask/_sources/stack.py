@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import EVERY, Array, Rows, stack_rows
-from mvca_dask._core.source import Cuts, Source
+from mvca_dask._core.block import EVERY, Array, Cuts, Rows, Source, stack_rows
 from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.variable import (
     Box,

@@ -15,9 +15,8 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from mvca_dask._core.block import EVERY, Array, Rows
+from mvca_dask._core.block import EVERY, Array, Rows, Source
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import Source
 
 #: One slice for each axis, with a start and a stop inside the array and no step.
 Box: TypeAlias = tuple[slice, ...]
