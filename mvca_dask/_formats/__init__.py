@@ -18,6 +18,11 @@ from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import FileStamp, Location
 from mvca_dask._sources.variable import Catalog, Unreadable, Variable, shape_text
 
+#: The version of results, and the newest that is read. docs/format.md describes them all.
+FORMAT_VERSION = 3
+#: The version of converted matrices, whose layout has never changed.
+MATRIX_VERSION = 1
+
 # The endings of file names, by the module that reads them.
 _READERS = {
     "zarr_store": (".zip",),
@@ -153,6 +158,15 @@ def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:
     return InputError(
         f"{action} needs {library}. Install the extra '{extra}', as in pip install '.[{extra}]'."
     )
+
+
+def check_version(attributes: Mapping[str, Any], store: object) -> None:
+    """Refuse a store that a later release of this package wrote."""
+    if attributes["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{store} has format version {attributes['format_version']}, and this mvca-dask "
+            f"reads up to version {FORMAT_VERSION}. Upgrade mvca-dask to open it."
+        )
 
 
 def choose(catalog: Catalog, wanted: str | None, source: str) -> str:

@@ -20,6 +20,8 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats import check_version
+from mvca_dask._formats import FORMAT_VERSION, MATRIX_VERSION  # noqa: F401  # TEMPORARY
 from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._formats.raw import zip_members
 from mvca_dask._formats.single_cell import tree_catalog
@@ -35,21 +37,9 @@ from mvca_dask._sources.variable import (
     attempt,
 )
 
-#: The version of results, and the newest that is read. docs/format.md describes them all.
-FORMAT_VERSION = 3
-#: Converted matrices have not changed since the first.
-MATRIX_VERSION = 1
 # The files that mark an array or a group, and all that hold metadata.
 _METADATA = ("zarr.json", ".zarray", ".zgroup")
 _DOCUMENTS = (*_METADATA, ".zattrs", ".zmetadata")
-
-
-def check_version(attributes: Mapping[str, Any], store: object) -> None:
-    if attributes["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{store} has format version {attributes['format_version']}, and this mvca-dask "
-            f"reads up to version {FORMAT_VERSION}. Upgrade mvca-dask to open it."
-        )
 
 
 def read(location: Location) -> Catalog:
