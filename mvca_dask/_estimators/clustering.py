@@ -1,9 +1,4 @@
-"""What KMeans and FuzzyCMeans share.
-
-k-means.
-
-Fuzzy c-means.
-"""
+"""KMeans and FuzzyCMeans, with their defaults. What they share follows as plain functions."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,174 +9,49 @@ from sklearn.base import ClusterMixin
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import FitWarning, InputError
-from mvca_dask._core.passes import Needs, Reduction, Solver
+from mvca_dask._core.passes import Reduction, Solver
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.session import reduce_rows
-from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Fitted, PathLike, PerRow, weighted
-from mvca_dask._estimators.iterative import RowResults, Setup, Updatable, cheap_rows
+from mvca_dask._engine.session import Job, reduce_rows, run_job
+from mvca_dask._estimators import iterative, parameters
+from mvca_dask._estimators.base import (
+    Estimator,
+    Fitted,
+    PathLike,
+    PerRow,
+    apply_to_rows,
+    kept_sums,
+    weighted,
+)
+from mvca_dask._estimators.iterative import Setup
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision, unit_rows
 from mvca_dask._matrix.aligned import match_columns
-from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.matrix import Matrix, labelled_like
+from mvca_dask._methods.cluster import kmeans
 from mvca_dask._methods.cluster.centres import MANY_VALUES, CentreMethod
-from mvca_dask._methods.cluster.fcm import FuzzyFromStart, FuzzyMethod, count_coincident
-from mvca_dask._methods.cluster.kmeans import (
-    KMeansMethod,
-    distances_to,
-    labels_and_distances,
-    listed_labels,
-    merged,
-    nearest_labels,
-    nearest_rows,
-    on_unit_sphere,
-)
+from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
 from mvca_dask._methods.cluster.packed import Centres
-from mvca_dask._solvers.iteration import Run
-from mvca_dask._solvers.updating import memory_of
+from mvca_dask._solvers.fitting import Run
+from mvca_dask._solvers.method import Schedule, Tolerances
+from mvca_dask._storage.last_pass import LastPass, RowResults
 
-SAMPLE_SIZE = 2**15
-# A start is grown if it has more clusters than this, or its centres more values.
-MOST_SEEDS, MOST_SEEDED_VALUES = 32, 2**15
-# On image patches, four breaths lower the inertia of 100 clusters by 0.3%.
-N_BREATHS = 4
-
-
-class ClusterEstimator(ClusterMixin, Updatable):  # type: ignore[misc]
-    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Cluster X, which is whatever :func:`open_matrix` takes, or its result."""
-        return self._fit(X, sample_weight=sample_weight)
-
-    def predict(self, X: Any) -> PerRow:
-        """Return the index of each row's nearest centre."""
-        dataset = self._dataset(self._matrix_like_fit(X))
-        return self._labels(dataset, self.cluster_centers_)
-
-    def nearest(self, X: Any, n: int = 1) -> tuple[Array, Array]:
-        """Return the distances and the indices, each (k, n), of the rows nearest to each centre."""
-        matrix, n = self._matrix_like_fit(X), parameters.count("n", n)
-        if n > matrix.shape[0]:
-            raise InputError(f"n={n} is more than X has rows ({matrix.shape[0]}).")
-        search = partial(nearest_rows, Centres(self.cluster_centers_), n)
-        reduction = Reduction(search, partial(merged, n), phase="searching")
-        usual, summary = self._needs(*self.cluster_centers_.shape), 16 * n * self._width
-        needs = replace(usual, task=usual.task + SCRATCH_BYTES + 8 * summary, summary=summary)
-        squares, rows = reduce_rows(self._dataset(matrix), reduction, needs, type(self).__name__)
-        return np.sqrt(squares), rows
-
-    def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
-        """Return the negative of the objective on X."""
-        dataset = self._dataset(self._matrix_like_fit(X), sample_weight)
-        method = self._method(self._width, "random", dataset.shape)
-        model = {"centres": self.cluster_centers_}
-        needs = self._needs(*self.cluster_centers_.shape)
-        return -self._totals(dataset, method, model, needs).objective
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        # ClusterMixin empties this.
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-    @property
-    def _width(self) -> int:
-        return len(self.cluster_centers_)
-
-    def _method(self, k: int, seeding: str, shape: tuple[int, int]) -> CentreMethod:
-        raise NotImplementedError
-
-    def _rows_wanted(self, method: CentreMethod, dataset: Dataset) -> int:
-        """Return how many rows the sample should hold, if SAMPLE_SIZE is too few."""
-        return 64 * method.n_clusters
-
-    def _rows_to_refine(self, method: CentreMethod) -> int:
-        """Return the rows of a larger sample, on disk, that is worth iterating on."""
-        return 0
-
-    def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
-        return weighted(matrix, sample_weight)
-
-    def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
-        n_rows, n_columns = matrix.shape
-        k = parameters.count("n_clusters", self.n_clusters)
-        if k > n_rows:
-            raise InputError(f"n_clusters={k} is more than X has rows (n_samples={n_rows}).")
-        start, seeding = None, "random"
-        if isinstance(self.init, str):
-            seeding = parameters.choice("init", self.init, ("k-means++", "random"))
-        else:
-            given = match_columns(self.init, matrix._recipe.features, "init")
-            start = {"centres": parameters.finite_rows("init", given, n_columns)}
-            if len(start["centres"]) != k:
-                raise InputError(f"init has {len(start['centres'])} rows, but n_clusters={k}.")
-        dataset = self._dataset(matrix, sample_weight)
-        if seeding == "k-means++":
-            seeding = _usual_seeding(k, n_columns)
-        method = self._method(k, seeding, matrix.shape)
-        if n_rows > SAMPLE_SIZE:
-            tols = method.default_tols
-            method = replace(method, default_tols=tols._replace(whole=tols.passes))
-        if self.sample_size is None:
-            sample_size = max(SAMPLE_SIZE, self._rows_wanted(method, dataset))
-            n_larger = self._rows_to_refine(method)
-        else:
-            sample_size, n_larger = parameters.count("sample_size", self.sample_size), 0
-        schedule = self._schedule(dataset, k, sample_size, repairs=False, n_larger=n_larger)
-        if schedule.n_spilled:
-            # A large sample does the work of the early passes, and the rest gain little each.
-            tols = method.default_tols._replace(passes=5e-4, spilled=2e-4)
-            # Beside those passes, a better start costs little unless the centres are very wide.
-            n_breaths = N_BREATHS * (k * n_columns <= MANY_VALUES)
-            method = replace(method, default_tols=tols, n_breaths=n_breaths)
-        return Setup(matrix, dataset, method, schedule, self._needs(k, n_columns), start)
-
-    def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:
-        k, dataset = self._width, self._dataset(matrix, sample_weight)
-        method = self._method(k, _usual_seeding(k, matrix.shape[1]), matrix.shape)
-        schedule = self._schedule(dataset, k, max(SAMPLE_SIZE, 64 * k))
-        return Setup(matrix, dataset, method, schedule, self._needs(k, matrix.shape[1]))
-
-    def _labels_and_distances(self, matrix: Matrix) -> dict[str, PerRow]:
-        both = partial(labels_and_distances, Centres(self.cluster_centers_))
-        needs = replace(self._needs(*self.cluster_centers_.shape), driver=0, summary=0)
-        found = self._per_row(self._dataset(matrix), both, 2, np.float64, needs)
-        return {
-            "labels": found[:, 0].astype(np.int32),
-            "distance": found[:, 1].astype(matrix.dtype),
-        }
-
-    def _fitted_labels(self, setup: Setup, centres: Array) -> Solver[PerRow]:
-        """Label the rows, which never counts as a pass."""
-        dataset = replace(setup.dataset, weights=None)
-        if not dataset.in_memory:
-            return self._labels(dataset, centres)
-        parts = yield Reduction(partial(listed_labels, Centres(centres)), phase="labelling")
-        return np.concatenate(parts)
-
-    def _labels(self, dataset: Dataset, centres: Array) -> PerRow:
-        label = partial(nearest_labels, Centres(centres))
-        needs = replace(self._needs(*centres.shape), driver=0, summary=0)
-        return self._per_row(dataset, label, None, np.int32, needs)
-
-    def _needs(self, k: int, n_columns: int) -> Needs:
-        centres = 8 * k * n_columns
-        return Needs(
-            task=SCRATCH_BYTES // 2 + 5 * centres + 56 * n_columns,
-            summary=centres,
-            row=48,
-            driver=8 * centres,
-            advice=f"The {k}×{n_columns} centres are held several times over; try fewer clusters.",
-        )
-
-
-def _usual_seeding(k: int, n_columns: int) -> str:
-    return "growth" if k > MOST_SEEDS or k * n_columns > MOST_SEEDED_VALUES else "k-means++"
-
-
-# With so many rows a cluster, passes over all the rows gained under 0.2% on images and on text.
+TOLERANCES = Tolerances(whole=1e-7, sample=1e-5, passes=1e-4)
+# A second, larger sample does the work of the early passes, and the rest gain little each.
+LARGER_SAMPLE_TOL, TOL_AFTER_LARGER_SAMPLE = 2e-4, 5e-4
+# The sample has at least so many rows, and so many a cluster: more if k-means grows its start.
+SAMPLE_SIZE, ROWS_TO_SEED, ROWS_TO_GROW = 2**15, 64, 256
+# The rows a cluster in the larger sample of a grown start. After so many, passes over all the rows
+# gained under 0.2% on images and on text.
 ROWS_TO_REFINE = 2560
+# A start is grown by splits if it has more clusters than this, or its centres more values.
+MOST_SEEDS, MOST_SEEDED_VALUES = 32, 2**15
+# On image patches, four split-and-merge cycles lower the inertia of 100 clusters by 0.3%.
+N_CYCLES = 4
+# The first pass keeps four of the worst rows a cluster, within this range. The distances between
+# all pairs of them are held.
+FEWEST_WORST, MOST_WORST = 256, 512
 
 
-class KMeans(ClusterEstimator):
+class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     """k-means by Lloyd's iteration. Starts compete on a sample, and the best finishes on all rows.
 
     Parameters
@@ -191,16 +61,19 @@ class KMeans(ClusterEstimator):
         "cosine" scales rows and centres to unit length, and so clusters by angle. A row of zeros
         has no angle: it counts for nothing, and its label means nothing.
     init : {"k-means++", "random"} or array of shape (k, d), default "k-means++"
-        From an array there is one start and no sample: every step is the textbook's.
+        From an array there is one start and no sample, and every step is plain Lloyd's.
     n_init : int, default 3
-        How many starts to try. Many clusters are grown by splits instead, each tried so often.
+        How many starts to try. For many clusters a single start is grown by splitting them, and
+        this is how often each split is tried.
     sample_size : int, optional
         How many rows the start is found on. By default 32,768, or more for many clusters. What
         the budget cannot hold is kept in a scratch file.
     tol : float, optional
-        Stop once the objective changes by less than this share. By default 1e-7 if the sample
-        holds all of at most 32,768 rows, 5e-4 after a second, larger sample, and otherwise 1e-4.
-        With 0, make exactly `max_iter` iterations.
+        Stop once the objective changes by less than this share. If the sample holds every row,
+        the default is 1e-7, or 1e-4 for more than 32,768 rows. Otherwise the starts converge on
+        the sample to 1e-5, or to `tol` if that is less, and the default for the passes over all
+        the rows is 1e-4. It is 5e-4 where many clusters get a second, larger sample.
+        With 0, make exactly `max_iter` iterations over all the rows.
     max_iter : int, default 300
     max_passes : int, optional
         Read X at most so many times. The first read draws the sample, so with 1 the centres are
@@ -217,7 +90,7 @@ class KMeans(ClusterEstimator):
         The weighted sum of squared distances to the nearest centre. For "cosine" these are between
         unit vectors: 2·(1 − cos).
     relative_error_ : float
-        The root of `inertia_` as a share of that of a single cluster.
+        The square root of `inertia_` divided by the inertia of a single cluster.
     labels_ : array of shape (n,)
         Lazy unless X is in memory.
     history_ : ndarray of shape (n_iter_,)
@@ -263,89 +136,93 @@ class KMeans(ClusterEstimator):
         self.checkpoint = checkpoint
         self.random_state = random_state
 
+    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Cluster X, which is whatever :func:`open_matrix` takes, or its result."""
+        return self._fit(X, sample_weight=sample_weight)
+
+    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Add rows to the model, or `fit` it if it is new.
+
+        The old rows count by their sums, and keep their clusters. So `inertia_`, which is that of
+        all the rows, is an upper bound. Where the new rows need clusters of their own, the most
+        alike of the old ones are merged. `labels_` are the new rows'. Only the first call, being a
+        `fit`, uses `checkpoint`: later ones neither read nor write it.
+        """
+        if not hasattr(self, "n_passes_"):
+            return self._fit(X, sample_weight=sample_weight)
+        matrix = self._matrix_like_fit(X)
+        return self._set_fitted(_add(self, self._method(matrix), matrix, sample_weight))
+
+    def predict(self, X: Any) -> PerRow:
+        """Return the index of each row's nearest centre."""
+        matrix = self._matrix_like_fit(X)
+        return _labels(self, self._method(matrix), matrix, self.cluster_centers_)
+
     def transform(self, X: Any) -> PerRow:
         """Return the distance from each row to each centre, (n, k), after any scaling to unit."""
-        return self._scores_for(X)
+        matrix = self._matrix_like_fit(X)
+        dataset = _dataset(self._method(matrix), matrix)
+        distances = partial(kmeans.distances_to, Centres(self.cluster_centers_))
+        return labelled_like(matrix, apply_to_rows(self, dataset, distances, self._width))
 
-    def _transform(self, matrix: Matrix) -> PerRow:
-        distances = partial(distances_to, Centres(self.cluster_centers_))
-        return self._per_row(self._dataset(matrix), distances, self._width)
+    def nearest(self, X: Any, n: int = 1) -> tuple[Array, Array]:
+        """Return the distances and the indices, each (k, n), of the rows nearest to each centre."""
+        matrix = self._matrix_like_fit(X)
+        return _nearest(self, self._method(matrix), matrix, n)
+
+    def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
+        """Return the negative of the inertia on X."""
+        matrix = self._matrix_like_fit(X)
+        return -_objective(self, self._method(matrix), matrix, sample_weight)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]  # ClusterMixin empties it.
+        return tags
+
+    def _plan(
+        self, matrix: Matrix, *, sample_weight: Any = None, last_pass: LastPass | None = None
+    ) -> Job[Fitted]:
+        return iterative.plan_fit(self, self._setup(matrix, sample_weight=sample_weight), last_pass)
+
+    def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
+        k, seeding, start = _checked_init(self, matrix)
+        method = kmeans.KMeansMethod(k, seeding, cosine=self._cosine)
+        if start is not None and method.cosine:
+            start = {"centres": unit_rows(start["centres"])}
+        dataset = _dataset(method, matrix, sample_weight)
+        if seeding == "growth":
+            size = max(ROWS_TO_GROW * k, iterative.cheap_rows(dataset))
+            schedule = _schedule(self, dataset, k, size, ROWS_TO_REFINE * k)
+        else:
+            schedule = _schedule(self, dataset, k, ROWS_TO_SEED * k)
+        if schedule.n_spilled:
+            tols = schedule.default_tols
+            tols = tols._replace(spilled=LARGER_SAMPLE_TOL, passes=TOL_AFTER_LARGER_SAMPLE)
+            schedule = replace(schedule, default_tols=tols)
+            # In so large a fit, a better start costs little unless the centres are very wide.
+            if k * matrix.shape[1] <= MANY_VALUES:
+                schedule = replace(schedule, pilot=replace(method, n_clusters=max(k // 8, 16)))
+                method = replace(method, n_cycles=N_CYCLES)
+        needs, finish = method.needs(matrix.shape[1]), partial(_finish, self)
+        return Setup(matrix, dataset, method, schedule, needs, finish, start, {}, _row_results)
 
     @property
     def _cosine(self) -> bool:
         return parameters.choice("metric", self.metric, ("euclidean", "cosine")) == "cosine"
 
-    def _method(self, k: int, seeding: str, shape: tuple[int, int]) -> KMeansMethod:
-        return KMeansMethod(k, seeding, cosine=self._cosine)
-
-    def _rows_wanted(self, method: CentreMethod, dataset: Dataset) -> int:
-        if method.seeding != "growth":
-            return super()._rows_wanted(method, dataset)
-        return max(256 * method.n_clusters, cheap_rows(dataset))
-
-    def _needs(self, k: int, n_columns: int) -> Needs:
-        usual = super()._needs(k, n_columns)
-        centres = usual.summary
-        if centres <= MANY_VALUES * 8:
-            return replace(usual, task=usual.task - 3 * centres, accumulates=True)
-        # The threads share the centres and their packed form. The driver also keeps the centres
-        # from before momentum was added, and holds two sets more while it updates them.
-        shared = 13 * centres // 8
-        task = SCRATCH_BYTES + 56 * n_columns + 64 * k + centres
-        return replace(
-            usual,
-            task=task,
-            driver=shared + centres,
-            shared=shared,
-            accumulates=True,
-            peak=4 * centres,
-        )
-
-    def _rows_to_refine(self, method: CentreMethod) -> int:
-        return ROWS_TO_REFINE * method.n_clusters if method.seeding == "growth" else 0
-
-    def _dataset(self, matrix: Matrix, sample_weight: Any = None) -> Dataset:
-        dataset = super()._dataset(matrix, sample_weight)
-        return replace(dataset, adapt=on_unit_sphere) if self._cosine else dataset
-
-    def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
-        setup = super()._setup(matrix, sample_weight=sample_weight)
-        if setup.start is None or not self._cosine:
-            return setup
-        return replace(setup, start={"centres": unit_rows(setup.start["centres"])})
-
-    def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
-        centres = run.model["centres"]
-        notes: list[Warning] = []
-        if (n_found := np.count_nonzero(run.totals.sums["weights"])) < len(centres):
-            notes.append(
-                FitWarning(
-                    f"Only {n_found} of the {len(centres)} clusters have any rows. X may have "
-                    "fewer distinct rows than that."
-                )
-            )
-        fitted: dict[str, Any] = {"cluster_centers": centres, "inertia": run.totals.objective}
-        assert isinstance(setup.method, CentreMethod)
-        fitted["relative_error"] = setup.method.relative_error(run.model, run.totals)
-        fitted["memory"] = memory_of({"centres": centres}, run.totals)
-        labels = yield from self._fitted_labels(setup, centres)
-        return Fitted({**fitted, "labels": labels}, 0, notes)
-
-    def _row_results(self, setup: Setup, model: State) -> RowResults:
-        labels = partial(_named_labels, Centres(model["centres"]))
-        return RowResults(labels, {"labels": (np.int32, None)})
+    def _method(self, matrix: Matrix) -> kmeans.KMeansMethod:
+        """Return the method of the fitted model, for other rows."""
+        seeding = _default_seeding(self._width, matrix.shape[1])
+        return kmeans.KMeansMethod(self._width, seeding, cosine=self._cosine)
 
     def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
         if distances:
-            return self._labels_and_distances(matrix)
-        return {"labels": self._labels(self._dataset(matrix), self.cluster_centers_)}
+            return _labels_and_distances(self, self._method(matrix), matrix)
+        return {"labels": _labels(self, self._method(matrix), matrix, self.cluster_centers_)}
 
 
-def _named_labels(centres: Centres, block: Block) -> dict[str, Array]:
-    return {"labels": nearest_labels(centres, block)}
-
-
-class FuzzyCMeans(ClusterEstimator):
+class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     """Fuzzy c-means, which minimises Σ uᵢⱼᵐ‖xᵢ − cⱼ‖² and never stores the memberships u.
 
     Parameters
@@ -354,7 +231,7 @@ class FuzzyCMeans(ClusterEstimator):
     m : float or "auto", default "auto"
         The fuzziness, above 1. In many dimensions the centres collapse onto the mean unless it is
         low. "auto" takes 2 where that keeps them apart, and otherwise the largest that does.
-        An `init` array with ``tol=0`` asks for the textbook's steps alone, and "auto" is then 2.
+        An `init` array with ``tol=0`` asks for plain steps with no sample, and "auto" is then 2.
     init, n_init, sample_size, tol, max_iter, max_passes, checkpoint, random_state
         As in :class:`KMeans`.
     membership_tol : float, optional
@@ -366,8 +243,8 @@ class FuzzyCMeans(ClusterEstimator):
     cluster_centers_ : ndarray of shape (k, d)
     m_, objective_ : float
     relative_error_ : float
-        The root of `objective_` as a share of what it would be, under the same memberships, with
-        every centre at the mean. It is 1 if the centres have collapsed.
+        The square root of `objective_` divided by what that would be, under the same memberships,
+        with every centre at the mean. It is 1 if the centres have collapsed.
     partition_coefficient_ : float
         The mean of a row's Σuᵢⱼ²: 1 if the clusters are crisp, and 1/k if they say nothing.
     labels_ : array of shape (n,)
@@ -418,78 +295,231 @@ class FuzzyCMeans(ClusterEstimator):
         self.checkpoint = checkpoint
         self.random_state = random_state
 
+    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Cluster X, which is whatever :func:`open_matrix` takes, or its result."""
+        return self._fit(X, sample_weight=sample_weight)
+
+    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Add rows to the model, or `fit` it if it is new, as :meth:`KMeans.partial_fit` does.
+
+        The old rows keep their memberships. If old clusters are merged, `objective_` is only an
+        estimate. Only the first call uses `checkpoint`.
+        """
+        if not hasattr(self, "n_passes_"):
+            return self._fit(X, sample_weight=sample_weight)
+        matrix = self._matrix_like_fit(X)
+        return self._set_fitted(_add(self, self._method(matrix), matrix, sample_weight))
+
+    def predict(self, X: Any) -> PerRow:
+        """Return the index of each row's nearest centre."""
+        matrix = self._matrix_like_fit(X)
+        return _labels(self, self._method(matrix), matrix, self.cluster_centers_)
+
     def transform(self, X: Any) -> PerRow:
         """Return the memberships, (n, k). Each row's sum to 1."""
-        return self._scores_for(X)
+        matrix = self._matrix_like_fit(X)
+        return labelled_like(matrix, self._memberships(matrix))
 
-    def _transform(self, matrix: Matrix) -> PerRow:
-        method = self._method(self._width, "random", matrix.shape)
-        memberships = partial(method.memberships, Centres(self.cluster_centers_))
-        return self._per_row(self._dataset(matrix), memberships, self._width)
+    def nearest(self, X: Any, n: int = 1) -> tuple[Array, Array]:
+        """Return the distances and the indices, each (k, n), of the rows nearest to each centre."""
+        matrix = self._matrix_like_fit(X)
+        return _nearest(self, self._method(matrix), matrix, n)
 
-    def _method(self, k: int, seeding: str, shape: tuple[int, int]) -> FuzzyMethod:
-        m = getattr(self, "m_", 2.0) if self.m == "auto" else self.m
-        m = parameters.number("m", m, 1, above=True)
-        return FuzzyMethod(k, seeding, least_precision(shape), m, self.membership_tol is not None)
+    def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
+        """Return the negative of the objective on X."""
+        matrix = self._matrix_like_fit(X)
+        return -_objective(self, self._method(matrix), matrix, sample_weight)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]  # ClusterMixin empties it.
+        return tags
+
+    def _plan(
+        self, matrix: Matrix, *, sample_weight: Any = None, last_pass: LastPass | None = None
+    ) -> Job[Fitted]:
+        return iterative.plan_fit(self, self._setup(matrix, sample_weight=sample_weight), last_pass)
 
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
-        setup = super()._setup(matrix, sample_weight=sample_weight)
-        assert isinstance(setup.method, FuzzyMethod)
-        if self.m == "auto":
-            is_textbook = setup.start is not None and self.tol == 0
-            method = replace(setup.method, m=2.0 if is_textbook else None)
-            if setup.start is not None and not is_textbook:
-                method = FuzzyFromStart(**vars(method), given=setup.start["centres"])
-            setup = replace(setup, method=method, start=setup.start if is_textbook else None)
-        if self.membership_tol is None:
-            return setup
-        bound = parameters.number("membership_tol", self.membership_tol)
-        return replace(setup, schedule=replace(setup.schedule, change_tol=bound))
+        k, seeding, start = _checked_init(self, matrix)
+        m, given, bound = None, None, self.membership_tol
+        if self.m != "auto":
+            m = parameters.number("m", self.m, 1, above=True)
+        elif start is not None and self.tol == 0:
+            m = 2.0
+        elif start is not None:
+            # A sample is drawn after all, but only to choose m.
+            given, start = start["centres"], None
+        method = FuzzyMethod(k, seeding, least_precision(matrix.shape), m, bound is not None, given)
+        dataset = _dataset(method, matrix, sample_weight)
+        schedule = replace(
+            _schedule(self, dataset, k, ROWS_TO_SEED * k),
+            change_tol=None if bound is None else parameters.number("membership_tol", bound),
+            from_start=given is not None,
+        )
+        needs, finish = method.needs(matrix.shape[1]), partial(_finish, self)
+        return Setup(matrix, dataset, method, schedule, needs, finish, start, {}, _row_results)
 
-    def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
-        centres, totals = run.model["centres"], run.totals
-        assert isinstance(setup.method, FuzzyMethod)
-        m = setup.method.fuzziness(run.model)
-        notes: list[Warning] = []
-        if n_coincident := count_coincident(centres, totals):
-            remedy = "fewer clusters" if self.m == "auto" else "fewer clusters, or a lower m"
-            notes.append(
-                FitWarning(
-                    f"{n_coincident} of the {len(centres)} centres coincide with another. "
-                    f"Try {remedy}."
-                )
-            )
-        fitted = {
-            "cluster_centers": centres,
-            "m": m,
-            "objective": totals.objective,
-            "relative_error": setup.method.relative_error(run.model, totals),
-            "partition_coefficient": float(totals.sums["sharpness"] / totals.weight),
-            "memory": memory_of({"centres": centres}, totals),
-        }
-        labels = yield from self._fitted_labels(setup, centres)
-        return Fitted({**fitted, "labels": labels}, 0, notes)
+    def _method(self, matrix: Matrix) -> FuzzyMethod:
+        """Return the method of the fitted model, for other rows."""
+        m = parameters.number("m", self.m_ if self.m == "auto" else self.m, 1, above=True)
+        seeding = _default_seeding(self._width, matrix.shape[1])
+        precision = least_precision(matrix.shape)
+        return FuzzyMethod(self._width, seeding, precision, m, self.membership_tol is not None)
 
-    def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
-        return {"m": self.m, **fitted}
-
-    def _row_results(self, setup: Setup, model: State) -> RowResults:
-        k, dtype = len(model["centres"]), setup.dataset.dtype
-        assert isinstance(setup.method, FuzzyMethod)
-        method = replace(setup.method, m=setup.method.fuzziness(model))
-        both = partial(_memberships_and_labels, method, Centres(model["centres"]), dtype)
-        return RowResults(both, {"memberships": (dtype, k), "labels": (np.int32, None)})
+    def _memberships(self, matrix: Matrix) -> PerRow:
+        memberships = partial(self._method(matrix).memberships, Centres(self.cluster_centers_))
+        return apply_to_rows(self, matrix._dataset, memberships, self._width)
 
     def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
+        memberships = self._memberships(matrix)
         if distances:
-            return {"memberships": self._transform(matrix), **self._labels_and_distances(matrix)}
+            both = _labels_and_distances(self, self._method(matrix), matrix)
+            return {"memberships": memberships, **both}
         # From the memberships, so that writing both reads X once.
-        memberships = self._transform(matrix)
         return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}
 
+    def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
+        return {"m": self.m, **fitted}  # The oldest results hold m only as a parameter.
 
-def _memberships_and_labels(
+
+def _checked_init(model: Estimator, matrix: Matrix) -> tuple[int, str, State | None]:
+    """Check n_clusters and init. Return k, how to seed the starts, and the given one if any."""
+    n_rows, n_columns = matrix.shape
+    k = parameters.count("n_clusters", model.n_clusters)
+    if k > n_rows:
+        raise InputError(f"n_clusters={k} is more than X has rows (n_samples={n_rows}).")
+    if isinstance(model.init, str):
+        init = parameters.choice("init", model.init, ("k-means++", "random"))
+        return k, init if init == "random" else _default_seeding(k, n_columns), None
+    given = match_columns(model.init, matrix._recipe.features, "init")
+    centres = parameters.finite_rows("init", given, n_columns)
+    if len(centres) != k:
+        raise InputError(f"init has {len(centres)} rows, but n_clusters={k}.")
+    return k, "random", {"centres": centres}
+
+
+def _default_seeding(k: int, n_columns: int) -> str:
+    return "growth" if k > MOST_SEEDS or k * n_columns > MOST_SEEDED_VALUES else "k-means++"
+
+
+def _dataset(method: CentreMethod, matrix: Matrix, sample_weight: Any = None) -> Dataset:
+    dataset = weighted(matrix, sample_weight)
+    return replace(dataset, adapt=kmeans.on_unit_sphere) if method.cosine else dataset
+
+
+def _schedule(model: Estimator, dataset: Dataset, k: int, size: int, n_larger: int = 0) -> Schedule:
+    """Return the schedule of a fit. The samples have these sizes unless the user gave one."""
+    size, asked = max(SAMPLE_SIZE, size), model.sample_size is not None
+    if asked:
+        size, n_larger = parameters.count("sample_size", model.sample_size), 0
+    schedule = iterative.make_schedule(
+        model, dataset, k, size, mends_on_sample=False, n_larger=n_larger, size_was_asked=asked
+    )
+    tols = TOLERANCES
+    if dataset.shape[0] > SAMPLE_SIZE:
+        tols = tols._replace(whole=tols.passes)
+    return replace(schedule, default_tols=tols, n_worst=_n_worst(k))
+
+
+def _n_worst(k: int) -> int:
+    return min(max(4 * k, FEWEST_WORST), MOST_WORST) if k > 1 else 0
+
+
+def _add(model: Estimator, method: CentreMethod, matrix: Matrix, sample_weight: Any) -> Fitted:
+    """Return what `partial_fit` finds for a model that is fitted."""
+    k, dataset = method.n_clusters, _dataset(method, matrix, sample_weight)
+    schedule = iterative.make_schedule(model, dataset, k, max(SAMPLE_SIZE, ROWS_TO_SEED * k))
+    schedule = replace(schedule, default_tols=TOLERANCES, n_worst=_n_worst(k))
+    needs = method.needs(matrix.shape[1])
+    setup = Setup(matrix, dataset, method, schedule, needs, partial(_finish, model))
+    return run_job(iterative.plan_update(model, setup, kept_sums(model)))
+
+
+def _finish(model: Estimator, setup: Setup, run: Run) -> Solver[Fitted]:
+    """Return the fitted values and warnings. Labelling rows in memory does not count as a pass."""
+    method, centres, totals = setup.method, run.model["centres"], run.totals
+    assert isinstance(method, CentreMethod)
+    fitted: dict[str, Any] = {
+        "cluster_centers": centres,
+        "relative_error": method.relative_error(run.model, totals),
+        "memory": totals.to_state({"centres": centres}),
+    }
+    notes = []
+    if isinstance(method, FuzzyMethod):
+        fitted["m"], fitted["objective"] = method.fuzziness(run.model), totals.objective
+        fitted["partition_coefficient"] = float(totals.sums["sharpness"] / totals.weight)
+        if n_coincident := count_coincident(centres, totals):
+            remedy = "fewer clusters" if model.m == "auto" else "fewer clusters, or a lower m"
+            notes.append(
+                f"{n_coincident} of the {len(centres)} centres coincide with another. Try {remedy}."
+            )
+    else:
+        fitted["inertia"] = totals.objective
+        if (n_found := np.count_nonzero(totals.sums["weights"])) < len(centres):
+            notes.append(
+                f"Only {n_found} of the {len(centres)} clusters have any rows. X may have fewer "
+                "distinct rows than that."
+            )
+    if setup.matrix._dataset.in_memory:
+        parts = yield Reduction(partial(_listed_labels, Centres(centres)), phase="labelling")
+        fitted["labels"] = np.concatenate(parts)
+    else:
+        fitted["labels"] = _labels(model, method, setup.matrix, centres)
+    return Fitted(fitted, 0, [FitWarning(note) for note in notes])
+
+
+def _listed_labels(centres: Centres, block: Block) -> list[Array]:
+    return [kmeans.nearest_labels(centres, block)]
+
+
+def _row_results(setup: Setup, model: State) -> RowResults:
+    """Say how the last pass can find what `_results_for` would."""
+    method, centres, dtype = setup.method, Centres(model["centres"]), setup.dataset.dtype
+    if not isinstance(method, FuzzyMethod):
+        return RowResults(partial(_named_labels, centres), {"labels": (np.int32, None)})
+    both = partial(_named_memberships, replace(method, m=method.fuzziness(model)), centres, dtype)
+    return RowResults(both, {"memberships": (dtype, len(centres)), "labels": (np.int32, None)})
+
+
+def _named_labels(centres: Centres, block: Block) -> dict[str, Array]:
+    return {"labels": kmeans.nearest_labels(centres, block)}
+
+
+def _named_memberships(
     method: FuzzyMethod, centres: Centres, dtype: np.dtype[Any], block: Block
 ) -> dict[str, Array]:
     memberships = method.memberships(centres, block).astype(dtype, copy=False)
     return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}
+
+
+def _labels(model: Estimator, method: CentreMethod, matrix: Matrix, centres: Array) -> PerRow:
+    label = partial(kmeans.nearest_labels, Centres(centres))
+    needs = replace(method.needs(matrix.shape[1]), driver=0, summary=0)
+    return apply_to_rows(model, _dataset(method, matrix), label, None, np.int32, needs)
+
+
+def _labels_and_distances(
+    model: Estimator, method: CentreMethod, matrix: Matrix
+) -> dict[str, PerRow]:
+    both = partial(kmeans.labels_and_distances, Centres(model.cluster_centers_))
+    needs = replace(method.needs(matrix.shape[1]), driver=0, summary=0)
+    found = apply_to_rows(model, _dataset(method, matrix), both, 2, np.float64, needs)
+    return {"labels": found[:, 0].astype(np.int32), "distance": found[:, 1].astype(matrix.dtype)}
+
+
+def _nearest(model: Estimator, method: CentreMethod, matrix: Matrix, n: int) -> tuple[Array, Array]:
+    if (n := parameters.count("n", n)) > matrix.shape[0]:
+        raise InputError(f"n={n} is more than X has rows ({matrix.shape[0]}).")
+    search = partial(kmeans.nearest_rows, Centres(model.cluster_centers_), n)
+    reduction = Reduction(search, partial(kmeans.merge_nearest, n), phase="searching")
+    usual, summary = method.needs(matrix.shape[1]), 16 * n * method.n_clusters
+    needs = replace(usual, task=usual.task + SCRATCH_BYTES + 8 * summary, summary=summary)
+    squares, rows = reduce_rows(_dataset(method, matrix), reduction, needs, type(model).__name__)
+    return np.sqrt(squares), rows
+
+
+def _objective(model: Estimator, method: CentreMethod, matrix: Matrix, sample_weight: Any) -> float:
+    dataset, needs = _dataset(method, matrix, sample_weight), method.needs(matrix.shape[1])
+    state = {"centres": model.cluster_centers_}
+    return iterative.score_rows(type(model).__name__, dataset, method, state, needs).objective

@@ -12,7 +12,7 @@ from mvca_dask._estimators.factors import (
     needs_of,
     objective_of,
 )
-from mvca_dask._estimators.iterative import Setup
+from mvca_dask._estimators.old_iterative import Setup
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.nmf.consensus import Consensus
 

@@ -22,7 +22,7 @@ from mvca_dask._core.passes import Needs, Solver, counted
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Fitted, PerRow, weighted
-from mvca_dask._estimators.iterative import IterativeEstimator, RowResults, Setup, cheap_rows
+from mvca_dask._estimators.old_iterative import IterativeEstimator, RowResults, Setup, cheap_rows
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision
 from mvca_dask._matrix.aligned import column_values, match_columns, open_aligned
 from mvca_dask._matrix.axes import Axes
@@ -33,8 +33,8 @@ from mvca_dask._methods.nmf.alternating import MANY_ENTRIES, Alternating
 from mvca_dask._methods.nmf.multiplicative import LONG_TRAIL, Multiplicative
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT, GIVEN_W, Objective
 from mvca_dask._methods.nmf.sweeps import Scorer, relative_error
-from mvca_dask._solvers.iteration import Run
-from mvca_dask._solvers.method import Schedule
+from mvca_dask._solvers.old_iteration import Run
+from mvca_dask._solvers.old_method import Schedule
 
 # On the simulated PET phantom, Unmixing's blood is 2 to 4% off its samples, and NMF's 9 to 19%. In
 # a real scan's regions and a real DCE series, which have no pure blood, it is over 40% off.

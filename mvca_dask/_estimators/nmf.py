@@ -30,7 +30,7 @@ from mvca_dask._estimators.factors import (
     prior_of,
     with_trail,
 )
-from mvca_dask._estimators.iterative import Setup, Updatable
+from mvca_dask._estimators.old_iterative import Setup, Updatable
 from mvca_dask._kernels.tiles import with_values
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.matrix import Matrix
@@ -38,8 +38,8 @@ from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.multiplicative import Multiplicative, first_model
 from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT
-from mvca_dask._solvers.iteration import Run
-from mvca_dask._solvers.updating import memory_of
+from mvca_dask._solvers.old_iteration import Run
+from mvca_dask._solvers.old_updating import memory_of
 
 
 @dataclass(frozen=True)

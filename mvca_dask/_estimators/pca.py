@@ -32,7 +32,7 @@ from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Problem, Solution, gappy
 from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation, variance_shares
-from mvca_dask._solvers.method import Schedule
+from mvca_dask._solvers.old_method import Schedule
 from mvca_dask._solvers.sampling import no_weight
 
 NO_FILLING = {"fill_loadings": None, "fill_noise": None}

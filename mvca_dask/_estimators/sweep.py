@@ -30,7 +30,7 @@ from mvca_dask._estimators.base import (
 )
 from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
 from mvca_dask._estimators.factors import Factorisation
-from mvca_dask._estimators.iterative import (
+from mvca_dask._estimators.old_iterative import (
     IterativeEstimator,
     Setup,
     finished,
@@ -47,9 +47,9 @@ from mvca_dask._methods import agreement, noise, selection
 from mvca_dask._methods.cluster.fcm import FuzzyMethod
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.objective import filled_and_scaled
-from mvca_dask._solvers import fitting
-from mvca_dask._solvers.fitting import Rehearsal, rehearse
-from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers import old_fitting as fitting
+from mvca_dask._solvers.old_fitting import Rehearsal, rehearse
+from mvca_dask._solvers.old_iteration import Run
 from mvca_dask._solvers.sampling import Sample, draw
 
 if TYPE_CHECKING:

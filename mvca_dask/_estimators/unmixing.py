@@ -18,11 +18,11 @@ from mvca_dask._estimators.factors import (
     needs_of,
     objective_of,
 )
-from mvca_dask._estimators.iterative import Setup
+from mvca_dask._estimators.old_iterative import Setup
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods.nmf.objective import Objective
 from mvca_dask._methods.unmixing.corners import DOUBTS, METHODS, Corners
-from mvca_dask._solvers.iteration import Run
+from mvca_dask._solvers.old_iteration import Run
 
 SAMPLE_SIZE = 2**17
 # What a pass keeps of the rows: projected ones at random, and whole outliers.

@@ -11,8 +11,8 @@ from mvca_dask._core.block import Array, Block, Rows
 from mvca_dask._core.passes import Solver
 from mvca_dask._methods.cluster.kmeans import KMeansMethod
 from mvca_dask._methods.cluster.packed import two_nearest
-from mvca_dask._solvers.fitting import rehearse
-from mvca_dask._solvers.method import Schedule
+from mvca_dask._solvers.old_fitting import rehearse
+from mvca_dask._solvers.old_method import Schedule
 from mvca_dask._solvers.sampling import Sample
 
 # A sample must beat its copy by this factor, and by what chance adds in few rows. Set on simulated

@@ -11,7 +11,7 @@ from mvca_dask._kernels.tiles import dense, tiles
 from mvca_dask._methods.cluster.packed import squared_distances, two_nearest
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.sweeps import Scorer, Sweep
-from mvca_dask._solvers.method import Method
+from mvca_dask._solvers.old_method import Method
 from mvca_dask._solvers.sampling import uniform_by_index
 
 HELD_OUT_ROWS = 0.25

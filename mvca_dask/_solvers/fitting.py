@@ -1,138 +1,368 @@
-"""A whole iterative fit: choose among starts on a sample, then finish on all the rows.
+"""A whole iterative fit, for any `Method`.
 
-Work on a sample: converging the starts side by side, and mending what the sample missed.
-
-Resuming from a checkpoint, which knows its data by values alone, however they are stored.
+1. One pass draws a sample of the rows.
+2. Each start converges on the sample. If there is a larger one on disk, the best goes on there.
+3. One pass scores that model on all the rows. The method may mend it from those it fits worst.
+4. Passes over all the rows update the model until the objective settles, with checkpoints.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Rows, State, stack_blocks
-from mvca_dask._core.passes import Allowance, Context, Reduction, Solver, immediately, on, together
-from mvca_dask._solvers.iteration import Loop, Run
-from mvca_dask._solvers.method import Method, Schedule, Stopping
-from mvca_dask._solvers.sampling import Sample
-from mvca_dask._solvers.spilled import SpilledSample
+from mvca_dask._core.block import Array, Block, Rows, State
+from mvca_dask._core.passes import Context, PassCounter, Reduction, Solver, once, solve_on, together
+from mvca_dask._core.process import show_objective
+from mvca_dask._solvers.method import Method, Schedule, Stopping, Totals, part_of
+from mvca_dask._solvers.sampling import Sample, draw, draw_by_length
+from mvca_dask._solvers.spilled import SpilledSample, spill
 
-# The worst rows get a second look if they hold this share of the objective, and the very worst
-# costs this many times the mean.
-MISFIT_SHARE = 0.002
-MISFIT_RATIO = 10
-MOST_REPAIRS = 8
-# With one pass left, a repair takes the place of a step, so it must gain more than steps do.
-WORTH_A_STEP = 0.02
+MOST_SPILLED_ITERATIONS = 50
+# How often a model may be mended. Each time takes a pass, and can mend many faults.
+MOST_MENDS = 32
+# A later start must beat an earlier one by this share, so that rounding does not choose.
+TIE = 1e-6
+# The data is hashed so many values at a time, with this odd multiplier.
+VALUES_AT_ONCE = 2**16
+MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass
-class Rehearsal:
-    """The best start, and where it led on the sample."""
+class Run:
+    """A model on its way to convergence, with its totals."""
+
+    model: State
+    totals: Totals
+    #: The objective after each iteration, so the last is the model's own.
+    history: list[float] = field(default_factory=list)
+    converged: bool = False
+    #: The last update before momentum was added to it, and how much momentum to add next.
+    before: State | None = None
+    momentum: float = 0.5
+    #: Whether the totals are estimated from the sample, because no pass was left.
+    estimated: bool = False
+
+    def to_state(self) -> State:
+        """Return what a checkpoint holds. The totals are found again by a pass."""
+        return {
+            "history": np.array(self.history),
+            "converged": np.array(self.converged),
+            "stride": np.array(self.momentum),
+            **{f"model_{name}": array for name, array in self.model.items()},
+            **{f"before_{name}": array for name, array in (self.before or {}).items()},
+        }
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Updates a model and makes a pass to score it, until the objective has settled."""
+
+    context: Context
+    method: Method
+    stopping: Stopping
+    phase: str = "iteration"
+    passes: PassCounter = field(default_factory=PassCounter)
+    #: For `partial_fit`: gives the totals of the earlier rows under a model, to add to each pass.
+    old_totals: Callable[[State], Totals] | None = None
+
+    def begin(self, model: State, phase: str = "", n_worst: int = 0) -> Solver[Run]:
+        """Score a model. The worst rows are collected only if a pass would be left to use them."""
+        n_worst = n_worst if self.passes.left > 1 else 0
+        return Run(model, (yield from self._evaluate(model, phase or f"{self.phase} 0", n_worst)))
+
+    def resumed(self, state: State) -> Solver[Run]:
+        """Score the model of a checkpoint, and return its run."""
+        model, before = part_of(state, "model_"), part_of(state, "before_")
+        totals = yield from self._evaluate(model, "resuming")
+        history, converged = state["history"].tolist(), bool(state["converged"])
+        return Run(model, totals, history, converged, before or None, float(state["stride"]))
+
+    def converge(
+        self, model: State, history: Sequence[float] = (), converged: bool = False
+    ) -> Solver[Run]:
+        """Iterate from a model. `history` and `converged` are those of `Method.refine`."""
+        run = yield from self.begin(model)
+        del model
+        run.converged = converged
+        if history:
+            run.history = [*history[:-1], run.totals.objective]
+        return (yield from self.iterate(run))
+
+    def iterate(self, run: Run) -> Solver[Run]:
+        """Advance a run until it converges, or reaches the limit on iterations or on passes."""
+        self.context.save(run.to_state)
+        while not run.converged and len(run.history) < self.stopping.max_iter and self.passes.left:
+            show_objective(before := run.totals.objective)
+            overshot = yield from self._step(run, f"{self.phase} {len(run.history) + 1}")
+            run.history.append(run.totals.objective)
+            # A step whose momentum was refused is short for that reason, and proves nothing.
+            if not overshot or run.momentum < 0.1:
+                run.converged = self._has_settled(before, run.totals)
+            self.context.save(run.to_state)
+        run.converged &= math.isfinite(run.totals.objective)
+        self.context.save(run.to_state, force=True)
+        return run
+
+    def _step(self, run: Run, phase: str) -> Solver[bool]:
+        """Take one step that does not raise the objective. Return whether momentum overshot."""
+        method = self.method
+        if self.passes.left > 1 and self.old_totals is None:
+            plain = yield from method.advance(run.model, run.totals, self.context)
+        else:
+            plain = method.update(run.model, run.totals)
+        # Free the old model and its sums: with thousands of clusters they take half the budget.
+        run.model, run.totals = plain, replace(run.totals, sums={}, worst=None)
+        extrapolated = None
+        if self.passes.left > 1:
+            extrapolated = method.extrapolate(plain, run.before or plain, run.momentum)
+        overshot = extrapolated is not None
+        if extrapolated is not None:
+            run.before = plain
+            totals = yield from self._evaluate(extrapolated, phase)
+            if totals.objective <= run.totals.objective:
+                run.model, run.totals = extrapolated, totals
+                run.momentum = min(1.1 * run.momentum, 1.0)
+                return False
+            run.momentum /= 1.5
+            del extrapolated, totals
+        run.totals = yield from self._evaluate(plain, phase)
+        return overshot
+
+    def _evaluate(self, model: State, phase: str, n_worst: int = 0) -> Solver[Totals]:
+        """Make a pass. If it is the last allowed, `Context.last_pass` shares it."""
+        evaluating = self.method.evaluate(model, phase, n_worst)
+        if self.passes.left == 1 and self.context.last_pass is not None:
+            both = [evaluating, self.context.last_pass(model)]
+            totals: Totals = (yield from together(both, self.context.shape[0]))[0]
+        else:
+            totals = yield from evaluating
+        return totals if self.old_totals is None else totals + self.old_totals(model)
+
+    def _has_settled(self, before: float, after: Totals) -> bool:
+        tol, change_tol = self.stopping.tol, self.stopping.change_tol
+        if not math.isfinite(before + after.objective):
+            return False
+        if change_tol is not None:
+            return after.change <= change_tol
+        small = abs(before - after.objective) <= tol * before or after.objective <= after.floor
+        return tol > 0 and small
+
+
+def loop_of(context: Context, method: Method, schedule: Schedule) -> Loop:
+    """Return the loop over all the rows. Call it inside a solver, whose passes it then counts."""
+    passes = PassCounter(context.shape[0], schedule.max_passes)
+    return Loop(context, method, schedule.on_all(context.shape[0]), passes=passes)
+
+
+def converge_on(
+    sample: Block,
+    method: Method,
+    stopping: Stopping,
+    model: State,
+    history: Sequence[float] = (),
+    converged: bool = False,
+) -> Run:
+    """Like `Loop.converge`, on rows that are in memory."""
+    loop = Loop(Context.of(sample), method, stopping, "on a sample, iteration")
+    return solve_on(sample, loop.converge(model, history, converged))
+
+
+@dataclass
+class SampleFit:
+    """The best start, and the model to which it converged on the sample."""
 
     start: State
     model: State
-    #: None where nothing would have used the totals.
+    #: None if the model was never scored, because nothing needed its totals.
     run: Run | None
 
 
-def rehearse(
+def fit_sample(
     method: Method, schedule: Schedule, sample: Sample, starts: list[State]
-) -> Solver[Rehearsal]:
-    """Converge every start on the sample, side by side where they fit, and return the best."""
-    stopping = schedule.on_sample(method.default_tols, sample.whole)
-    if len(starts) == 1 and not sample.whole:
-        found = yield from on(
-            sample.block, method.approach(starts[0], sample.block, False, stopping)
-        )
-        if found[2]:
-            return Rehearsal(starts[0], found[0], None)
-        run = yield from on(sample.block, _continued(method, found, sample.block, stopping))
-        return Rehearsal(starts[0], run.model, run)
-    best, least = None, 0.0
-    for first in range(0, len(starts), schedule.starts_at_once):
-        some = starts[first : first + schedule.starts_at_once]
-        # To the engine a new block is a new sample, so it frees what the starts before kept.
-        block = replace(sample.block)
-        solvers = (_settled(method, start, block, sample.whole, stopping) for start in some)
-        runs = yield from on(block, together(solvers, len(block)))
-        for start, run in zip(some, runs, strict=True):
-            # Starts that reach one optimum differ by rounding, which must not choose among them.
-            if best is None or run.totals.objective < (1 - 1e-6) * least:
-                best, least = Rehearsal(start, run.model, run), run.totals.objective
+) -> SampleFit:
+    """Converge each start on the sample, and return the best."""
+    block, stopping = sample.block, schedule.on_sample(sample.whole)
+    loop = Loop(Context.of(block), method, stopping, "on a sample, iteration")
+    best, least = None, math.inf
+    for start in starts:
+        model, history, converged = method.refine(start, block, sample.whole, stopping)
+        if converged and len(starts) == 1 and not sample.whole:
+            return SampleFit(start, model, None)
+        run = solve_on(block, loop.converge(model, history, converged))
+        if best is None or run.totals.objective < (1 - TIE) * least:
+            best, least = SampleFit(start, run.model, run), run.totals.objective
     assert best is not None
     return best
 
 
-def repaired(
+def draw_sample(context: Context, schedule: Schedule, rng: np.random.Generator) -> Solver[Sample]:
+    """Draw the sample into memory."""
+    if schedule.entries_per_row is None:
+        return draw(context, schedule.sample_size, rng)
+    return draw_by_length(context, schedule.sample_size, schedule.entries_per_row, rng)
+
+
+# The functions below `del` what they have handed on. A generator's variables live on during its
+# passes, and the memory budget assumes that a sample or a model is freed once it has served.
+
+
+def fit(
+    context: Context,
     method: Method,
     schedule: Schedule,
-    get_sample: Callable[[], Solver[Sample]],
-    run: Run,
-    passes_to_spare: bool,
-) -> Solver[State | None]:
-    """Return a better model if the rows fitted worst show something that the sample missed."""
-    totals, misfits = run.totals, run.totals.misfits
-    assert misfits is not None
-    share = MISFIT_SHARE if passes_to_spare else WORTH_A_STEP
-    if (
-        misfits.costs @ misfits.block.counts <= share * totals.objective
-        or misfits.costs.max() <= MISFIT_RATIO * totals.objective / totals.weight
-    ):
-        return None
-    drawn = (yield from get_sample()).block
-    drawn = replace(drawn, weights=drawn.counts * (totals.weight / drawn.counts.sum()))
-    enlarged = stack_blocks([drawn, misfits.block])
-    del drawn
-    stopping = schedule.on_sample(method.default_tols, whole=False)
-    best = unmended = yield from on(
-        enlarged, _settled(method, run.model, enlarged, False, stopping)
-    )
-    for _ in range(MOST_REPAIRS):
-        start = method.repair(best.model, enlarged, misfits.block)
-        if start is None:
-            break
-        trial = yield from on(enlarged, _settled(method, start, enlarged, False, stopping))
-        if trial.totals.objective > (1 - MISFIT_SHARE / 4) * best.totals.objective:
-            break
-        best = trial
-    if best is unmended:
-        # Converging anew on few rows loses what more rows taught, so it must gain on the misfits.
-        scoring = method.evaluate(best.model, "scoring the worst rows")
-        left = (yield from on(misfits.block, scoring)).objective
-        if not passes_to_spare or left > misfits.costs @ misfits.block.counts / 2:
-            return None
-    return method.generalise(best.model, enlarged.rows.size)
-
-
-def _settled(
-    method: Method, model: State, sample: Block, whole: bool, stopping: Stopping
+    rng: np.random.Generator,
+    start: State | None = None,
 ) -> Solver[Run]:
-    found = yield from method.approach(model, sample, whole, stopping)
-    return (yield from _continued(method, found, sample, stopping))
-
-
-def _continued(
-    method: Method, found: tuple[State, list[float], bool], sample: Block, stopping: Stopping
-) -> Solver[Run]:
-    """Converge on the sample from where `Method.approach` ended."""
-    model, history, converged = found
-    loop = Loop(Context.of(sample), method, stopping, "on a sample, iteration")
-    run = yield from loop.begin(model)
-    run.history, run.converged = [*history[:-1], run.totals.objective][: len(history)], converged
+    """Fit from a checkpoint if there is one, or else from `start`, or else from a sample."""
+    loop = loop_of(context, method, schedule)
+    # Drawing by weight takes one more pass.
+    drawing = replace(context, weighted=context.weighted and loop.passes.left > 2)
+    with ExitStack() as files:
+        # One read identifies the data for the checkpoint, and draws the sample.
+        solvers: list[Solver[Any]] = [resume(context)]
+        if start is None and schedule.n_spilled:
+            file = files.enter_context(context.scratch_file())
+            solvers.append(spill(drawing, file, schedule.n_spilled, schedule.sample_size, rng))
+        elif start is None:
+            solvers.append(draw_sample(drawing, schedule, rng))
+        state, *drawn = yield from together(solvers, context.shape[0])
+        if state is not None:
+            first = loop.resumed(state)
+        elif start is not None:
+            first = loop.begin(start)
+        elif schedule.n_spilled:
+            first = _from_spilled(loop, schedule, drawn[0], rng)
+        else:
+            first = _from_sample(loop, schedule, drawn[0], rng)
+        del state, drawn
+        run = yield from first
     return (yield from loop.iterate(run))
 
 
-VALUES_AT_ONCE = 2**16
-ODD = np.uint64(0x9E3779B97F4A7C15)
+def fit_from_sample(
+    context: Context, method: Method, schedule: Schedule, sample: Sample, best: SampleFit
+) -> Solver[Run]:
+    """Finish a fit on all the rows, given its sample and the best model for that."""
+    loop = loop_of(context, method, schedule)
+    run = yield from _after_sample(loop, schedule, sample, best)
+    return (yield from loop.iterate(run))
+
+
+# The next three do their work on the sample at once, and return the solver for the first passes.
+
+
+def _from_sample(
+    loop: Loop, schedule: Schedule, sample: Sample, rng: np.random.Generator
+) -> Solver[Run]:
+    starts = loop.method.starts(sample.block, rng, schedule)
+    if len(starts) == 1 and _begins_at_start(loop, schedule, sample):
+        return loop.begin(starts[0])
+    return _after_sample(loop, schedule, sample, fit_sample(loop.method, schedule, sample, starts))
+
+
+def _after_sample(loop: Loop, schedule: Schedule, sample: Sample, best: SampleFit) -> Solver[Run]:
+    if _begins_at_start(loop, schedule, sample):
+        return loop.begin(best.start)
+    if sample.whole:
+        assert best.run is not None
+        return _as_solver(best.run)
+    model = loop.method.generalise(best.model, sample.block.rows.size)
+    return _check_and_mend(loop, schedule, lambda: sample.block, model)
+
+
+def _from_spilled(
+    loop: Loop, schedule: Schedule, spilled: SpilledSample, rng: np.random.Generator
+) -> Solver[Run]:
+    method = loop.method
+    subsample = partial(spilled.subsample, schedule.sample_size, int(rng.integers(2**63)))
+    sample = subsample()
+    if (pilot := schedule.pilot) is not None:
+        # Most of the objective lies in the rows that are hard to fit, so half of the sample is
+        # drawn by cost. Rounding the costs keeps the draw the same under any chunking.
+        (rough,) = pilot.starts(sample.block, rng, schedule)
+        del sample
+        scoring = Reduction(partial(_row_costs, pilot, rough), phase="scoring the rows")
+        costs = np.concatenate(solve_on(spilled.blocks, once(scoring)))
+        sample = subsample(np.round(costs / (costs.mean() or 1)) + 1)
+    model = fit_sample(method, schedule, sample, method.starts(sample.block, rng, schedule)).model
+    n_values, is_all = sample.block.rows.size, len(sample.block) == spilled.context.shape[0]
+    del sample
+    if not is_all:
+        tol = schedule.default_tols.spilled or schedule.default_tols.passes
+        stopping = Stopping(tol, min(MOST_SPILLED_ITERATIONS, schedule.max_iter))
+        larger = Loop(spilled.context, method, stopping, "on a larger sample, iteration")
+        converging = larger.converge(method.generalise(model, n_values))
+        del model
+        model = solve_on(spilled.blocks, converging).model
+    model = method.generalise(model, spilled.n_values)
+    return _check_and_mend(loop, schedule, lambda: subsample().block, model)
+
+
+def _check_and_mend(
+    loop: Loop, schedule: Schedule, get_sample: Callable[[], Block], model: State
+) -> Solver[Run]:
+    """Score a sample's model on all the rows, and mend it for as long as that helps."""
+    method, passes = loop.method, loop.passes
+    if not passes.left:
+        block = get_sample()
+        block = replace(block, weights=block.counts * (loop.context.shape[0] / len(block)))
+        totals = solve_on(block, method.evaluate(model, "estimating the objective"))
+        return Run(model, totals, estimated=True)
+    n_worst = min(schedule.n_worst, max(schedule.sample_size // 8, 1))
+    kept_sample = get_sample if n_worst and schedule.mends_on_sample else None
+    del get_sample
+    check = partial(loop.begin, phase="checking the sample's model", n_worst=n_worst)
+    run = yield from check(model)
+    del model
+    for _ in range(MOST_MENDS):
+        if run.totals.worst is None:
+            break
+        mended = method.mend(run.model, run.totals, schedule, kept_sample, passes.left)
+        if mended is None:
+            break
+        old = run
+        if kept_sample is None:
+            # The budget has no room for two sets of sums. Going back then takes another pass.
+            old.totals = replace(old.totals, sums={})
+        run = yield from check(mended)
+        if run.totals.objective >= old.totals.objective:
+            if kept_sample is not None:
+                return old
+            if passes.left:
+                del run, mended
+                return (yield from loop.begin(old.model))
+        del old
+    return run
+
+
+def _begins_at_start(loop: Loop, schedule: Schedule, sample: Sample) -> bool:
+    """Whether to drop the sample's iterations. With tol=0, all `max_iter` must be real ones."""
+    wanted = schedule.from_start or (sample.whole and schedule.tol == 0)
+    return wanted and loop.passes.left > 0
+
+
+def _as_solver(run: Run) -> Solver[Run]:
+    yield from ()
+    return run
+
+
+def _row_costs(method: Method, model: State, block: Block) -> list[Array]:
+    costs: list[Array] = []
+    method.accumulator(model, costs).add(replace(block, memo=None))
+    return costs
 
 
 def resume(context: Context) -> Solver[State | None]:
-    """Return the state of an interrupted run of this fit, if there is one."""
+    """Return the state that an interrupted run of this fit saved, if there is one.
+
+    A pass identifies the data by its values, however they are chunked or stored.
+    """
     if context.checkpoint is None:
         return None
     digest = yield Reduction(digest_block, add_digests, phase="identifying the data")
@@ -151,7 +381,7 @@ def add_digests(first: int, second: int) -> int:
 
 
 def _digest(rows: Rows, first_row: int) -> int:
-    """Sum a hash of each value times a hash of its place. Zeros add nothing."""
+    """Sum a hash of each value times a hash of its place. Zeros add nothing, stored or not."""
     values = rows.data if sp.issparse(rows) else rows.reshape(-1)
     total = 0
     for start in range(0, len(values), VALUES_AT_ONCE):
@@ -167,153 +397,5 @@ def _digest(rows: Rows, first_row: int) -> int:
 
 def _mixed(bits: Array) -> Array:
     half = np.uint64(32)
-    bits = (bits ^ (bits >> half)) * ODD
+    bits = (bits ^ (bits >> half)) * MULTIPLIER
     return np.asarray(bits ^ (bits >> half))
-
-
-MOST_SPILLED_ITERATIONS = 50
-# Each check that fails takes a pass, and mends many faults at once.
-MOST_CHECKS = 32
-
-
-def fit(
-    context: Context,
-    method: Method,
-    schedule: Schedule,
-    rng: np.random.Generator,
-    start: State | None = None,
-) -> Solver[Run]:
-    """Fit from a given start by the textbook's steps, or else by way of a sample."""
-    loop = loop_of(context, method, schedule)
-
-    def solver() -> Solver[Run]:
-        # Apart from the loop, so that the sample is freed before it.
-        run = yield from _first_run(loop, schedule, rng, start)
-        return (yield from loop.iterate(run))
-
-    return loop.allowance.spent_by(solver())
-
-
-def loop_of(context: Context, method: Method, schedule: Schedule) -> Loop:
-    stopping = schedule.on_all(method.default_tols, context.shape[0])
-    return Loop(
-        context, method, stopping, allowance=Allowance(context.shape[0], schedule.max_passes)
-    )
-
-
-def _first_run(
-    loop: Loop, schedule: Schedule, rng: np.random.Generator, start: State | None
-) -> Solver[Run]:
-    context, method = loop.context, loop.method
-    with ExitStack() as files:
-        # Drawing by weight takes a pass more.
-        drawing = replace(context, weighted=context.weighted and loop.allowance.left > 2)
-        sampling: Solver[Any] = immediately(None)
-        spilled = None
-        if start is None and schedule.n_spilled:
-            spilled = files.enter_context(SpilledSample(drawing))
-            sampling = spilled.fill(schedule.n_spilled, schedule.sample_size, rng)
-        elif start is None:
-            sampling = method.draw(drawing, schedule.sample_size, rng)
-        # One read identifies the data for a checkpoint, and draws the sample.
-        state, sample = yield from together([resume(context), sampling], context.shape[0])
-        if state is not None:
-            return (yield from loop.resumed(state))
-        if start is not None:
-            return (yield from loop.begin(start))
-        if spilled is not None:
-            return (yield from _from_spilled(loop, schedule, spilled, rng))
-    starts = yield from on(sample.block, method.find_starts(sample, rng, schedule))
-    if len(starts) == 1 and _starts_over(method, schedule, sample) and loop.allowance.left:
-        return (yield from loop.begin(starts.pop()))
-    best = yield from rehearse(method, schedule, sample, starts)
-    checking = checked(loop, schedule, sample, best)
-    del sample, starts, best
-    return (yield from checking)
-
-
-def _from_spilled(
-    loop: Loop, schedule: Schedule, spilled: SpilledSample, rng: np.random.Generator
-) -> Solver[Run]:
-    """Converge on some rows in memory, then on all those in the file, and check the result."""
-    method, rows = loop.method, spilled.stored.rows
-    subsample = partial(spilled.subsample, schedule.sample_size, int(rng.integers(2**63)))
-    sample = yield from subsample()
-    if (pilot := method.pilot) is not None:
-        # Most of the objective lies in the rows that are hard to fit, so half of the sample is
-        # drawn by cost. Rounding the costs keeps the draw the same under any chunking.
-        finding = pilot.find_starts(sample, rng, schedule)
-        (rough,) = yield from on(sample.block, finding)
-        del sample, finding
-        costs = yield from on(spilled.stored, pilot.row_costs(rough))
-        sample = yield from subsample(np.round(costs / (costs.mean() or 1)) + 1)
-    starts = yield from on(sample.block, method.find_starts(sample, rng, schedule))
-    model = (yield from rehearse(method, schedule, sample, starts)).model
-    n_values, is_all = sample.block.rows.size, len(sample.block) == rows.shape[0]
-    del sample, starts
-    if not is_all and schedule.max_iter:
-        stopping = schedule.on_spilled(method.default_tols, MOST_SPILLED_ITERATIONS)
-        larger = Loop(Context(rows.shape), method, stopping, "on a larger sample, iteration")
-        refining = larger.converge(method.generalise(model, n_values))
-        del model
-        model = (yield from on(spilled.stored, refining)).model
-    model = method.generalise(model, int(rows.shape[0] * rows.entries_per_row))
-    checking = _checked_on_all(loop, schedule, subsample, model)
-    del model
-    return (yield from checking)
-
-
-def checked(loop: Loop, schedule: Schedule, sample: Sample, best: Rehearsal) -> Solver[Run]:
-    """Return a rehearsed model with its totals on all the rows, repaired if they call for it."""
-    method = loop.method
-    if _starts_over(method, schedule, sample) and loop.allowance.left:
-        return (yield from loop.begin(best.start))
-    if sample.whole:
-        assert best.run is not None
-        return best.run
-    model = method.generalise(best.model, sample.block.rows.size)
-    checking = _checked_on_all(loop, schedule, partial(immediately, sample), model)
-    del sample, best, model
-    return (yield from checking)
-
-
-def _checked_on_all(
-    loop: Loop, schedule: Schedule, get_sample: Callable[[], Solver[Sample]], model: State
-) -> Solver[Run]:
-    """Score a sample's model on all the rows, and mend it until its worst rows show no more."""
-    method, allowance = loop.method, loop.allowance
-    if not allowance.left:
-        block = (yield from get_sample()).block
-        weights = block.counts * (loop.context.shape[0] / len(block))
-        estimating = method.evaluate(model, "estimating the objective")
-        totals = yield from on(replace(block, weights=weights), estimating)
-        return Run(model, totals, estimated=True)
-    if not method.repairs:
-        del get_sample
-    n_misfits = min(method.n_misfits, max(schedule.sample_size // 8, 1))
-    checking = partial(loop.begin, phase="checking the sample's model", n_misfits=n_misfits)
-    run = yield from checking(model)
-    del model
-    for _ in range(MOST_CHECKS):
-        if run.totals.misfits is None:
-            break
-        if method.repairs:
-            better = yield from repaired(method, schedule, get_sample, run, allowance.left > 1)
-        else:
-            better = method.relocate(run.model, run.totals)
-        if better is None:
-            break
-        # A model with no sample may take a fifth of the budget, so its old sums are freed first.
-        old = run if method.repairs else replace(run, totals=replace(run.totals, sums={}))
-        del run
-        run = yield from checking(better)
-        if run.totals.objective >= old.totals.objective and (method.repairs or allowance.left):
-            del run, better
-            return old if method.repairs else (yield from loop.begin(old.model))
-        del old
-    return run
-
-
-def _starts_over(method: Method, schedule: Schedule, sample: Sample) -> bool:
-    """Whether the iterations that count must be real passes from the start itself."""
-    return not method.learns_from_sample or (sample.whole and schedule.tol == 0)

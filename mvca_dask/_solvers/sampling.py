@@ -1,11 +1,10 @@
-"""Random rows, drawn by their index in the matrix so that chunking does not change the draw.
+"""Samples of a matrix's rows: at random, by weight, by length, or those that a model fits worst.
 
-A sample for a sum of squares, drawn in one pass by priority sampling on w‖x‖².
+Random numbers depend on a row's index in the matrix, so that chunking does not change a sample.
 
-In sparse counts a few rows can hold much of the sum. A uniform sample misses them or counts them
-many times over. This one has each of them once, and lets every other row stand for many. An axis
-with a large eigenvalue is carried by rows that hold that much of the sum, so some of them are drawn
-however few they are.
+Unequal chances use *priority sampling*. A row's priority is its importance divided by a uniform
+random number, and the rows of highest priority are kept. With τ the highest priority left out, a
+kept row counts max(1, τ/importance) times, which makes sums over the sample unbiased.
 """
 
 import math
@@ -20,7 +19,12 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.passes import Context, Reduction, Solver
 from mvca_dask._kernels.tiles import squared_lengths
 
-MISFIT_ENTRIES = 2**17
+# The worst rows of a sparse matrix hold about so many entries at most.
+WORST_ENTRIES = 2**17
+# Besides its own entries, a row takes as much memory as so many more.
+ROW_ENTRIES = 4
+#: A task that samples by length drops its surplus rows once it holds this many times the sample.
+SLACK = 1.25
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Sample:
     """Rows whose weights make them stand for the whole matrix, up to one factor."""
 
     block: Block
-    #: (n,) where the rows are in the matrix, in order.
+    #: (n,) the indices of the rows in what they were drawn from, in order.
     index: Array
     #: Whether these are all the rows.
     whole: bool
@@ -57,19 +61,17 @@ def random_rows(n_rows: int, size: int, rng: np.random.Generator) -> Array:
 def choose_rows(
     context: Context, size: int, rng: np.random.Generator
 ) -> Solver[tuple[Array, float]]:
-    """Return the places of a sample's rows, and the least weight that one of them counts for.
+    """Return the indices of a sample's rows, and τ: the weight to which lower ones are raised.
 
-    Rows with weights take a pass.
+    This takes a pass if the rows have weights.
     """
     n_rows = context.shape[0]
     if size >= n_rows:
         return np.arange(n_rows), 0.0
     if not context.weighted:
         return random_rows(n_rows, size, rng), 0.0
-    # Priority sampling: keep the largest of weight/uniform, and count each row as at least the
-    # first priority left out. Sums over the sample are then unbiased.
     index, priorities = yield Reduction(
-        accumulator=partial(_Priorities, size + 1, int(rng.integers(2**63))),
+        accumulator=partial(_ByWeight, size + 1, int(rng.integers(2**63))),
         merge=lambda first, second: _highest(size + 1, [first, second]),
         phase="weighing rows",
     )
@@ -96,42 +98,8 @@ def largest(values: Array, count: int) -> Array:
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
-@dataclass(frozen=True)
-class Misfits:
-    """The rows that add most to the objective, in that order, and their costs before weighting."""
-
-    costs: Array
-    block: Block
-    limit: int
-
-    @classmethod
-    def among(cls, block: Block, costs: Array, limit: int, floor: float = -np.inf) -> "Misfits":
-        """Keep at most `limit` rows, and none whose weighted cost is no more than `floor`."""
-        weighted = costs if block.weights is None else costs * block.weights
-        worst = largest(weighted, limit)
-        worst = worst[~(weighted[worst] <= floor)]
-        if sp.issparse(block.rows):
-            # The worst rows tend to be the fullest. Keeping the one that passes the limit makes
-            # the result the same in any order of merging.
-            entries = np.cumsum(np.diff(block.rows.indptr)[worst])
-            worst = worst[: entries.searchsorted(MISFIT_ENTRIES) + 1]
-        return cls(costs[worst], block.take(worst), limit)
-
-    @property
-    def floor(self) -> float:
-        """The weighted cost that a later row must exceed to be kept."""
-        rows = self.block.rows
-        full = len(self.costs) == self.limit or (sp.issparse(rows) and rows.nnz >= MISFIT_ENTRIES)
-        return float(self.costs[-1] * self.block.counts[-1]) if full else -np.inf
-
-    def __add__(self, other: "Misfits") -> "Misfits":
-        if not len(other.costs):
-            return self
-        block = stack_blocks([self.block, other.block])
-        return Misfits.among(block, np.concatenate([self.costs, other.costs]), self.limit)
-
-
 def pick(index: Array, least_weight: float, block: Block) -> list[Block]:
+    """Return the block's part of the sample, in a list so that parts merge by `+`."""
     first, last = index.searchsorted([block.start, block.stop])
     whole = last - first == len(block)
     picked = replace(block, memo=None) if whole else block.take(index[first:last] - block.start)
@@ -140,8 +108,8 @@ def pick(index: Array, least_weight: float, block: Block) -> list[Block]:
     return [picked]
 
 
-class _Priorities:
-    """The places and priorities of the rows with the highest weight/uniform."""
+class _ByWeight:
+    """Accumulates the indices and priorities of the best `count` rows, by weight."""
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, self._seed = count, seed
@@ -165,25 +133,26 @@ def _highest(count: int, parts: list[tuple[Array, Array]]) -> tuple[Array, Array
     return index[top], priorities[top]
 
 
-# A row takes as much memory as so many entries besides its own.
-ROW_ENTRIES = 4
-#: A task drops its surplus rows once it holds this many times the sample.
-SLACK = 1.25
-
-
 @dataclass(frozen=True)
 class LengthSample:
     #: Sums over these rows, with their weights, are unbiased for those over the matrix.
     block: Block
     index: Array
-    #: About the most w‖x‖² that one of them stands for, unless its own is more.
+    #: A bound on w‖x‖², with the raised weight, of the rows whose weight was raised.
     most_stood_for: float
 
 
 def sample_by_length(n_entries: int, seed: int) -> Solver[LengthSample | None]:
-    """Make one pass. There is no sample if every row is zero, or the first drawn does not fit."""
-    drawing = partial(_Drawn, n_entries, seed)
-    drawn: _Drawn = yield Reduction(accumulator=drawing, merge=_Drawn.joined, phase="sampling")
+    """Draw rows with up to `n_entries` entries in all, by their w‖x‖², in one pass.
+
+    In sparse counts a few rows can hold much of the sum of squares. A uniform sample misses them or
+    counts them many times over, where this one has each of them once. The result is None if every
+    row is zero, or if the first that is drawn has too many entries.
+    """
+    drawing = partial(_ByLength, n_entries, seed)
+    drawn: _ByLength = yield Reduction(
+        accumulator=drawing, merge=_ByLength.joined, phase="sampling"
+    )
     return drawn.sample()
 
 
@@ -200,14 +169,14 @@ def draw_by_length(
 
 
 @dataclass
-class _Drawn:
-    """The rows of highest priority so far, with their places in the matrix and their priorities."""
+class _ByLength:
+    """Accumulates the rows of highest priority, in parts: each a block, indices and priorities."""
 
     n_entries: int
     seed: int
     parts: list[tuple[Block, Array, Array]] = field(default_factory=list)
     n_held: int = 0
-    #: The highest priority that has been left out.
+    #: τ, the highest priority that has been left out.
     threshold: float = 0.0
 
     def add(self, block: Block) -> None:
@@ -217,7 +186,7 @@ class _Drawn:
         if self.n_held > SLACK * self.n_entries:
             self.summary()
 
-    def summary(self) -> "_Drawn":
+    def summary(self) -> "_ByLength":
         """Drop the rows of lowest priority until the rest fit."""
         if self.n_held > self.n_entries:
             priorities = np.concatenate([part[2] for part in self.parts])
@@ -231,7 +200,7 @@ class _Drawn:
             self._keep(*waiting.pop())
         return self
 
-    def joined(self, later: "_Drawn") -> "_Drawn":
+    def joined(self, later: "_ByLength") -> "_ByLength":
         parts, n_held = self.parts + later.parts, self.n_held + later.n_held
         threshold = max(self.threshold, later.threshold)
         return replace(self, parts=parts, n_held=n_held, threshold=threshold).summary()
@@ -252,11 +221,50 @@ class _Drawn:
 
 
 def _sizes(block: Block) -> Array:
+    """Return the memory that each row takes, in entries."""
     rows = block.rows
     entries = np.diff(rows.indptr) if sp.issparse(rows) else np.full(len(rows), rows.shape[1])
     return np.asarray(entries + ROW_ENTRIES)
 
 
 def _importance(block: Block) -> Array:
-    """For a given memory, the sum errs least if a row's chance falls with the root of its size."""
+    """Return ‖x‖²/√size, which gives the least error in Σ‖x‖² for a given amount of memory."""
     return np.asarray(squared_lengths(block.rows) / np.sqrt(_sizes(block)))
+
+
+@dataclass(frozen=True)
+class WorstRows:
+    """The rows that add most to the objective, in that order, and their costs before weighting."""
+
+    costs: Array
+    block: Block
+    limit: int
+
+    @classmethod
+    def among(cls, block: Block, costs: Array, limit: int, floor: float = -np.inf) -> "WorstRows":
+        """Keep at most `limit` rows, and none whose weighted cost is no more than `floor`."""
+        weighted = costs if block.weights is None else costs * block.weights
+        worst = largest(weighted, limit)
+        worst = worst[~(weighted[worst] <= floor)]
+        if sp.issparse(block.rows):
+            # The worst rows tend to have the most entries. Keeping the row that crosses the limit
+            # makes the result the same in any order of merging.
+            entries = np.cumsum(np.diff(block.rows.indptr)[worst])
+            worst = worst[: entries.searchsorted(WORST_ENTRIES) + 1]
+        return cls(costs[worst], block.take(worst), limit)
+
+    @property
+    def floor(self) -> float:
+        """The weighted cost that a later row must exceed to be kept."""
+        rows = self.block.rows
+        full = len(self.costs) == self.limit or (sp.issparse(rows) and rows.nnz >= WORST_ENTRIES)
+        return float(self.costs[-1] * self.block.counts[-1]) if full else -np.inf
+
+    def __add__(self, other: "WorstRows") -> "WorstRows":
+        if not len(other.costs):
+            return self
+        block = stack_blocks([self.block, other.block])
+        return WorstRows.among(block, np.concatenate([self.costs, other.costs]), self.limit)
+
+
+Misfits = WorstRows  # TEMPORARY

@@ -64,7 +64,7 @@ def test_a_sample_has_the_rows_that_were_asked_for(weights, monkeypatch):
     X, sizes, subsample = blobs(50_000, 16, 4)[0], [], spilled.SpilledSample.subsample
 
     def noted(self, *arguments):
-        sizes.append(self.stored.rows.shape[0])
+        sizes.append(sum(map(len, self.blocks)))
         return subsample(self, *arguments)
 
     monkeypatch.setattr(spilled.SpilledSample, "subsample", noted)

@@ -73,8 +73,8 @@ def test_a_large_fuzziness_leaves_its_seeds():
 
 def test_wide_centres_are_summed_once_for_each_thread_and_pass(monkeypatch):
     X = sp.random_array((20_000, 100_000), density=1e-4, format="csr", rng=0)
-    made, summing = [], KMeansMethod.summing
-    monkeypatch.setattr(KMeansMethod, "summing", lambda *given: made.append(1) or summing(*given))
+    made, new = [], KMeansMethod.accumulator
+    monkeypatch.setattr(KMeansMethod, "accumulator", lambda *given: made.append(1) or new(*given))
     with dask.config.set({"mvca.memory": "100MB", "num_workers": 2}):
         md.KMeans(16, init=X[:16].toarray(), tol=0, max_iter=1).fit(X)
     assert len(made) == 2 * 2

@@ -1,10 +1,12 @@
 """The iterative fit, on a method small enough to check by hand, and with no engine."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.optimize import minimize
 
-from mvca_dask._core.passes import Context, drive
+from mvca_dask._core.passes import Context, Merging, drive
 from mvca_dask._solvers.fitting import fit
 from mvca_dask._solvers.method import Method, Schedule, Totals
 from tests.looping import Plain
@@ -13,12 +15,13 @@ X = np.random.default_rng(0).exponential(size=(4000, 3))
 
 
 class Median(Method):
-    repairs = False
+    def starts(self, sample, rng, schedule):
+        return [{"centre": row + 0.1} for row in rng.choice(sample.rows, schedule.n_init)]
 
-    def starts(self, sample, rng, count):
-        return [{"centre": row + 0.1} for row in rng.choice(sample.rows, count)]
+    def accumulator(self, model, costs=None):
+        return Merging(partial(self.totals, model), Totals.absorb)
 
-    def summarise(self, model, block, costs=None):
+    def totals(self, model, block):
         distances = np.linalg.norm(block.rows - model["centre"], axis=1)
         pull = block.counts / distances
         return Totals(block.counts @ distances, {"pull": pull.sum(), "rows": pull @ block.rows})

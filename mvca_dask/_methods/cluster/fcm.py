@@ -1,31 +1,40 @@
-"""Fuzzy c-means. Memberships live only for the length of a tile.
+"""Fuzzy c-means. Memberships exist for one tile of rows at a time.
 
-Fuzzy c-means's sums over a block, in one kernel.
-
-With r = nearest/d and S = Σr^(1/(m−1)), a membership is u = r^(1/(m−1))/S. So uᵐ = u·r·S^(1−m),
-and a row's cost Σuᵐd is nearest·S^(1−m): one power for each entry is enough.
+Let d be a row's squared distances to the centres, r = min(d)/d and S = Σr^(1/(m−1)). A membership
+is u = r^(1/(m−1))/S. So uᵐ = u·r·S^(1−m), and the row's cost Σuᵐd is min(d)·S^(1−m): one power for
+each distance is enough.
 """
 
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State, view_rows
-from mvca_dask._core.passes import Solver
-from mvca_dask._kernels.compiled import (
+from mvca_dask._core.passes import Accumulator, Merging
+from mvca_dask._kernels.compiled import by_layout, inlined, kernel
+from mvca_dask._kernels.simd import (
+    if_less,
+    loader,
+    multiply,
+    power,
+    prefetch,
+    store,
+)
+from mvca_dask._kernels.tiles import (
+    WIDTH_MULTIPLE,
     Csr,
     KernelRows,
-    by_layout,
+    dense,
     for_kernel,
-    inlined,
-    kernel,
+    padded,
     read_only,
+    tile_rows,
+    tiles,
 )
-from mvca_dask._kernels.gemm import SQUARE, multiply, padded
-from mvca_dask._kernels.simd import if_less, loader, power, prefetch, store
-from mvca_dask._kernels.tiles import dense, tile_rows, tiles
 from mvca_dask._methods.cluster.centres import CentreMethod
 from mvca_dask._methods.cluster.kmeans import nearest_labels
 from mvca_dask._methods.cluster.packed import (
@@ -33,28 +42,35 @@ from mvca_dask._methods.cluster.packed import (
     SIMD_WIDTH,
     Centres,
     Packed,
-    Tiler,
+    Workspace,
     as_centres,
     fill_distances,
     load,
-    make_tiler,
+    make_workspace,
     squared_distances,
     two_nearest,
     zeros,
 )
-from mvca_dask._solvers.fitting import rehearse
+from mvca_dask._solvers.fitting import fit_sample
 from mvca_dask._solvers.method import Schedule, Totals
 from mvca_dask._solvers.sampling import Sample
 
+# The values among which m is chosen, on about so many rows or 16 a cluster.
+M_CHOICES = (1.01, 1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.4, 1.5, 1.7, 2.0)
+ROWS_TO_CHOOSE_M = 4096
+# The closest centres must keep this share of the distance that they have under the lowest m.
+KEPT_APART = 0.7
+# Centres closer than this share of the clusters' radius describe the same cluster.
+COINCIDENT = 0.05
 # So many dense rows are summed in their own precision before they are added to the float64 sums.
 ROWS_AT_ONCE = 1024
-# What is kept for each row of a tile.
+# The rows of `by_row`, (3, t): for each row of a tile its cost, its weight and its Σu².
 COST, COUNT, SHARPNESS = range(3)
 
-load_square = loader(SQUARE)
+_load_columns = loader(WIDTH_MULTIPLE)
 
 
-class Sums(NamedTuple):
+class FuzzySums(NamedTuple):
     #: (k,) Σw·uᵐ
     weights: Array
     #: Σw·uᵐ(x − shift): (k, d), or (d, k) for sparse rows.
@@ -66,22 +82,21 @@ class Sums(NamedTuple):
     of_row: Array
 
 
-def fuzzy_sums(block: Block, packed: Packed, m: float, costs: Array) -> dict[str, Any]:
+def _fuzzy_sums(block: Block, packed: Packed, m: float, costs: Array) -> dict[str, Any]:
     """Return Σw·uᵐ, Σw·uᵐ(x − c) and Σw·u², and fill `costs` with each row's own."""
-    tiler, centres = make_tiler(packed), packed.centres
-    dtype, (k, n_columns), size = tiler.tile.dtype, centres.shape, len(tiler.tile)
+    work, centres = make_workspace(packed), packed.centres
+    dtype, (k, n_columns), size = work.tile.dtype, centres.shape, len(work.tile)
     sparse = sp.issparse(block.rows)
-    sums = Sums(
+    sums = FuzzySums(
         np.zeros(k),
         zeros((n_columns, padded(k)) if sparse else (k, n_columns), np.float64),
         zeros((k, size), dtype),
-        zeros((0 if sparse else k, tiler.tile.shape[1]), dtype),
+        zeros((0 if sparse else k, work.tile.shape[1]), dtype),
         np.zeros((1, padded(k))),
     )
-    sharpness = _add_block(
-        for_kernel(block.rows), np.arange(len(block)), read_only(block.counts), packed, tiler, m,
-        zeros((3, size), dtype), costs, sums,
-    )  # fmt: skip
+    rows, counts, by_row = for_kernel(block.rows), read_only(block.counts), zeros((3, size), dtype)
+    index = np.arange(len(block))
+    sharpness = _add_block(rows, index, counts, packed, work, m, by_row, costs, sums)
     offsets = centres if sparse else centres - packed.shift
     offsets = offsets * -sums.weights[:, None]
     offsets += sums.moments[:, :k].T if sparse else sums.moments
@@ -114,9 +129,9 @@ def _weigh(distances: Array, k: int, m: float, by_row: Array) -> None:
             store(distances, centre, start, load(distances, centre, start) * factor)
 
 
-def _add_dense(rows: Array, first: int, tiler: Tiler, sums: Sums) -> None:
-    shares, size = tiler.products, len(tiler.tile)
-    multiply(shares, tiler.tile, sums.some_moments, True)
+def _add_dense(rows: Array, first: int, work: Workspace, sums: FuzzySums) -> None:
+    shares, size = work.products, len(work.tile)
+    multiply(shares, work.tile, sums.some_moments, True)
     for centre in range(len(shares)):
         for start in range(0, size, SIMD_WIDTH):
             total = load(sums.some_weights, centre, start) + load(shares, centre, start)
@@ -131,18 +146,18 @@ def _add_dense(rows: Array, first: int, tiler: Tiler, sums: Sums) -> None:
                 sums.some_weights[centre, place] = 0
 
 
-def _add_sparse(rows: Csr, first: int, tiler: Tiler, sums: Sums) -> None:
+def _add_sparse(rows: Csr, first: int, work: Workspace, sums: FuzzySums) -> None:
     moments, last = sums.moments, np.uint64(len(rows.indices) - 1)
-    for row in range(first, min(first + len(tiler.tile), len(rows.indptr) - 1)):
+    for row in range(first, min(first + len(work.tile), len(rows.indptr) - 1)):
         for centre in range(len(sums.weights)):
-            sums.of_row[0, centre] = tiler.products[centre, row - first]
+            sums.of_row[0, centre] = work.products[centre, row - first]
             sums.weights[centre] += sums.of_row[0, centre]
         for entry in range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])):
             column, ahead = rows.indices[entry], rows.indices[min(entry + AHEAD, last)]
-            for centre in range(0, moments.shape[1], SQUARE):
+            for centre in range(0, moments.shape[1], WIDTH_MULTIPLE):
                 prefetch(moments, ahead, centre)
-                share = rows.data[entry] * load_square(sums.of_row, 0, centre)
-                store(moments, column, centre, load_square(moments, column, centre) + share)
+                share = rows.data[entry] * _load_columns(sums.of_row, 0, centre)
+                store(moments, column, centre, _load_columns(moments, column, centre) + share)
 
 
 _add_tile = by_layout(_add_dense, _add_sparse)
@@ -154,32 +169,25 @@ def _add_block(
     index: Array,
     counts: Array,
     packed: Packed,
-    tiler: Tiler,
+    work: Workspace,
     m: float,
     by_row: Array,
     costs: Array,
-    sums: Sums,
+    sums: FuzzySums,
 ) -> float:
-    size, sharpness = len(tiler.tile), 0.0
+    """Add the rows to `sums`, fill `costs` with each one's Σuᵐd, and return Σw·u²."""
+    size, sharpness = len(work.tile), 0.0
     for first in range(0, len(index), size):
-        fill_distances(rows, index, first, packed, tiler)
+        fill_distances(rows, index, first, packed, work)
         for place in range(size):
             row = np.uint64(first + place)
             by_row[COUNT, place] = counts[row] if first + place < len(index) else 0.0
-        _weigh(tiler.products, len(packed.centres), m, by_row)
+        _weigh(work.products, len(packed.centres), m, by_row)
         for place in range(min(size, len(index) - first)):
             costs[np.uint64(first + place)] = by_row[COST, place]
             sharpness += counts[np.uint64(first + place)] * by_row[SHARPNESS, place]
-        _add_tile(rows, first, tiler, sums)
+        _add_tile(rows, first, work, sums)
     return sharpness
-
-
-# Centres closer than this share of the clusters' radius describe the same cluster.
-COINCIDENT = 0.05
-LADDER = (1.01, 1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.4, 1.5, 1.7, 2.0)
-# The closest centres must keep this share of the distance that they have when nearly crisp.
-KEPT_APART = 0.7
-FEW_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -187,64 +195,73 @@ class FuzzyMethod(CentreMethod):
     precision: np.dtype[Any]
     #: None if it is to be chosen. It is then part of the model.
     m: float | None = 2.0
-    #: Whether to measure how far the memberships moved, which takes the centres before too.
+    #: Whether to measure the largest change in a membership. The model then holds the centres
+    #: `before` too.
     tracks_change: bool = False
+    #: (k, d) the centres to start from, if they were given and m is yet to be chosen.
+    given: Array | None = None
 
-    def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
-        """Move each seed to the mean of the rows nearest to it.
-
-        A row on a centre weighs 1 and the others about k⁻ᵐ, so with a large m it never lets go.
-        """
-        starts = super().starts(sample, rng, count)
-        for start in starts:
-            centres, places = start["centres"], np.arange(len(sample))
-            labels = nearest_labels(Centres(centres), sample)
-            weights = np.bincount(labels, sample.counts, len(centres))
-            shares = sample.counts / np.where(weights > 0, weights, 1)[labels]
-            members = sp.csr_array((shares, (labels, places)), (len(centres), len(sample)))
-            centres[weights > 0] = dense(members @ sample.rows)[weights > 0]
-        return starts
-
-    def find_starts(
-        self, sample: Sample, rng: np.random.Generator, schedule: Schedule
-    ) -> Solver[list[State]]:
-        """Choose m if it was not given: 2, or else the largest that keeps the centres apart."""
-        starts = yield from super().find_starts(sample, rng, schedule)
+    def starts(self, sample: Block, rng: np.random.Generator, schedule: Schedule) -> list[State]:
+        if self.given is None:
+            starts = super().starts(sample, rng, schedule)
+        else:
+            starts = [{"centres": self.given}]
         if self.m is not None:
             return starts
-        step = len(sample.block) // max(FEW_ROWS, 16 * self.n_clusters) + 1
-        some = np.flatnonzero(sample.block.counts)[::step]
-        few = Sample(sample.block.take(some), sample.index[some], False)
-        rough = replace(schedule, tol=1e-6, max_iter=200, change_tol=None)
+        m = self._chosen_m(sample, starts, schedule)
+        return [start | {"m": np.array(m)} for start in starts]
 
-        def converged(m: float, models: list[State]) -> Solver[tuple[State, float]]:
+    def seeded(self, sample: Block, rng: np.random.Generator) -> State:
+        """Move each seed to the mean of the rows nearest to it.
+
+        A row on a centre weighs 1 and the others about k⁻ᵐ, so with a large m it would never move.
+        """
+        centres, places = super().seeded(sample, rng)["centres"], np.arange(len(sample))
+        labels = nearest_labels(Centres(centres), sample)
+        weights = np.bincount(labels, sample.counts, len(centres))
+        shares = sample.counts / np.where(weights > 0, weights, 1)[labels]
+        members = sp.csr_array((shares, (labels, places)), (len(centres), len(sample)))
+        centres[weights > 0] = dense(members @ sample.rows)[weights > 0]
+        return {"centres": centres}
+
+    def _chosen_m(self, sample: Block, starts: list[State], schedule: Schedule) -> float:
+        """Return 2 if that keeps the centres apart, or else the largest m that does."""
+        step = len(sample) // max(ROWS_TO_CHOOSE_M, 16 * self.n_clusters) + 1
+        some = np.flatnonzero(sample.counts)[::step]
+        few = Sample(sample.take(some), some, whole=False)
+        schedule = replace(schedule, tol=1e-6, max_iter=200, change_tol=None)
+
+        def converged(m: float, models: list[State]) -> tuple[State, float]:
             """Return the best model, and the squared distance between its closest centres."""
             trying = [model | {"m": np.array(m)} for model in models]
-            model = (yield from rehearse(self, rough, few, trying)).model
+            model = fit_sample(self, schedule, few, trying).model
             return model, two_nearest(model["centres"], model["centres"])[2].min()
 
-        model, crisp = yield from converged(LADDER[0], starts)
-        least = KEPT_APART**2 * crisp
-        chosen = LADDER[-1]
-        if (yield from converged(chosen, [model]))[1] < least:
-            chosen = LADDER[0]
-            for m in LADDER[1:-1]:
-                model, gap = yield from converged(m, [model])
-                if gap < least:
-                    break
-                chosen = m
-        return [start | {"m": np.array(chosen)} for start in starts]
+        model, widest = converged(M_CHOICES[0], starts)
+        least = KEPT_APART**2 * widest
+        if not converged(M_CHOICES[-1], [model])[1] < least:
+            return M_CHOICES[-1]
+        for lower, m in pairwise(M_CHOICES[:-1]):
+            model, gap = converged(m, [model])
+            if gap < least:
+                return lower
+        return M_CHOICES[-2]
 
     def fuzziness(self, model: State) -> float:
         # Checkpoints from when the default was 2 hold no m.
         return float(model.get("m", 2.0) if self.m is None else self.m)
 
-    def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
-        costs = np.empty(len(block)) if costs is None else costs
+    def accumulator(self, model: State, costs: list[Array] | None = None) -> Accumulator:
+        return Merging(partial(self._block_totals, model, costs), Totals.absorb)
+
+    def _block_totals(self, model: State, all_costs: list[Array] | None, block: Block) -> Totals:
+        costs = np.empty(len(block))
+        if all_costs is not None:
+            all_costs.append(costs)
         # With a large m, uᵐ underflows in float32.
         precision = self.precision if self.fuzziness(model) <= 4 else np.dtype(np.float64)
         packed = as_centres(model["centres"]).packed_for(block.rows, precision)
-        sums = fuzzy_sums(block, packed, self.fuzziness(model), costs)
+        sums = _fuzzy_sums(block, packed, self.fuzziness(model), costs)
         change = self._change(model, block) if "before" in model else np.inf
         return Totals(float(block.counts @ costs), sums, change)
 
@@ -272,6 +289,7 @@ class FuzzyMethod(CentreMethod):
         return np.asarray(weights * min(totals.weight / weights.sum(), 1))
 
     def _change(self, model: State, block: Block) -> float:
+        """Return the largest change in a membership since the centres `before`."""
         plain = replace(self, m=self.fuzziness(model))
         change, both = 0.0, [as_centres(model[name]) for name in ("centres", "before")]
         for place in tiles(len(block), tile_rows(8 * self.n_clusters)):
@@ -279,17 +297,6 @@ class FuzzyMethod(CentreMethod):
             now, before = (plain.memberships(centres, some) for centres in both)
             change = max(change, np.abs(now - before)[some.counts > 0].max(initial=0))
         return float(change)
-
-
-@dataclass(frozen=True)
-class FuzzyFromStart(FuzzyMethod):
-    """A fit from given centres. Its sample serves only to choose m."""
-
-    learns_from_sample: ClassVar[bool] = False
-    given: Array = field(kw_only=True)
-
-    def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
-        return [{"centres": self.given}]
 
 
 def count_coincident(centres: Array, totals: Totals) -> int:

@@ -1,13 +1,12 @@
 """A start for many centres: split the clusters that gain most, on more and more of the sample.
 
 Seeding k centres from single rows costs as much as k/10 passes, and in many dimensions one row
-says little of where its cluster lies. Growing them costs about two, and ends lower.
+says little of where its cluster lies. Growing them by splits costs about two, and ends lower.
 
-Hartigan's method on a sample: move one row at a time, wherever that lowers the objective.
-
-A cluster of weight W whose rows sum to S explains ‖S‖²/W of their squared lengths, or for the
-cosine 2‖S‖. Unlike Lloyd's steps this allows for a row's pull on its own centre, which in many
-dimensions is what holds it there. A move touches only the row's own entries.
+Rows are assigned by Hartigan's method: move one row at a time, wherever that lowers the objective.
+A cluster of weight W whose rows sum to S *explains* ‖S‖²/W of their squared lengths, or 2‖S‖ under
+the cosine metric, and the objective is what is left. Unlike Lloyd's steps this allows for a row's
+pull on its own centre, which in many dimensions is what holds it there.
 """
 
 import math
@@ -19,25 +18,45 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._core.passes import Solver, each
-from mvca_dask._kernels.compiled import (
+from mvca_dask._core.process import map_threads
+from mvca_dask._kernels.compiled import by_layout, inlined, kernel
+from mvca_dask._kernels.tiles import (
+    LARGE_MATRIX,
     Csr,
     KernelRows,
-    by_layout,
+    dense,
     for_kernel,
-    inlined,
-    kernel,
     read_only,
+    squared_lengths,
+    tiles,
 )
-from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, tiles
 from mvca_dask._methods.cluster.packed import Centres, nearest
 
-# Gains below this share of a cluster's worth may be rounding.
-ROUNDING = 1e-12
+# Each level has this many times the clusters of the one before, and this many times the rows.
+GROWTH = 1.5
+FEWEST_ROWS = 1024
+# How many of its nearest centres a row may move among.
+CHOICES = 4
+# Sweeps end once one gains less than this share of the objective: while growing, and at the end.
+ROUGH_TOL, FINE_TOL = 5e-3, 2e-5
+# A round is one sweep of all the rows, and a few of the share of them that came closest to moving.
+MOST_ROUNDS, CLOSE_SWEEPS, CLOSE_SHARE = 4, 6, 0.25
+# The most sweeps of one attempt to split a cluster.
 HALVING_SWEEPS = 3
+# A split-and-merge cycle adds this share of clusters, and merges as many (Fritzke's "breathing").
+EXTRA_SHARE = 0.1
+# Gains below this share of what a cluster explains may be rounding.
+ROUNDING = 1e-12
+# Work is cut into this many pieces for the threads.
+N_PIECES = 16
+
+#: What merging two groups would add to the objective, and their places in a list of groups.
+Merge = tuple[float, int, int]
 
 
-class Sample(NamedTuple):
+class Points(NamedTuple):
+    """The sample as the kernels take it."""
+
     rows: KernelRows
     counts: Array
     #: The rows' squared lengths.
@@ -87,15 +106,15 @@ _dot, _add = by_layout(_dense_dot, _sparse_dot), by_layout(_dense_add, _sparse_a
 
 
 @inlined
-def _worth(square: float, weight: float, cosine: bool) -> float:
+def _explained(square: float, weight: float, cosine: bool) -> float:
     if cosine:
         return 2 * math.sqrt(max(square, 0.0))
     return square / weight if weight > 0 else 0.0
 
 
 @kernel
-def gather(sample: Sample, index: Array, labels: Array, clusters: Clusters) -> float:
-    """Fill the clusters with the rows at `index`, and return their worth."""
+def gather(sample: Points, index: Array, labels: Array, clusters: Clusters) -> float:
+    """Fill the clusters with the rows at `index`, and return what they explain."""
     sums, squares, weights, members = clusters
     for cluster in range(len(sums)):
         weights[cluster] = members[cluster] = 0
@@ -106,21 +125,24 @@ def gather(sample: Sample, index: Array, labels: Array, clusters: Clusters) -> f
         _add(sample.rows, row, sample.counts[row], sums, label)
         weights[label] += sample.counts[row]
         members[label] += 1
-    worth = 0.0
+    explained = 0.0
     for cluster in range(len(sums)):
         square = 0.0
         for column in range(sums.shape[1]):
             square += sums[cluster, column] * sums[cluster, column]
         squares[cluster] = square
-        worth += _worth(square, weights[cluster], sample.cosine)
-    return worth
+        explained += _explained(square, weights[cluster], sample.cosine)
+    return explained
 
 
 @kernel
 def sweep(
-    sample: Sample, index: Array, choices: Array, labels: Array, clusters: Clusters, margins: Array
+    sample: Points, index: Array, choices: Array, labels: Array, clusters: Clusters, margins: Array
 ) -> float:
-    """Offer each row its column of `choices`. Return the gain, and note how nearly rows moved."""
+    """Move each row at `index` to the best of its `choices`, (c, n), and return the total gain.
+
+    `margins`, (n,), gets the difference between staying and the best move, per unit of weight.
+    """
     rows, counts, lengths, cosine = sample
     sums, squares, weights, members = clusters
     total = 0.0
@@ -131,15 +153,15 @@ def sweep(
             continue
         own = count * count * lengths[row]
         left = squares[old] - 2 * count * _dot(rows, row, sums, old) + own
-        before = _worth(squares[old], weights[old], cosine)
-        loss = before - _worth(left, weights[old] - count, cosine)
+        before = _explained(squares[old], weights[old], cosine)
+        loss = before - _explained(left, weights[old] - count, cosine)
         new, best, joined = old, -np.inf, 0.0
         for rank in range(len(choices)):
             other = np.int64(choices[rank, place])
             if other != old:
                 square = squares[other] + 2 * count * _dot(rows, row, sums, other) + own
-                gain = _worth(square, weights[other] + count, cosine)
-                gain -= _worth(squares[other], weights[other], cosine)
+                gain = _explained(square, weights[other] + count, cosine)
+                gain -= _explained(squares[other], weights[other], cosine)
                 if gain > best:
                     new, best, joined = other, gain, square
         margins[place] = abs(best - loss) / count
@@ -155,12 +177,13 @@ def sweep(
 
 @kernel
 def halve(
-    sample: Sample, index: Array, draws: Array, one: Clusters, scratch: Array, sides: Array
+    sample: Points, index: Array, draws: Array, one: Clusters, scratch: Array, sides: Array
 ) -> float:
-    """Split some rows in two, once for each draw. Keep the best in `sides[1]`, and return its gain.
+    """Try to split the rows at `index` in two, once for each draw, and return the best gain.
 
-    One half starts from a single row, drawn by its cost as in k-means++, or the worst row where
-    the draw is negative. Only that half is summed: the other is the whole less it.
+    `sides`, (2, n), holds each row's half, 0 or 1: in the current try, and in the best. Half 1
+    starts from a single row, drawn by its cost as in k-means++, or the farthest row if the draw is
+    negative. Only that half is summed, in `one`, since the other is the whole less it.
     """
     rows, counts, lengths, cosine = sample
     along, chances, part, first = scratch[0], scratch[1], one.sums, np.int64(0)
@@ -200,35 +223,18 @@ def halve(
                 own = count * count * lengths[row]
                 inside = part_square + 2 * count * dot + own
                 outside = rest_square - 2 * count * (along[place] - dot) + own
-                new = _worth(inside, part_weight + count, cosine) - whole
-                new += _worth(outside, weight - part_weight - count, cosine)
+                new = _explained(inside, part_weight + count, cosine) - whole
+                new += _explained(outside, weight - part_weight - count, cosine)
                 if new > gain + ROUNDING * whole:
                     _add(rows, row, count, part, first)
-                    members, part_weight, sides[0, place] = (
-                        members + sign,
-                        part_weight + count,
-                        sign > 0,
-                    )
+                    members, part_weight = members + sign, part_weight + count
+                    sides[0, place] = sign > 0
                     gain, part_square, rest_square = new, inside, outside
         if gain > record + ROUNDING * whole:
             record = gain
             for place in range(len(index)):
                 sides[1, place] = sides[0, place]
     return record if record > ROUNDING * whole else 0.0
-
-
-# Each level has this many times the clusters of the one before, and the rows.
-GROWTH = 1.5
-FEWEST_ROWS = 1024
-# How many of its nearest centres a row may move among.
-CHOICES = 4
-# Sweeps end once one gains less than this share of the objective: on the way, and at the end.
-ROUGH, FINE = 5e-3, 2e-5
-# A round is one sweep of all the rows, and a few of the share of them that most nearly moved.
-MOST_ROUNDS, CLOSE_SWEEPS, CLOSE_SHARE = 4, 6, 0.25
-N_PIECES = 16
-# A breath adds this share of clusters, and merges as many again (Fritzke's breathing k-means).
-BREATH = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,9 +247,12 @@ class _Split:
 
 
 def grow(
-    sample: Block, k: int, cosine: bool, rng: np.random.Generator, tries: int, n_breaths: int
-) -> Solver[Array]:
-    """Return (k, d) centres. Each split is the best of so many tries."""
+    sample: Block, k: int, cosine: bool, rng: np.random.Generator, tries: int, n_cycles: int
+) -> Array:
+    """Return (k, d) centres. Each split is the best of so many tries.
+
+    Each of `n_cycles` then splits clusters beyond k and merges others, to leave a poor optimum.
+    """
     grower = _Grower(sample, cosine)
     order = rng.permutation(np.flatnonzero(sample.counts))
     sizes = [k]
@@ -252,18 +261,17 @@ def grow(
     groups = [order[:1]]
     for size in reversed(sizes):
         index = np.sort(order[: max(len(order) * size // k, FEWEST_ROWS)])
-        groups, merges = yield from grower.settle((yield from grower.means(groups)), index, ROUGH)
-        groups = yield from grower.split(groups, merges, size, rng, tries)
-    for _ in range(n_breaths):
-        groups, _ = yield from grower.settle((yield from grower.means(groups)), index, ROUGH / 5)
-        groups = yield from grower.split(groups, [], math.ceil(k * (1 + BREATH)), rng, tries)
-        centres = yield from grower.means(groups)
-        groups, merges = yield from grower.settle(centres, index, ROUGH / 5)
+        groups, merges = grower.settle(grower.means(groups), index, ROUGH_TOL)
+        groups = grower.split(groups, merges, size, rng, tries)
+    for _ in range(n_cycles):
+        groups, _ = grower.settle(grower.means(groups), index, ROUGH_TOL / 5)
+        groups = grower.split(groups, [], math.ceil(k * (1 + EXTRA_SHARE)), rng, tries)
+        groups, merges = grower.settle(grower.means(groups), index, ROUGH_TOL / 5)
         groups = _merged(groups, merges, k)
-    return (yield from grower.centres(groups, k))
+    return grower.centres(groups, k)
 
 
-def _merged(groups: list[Array], merges: list[tuple[float, int, int]], k: int) -> list[Array]:
+def _merged(groups: list[Array], merges: list[Merge], k: int) -> list[Array]:
     """Make the cheapest merges, of which no two share a group, until k groups are left."""
     left = dict(enumerate(groups))
     joined: list[Array] = []
@@ -273,15 +281,15 @@ def _merged(groups: list[Array], merges: list[tuple[float, int, int]], k: int) -
     return [*left.values(), *joined]
 
 
-def polish(sample: Block, centres: Array, cosine: bool) -> Solver[Array]:
+def polish(sample: Block, centres: Array, cosine: bool) -> Array:
     """Return better centres for the sample, from which Lloyd's steps have little left to do."""
     grower, index = _Grower(sample, cosine), np.flatnonzero(sample.counts)
-    groups, _ = yield from grower.settle(centres - grower.shift, index, FINE)
-    return (yield from grower.centres(groups, len(centres)))
+    groups, _ = grower.settle(centres - grower.shift, index, FINE_TOL)
+    return grower.centres(groups, len(centres))
 
 
 def _recentred(rows: Rows) -> tuple[Rows, Array | float]:
-    """Take off an offset that would cancel in the clusters' worths. Sparse rows stay sparse."""
+    """Subtract an offset so large that gains would be lost in rounding. Return rows and offset."""
     some = dense(rows[np.linspace(0, rows.shape[0] - 1, 7).astype(int)])
     shift = np.median(some, axis=0)
     if 2**16 * np.median(squared_lengths(some - shift)) >= shift @ shift:
@@ -293,12 +301,7 @@ def _recentred(rows: Rows) -> tuple[Rows, Array | float]:
 
 
 def _sweep(
-    sample: Sample,
-    index: Array,
-    choices: Array,
-    labels: Array,
-    clusters: Clusters,
-    enough: float,
+    sample: Points, index: Array, choices: Array, labels: Array, clusters: Clusters, enough: float
 ) -> None:
     """Move rows until that gains no more than `enough`."""
     margins = np.empty(len(index))
@@ -323,47 +326,49 @@ def _pieces(count: int) -> list[slice]:
 
 
 class _Grower:
+    """The steps of growing. A *group* is the indices of one cluster's rows in the sample."""
+
     def __init__(self, sample: Block, cosine: bool) -> None:
         rows, self.shift = (sample.rows, 0.0) if cosine else _recentred(sample.rows)
         self._rows = rows
         self._precision = np.int16 if math.prod(rows.shape) > LARGE_MATRIX else np.float64
-        self._sample = Sample(
+        self._sample = Points(
             for_kernel(rows), read_only(sample.counts), squared_lengths(rows), cosine
         )
 
-    def centres(self, groups: list[Array], k: int) -> Solver[Array]:
-        """With too few groups, some centres are repeated."""
-        centres = yield from self.means([groups[place % len(groups)] for place in range(k)])
+    def centres(self, groups: list[Array], k: int) -> Array:
+        """Return (k, d) centres in the units of X. With too few groups, some are repeated."""
+        centres = self.means([groups[place % len(groups)] for place in range(k)])
         centres += self.shift
         return centres
 
-    def means(self, groups: list[Array]) -> Solver[Array]:
+    def means(self, groups: list[Array]) -> Array:
         sums = np.empty((len(groups), self._rows.shape[1]))
-        return self._as_centres((yield from self._gathered(groups, sums)))[0]
+        return self._as_centres(self._gathered(groups, sums))[0]
 
-    def settle(
-        self, centres: Array, index: Array, tol: float
-    ) -> Solver[tuple[list[Array], list[tuple[float, int, int]]]]:
-        """Cluster rows about the centres. Return the groups, and what merging neighbours costs."""
+    def settle(self, centres: Array, index: Array, tol: float) -> tuple[list[Array], list[Merge]]:
+        """Cluster the rows at `index`, starting from centres whose memory is then reused.
+
+        Return the groups, and each one's merge with a neighbour, the cheapest last.
+        """
         k, sample = len(centres), self._sample
         search = partial(nearest, self._rows, Centres(centres), min(k, CHOICES), self._precision)
         pieces = np.array_split(index, min(N_PIECES, len(index) // 1024 + 1))
-        choices, distances = map(np.hstack, zip(*(yield from each(search, pieces)), strict=True))
+        choices, distances = map(np.hstack, zip(*map_threads(search, pieces), strict=True))
         del search
         labels, objective = choices[0].copy(), distances[0] @ sample.counts[index]
-        # The centres have served, and their memory takes the sums.
-        clusters = yield from self._gathered(_groups(index, labels, k), centres)
+        clusters = self._gathered(_groups(index, labels, k), centres)
         _sweep(sample, index, choices, labels, clusters, tol * objective)
-        # A cluster's neighbour is the second choice of its most doubtful row.
+        # A cluster's neighbour is the second choice of the row that is closest to its border.
         neighbours, second = np.arange(k), min(k - 1, 1)
-        doubtful_last = np.argsort(distances[0] - distances[second], kind="stable")
-        neighbours[choices[0, doubtful_last]] = choices[second, doubtful_last]
+        closest_last = np.argsort(distances[0] - distances[second], kind="stable")
+        neighbours[choices[0, closest_last]] = choices[second, closest_last]
         filled = clusters.members > 0
         groups = [group for group in _groups(index, labels, k) if len(group)]
         centres, sizes = self._as_centres(clusters)
         pairs = np.flatnonzero(filled & filled[neighbours] & (neighbours != np.arange(k)))
         places = np.cumsum(filled) - 1
-        merges: list[tuple[float, int, int]] = []
+        merges: list[Merge] = []
         for piece in tiles(len(pairs), max(1, 2**17 // centres.shape[1])):
             a, b = pairs[piece], neighbours[pairs[piece]]
             costs = squared_lengths(centres[a] - centres[b]) / (1 / sizes[a] + 1 / sizes[b])
@@ -373,16 +378,17 @@ class _Grower:
     def split(
         self,
         groups: list[Array],
-        merges: list[tuple[float, int, int]],
+        merges: list[Merge],
         size: int,
         rng: np.random.Generator,
         tries: int,
-    ) -> Solver[list[Array]]:
+    ) -> list[Array]:
         """Make the best splits until there are `size` groups, and then any that pay for a merge."""
-        first = yield from self._tried(groups, rng, tries)
+        first = self._tried(groups, rng, tries)
         current = dict.fromkeys(first)
 
         def make_room(split: _Split) -> bool:
+            """Make the cheapest merge that costs less than this split gains, if there is one."""
             while merges and merges[-1][0] < split.gain:
                 _, a, b = merges.pop()
                 pair = first[a], first[b]
@@ -397,7 +403,7 @@ class _Grower:
             fresh: list[Array] = []
             ranked = sorted(current, key=lambda split: -split.gain)
             for split in ranked:
-                # The halves of the best may well gain more than the rest do.
+                # Weak splits wait, since splitting the halves of the best may gain more.
                 if split.gain <= ranked[0].gain / 2:
                     break
                 if split in current:
@@ -407,15 +413,13 @@ class _Grower:
                     fresh += [split.index[split.sides == side] for side in (0, 1)]
             if not fresh:
                 return [split.index for split in current]
-            current |= dict.fromkeys((yield from self._tried(fresh, rng, tries)))
+            current |= dict.fromkeys(self._tried(fresh, rng, tries))
 
-    def _tried(
-        self, groups: list[Array], rng: np.random.Generator, tries: int
-    ) -> Solver[list[_Split]]:
+    def _tried(self, groups: list[Array], rng: np.random.Generator, tries: int) -> list[_Split]:
         draws = rng.random((len(groups), tries))
         draws[:, 1:2] = -1
         tasks = list(zip(groups, draws, strict=True))
-        pieces = yield from each(self._halve, [tasks[piece] for piece in _pieces(len(tasks))])
+        pieces = map_threads(self._halve, [tasks[piece] for piece in _pieces(len(tasks))])
         return [split for piece in pieces for split in piece]
 
     def _halve(self, tasks: list[tuple[Array, Array]]) -> list[_Split]:
@@ -426,7 +430,7 @@ class _Grower:
             splits.append(_Split(index, sides[1], gain))
         return splits
 
-    def _gathered(self, groups: list[Array], sums: Array) -> Solver[Clusters]:
+    def _gathered(self, groups: list[Array], sums: Array) -> Clusters:
         clusters = clusters_in(sums)
 
         def gather_piece(piece: slice) -> None:
@@ -435,7 +439,7 @@ class _Grower:
             part = Clusters(*(array[piece] for array in clusters))
             gather(self._sample, np.concatenate(some), labels, part)
 
-        yield from each(gather_piece, _pieces(len(groups)))
+        map_threads(gather_piece, _pieces(len(groups)))
         return clusters
 
     def _as_centres(self, clusters: Clusters) -> tuple[Array, Array]:

@@ -1,13 +1,8 @@
-"""k-means. The cosine form takes rows of unit length, and keeps its centres so.
+"""k-means by Lloyd's iteration. Under the cosine metric, rows and centres have unit length.
 
-Each cluster's sum of offsets from its centre, Σw(x − c), for the rows of one label each.
-
-Lloyd's assignment of a block, skipping the rows whose centre cannot have changed.
-
-Hamerly's bounds say which rows those are. If the clusters' sums are kept up to date too, a row
-that is skipped is not touched at all. The labels are those of float64 direct distances.
-
-The rows nearest to each centre, and each row's distance from its own.
+From pass to pass a block keeps Hamerly's bounds on each row's distances, which show most rows to
+have kept their centre, so that those are skipped. The labels are always those that direct float64
+distances would give, whatever the precision of the products.
 """
 
 import math
@@ -18,56 +13,162 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, State, view_rows
-from mvca_dask._core.passes import Context, Solver
-from mvca_dask._kernels.compiled import (
+from mvca_dask._core.passes import Accumulator, Context, Needs, Solver
+from mvca_dask._kernels.compiled import by_layout, inlined, kernel
+from mvca_dask._kernels.simd import if_less, store
+from mvca_dask._kernels.tiles import (
+    SCRATCH_BYTES,
     Csr,
     KernelRows,
-    by_layout,
+    dense,
     for_kernel,
-    inlined,
-    kernel,
     read_only,
+    tile_rows,
+    tiles,
+    unit_rows,
 )
-from mvca_dask._kernels.simd import if_less, store
-from mvca_dask._kernels.tiles import dense, tile_rows, tiles, unit_rows
 from mvca_dask._methods.cluster.centres import MANY_VALUES, CentreMethod
 from mvca_dask._methods.cluster.growth import polish
 from mvca_dask._methods.cluster.packed import (
     SIMD_WIDTH,
     Centres,
     Packed,
-    Tiler,
+    Workspace,
     as_centres,
     direct_distance,
     fill,
     load,
-    make_tiler,
+    make_workspace,
     nearest,
     rounding_error,
     squared_distances,
     two_nearest,
 )
-from mvca_dask._solvers.method import Stopping, Summing, Totals
+from mvca_dask._solvers.method import Stopping, Totals
+
+# A block keeps sums of its own if it has this many rows a cluster. The sums are then small beside
+# the rows, and a row that keeps its centre is not read at all.
+ROWS_TO_KEEP_SUMS = 64
+# Kept sums whose cost has shrunk by this factor have lost too many digits, and are made anew.
+MOST_SHRINKAGE = 1e-4
+# A row's lower bound is loosened only by the moves of so many centres nearest to its own.
+NEIGHBOURS = 16
 
 
-def add_by_label(
-    block: Block, labels: Array, packed: Packed, weights: Array, offsets: Array, costs: Array
-) -> None:
-    """Add to each cluster's Σw and Σw(x − c), and fill `costs` with the squared distances.
+@dataclass(frozen=True)
+class KMeansMethod(CentreMethod):
+    def needs(self, n_columns: int) -> Needs:
+        usual = super().needs(n_columns)
+        centres = usual.summary
+        if centres <= MANY_VALUES * 8:
+            return replace(usual, task=usual.task - 3 * centres, accumulates=True)
+        # The threads share the centres and their packed layout. The driver also keeps the centres
+        # from before momentum was added, and holds two sets more while it updates them.
+        shared = 13 * centres // 8
+        return replace(
+            usual,
+            task=SCRATCH_BYTES + 56 * n_columns + 64 * self.n_clusters + centres,
+            driver=shared + centres,
+            shared=shared,
+            accumulates=True,
+            peak=4 * centres,
+        )
 
-    Sparse rows are added as they are. `take_centres` subtracts Σw·c from their sums afterwards.
-    """
-    rows, counts = for_kernel(block.rows), read_only(block.counts)
-    # A wide cluster's centre and sums stay in the CPU's cache only if its rows come together.
-    order = np.argsort(labels, kind="stable") if sp.issparse(block.rows) else np.arange(len(block))
-    _add_by_label(rows, order, counts, labels, packed, weights, offsets, costs)
+    def accumulator(self, model: State, costs: list[Array] | None = None) -> Accumulator:
+        return _Lloyd(as_centres(model["centres"]), costs)
+
+    def refine(
+        self, model: State, sample: Block, whole: bool, stopping: Stopping
+    ) -> tuple[State, list[float], bool]:
+        if self.seeding != "growth":
+            return model, [], False
+        return {"centres": polish(sample, model["centres"], self.cosine)}, [], not whole
+
+    def update(self, model: State, totals: Totals) -> State:
+        return self._model(self._means(model, totals))
+
+    def extrapolate(self, model: State, before: State, momentum: float) -> State | None:
+        if self.seeding != "growth":
+            return None
+        centres = model["centres"] - before["centres"]
+        centres *= momentum
+        centres += model["centres"]
+        return self._model(centres)
+
+    def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
+        weights = totals.sums["weights"].copy()
+        empty = np.flatnonzero(weights == 0)
+        if not len(empty) or totals.objective == 0:
+            return self.update(model, totals)
+        # An empty cluster takes over the row that is farthest from its centre.
+        worst = (yield from self.evaluate(model, "finding the worst rows", len(empty))).worst
+        assert worst is not None
+        far = worst.block
+        owners, distances, _ = two_nearest(far.rows, model["centres"])
+        centres = self._means(model, totals)
+        for place in range(len(far)):
+            cluster, owner, count = empty[place], owners[place], far.counts[place]
+            if distances[place] > 0 and weights[owner] > count * (1 + 1e-9) > 0:
+                centres[cluster] = dense(far.rows[place : place + 1])[0]
+                weights[owner] -= count
+                centres[owner] -= count / weights[owner] * (centres[cluster] - centres[owner])
+        return self._model(centres)
+
+    def _model(self, centres: Array) -> State:
+        if self.cosine:
+            lengths = np.sqrt(np.vecdot(centres, centres))
+            centres /= np.where(lengths > 0, lengths, 1)[:, None]
+        return {"centres": centres}
 
 
-def own_distances(block: Block, labels: Array, packed: Packed) -> Array:
-    """Return each row's squared distance from the centre that its label names."""
-    distances = np.empty(len(block))
-    _measure(for_kernel(block.rows), labels, packed, distances)
-    return distances
+class _Lloyd:
+    """One task's Σw, Σw(x − c) and Σw‖x − c‖² over the rows nearest to each centre c."""
+
+    def __init__(self, centres: Centres, costs: list[Array] | None) -> None:
+        self._centres, self._costs, self._is_first = centres, costs, True
+        self._weights, self._objective = np.zeros(len(centres)), 0.0
+        self._offsets, self._sparse = np.zeros(centres.values.shape), False
+
+    def add(self, block: Block) -> None:
+        centres, k, rows = self._centres, len(self._centres), block.rows
+        self._sparse = sp.issparse(rows)
+        keeps_sums = not self._sparse and len(block) >= ROWS_TO_KEEP_SUMS * k
+        memo, key = block.memo, f"lloyd-{k}"
+        state = memo.take(key) if memo else None
+        if keeps_sums and self._costs is not None:
+            state = None  # The costs come from the upper bounds, which are tight only when new.
+        if state is not None:
+            state.assign(rows, block.weights, centres)
+        if state is None or not state.accurate:
+            state = Assignment(len(block), centres, keeps_sums=keeps_sums)
+            state.assign(rows, block.weights, centres)
+        if keeps_sums:
+            self._weights += state.sums.weights
+            self._offsets += state.sums.offsets
+            self._objective += state.sums.costs.sum()
+        else:
+            costs = self._add_rows(block, state.bounds.labels)
+        if self._costs is not None:
+            self._costs.append(np.square(state.bounds.upper) if keeps_sums else costs)
+        # Bounds keep the centres that they were found for in memory. The first block pays for it.
+        if memo and centres.values.size <= max(MANY_VALUES, rows.size):
+            memo.put(key, state, state.nbytes + centres.values.nbytes * self._is_first)
+        self._is_first = False
+
+    def _add_rows(self, block: Block, labels: Array) -> Array:
+        """Add every row to the sums of its cluster, and return the squared distances."""
+        rows, counts, costs = for_kernel(block.rows), read_only(block.counts), np.empty(len(block))
+        packed = self._centres.packed_for(block.rows, np.int16)
+        # A wide cluster's centre and sums stay in the CPU's cache only if its rows come together.
+        order = np.argsort(labels, kind="stable") if self._sparse else np.arange(len(block))
+        _add_by_label(rows, order, counts, labels, packed, self._weights, self._offsets, costs)
+        self._objective += float(counts @ costs)
+        return costs
+
+    def summary(self) -> Totals:
+        if self._sparse:  # Sparse rows were summed as Σwx, to keep them sparse.
+            _subtract_centres(self._centres.values, self._weights, self._offsets)
+        return Totals(float(self._objective), {"weights": self._weights, "offsets": self._offsets})
 
 
 def _join_dense(
@@ -89,9 +190,9 @@ def _join_sparse(
     return float(direct_distance(rows, row, packed.centres, packed.lengths, centre))
 
 
-#: ``join(rows, row, weight, packed, centre, sums)`` adds a row's offset from a centre to
+#: ``_join(rows, row, weight, packed, centre, sums)`` adds a row's offset from a centre to
 #: `sums[centre]`, and returns its squared length. A sparse row is added as it is.
-join = by_layout(_join_dense, _join_sparse)
+_join = by_layout(_join_dense, _join_sparse)
 
 
 @kernel
@@ -108,7 +209,7 @@ def _add_by_label(
     for row in order:
         label = np.uint32(labels[row])
         weights[label] += counts[row]
-        costs[row] = join(rows, row, counts[row], packed, label, sums) if counts[row] else 0
+        costs[row] = _join(rows, row, counts[row], packed, label, sums) if counts[row] else 0
 
 
 @kernel
@@ -119,17 +220,10 @@ def _measure(rows: KernelRows, labels: Array, packed: Packed, distances: Array) 
 
 
 @kernel
-def take_centres(centres: Array, weights: Array, sums: Array) -> None:
+def _subtract_centres(centres: Array, weights: Array, sums: Array) -> None:
     for cluster in range(len(sums)):
         for column in range(sums.shape[1]):
             sums[cluster, column] -= weights[cluster] * centres[cluster, column]
-
-
-# Sums that have shrunk by this factor have lost too many digits to be updated further.
-MOST_SHRINKAGE = 1e-4
-NEIGHBOURS = 16
-# Centres with more values than this take too much memory to compare with each other.
-MOST_COMPARED = 2**20
 
 
 class Bounds(NamedTuple):
@@ -139,7 +233,7 @@ class Bounds(NamedTuple):
     lower: Array
 
 
-class Sums(NamedTuple):
+class ClusterSums(NamedTuple):
     """For each cluster: its rows that count, Σw, Σw(x − c) and Σw‖x − c‖²."""
 
     members: Array
@@ -156,7 +250,7 @@ class Assignment:
         self.bounds = Bounds(np.full(n_rows, -1, np.int32), np.empty(n_rows), np.empty(n_rows))
         k = len(centres) * keeps_sums
         offsets = np.zeros((k, centres.values.shape[1]))
-        self.sums = Sums(np.zeros(k, np.int64), np.zeros(k), offsets, np.zeros(k))
+        self.sums = ClusterSums(np.zeros(k, np.int64), np.zeros(k), offsets, np.zeros(k))
         self._peak_cost = 0.0
 
     @property
@@ -171,7 +265,8 @@ class Assignment:
         """Bring the labels and sums up to date with new centres."""
         stale = self._move(centres)
         counts = read_only(np.empty(0) if weights is None else weights)
-        # Each form is dearer than the one before, and takes the rows that it gave up on.
+        # Projected, rounded and plain products: each is slower and more exact than the one before,
+        # and takes over the rows that are left when that one gives up.
         for precision in (None, np.int16, np.float32):
             if not len(stale):
                 break
@@ -181,19 +276,18 @@ class Assignment:
                 packed = projected
             else:
                 continue
-            tiler = make_tiler(packed)
+            work, error = make_workspace(packed), rounding_error(packed)
+            found = np.empty((3, SIMD_WIDTH), work.tile.dtype)
             n_done = _assign(
-                for_kernel(rows), stale, counts,
-                packed, tiler, rounding_error(packed),
-                np.empty((3, SIMD_WIDTH), tiler.tile.dtype), self.bounds, self.sums,
-            )  # fmt: skip
+                for_kernel(rows), stale, counts, packed, work, error, found, self.bounds, self.sums
+            )
             stale = stale[n_done:]
         if not self.sums.members.all():
             for array in self.sums:
                 array[self.sums.members == 0] = 0
 
     def _move(self, centres: Centres) -> Array:
-        """Restate the sums about new centres, and return the rows that must be looked at."""
+        """Move the sums and bounds to new centres. Return the rows whose label may change."""
         n_rows, before, self._centres = len(self.bounds.labels), self._centres, centres.values
         if self.bounds.labels[0] < 0:
             return np.arange(n_rows)
@@ -213,7 +307,7 @@ def _moves(before: Array, centres: Array) -> Array:
     moves[:, 0] = moved = np.sqrt([step @ step for step in map(np.subtract, centres, before)])
     second, most = np.sort(np.append(moved, 0))[-2:]
     moves[:, 1] = moves[:, 2] = np.where(moved == most, second, most)
-    if k > 2 * NEIGHBOURS and centres.size <= MOST_COMPARED:
+    if k > 2 * NEIGHBOURS and centres.size <= MANY_VALUES:
         # The nearest of all is the centre itself, or a copy of it.
         near, squares = nearest(centres, centres, NEIGHBOURS + 2)
         moves[:, 2] = np.where(near[:-1] == np.arange(k), 0, moved[near[:-1]]).max(axis=0)
@@ -222,8 +316,8 @@ def _moves(before: Array, centres: Array) -> Array:
 
 
 @kernel
-def _restate(before: Array, centres: Array, sums: Sums) -> float:
-    """Return the size of the terms from which the new costs were found."""
+def _restate(before: Array, centres: Array, sums: ClusterSums) -> float:
+    """Move the sums to new centres. Return the size of the terms that cancel in the costs."""
     terms = 0.0
     for centre in range(len(centres)):
         square = along = 0.0
@@ -240,6 +334,7 @@ def _restate(before: Array, centres: Array, sums: Sums) -> float:
 
 @kernel
 def _loosen(bounds: Bounds, moves: Array, stale: Array) -> int:
+    """Widen the bounds by `_moves`. List the rows whose bounds now cross, and count them."""
     labels, upper, lower = bounds
     n_stale = 0
     for row in range(len(labels)):
@@ -255,12 +350,12 @@ def _loosen(bounds: Bounds, moves: Array, stale: Array) -> int:
 
 
 @inlined
-def _two_smallest(packed: Packed, tiler: Tiler, start: int, error: float, found: Array) -> None:
-    """Fill `found` with some rows' nearest centres, and floors for their two least distances."""
-    squares = load(tiler.squares, 0, start) * (1 - error)
+def _two_smallest(packed: Packed, work: Workspace, start: int, error: float, found: Array) -> None:
+    """Fill `found`, (3, SIMD_WIDTH): nearest centre, and lower bounds on two least distances."""
+    squares = load(work.squares, 0, start) * (1 - error)
     label, best, second = if_less(0, 1, 0, squares), squares + np.inf, squares + np.inf
     for centre in range(len(packed.squares)):
-        score = packed.squares[centre] * (1 - error) - 2 * load(tiler.products, centre, start)
+        score = packed.squares[centre] * (1 - error) - 2 * load(work.products, centre, start)
         loser = if_less(score, best, best, score)
         second = if_less(loser, second, loser, second)
         label = if_less(score, best, centre, label)
@@ -276,30 +371,35 @@ def _assign(
     stale: Array,
     counts: Array,
     packed: Packed,
-    tiler: Tiler,
+    work: Workspace,
     error: float,
     found: Array,
     bounds: Bounds,
-    sums: Sums,
+    sums: ClusterSums,
 ) -> int:
-    """Return how many rows are done: all, unless rough products leave too many close calls."""
-    place, n_measured = len(tiler.tile) - 1, 0
+    """Label the `stale` rows, and update their bounds and the sums. Return how many are done.
+
+    That is all of them, unless rough products leave too many that need direct distances. `error`
+    bounds that of a distance from a product, as a share of ‖x‖² + ‖c‖².
+    """
+    place, n_measured = len(work.tile) - 1, 0
     # Measuring one centre takes as long as a rounded product with 16 of them does.
     most_measured = len(packed.squares) / (32 if len(packed.axes) else 16)
     is_rough = len(packed.pairs) + len(packed.axes) > 0
     for position in range(len(stale)):
-        place = place + 1 if place + 1 < len(tiler.tile) else 0
+        place = place + 1 if place + 1 < len(work.tile) else 0
         row, within = np.uint64(stale[position]), place % SIMD_WIDTH
         if place == 0:
             if is_rough and n_measured > (position + 256) * most_measured:
                 return position
-            fill(rows, stale, position, packed, tiler)
+            fill(rows, stale, position, packed, work)
         if within == 0:
-            _two_smallest(packed, tiler, place, error, found)
-        old, new, square = bounds.labels[row], int(found[0, within]), tiler.squares[0, place]
+            _two_smallest(packed, work, place, error, found)
+        # `own` is at least the distance to centre `new`, and `other` at most that to any other.
+        old, new, square = bounds.labels[row], int(found[0, within]), work.squares[0, place]
         own = found[1, within] + 2 * error * (square + packed.squares[new])
         if len(packed.axes):
-            own += 4 * packed.factors[new, -1] * tiler.projected[-1, place]
+            own += 4 * packed.factors[new, -1] * work.projected[-1, place]
         other: Any = np.float64(found[2, within])
         if not other > own:
             own = direct_distance(rows, row, packed.centres, packed.lengths, new)
@@ -311,7 +411,7 @@ def _assign(
                 if centre == first:
                     continue
                 distance = (square + packed.squares[centre]) * (1 - error)
-                distance -= 2 * tiler.products[centre, place]
+                distance -= 2 * work.products[centre, place]
                 if not distance > own:
                     distance = direct_distance(rows, row, packed.centres, packed.lengths, centre)
                     n_measured += 1
@@ -327,128 +427,20 @@ def _assign(
         # The row leaves one cluster's sums, unless it had none, and joins the other's.
         for sign in range(1 if old < 0 else -1, 2, 2):
             cluster, weight = np.uint32(old if sign < 0 else new), sign * count
-            cost = join(rows, row, weight, packed, cluster, sums.offsets)
+            cost = _join(rows, row, weight, packed, cluster, sums.offsets)
             sums.members[cluster] += sign
             sums.weights[cluster] += weight
             sums.costs[cluster] += weight * cost
     return len(stale)
 
 
-ROWS_TO_KEEP_SUMS = 64
-
-
-@dataclass(frozen=True)
-class KMeansMethod(CentreMethod):
-    def summing(self, model: State) -> Summing:
-        return _Lloyd(as_centres(model["centres"]))
-
-    def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
-        summing = self.summing(model)
-        summing.add(block, costs)
-        return summing.totals()
-
-    def approach(
-        self, model: State, sample: Block, whole: bool, stopping: Stopping
-    ) -> Solver[tuple[State, list[float], bool]]:
-        if self.seeding != "growth":
-            return model, [], False
-        return (
-            {"centres": (yield from polish(sample, model["centres"], self.cosine))},
-            [],
-            not whole,
-        )
-
-    def update(self, model: State, totals: Totals) -> State:
-        return self._model(self._means(model, totals))
-
-    def extrapolate(self, model: State, before: State, stride: float) -> State | None:
-        if self.seeding != "growth":
-            return None
-        centres = model["centres"] - before["centres"]
-        centres *= stride
-        centres += model["centres"]
-        return self._model(centres)
-
-    def advance(self, model: State, totals: Totals, context: Context) -> Solver[State]:
-        weights = totals.sums["weights"].copy()
-        empty = np.flatnonzero(weights == 0)
-        if not len(empty) or totals.objective == 0:
-            return self.update(model, totals)
-        # An empty cluster takes over the row that is farthest from its centre.
-        far = (yield from self.worst_rows(model, len(empty))).block
-        owners, distances, _ = two_nearest(far.rows, model["centres"])
-        centres = self._means(model, totals)
-        for place, (cluster, count, owner) in enumerate(
-            zip(empty, far.counts, owners, strict=False)
-        ):
-            if distances[place] > 0 and weights[owner] > count * (1 + 1e-9) > 0:
-                centres[cluster] = dense(far.rows[place : place + 1])[0]
-                weights[owner] -= count
-                centres[owner] -= count / weights[owner] * (centres[cluster] - centres[owner])
-        return self._model(centres)
-
-    def _model(self, centres: Array) -> State:
-        if self.cosine:
-            lengths = np.sqrt(np.vecdot(centres, centres))
-            centres /= np.where(lengths > 0, lengths, 1)[:, None]
-        return {"centres": centres}
-
-
-class _Lloyd:
-    """One task's Σw, Σw(x − c) and Σw‖x − c‖² over the rows nearest to each centre c."""
-
-    def __init__(self, centres: Centres) -> None:
-        self._centres, self._is_first = centres, True
-        self._weights, self._objective = np.zeros(len(centres)), 0.0
-        self._offsets, self._sparse = np.zeros(centres.values.shape), False
-
-    def add(self, block: Block, costs: Array | None) -> None:
-        centres, k, rows = self._centres, len(self._centres), block.rows
-        self._sparse = sp.issparse(rows)
-        # A block with sums of its own need not touch the rows that keep their centre. That pays
-        # only if the sums are tiny beside the rows.
-        keeps_sums = not self._sparse and len(block) >= ROWS_TO_KEEP_SUMS * k
-        memo, key = block.memo, f"lloyd-{k}"
-        state = memo.take(key) if memo else None
-        if state is not None and not (keeps_sums and costs is not None):
-            state.assign(rows, block.weights, centres)
-        else:
-            state = None
-        if state is None or not state.accurate:
-            state = Assignment(len(block), centres, keeps_sums=keeps_sums)
-            state.assign(rows, block.weights, centres)
-        if keeps_sums:
-            if costs is not None:
-                np.square(state.bounds.upper, out=costs)
-            self._weights += state.sums.weights
-            self._offsets += state.sums.offsets
-            self._objective += state.sums.costs.sum()
-        else:
-            costs = np.empty(len(block)) if costs is None else costs
-            labels, packed = state.bounds.labels, centres.packed_for(rows, np.int16)
-            add_by_label(block, labels, packed, self._weights, self._offsets, costs)
-            self._objective += float(block.counts @ costs)
-        # Bounds refer to the centres that they were found for, and so keep those in memory.
-        if memo and centres.values.size <= max(MANY_VALUES, rows.size):
-            memo.put(key, state, state.nbytes + centres.values.nbytes * self._is_first)
-        self._is_first = False
-
-    def totals(self) -> Totals:
-        if self._sparse:
-            take_centres(self._centres.values, self._weights, self._offsets)
-        return Totals(float(self._objective), {"weights": self._weights, "offsets": self._offsets})
-
-
 def nearest_labels(centres: Centres, block: Block) -> Array:
+    """Return each row's nearest centre, using any bounds that the last pass left."""
     state = block.memo.take(f"lloyd-{len(centres)}") if block.memo else None
     state = state or Assignment(len(block), centres, keeps_sums=False)
     # With no weight on any row, the sums cost nothing.
     state.assign(block.rows, np.zeros(len(block)), centres)
     return state.bounds.labels
-
-
-def listed_labels(centres: Centres, block: Block) -> list[Array]:
-    return [nearest_labels(centres, block)]
 
 
 def distances_to(centres: Centres, block: Block) -> Array:
@@ -468,6 +460,7 @@ Nearest = tuple[Array, Array]
 
 
 def nearest_rows(centres: Centres, count: int, block: Block) -> Nearest:
+    """Return the `count` rows nearest to each centre, of those that have any weight."""
     found = np.empty((len(centres), 0)), np.empty((len(centres), 0), np.int64)
     counts = block.counts
     for place in tiles(len(block), tile_rows(8 * len(centres), count)):
@@ -478,19 +471,19 @@ def nearest_rows(centres: Centres, count: int, block: Block) -> Nearest:
             # Most rows beat none of those so far.
             contenders = (distances < found[0][:, -1:]).any(axis=0)
             distances, index = distances[:, contenders], index[contenders]
-        found = merged(count, found, (distances, np.broadcast_to(index, distances.shape)))
+        found = merge_nearest(count, found, (distances, np.broadcast_to(index, distances.shape)))
     return found
 
 
-def merged(count: int, first: Nearest, second: Nearest) -> Nearest:
-    """The earlier of two rows that are as near comes first."""
+def merge_nearest(count: int, first: Nearest, second: Nearest) -> Nearest:
+    """Keep the `count` nearest of both. Of two rows that are as near, the earlier comes first."""
     distances, rows = (np.hstack(pair) for pair in zip(first, second, strict=True))
     order = np.argsort(distances, axis=1, kind="stable")[:, :count]
     return np.take_along_axis(distances, order, 1), np.take_along_axis(rows, order, 1)
 
 
 def labels_and_distances(centres: Centres, block: Block) -> Array:
-    """Return (n, 2). A row that has no angle has no distance."""
-    labels = nearest_labels(centres, block)
-    costs = own_distances(block, labels, centres.packed_for(block.rows, np.int16))
+    """Return (n, 2): each row's label and distance. That is NaN for a row of weight zero."""
+    labels, costs = nearest_labels(centres, block), np.empty(len(block))
+    _measure(for_kernel(block.rows), labels, centres.packed_for(block.rows, np.int16), costs)
     return np.column_stack([labels, np.where(block.counts > 0, np.sqrt(costs), np.nan)])

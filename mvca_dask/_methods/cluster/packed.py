@@ -1,8 +1,8 @@
-"""Centres in the form that the kernels read, made once for all the blocks of a pass.
+"""Squared distances from rows to centres, as ‖x‖² + ‖c‖² − 2x·c.
 
-Inside a kernel: gather a tile of rows, and multiply it by the centres.
-
-Squared distances from rows to centres: by a matrix product, and directly where that cancels.
+The centres are *packed* once a pass into the layout that the product x·c reads fastest. A kernel
+then multiplies them by one tile of rows at a time. Where the formula would lose its digits to
+cancellation, that distance is computed again as Σ(xⱼ − cⱼ)² in float64: the *direct* distance.
 """
 
 import math
@@ -15,56 +15,80 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Rows
-from mvca_dask._kernels.compiled import (
+from mvca_dask._kernels.compiled import by_layout, inlined, kernel
+from mvca_dask._kernels.simd import (
+    FAST_PAIRS,
+    STRIP_BYTES,
+    if_less,
+    loader,
+    multiply,
+    prefetch,
+    sqrt,
+    store,
+    transpose,
+)
+from mvca_dask._kernels.tiles import (
+    WIDTH_MULTIPLE,
     Csr,
     KernelRows,
-    by_layout,
+    aligned,
     for_kernel,
-    inlined,
-    kernel,
+    padded,
     read_only,
+    tiles,
 )
-from mvca_dask._kernels.gemm import FAST_PAIRS, SQUARE, STRIP_BYTES, multiply, padded, transpose
-from mvca_dask._kernels.simd import if_less, loader, prefetch, sqrt, store
-from mvca_dask._kernels.tiles import aligned, tiles
 
+#: The kernels handle this many rows as one vector.
 SIMD_WIDTH = 16
+# The size of a tile with its products, in bytes.
+TILE_BYTES = 2**13
+# Centres that take more bytes than this come from main memory, so their tiles get more rows.
+LARGE_FACTORS = 2**22
+#: Kernels over sparse rows prefetch what they will need this many entries later.
+AHEAD = np.uint64(24)
 # Outside this range, squares overflow or lose their digits in float32.
 FLOAT32_SQUARES = 1e-24, 1e30
-#: The length to which vectors are scaled before they are rounded to int16. No product overflows.
+# The length to which vectors are scaled before they are rounded to int16. No product overflows.
 INT16_LENGTH = 32_000
 # With fewer centres or columns than this, rounding the rows costs more than it saves.
 FEWEST_FOR_INT16 = 48
-# Below this share of its terms, a float64 difference has kept too few digits.
-DOUBT = 2.0**-16
-# A centre is far if its squared length is this many times the median.
-FAR_SQUARE = 1e4
+# A float64 difference below this share of its terms has kept too few digits.
+CANCELLATION = 2.0**-16
+# A centre is an outlier if its squared length is this many times the median.
+OUTLIER_SQUARE = 1e4
 # Rows are projected on at most so many of the centres' principal axes, and only if those leave
-# under this share of the centres' spread. On image patches, more axes took longer.
+# under this share of the centres' variance. On image patches, more axes took longer.
 MOST_AXES, MOST_LEFT_OUT = 32, 0.1
+
+load = loader(SIMD_WIDTH)
 
 
 class Packed(NamedTuple):
+    """The centres in one of four layouts: dense, sparse, rounded to int16, or projected.
+
+    A field that a layout does not use is empty, so that numba sees one type for them all.
+    """
+
     #: (k, d) float64
     centres: Array
-    #: Dense rows and their centres are both measured from here, amid the centres.
+    #: (d,) a point amid the centres. It is subtracted from them and from dense rows.
     shift: Array
     #: The centres less the shift, in the type of the products: (k, d), or (d, k) for sparse rows.
     factors: Array
-    #: (k,) the squared lengths of the factors.
+    #: (k,) the squared lengths of the centres less the shift.
     squares: Array
-    #: In place of the factors, if they are rounded: (k, d/2) pairs of int16, and (k,) their units.
+    #: Rounded, in place of the factors: (k, d/2) pairs of int16, and (k,) what 1 stands for.
     pairs: Array
     units: Array
-    #: For sparse rows, (k, 4): ‖c‖², and the scale, whole part and rest of `_parts`.
+    #: Sparse, (k, 4): ‖c‖², and the scale, whole part and rest of `_parts`.
     lengths: Array
-    #: If rows are projected first: r orthonormal axes above a row of zeros, (r + 1, d). The factors
-    #: are then (k, r + 1): each centre's coordinates, and the length of what the axes leave of it.
+    #: Projected: r orthonormal axes above a row of zeros, (r + 1, d). The factors are then
+    #: (k, r + 1): each centre's coordinates, and its distance from the span of the axes.
     axes: Array
 
 
 class Centres:
-    """(k, d) float64 centres, which threads share along with their packed forms."""
+    """(k, d) float64 centres. Each packed layout is made on first use, and threads share it."""
 
     def __init__(self, values: Array) -> None:
         self.values = read_only(np.asarray(values, np.float64))
@@ -89,9 +113,9 @@ class Centres:
             return known[1]
 
     def packed_for(self, rows: Rows, precision: Any) -> Packed:
-        """Return the form for products with these rows, in their type or else in `precision`.
+        """Return the layout for products with such rows, in the wider of their type and this one.
 
-        With int16, the factors are rounded to that where it pays.
+        With a `precision` of int16, the centres are rounded to that if it would be faster.
         """
         sparse, dtype = sp.issparse(rows), np.result_type(rows.dtype, precision)
         pays = FAST_PAIRS and not sparse and min(self.values.shape) >= FEWEST_FOR_INT16
@@ -102,10 +126,10 @@ class Centres:
             return self._packed[key]
 
     def projected_for(self, rows: Rows) -> Packed | None:
-        """Return a form whose products cost less, if the centres lie close to a few axes.
+        """Return the projected layout, or None unless the centres lie close to a few axes.
 
         With P the projection on those axes, x·c ≤ Px·Pc + ‖x − Px‖·‖c − Pc‖. So these products
-        give a floor for every distance, and few centres are left to be measured.
+        give a lower bound on every distance, and few centres need a direct distance.
         """
         if sp.issparse(rows):
             return None
@@ -124,30 +148,29 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
     lengths = np.vecdot(centres, centres)
     if lengths.any() and not FLOAT32_SQUARES[0] < lengths.max() < FLOAT32_SQUARES[1]:
         dtype = np.dtype(np.float64)
-    unused, no_pairs = np.empty(0, dtype), np.empty((0, 0), np.int32)
-    none = np.empty((0, 0), dtype)
+    vector, matrix = np.empty(0, dtype), np.empty((0, 0), dtype)
+    no_pairs, no_lengths = np.empty((0, 0), np.int32), np.empty((0, 4))
+    empty = Packed(centres, vector, matrix, vector, no_pairs, vector, no_lengths, matrix)
     if sparse:
         factors, parts = aligned((n_columns, padded(k, SIMD_WIDTH)), dtype), np.empty((k, 4))
         parts[:, 0] = lengths
+        # The power of two that brings ‖c‖² just under 2⁵².
         parts[:, 1] = np.ldexp(1.0, np.minimum(52 - np.frexp(lengths)[1], 1000))
         _pack_sparse(centres, factors, parts)
-        squares = lengths.astype(dtype)
-        return Packed(centres, unused, factors, squares, no_pairs, unused, parts, none)
-    shift, no_parts = _middle(centres, lengths).astype(dtype), np.empty((0, 4))
+        return empty._replace(factors=factors, squares=lengths.astype(dtype), lengths=parts)
+    shift = _middle(centres, lengths).astype(dtype)
     if not rounded:
         factors = np.subtract(centres, shift, out=np.empty(centres.shape, dtype))
-        squares = np.vecdot(factors, factors)
-        return Packed(centres, shift, factors, squares, no_pairs, unused, no_parts, none)
-    whole = np.zeros((k, padded(n_columns, 2 * SQUARE)), np.int16)
+        return empty._replace(shift=shift, factors=factors, squares=np.vecdot(factors, factors))
+    whole = np.zeros((k, padded(n_columns, 2 * WIDTH_MULTIPLE)), np.int16)
     squares, units = np.empty((2, k), dtype)
     _round_centres(centres, shift, whole, squares, units)
-    return Packed(centres, shift, none, squares, whole.view(np.int32), units, no_parts, none)
+    return empty._replace(shift=shift, squares=squares, pairs=whole.view(np.int32), units=units)
 
 
 def _middle(centres: Array, lengths: Array) -> Array:
-    """Return the centres' mean, less any so far away that the rest would be lost beside it."""
-    usual = np.partition(lengths, (len(lengths) - 1) // 2)[(len(lengths) - 1) // 2]
-    near = lengths <= FAR_SQUARE * usual
+    """Return the mean of the centres, without outliers, given their squared lengths."""
+    near = lengths <= OUTLIER_SQUARE * np.quantile(lengths, 0.5, method="lower")
     return np.asarray((centres if near.all() else centres[near]).mean(axis=0))
 
 
@@ -159,7 +182,7 @@ def _project(centres: Array, dtype: np.dtype[Any]) -> Packed | None:
         return None
     plain = _pack(centres, False, dtype, False)
     offsets = plain.factors
-    # One step of the power method, from evenly spaced centres. Any axes give valid floors.
+    # One step of the power method, from evenly spaced centres. Any axes give valid bounds.
     basis = np.linalg.qr(offsets[np.linspace(0, k - 1, n_axes).astype(int)].T)[0]
     scores = offsets @ basis
     if not np.vdot(scores, scores) > (1 - 2 * MOST_LEFT_OUT) * plain.squares.sum():
@@ -230,7 +253,10 @@ def _dense_distance(rows: Array, row: int, centres: Array, lengths: Array, centr
 
 
 def _sparse_distance(rows: Csr, row: int, centres: Array, lengths: Array, centre: int) -> float:
-    """Where the row stores nothing the centre's own squares count: ‖c‖² less those passed."""
+    """Return Σ(xⱼ − cⱼ)² over the row's entries, plus ‖c‖² − Σcⱼ² for the other columns.
+
+    If that subtraction cancels, it is done again in whole numbers, which is exact.
+    """
     first, last = np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])
     stored = passed = 0.0
     for entry in range(first, last):
@@ -238,7 +264,7 @@ def _sparse_distance(rows: Csr, row: int, centres: Array, lengths: Array, centre
         stored += (rows.data[entry] - value) * (rows.data[entry] - value)
         passed += value * value
     total = stored + (lengths[centre, 0] - passed)
-    if total >= DOUBT * lengths[centre, 0]:
+    if total >= CANCELLATION * lengths[centre, 0]:
         return float(total)
     scale, wholes, rests = lengths[centre, 1], lengths[centre, 2], lengths[centre, 3]
     for entry in range(first, last):
@@ -253,17 +279,8 @@ def _sparse_distance(rows: Csr, row: int, centres: Array, lengths: Array, centre
 direct_distance = by_layout(_dense_distance, _sparse_distance)
 
 
-TILE_BYTES = 2**13
-# Centres that take more than this come from main memory, so each is used for more rows at once.
-LARGE_FACTORS = 2**22
-# The factors of a sparse row's entries are asked for this many entries early.
-AHEAD = np.uint64(24)
-
-load = loader(SIMD_WIDTH)
-
-
-class Tiler(NamedTuple):
-    """Scratch for t rows. Widths are padded with zeros, and what is not needed is empty."""
+class Workspace(NamedTuple):
+    """Scratch for a tile of t rows. Widths are padded with zeros, and unused fields are empty."""
 
     #: (t, d) dense rows less the shift, or (t, k) the products of sparse rows.
     tile: Array
@@ -273,7 +290,7 @@ class Tiler(NamedTuple):
     whole: Array
     pairs: Array
     pair_columns: Array
-    #: (r + 1, t) projected rows, each above the length of what the axes leave of it.
+    #: (r + 1, t) projected rows, each above its distance from the span of the axes.
     projected: Array
     #: (2, t) the rows' squared lengths, and the units of rounded ones.
     squares: Array
@@ -281,7 +298,7 @@ class Tiler(NamedTuple):
     products: Array
 
 
-def make_tiler(packed: Packed) -> Tiler:
+def make_workspace(packed: Packed) -> Workspace:
     dtype, (k, n_columns) = packed.squares.dtype, packed.centres.shape
     n_pairs = packed.pairs.shape[1]
     width = depth = 0 if n_pairs else padded(n_columns)
@@ -297,11 +314,16 @@ def make_tiler(packed: Packed) -> Tiler:
     space = zeros((width + depth + 2 + k, size), dtype)
     rest, both = space[width + depth :], zeros((2, n_pairs, size), np.int32)
     pairs = both[0].reshape(size, n_pairs)
-    return Tiler(
-        space[:width].reshape(size, width), space[width : width + depth],
-        pairs.view(np.int16), pairs, both[1], zeros((len(packed.axes), size), dtype),
-        rest[:2], rest[2:],
-    )  # fmt: skip
+    return Workspace(
+        tile=space[:width].reshape(size, width),
+        columns=space[width : width + depth],
+        whole=pairs.view(np.int16),
+        pairs=pairs,
+        pair_columns=both[1],
+        projected=zeros((len(packed.axes), size), dtype),
+        squares=rest[:2],
+        products=rest[2:],
+    )
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -320,37 +342,37 @@ def rounding_error(packed: Packed) -> float:
     return error + (1.02 * root / INT16_LENGTH if len(packed.pairs) else 0)
 
 
-def _fill_dense(rows: Array, index: Array, first: int, packed: Packed, tiler: Tiler) -> None:
-    tile, shift, squares, products = tiler.tile, packed.shift, tiler.squares, tiler.products
+def _fill_dense(rows: Array, index: Array, first: int, packed: Packed, work: Workspace) -> None:
+    tile, shift, squares, products = work.tile, packed.shift, work.squares, work.products
     for place in range(min(len(tile), len(index) - first)):
         row, ahead = np.uint64(index[first + place]), index[min(first + place + 8, len(index) - 1)]
         for column in range(0, min(rows.shape[1], 256), 64 // rows.itemsize):
             prefetch(rows, ahead, column)
         if len(packed.pairs):
-            squares[0, place], squares[1, place] = round_row(rows, row, shift, tiler.whole, place)
+            squares[0, place], squares[1, place] = round_row(rows, row, shift, work.whole, place)
         else:
             for column in range(rows.shape[1]):
                 tile[place, column] = rows[row, column] - shift[column]
     if len(packed.pairs):
-        transpose(tiler.pairs, tiler.pair_columns)
-        multiply(packed.pairs, tiler.pair_columns, products, False)
+        transpose(work.pairs, work.pair_columns)
+        multiply(packed.pairs, work.pair_columns, products, False)
         for centre in range(len(products)):
             for start in range(0, len(tile), SIMD_WIDTH):
                 units = load(squares, 1, start) * packed.units[centre]
                 store(products, centre, start, load(products, centre, start) * units)
         return
-    transpose(tile, tiler.columns)
+    transpose(tile, work.columns)
     for start in range(0, len(tile), SIMD_WIDTH):
-        even = odd = load(tiler.columns, 0, start) * 0
-        for column in range(0, len(tiler.columns), 2):
-            one, other = load(tiler.columns, column, start), load(tiler.columns, column + 1, start)
+        even = odd = load(work.columns, 0, start) * 0
+        for column in range(0, len(work.columns), 2):
+            one, other = load(work.columns, column, start), load(work.columns, column + 1, start)
             even, odd = even + one * one, odd + other * other
         store(squares, 0, start, even + odd)
     if not len(packed.axes):
-        multiply(packed.factors, tiler.columns, products, False)
+        multiply(packed.factors, work.columns, products, False)
         return
-    projected, last = tiler.projected, len(packed.axes) - 1
-    multiply(packed.axes, tiler.columns, projected, False)
+    projected, last = work.projected, len(packed.axes) - 1
+    multiply(packed.axes, work.columns, projected, False)
     # The subtraction below may lose this share of the square, and the length must not be too low.
     lost = 4 * (math.sqrt(len(shift)) + 2) * np.finfo(shift.dtype).eps
     for start in range(0, len(tile), SIMD_WIDTH):
@@ -361,8 +383,8 @@ def _fill_dense(rows: Array, index: Array, first: int, packed: Packed, tiler: Ti
     multiply(packed.factors, projected, products, False)
 
 
-def _fill_sparse(rows: Csr, index: Array, first: int, packed: Packed, tiler: Tiler) -> None:
-    tile, factors, last = tiler.tile, packed.factors, np.uint64(len(rows.indices) - 1)
+def _fill_sparse(rows: Csr, index: Array, first: int, packed: Packed, work: Workspace) -> None:
+    tile, factors, last = work.tile, packed.factors, np.uint64(len(rows.indices) - 1)
     for place in range(min(len(tile), len(index) - first)):
         row = index[first + place]
         for centre in range(0, tile.shape[1], SIMD_WIDTH):
@@ -373,24 +395,25 @@ def _fill_sparse(rows: Csr, index: Array, first: int, packed: Packed, tiler: Til
                 total += value * load(factors, rows.indices[entry], centre)
                 square += np.float64(value) * value
             store(tile, place, centre, total)
-            tiler.squares[0, place] = square
-    transpose(tile, tiler.products)
+            work.squares[0, place] = square
+    transpose(tile, work.products)
 
 
-#: ``fill(rows, index, first, packed, tiler)`` takes the rows at `index[first:]`, as many as fit,
+#: ``fill(rows, index, first, packed, work)`` takes the rows at `index[first:]`, as many as fit,
 #: and finds their products and squares. Any places left keep their old rows.
 fill = by_layout(_fill_dense, _fill_sparse)
 
 
 @inlined
 def fill_distances(
-    rows: KernelRows, index: Array, first: int, packed: Packed, tiler: Tiler
+    rows: KernelRows, index: Array, first: int, packed: Packed, work: Workspace
 ) -> None:
     """Do as `fill`, but leave squared distances in place of the products."""
-    fill(rows, index, first, packed, tiler)
-    products, squares, k = tiler.products, tiler.squares, len(packed.centres)
-    doubt = 2.0**-6 if products.itemsize == 4 or len(packed.pairs) else DOUBT
-    doubt = 2.0**-13 if len(packed.axes) else doubt
+    fill(rows, index, first, packed, work)
+    products, squares, k = work.products, work.squares, len(packed.centres)
+    # A distance below this share of ‖x‖² + ‖c‖² is replaced by the direct one.
+    threshold = 2.0**-6 if products.itemsize == 4 or len(packed.pairs) else CANCELLATION
+    threshold = 2.0**-13 if len(packed.axes) else threshold
     for start in range(0, products.shape[1], SIMD_WIDTH):
         own = load(squares, 0, start)
         margin = own + np.inf
@@ -398,21 +421,23 @@ def fill_distances(
             scale = own + packed.squares[centre]
             distance = scale - 2 * load(products, centre, start)
             store(products, centre, start, distance)
-            distance -= doubt * scale
+            distance -= threshold * scale
             margin = if_less(distance, margin, distance, margin)
         store(squares, 0, start, if_less(margin, 0, own, -1))
-    # Only rows with a doubtful distance have kept their squares.
+    # A square of −1 now marks the rows that have no such distance.
     for place in range(min(products.shape[1], len(index) - first)):
         if squares[0, place] >= 0:
             for centre in range(k):
-                if products[centre, place] < doubt * (squares[0, place] + packed.squares[centre]):
+                if products[centre, place] < threshold * (
+                    squares[0, place] + packed.squares[centre]
+                ):
                     products[centre, place] = direct_distance(
                         rows, index[first + place], packed.centres, packed.lengths, centre
                     )
 
 
 def squared_distances(rows: Rows, centres: Array | Centres, precision: Any = np.float64) -> Array:
-    """Return (n, k) in Fortran order, in the rows' type or else in `precision`."""
+    """Return (n, k) in Fortran order, in the wider of the rows' type and `precision`."""
     return _search(rows, as_centres(centres), 0, precision, None)[1].T
 
 
@@ -442,12 +467,12 @@ def _search(
     # 16-bit products are asked for only where a rough distance will do.
     projected = centres.projected_for(rows) if precision == np.int16 else None
     packed = projected or centres.packed_for(rows, precision)
-    tiler, dtype = make_tiler(packed), packed.squares.dtype
+    work, dtype = make_workspace(packed), packed.squares.dtype
     index = np.arange(rows.shape[0]) if index is None else index
     labels = np.empty((count, len(index)), np.int32)
     distances = np.empty((count or len(centres), len(index)), dtype)
-    ranked = np.empty((2 * count, len(tiler.tile)), dtype)
-    _search_tiles(for_kernel(rows), index, packed, tiler, ranked, labels, distances)
+    ranked = np.empty((2 * count, len(work.tile)), dtype)
+    _search_tiles(for_kernel(rows), index, packed, work, ranked, labels, distances)
     return labels, distances
 
 
@@ -456,30 +481,33 @@ def _search_tiles(
     rows: KernelRows,
     index: Array,
     packed: Packed,
-    tiler: Tiler,
+    work: Workspace,
     ranked: Array,
     labels: Array,
     distances: Array,
 ) -> None:
-    """Keep as many of the least distances as there are rows of labels, or if none, keep all."""
-    count, size = len(labels), len(tiler.tile)
+    """Fill `labels` and `distances`, (count, n), with each row's nearest centres.
+
+    With a count of 0, fill `distances`, (k, n), with those to all the centres.
+    """
+    count, size = len(labels), len(work.tile)
     for first in range(0, len(index), size):
-        fill_distances(rows, index, first, packed, tiler)
+        fill_distances(rows, index, first, packed, work)
         for start in range(0, size if count else 0, SIMD_WIDTH):
-            zeros = if_less(0, 1, 0, load(tiler.squares, 0, start))
+            zeros = if_less(0, 1, 0, load(work.squares, 0, start))
             for rank in range(count):
                 store(ranked, rank, start, zeros + np.inf)
                 store(ranked, count + rank, start, zeros)
             for centre in range(len(packed.centres)):
                 # An insertion sort: each rank keeps the nearer, and hands the other on.
-                distance, label = load(tiler.products, centre, start), zeros + centre
+                distance, label = load(work.products, centre, start), zeros + centre
                 for rank in range(count):
                     held, owner = load(ranked, rank, start), load(ranked, count + rank, start)
                     store(ranked, rank, start, if_less(distance, held, distance, held))
                     store(ranked, count + rank, start, if_less(distance, held, label, owner))
                     label = if_less(distance, held, owner, label)
                     distance = if_less(distance, held, held, distance)
-        found = ranked if count else tiler.products
+        found = ranked if count else work.products
         for rank in range(len(distances)):
             for place in range(min(size, len(index) - first)):
                 distances[rank, np.uint64(first + place)] = found[rank, place]

@@ -22,8 +22,8 @@ from mvca_dask._methods.nmf.objective import (
 from mvca_dask._methods.nmf.sparse_sample import converge
 from mvca_dask._methods.nmf.squares import Squares
 from mvca_dask._methods.nmf.sweeps import Scorer, Sweep, rough_steps
-from mvca_dask._solvers.iteration import Loop
-from mvca_dask._solvers.method import Method, Stopping, Summing, Tolerances, Totals
+from mvca_dask._solvers.old_iteration import Loop
+from mvca_dask._solvers.old_method import Method, Stopping, Summing, Tolerances, Totals
 from mvca_dask._solvers.sampling import Sample, draw_by_length
 
 #: Where a model keeps the `rough_steps` of its passes.

@@ -9,8 +9,8 @@ from mvca_dask._core.passes import Solver
 from mvca_dask._kernels.tiles import unit_rows
 from mvca_dask._methods import agreement, noise
 from mvca_dask._methods.nmf.alternating import Alternating
-from mvca_dask._solvers.fitting import rehearse
-from mvca_dask._solvers.method import Schedule
+from mvca_dask._solvers.old_fitting import rehearse
+from mvca_dask._solvers.old_method import Schedule
 from mvca_dask._solvers.sampling import Sample, random_rows
 
 # How many fits are made to a shuffled copy of the sample.

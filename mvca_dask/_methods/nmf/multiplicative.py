@@ -18,7 +18,7 @@ from mvca_dask._kernels.tiles import dense
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.objective import GIVEN_W
 from mvca_dask._methods.nmf.sweeps import Sweep, exact_loss
-from mvca_dask._solvers.method import Summing, Tolerances, Totals
+from mvca_dask._solvers.old_method import Summing, Tolerances, Totals
 from mvca_dask._solvers.sampling import uniform_by_index
 
 # Past this size, a trail that is larger than W gives way to W itself, the *base* of a new trail.

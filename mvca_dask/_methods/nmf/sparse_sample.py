@@ -28,7 +28,7 @@ from mvca_dask._kernels.simd import (
 from mvca_dask._kernels.sparse_products import AHEAD
 from mvca_dask._kernels.tiles import aligned, runs, tiles, with_values
 from mvca_dask._methods.nmf.objective import Objective
-from mvca_dask._solvers.method import Stopping
+from mvca_dask._solvers.old_method import Stopping
 
 N_PIECES = 4
 SIMD_WIDTH = 16

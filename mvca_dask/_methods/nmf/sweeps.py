@@ -12,7 +12,7 @@ from mvca_dask._kernels.tiles import with_values
 from mvca_dask._methods.nmf.divergence import Divergence, RoughDivergence
 from mvca_dask._methods.nmf.objective import Objective, Observed, penalty
 from mvca_dask._methods.nmf.squares import Squares
-from mvca_dask._solvers.method import Totals
+from mvca_dask._solvers.old_method import Totals
 
 # Beyond the last of these, rough steps would cost about as much as the exact solver.
 STEP_COUNTS = 4, 6, 8, 12, 16, 24, 32, 48, 64

@@ -19,9 +19,9 @@ from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, tile_rows, tiles
 from mvca_dask._methods.linear import randomized_svd
 from mvca_dask._methods.spectral import Columns, Problem, Solution, graded, signed
-from mvca_dask._solvers import fitting
-from mvca_dask._solvers.iteration import Loop
-from mvca_dask._solvers.method import Method, Schedule, Stopping, Tolerances, Totals
+from mvca_dask._solvers import old_fitting as fitting
+from mvca_dask._solvers.old_iteration import Loop
+from mvca_dask._solvers.old_method import Method, Schedule, Stopping, Tolerances, Totals
 from mvca_dask._solvers.sampling import draw
 
 #: The most rows in the sample on which EM converges first, and the default `max_iter`.

@@ -16,8 +16,8 @@ from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.unmixing import simplex
 from mvca_dask._methods.unmixing.simplex import Found, Survey, n_extreme
 from mvca_dask._methods.unmixing.subspace import N_NOISE_AXES, Subspace, robust_subspace
-from mvca_dask._solvers.iteration import Run
-from mvca_dask._solvers.method import Stopping, Summing, Totals
+from mvca_dask._solvers.old_iteration import Run
+from mvca_dask._solvers.old_method import Stopping, Summing, Totals
 
 METHODS = ("auto", "anchors", "purified", "min-volume")
 #: What may keep the rows from identifying the sources, in the order of a model's `doubts`.

@@ -1,3 +1,4 @@
+# TEMPORARY
 """The one loop: update the model, make a pass, and stop when the objective has settled."""
 
 import math
@@ -8,7 +9,7 @@ import numpy as np
 
 from mvca_dask._core.block import State
 from mvca_dask._core.passes import Allowance, Context, Solver, amended, together
-from mvca_dask._solvers.method import Method, Stopping, Totals
+from mvca_dask._solvers.old_method import Method, Stopping, Totals
 
 MODEL = "model_"
 BEFORE = "before_"
