@@ -10,12 +10,11 @@ if TYPE_CHECKING:
     from mvca_dask import extend, metrics, plot
     from mvca_dask._cluster import start_cluster
     from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
-    from mvca_dask._estimators.consensus import ConsensusNMF
     from mvca_dask._estimators.keca import KernelECA
     from mvca_dask._estimators.loading import load, save
     from mvca_dask._estimators.many import fit_many
     from mvca_dask._estimators.mvca import MVCA
-    from mvca_dask._estimators.nmf import NMF
+    from mvca_dask._estimators.nmf import NMF, ConsensusNMF
     from mvca_dask._estimators.pca import PCA
     from mvca_dask._estimators.sweep import SweepResult, sweep
     from mvca_dask._estimators.unmixing import Unmixing
@@ -55,7 +54,7 @@ __all__ = [
 _SUBMODULES = ("extend", "metrics", "plot")
 _HOMES = {
     "CheckpointFolder": "_storage.checkpoint",
-    "ConsensusNMF": "_estimators.consensus",
+    "ConsensusNMF": "_estimators.nmf",
     "FuzzyCMeans": "_estimators.clustering",
     "KMeans": "_estimators.clustering",
     "KernelECA": "_estimators.keca",

@@ -44,7 +44,7 @@ class Setup:
     #: The method's own, without the sample.
     needs: Needs
     #: Returns the estimator's own fitted values and warnings, and any further passes that count.
-    finish: Callable[["Setup", Run], Solver[Fitted]]
+    finish: Callable[["Setup", Run], Solver[Fitted]] | None = None
     #: A model to iterate from, with no sample.
     start: State | None = None
     #: The small arrays given to `fit`, which a checkpoint must match too.
@@ -188,6 +188,7 @@ def plan_update(estimator: Estimator, setup: Setup, memory: State) -> Job[Fitted
 
 def finished(estimator: Estimator, setup: Setup, run: Run, n_passes: int) -> Solver[Fitted]:
     """Return all that a fit found, given where its iterations ended and how many passes it made."""
+    assert setup.finish is not None
     own, schedule = (yield from setup.finish(setup, run)), setup.schedule
     notes = list(own.notes)
     if run.estimated:

@@ -1,12 +1,9 @@
-"""The W that multiplicative updates reached, and whether it belongs to the rows being saved.
+"""NMF, and ConsensusNMF, which starts it from the components that recur in many fits."""
 
-Non-negative matrix factorisation.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,78 +14,35 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.passes import Solver
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import per_row
-from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Fitted, PathLike, PerRow, numeric
-from mvca_dask._estimators.factors import (
-    SAMPLE_SIZE,
-    Factorisation,
-    dataset_of,
-    feature_weights,
-    fixed_rows,
-    needs_of,
-    objective_of,
-    prior_of,
-    with_trail,
+from mvca_dask._engine.session import Job, run_job
+from mvca_dask._estimators import factors, parameters
+from mvca_dask._estimators.base import (
+    Estimator,
+    Fitted,
+    PathLike,
+    PerRow,
+    apply_to_rows,
+    kept_sums,
+    numeric,
 )
-from mvca_dask._estimators.old_iterative import Setup, Updatable
+from mvca_dask._estimators.iterative import Setup, cheap_rows, make_schedule, plan_fit, plan_update
 from mvca_dask._kernels.tiles import with_values
-from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.aligned import match_columns, open_aligned
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._methods.nmf.alternating import Alternating
+from mvca_dask._methods import nmf
+from mvca_dask._methods.nmf import ENTRY_WEIGHT, Objective
+from mvca_dask._methods.nmf.alternating import Alternating, Consensus
 from mvca_dask._methods.nmf.multiplicative import Multiplicative, first_model
-from mvca_dask._methods.nmf.objective import ENTRY_WEIGHT
-from mvca_dask._solvers.old_iteration import Run
-from mvca_dask._solvers.old_updating import memory_of
+from mvca_dask._methods.nmf.scoring import pass_needs
+from mvca_dask._methods.nmf.starts import FactorMethod
+from mvca_dask._solvers.fitting import Run
+from mvca_dask._storage.last_pass import LastPass
+
+INITS = ("nndsvd", "nndsvda", "random", "rows", "custom")
 
 
-@dataclass(frozen=True)
-class Iterated:
-    W: PerRow
-    #: What identifies X, and its entry weights if it had any.
-    rows: Any
-    entry_weight: Any
-
-    @classmethod
-    def of(cls, W: PerRow, matrix: Matrix, dataset: Dataset) -> "Iterated":
-        weights = dataset.aligned.get(ENTRY_WEIGHT)
-        return cls(W, _identity(matrix._dataset), weights and _identity(weights))
-
-    def belongs_to(self, matrix: Matrix, dataset: Dataset) -> bool:
-        """Whether these are the fitted rows, perhaps opened again, with no other weights."""
-        given = Iterated.of(self.W, matrix, dataset)
-        same_weights = given.entry_weight is None or _same(given.entry_weight, self.entry_weight)
-        return same_weights and _same(given.rows, self.rows)
-
-
-def _identity(selection: Dataset) -> Any:
-    """Return a number for each row that is in memory, where it can be changed, or else a token."""
-    if not selection.in_memory:
-        source = selection.source
-        data = getattr(source, "array", source)
-        return tokenize(selection.address or data, source.shape, selection.keep)
-    direction = 1 + np.random.default_rng(0).random(selection.shape[1], selection.dtype)
-    dataset = replace(selection, rules={MAIN: Rule(missing=True)})
-    return per_row(dataset, partial(_sketch, direction), None, selection.dtype)
-
-
-def _sketch(direction: Array, block: Block) -> Array:
-    rows = block.rows
-    sums = rows @ direction
-    if np.isnan(sums).any():
-        filled = np.nan_to_num(rows.data if sp.issparse(rows) else rows)
-        sums = (with_values(rows, filled) if sp.issparse(rows) else filled) @ direction
-    return np.asarray(sums)
-
-
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        close = 100 * np.finfo(first.dtype).eps
-        return first.shape == second.shape and np.allclose(first, second, close, 0)
-    return type(first) is type(second) and bool(first == second)
-
-
-class NMF(Factorisation, Updatable):
+class NMF(Estimator):
     """Non-negative matrix factorisation X ≈ WH, with weights, gaps and priors.
 
     Without a prior or a penalty, the components have unit length (unless `sum_to_one` sets their
@@ -120,9 +74,11 @@ class NMF(Factorisation, Updatable):
     n_init : int, default 1
         How many starts to try. Those after the first are random.
     tol : float, optional
-        Stop once the objective changes by less than this share. By default 1e-6 (1e-5 for "mu")
-        if the sample holds every row, and otherwise 1e-4, or 1e-3 if it holds under a sixteenth
-        of a large matrix. With 0, make `max_iter` iterations.
+        Stop once the objective changes by less than this share. With 0, make `max_iter`
+        iterations. By default 1e-4, or 1e-3 if the sample holds under a sixteenth of a large
+        matrix. If the sample holds every row, 1e-6, or 1e-5 for "mu". Such a matrix with 131,072
+        stored entries or more, and no gaps, entry weights or constraints, gets 1e-4 under the
+        Kullback–Leibler loss, and otherwise 1e-5 if it is sparse.
     max_iter : int, default 1000
     max_passes : int, optional
         Bounds `n_passes_`: the fit is the best that so many reads of X can give.
@@ -156,12 +112,10 @@ class NMF(Factorisation, Updatable):
     array([[0.6, 0.8]])
     """
 
-    _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
-        "components": ("component", "feature"),
-        "feature_weight": ("feature",),
-        "history": ("iteration",),
-    }
+    _ARRAYS = factors.ARRAYS | {"history": ("iteration",)}
     _VALUES = ("n_components", "reconstruction_err", "n_iter", "converged")
+    #: The W that solver="mu" reached. It is neither pickled nor restored from a saved model.
+    _iterated: "_IteratedScores | None" = None
 
     def __init__(
         self,
@@ -235,18 +189,75 @@ class NMF(Factorisation, Updatable):
         """Fit, and return W: the iterated one for "mu", and otherwise that of `transform`."""
         matrix = as_matrix(numeric(X))
         self.fit(matrix, **fit_params)
-        if self.solver == "mu":
-            scores: PerRow = self._iterated.W
-            return scores
-        return self._solved(matrix, fit_params.get("entry_weight"))
+        if self._iterated is not None:
+            return self._iterated.W
+        return factors.best_scores(self, matrix, fit_params.get("entry_weight"))
+
+    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Add rows to the model, or fit it if it is new. No checkpoint is kept.
+
+        The old rows count by their sums, with the scores that they had. So the objective, which is
+        that of all the rows, is an upper bound. Where the new rows need components of their own,
+        the most alike of the old ones are merged.
+        """
+        if not hasattr(self, "n_passes_"):
+            return self._fit(X, sample_weight=sample_weight)
+        memory, matrix, k = kept_sums(self), self._matrix_like_fit(X), self._width
+        objective = self._objective(matrix.shape, self.feature_weight_)
+        dataset = factors.dataset_of(objective, matrix, sample_weight)
+        method = Alternating(objective, k, fixed=self._fixed_rows(), limited=True)
+        schedule = make_schedule(self, dataset, k, nmf.SAMPLE_SIZE)
+        schedule = replace(schedule, default_tols=nmf.TOLERANCES, n_worst=nmf.N_WORST)
+        needs = pass_needs(objective, k, matrix.shape[1], entry_weights=False)
+        setup = Setup(matrix, dataset, method, schedule, needs, self._finish)
+        return self._set_fitted(run_job(plan_update(self, setup, memory)))
+
+    transform = factors.transform
+    inverse_transform = factors.inverse_transform
+    residual_norms = factors.residual_norms
+    score = factors.score
 
     def rescale(self, component: int | str, curve: Any) -> Self:
-        model = super().rescale(component, curve)
-        if iterated := getattr(self, "_iterated", None):
-            now, before = (one.components_.sum(axis=1) for one in (model, self))
-            factors = np.divide(before, now, out=np.ones(len(now)), where=now > 0)
-            model._iterated = replace(iterated, W=iterated.W * factors.astype(iterated.W.dtype))
+        model = factors.rescale(self, component, curve)
+        if (iterated := self._iterated) is not None:
+            now, before = model.components_.sum(axis=1), self.components_.sum(axis=1)
+            scales = np.divide(before, now, out=np.ones(len(now)), where=now > 0)
+            model._iterated = replace(iterated, W=iterated.W * scales.astype(iterated.W.dtype))
         return model
+
+    rescale.__doc__ = factors.rescale.__doc__
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self.negative != "allow"
+        tags.input_tags.allow_nan = self.missing == "ignore"
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_iterated": None}
+
+    def _plan(
+        self, matrix: Matrix, *, last_pass: LastPass | None = None, **fit_params: Any
+    ) -> Job[Fitted]:
+        return plan_fit(self, self._setup(matrix, **fit_params), last_pass)
+
+    def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
+        if self._iterated is not None and self._iterated.belongs_to(matrix, entry_weight):
+            return {"scores": self._iterated.W}
+        return {"scores": factors.best_scores(self, matrix, entry_weight)}
+
+    def _objective(self, shape: tuple[int, int], feature_weight: Array) -> Objective:
+        options = {n: getattr(self, n) for n in ("negative", "beta_loss", "missing", "sum_to_one")}
+        objective = factors.checked_objective(shape, feature_weight, **options)
+        if parameters.choice("solver", self.solver, ("auto", "mu")) == "mu":
+            factors.refuse_least_squares_options(objective, "solver='mu'")
+        l1 = parameters.number("l1_ratio", self.l1_ratio, most=1)
+        on_w = on_h = parameters.number("alpha_W", self.alpha_W)
+        if self.alpha_H != "same":
+            on_h = parameters.number("alpha_H", self.alpha_H)
+        on_w *= shape[1]
+        w_penalty, h_penalty = (on_w * l1, on_w * (1 - l1)), (on_h * l1, on_h * (1 - l1))
+        return replace(objective, w_penalty=w_penalty, h_penalty=h_penalty)
 
     def _setup(
         self,
@@ -258,9 +269,9 @@ class NMF(Factorisation, Updatable):
         feature_weight: Any = None,
         entry_weight: Any = None,
     ) -> Setup:
-        weights = feature_weights(feature_weight, matrix)
-        objective = objective_of(self, matrix.shape, weights)
-        prior, fixed = prior_of(self, W, H, matrix)
+        weights = factors.feature_weights(feature_weight, matrix)
+        objective = self._objective(matrix.shape, weights)
+        prior, fixed = self._checked_prior(matrix, W, H), self._fixed_rows()
         k = min(matrix.shape) if prior is None else len(prior)
         if self.n_components is not None:
             k = parameters.count("n_components", self.n_components)
@@ -270,56 +281,223 @@ class NMF(Factorisation, Updatable):
             raise InputError(f"H has {len(prior)} rows, but n_components={k}.")
         if k - len(fixed) > min(matrix.shape):
             parameters.count_or_share(k, matrix.shape)
-        dataset = dataset_of(self, matrix, sample_weight, entry_weight, W, k)
-        needs, start = needs_of(k, objective, dataset), None
-        kind = Multiplicative if self.solver == "mu" else Alternating
-        method = kind(objective, k, self.init, prior, fixed, self.max_passes is not None)
-        method, schedule = self._planned(method, dataset, entry_weight is not None)
-        if kind is Multiplicative:
-            needs = with_trail(needs, k, matrix.shape, schedule.max_iter)
+        dataset = factors.dataset_of(objective, matrix, sample_weight, entry_weight, W, k)
+        needs = pass_needs(objective, k, matrix.shape[1], entry_weight is not None)
+        options, start = (objective, k, self.init, prior, fixed, self.max_passes is not None), None
+        method: FactorMethod
+        if self.solver == "mu":
+            schedule = make_schedule(self, dataset, k, max(nmf.SAMPLE_SIZE, cheap_rows(dataset)))
+            schedule = replace(schedule, default_tols=nmf.MU_TOLERANCES, from_start=True)
+            method = Multiplicative(*options)
+            needs = method.needs(needs, matrix.shape, schedule.max_iter)
             if prior is not None and len(prior) == k:
                 start = first_model(prior, 0)
-        return Setup(matrix, dataset, method, schedule, needs, start, {"H": prior, "f": weights})
+        else:
+            method, schedule = factors.scheduled(self, Alternating(*options), dataset)
+        given = {"H": prior, "f": weights}
+        rows = None if self.solver == "mu" else factors.row_results
+        return Setup(matrix, dataset, method, schedule, needs, self._finish, start, given, rows)
 
-    def _update_setup(self, matrix: Matrix, sample_weight: Any) -> Setup:
-        dataset = dataset_of(self, matrix, sample_weight, None)
-        method = replace(self._exact_method(matrix), fixed=fixed_rows(self), frugal=True)
-        needs = needs_of(self._width, method.objective, dataset)
-        schedule = self._schedule(dataset, self._width, SAMPLE_SIZE)
-        return Setup(matrix, dataset, method, schedule, needs)
+    def _checked_prior(self, matrix: Matrix, W: Any, H: Any) -> Array | None:
+        """Return the given rows of H, having checked them against the parameters."""
+        if self.init is not None:
+            parameters.choice("init", self.init, INITS)
+        if self.init == "custom" and W is None and H is None:
+            raise InputError("init='custom' needs W or H, or both, in the call to fit.")
+        if self.init != "custom" and (W is not None or H is not None):
+            raise InputError("W and H are used only with init='custom'.")
+        H = match_columns(H, matrix._recipe.features, "H")
+        prior = None if H is None else parameters.finite_rows("H", H, matrix.shape[1])
+        if prior is not None and (prior < 0).any():
+            row, column = np.argwhere(prior < 0)[0]
+            raise InputError(f"H is negative at row {row}, column {column}.")
+        fixed = self._fixed_rows()
+        n_given = 0 if prior is None else len(prior)
+        if fixed and fixed[-1] >= n_given:
+            raise InputError(
+                f"fixed_components lists row {fixed[-1]}, but {n_given} rows of H were given. "
+                "Pass them as fit(X, H=...), with init='custom'."
+            )
+        return prior
 
-    def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
-        own, method = (yield from super()._fitted(setup, run)), setup.method
-        fitted = {**own.values, "memory": memory_of({"H": run.model["H"]}, run.totals)}
-        k, arrange = len(run.model["H"]), own.arrange
-        assert arrange is not None
+    def _fixed_rows(self) -> tuple[int, ...]:
+        given = () if self.fixed_components is None else self.fixed_components
+        rows = given if np.iterable(given) else [given]
+        return tuple(sorted({parameters.count("fixed_components", row, 0) for row in rows}))
+
+    def _finish(self, setup: Setup, run: Run) -> Solver[Fitted]:
+        method, dataset = setup.method, setup.dataset
+        fitted = yield from factors.finish(setup, run, as_given=self.init == "custom")
+        iterated = None
         if isinstance(method, Multiplicative):
-            if setup.dataset.in_memory:
+            if dataset.in_memory:
                 W: PerRow = yield from method.gather(run.model)
             else:
-                replay: Any = partial(method.iterated, run.model)
-                W = self._per_row(
-                    setup.dataset, replay, k, needs=replace(setup.needs, driver=0, peak=0)
-                )
-            if self.init != "custom":
-                W = arrange(W)
-            W = W.astype(setup.matrix.dtype, copy=False)
-            fitted["iterated"] = Iterated.of(W, setup.matrix, setup.dataset)
-        return replace(own, values=fitted)
+                replay: Any = partial(method.scores, run.model)
+                needs = replace(setup.needs, driver=0, peak=0)
+                W = apply_to_rows(self, dataset, replay, method.n_components, needs=needs)
+            if fitted.arrange is not None and self.init != "custom":
+                W = fitted.arrange(W)
+            weights = dataset.aligned.get(ENTRY_WEIGHT)
+            identities = _identity(setup.matrix._dataset), weights and _identity(weights)
+            iterated = _IteratedScores(W.astype(setup.matrix.dtype, copy=False), *identities)
+        memory = run.totals.to_state({"H": run.model["H"]})
+        return replace(fitted, values={**fitted.values, "memory": memory, "_iterated": iterated})
 
-    def _become(
-        self, recipe: Any, fitted: Mapping[str, Any], n_passes: int, notes: list[str]
+
+class ConsensusNMF(Estimator):
+    """NMF that depends little on its seed, and says which of its components can be trusted.
+
+    Each random start converges on its own half of one sample of the rows. Their components are
+    matched, and the fit goes on over all the rows from the medians.
+
+    Parameters
+    ----------
+    n_components : int, default 2
+    n_init : int, default 20
+        How many starts, of which there are at least two. They cost time, and no pass.
+    beta_loss, missing, negative, tol, max_iter, max_passes, checkpoint, random_state
+        As in :class:`NMF`.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (k, d)
+        Scaled and ordered as in :class:`NMF`.
+    stability_ : ndarray of shape (k,)
+        1 for a component that every start finds, and 0 for one that is no nearer to its partners
+        in the starts than to another component, or to one fitted to the same columns shuffled.
+        Noise gives less than 0.5.
+    reconstruction_err_, feature_weight_, history_, converged_, n_components_, n_iter_, n_passes_
+        As in :class:`NMF`.
+
+    Examples
+    --------
+    >>> X = [[3.0, 1.0, 0.0, 0.0], [0.0, 0.0, 1.0, 2.0], [3.0, 1.0, 1.0, 2.0]] * 20
+    >>> ConsensusNMF(2, random_state=0).fit(X).stability_.round(1)
+    array([1., 1.])
+    """
+
+    _KEY = "cnmf"
+    _ARRAYS = factors.ARRAYS | {"stability": ("component",), "history": ("iteration",)}
+    _VALUES = ("n_components", "reconstruction_err", "n_iter", "converged")
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        n_init: int = 20,
+        *,
+        beta_loss: Any = "frobenius",
+        missing: str = "raise",
+        negative: str = "raise",
+        tol: float | None = None,
+        max_iter: int = 1000,
+        max_passes: int | None = None,
+        checkpoint: PathLike | None = None,
+        random_state: Any = None,
     ) -> None:
-        values = dict(fitted)
-        self._iterated: Any = values.pop("iterated", None)
-        super()._become(recipe, values, n_passes, notes)
+        self.n_components = n_components
+        self.n_init = n_init
+        self.beta_loss = beta_loss
+        self.missing = missing
+        self.negative = negative
+        self.tol = tol
+        self.max_iter = max_iter
+        self.max_passes = max_passes
+        self.checkpoint = checkpoint
+        self.random_state = random_state
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_iterated": None}
+    def fit(
+        self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Self:
+        """Fit to X. The arguments are those of :meth:`NMF.fit`."""
+        return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
+
+    transform = factors.transform
+    inverse_transform = factors.inverse_transform
+    residual_norms = factors.residual_norms
+    score = factors.score
+    rescale = factors.rescale
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self.negative != "allow"
+        tags.input_tags.allow_nan = self.missing == "ignore"
+        return tags
+
+    def _plan(
+        self, matrix: Matrix, *, last_pass: LastPass | None = None, **fit_params: Any
+    ) -> Job[Fitted]:
+        return plan_fit(self, self._setup(matrix, **fit_params), last_pass)
 
     def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
-        iterated = getattr(self, "_iterated", None)
-        dataset = dataset_of(self, matrix, None, entry_weight)
-        if iterated is not None and iterated.belongs_to(matrix, dataset):
-            return {"scores": iterated.W}
-        return {"scores": self._solved(matrix, entry_weight)}
+        return {"scores": factors.best_scores(self, matrix, entry_weight)}
+
+    def _objective(self, shape: tuple[int, int], feature_weight: Array) -> Objective:
+        options = {name: getattr(self, name) for name in ("negative", "beta_loss", "missing")}
+        return factors.checked_objective(shape, feature_weight, **options)
+
+    def _setup(
+        self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Setup:
+        k = parameters.count("n_components", self.n_components)
+        parameters.count_or_share(k, matrix.shape)
+        weights = factors.feature_weights(feature_weight, matrix)
+        objective = self._objective(matrix.shape, weights)
+        dataset = factors.dataset_of(objective, matrix, sample_weight)
+        method = Consensus(objective, k, "random", limited=self.max_passes is not None)
+        planned, schedule = factors.scheduled(self, method, dataset)
+        # The starts need only find their optima, but seeds agree only if the last fit is tight.
+        tols = schedule.default_tols._replace(whole=schedule.default_tols.whole / 100)
+        schedule = replace(schedule, default_tols=tols, n_worst=0, mends_on_sample=False)
+        needs = pass_needs(objective, k, matrix.shape[1], entry_weights=False)
+        # Every start's components, and their matched copies.
+        held = 24 * schedule.n_init * k * matrix.shape[1]
+        advice = f"The components of all n_init={schedule.n_init} starts are held; try fewer."
+        sample = int(min(schedule.sample_size, matrix.shape[0]) * schedule.row_bytes)
+        needs = replace(needs, driver=needs.peak + held + sample, advice=advice)
+        setup = Setup(matrix, dataset, planned, schedule, needs, factors.finish)
+        return replace(setup, fit_arrays={"f": weights}, row_results=factors.row_results)
+
+
+@dataclass(frozen=True)
+class _IteratedScores:
+    """The W that multiplicative updates reached, with the `_identity` of X and of its weights."""
+
+    W: PerRow
+    rows: Any
+    entry_weight: Any
+
+    def belongs_to(self, matrix: Matrix, entry_weight: Any) -> bool:
+        """Whether these are the fitted rows, perhaps opened again, with no other weights."""
+        if entry_weight is not None:
+            weights = open_aligned(entry_weight, matrix, ENTRY_WEIGHT, n_columns=matrix.shape[1])
+            if not _same(_identity(weights), self.entry_weight):
+                return False
+        return _same(_identity(matrix._dataset), self.rows)
+
+
+def _identity(dataset: Dataset) -> Any:
+    """Return a token for stored rows. Rows in memory can be changed, so each gets a checksum."""
+    if not dataset.in_memory:
+        source = dataset.source
+        data = getattr(source, "array", source)
+        return tokenize(dataset.address or data, source.shape, dataset.keep)
+    direction = 1 + np.random.default_rng(0).random(dataset.shape[1], dataset.dtype)
+    with_gaps = replace(dataset, rules={MAIN: Rule(missing=True)})
+    return per_row(with_gaps, partial(_checksums, direction), None, dataset.dtype)
+
+
+def _checksums(direction: Array, block: Block) -> Array:
+    rows = block.rows
+    sums = rows @ direction
+    if np.isnan(sums).any():
+        filled = np.nan_to_num(rows.data if sp.issparse(rows) else rows)
+        sums = (with_values(rows, filled) if sp.issparse(rows) else filled) @ direction
+    return np.asarray(sums)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        close = 100 * np.finfo(first.dtype).eps
+        return first.shape == second.shape and np.allclose(first, second, close, 0)
+    return type(first) is type(second) and bool(first == second)

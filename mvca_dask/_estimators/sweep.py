@@ -29,7 +29,6 @@ from mvca_dask._estimators.base import (
     weighted,
 )
 from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
-from mvca_dask._estimators.factors import Factorisation
 from mvca_dask._estimators.old_iterative import (
     IterativeEstimator,
     Setup,
@@ -46,7 +45,7 @@ from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import agreement, noise, selection
 from mvca_dask._methods.cluster.fcm import FuzzyMethod
 from mvca_dask._methods.nmf.alternating import Alternating
-from mvca_dask._methods.nmf.objective import filled_and_scaled
+from mvca_dask._methods.nmf.starts import filled_and_scaled
 from mvca_dask._solvers import old_fitting as fitting
 from mvca_dask._solvers.old_fitting import Rehearsal, rehearse
 from mvca_dask._solvers.old_iteration import Run
@@ -286,7 +285,7 @@ def _sweep_iterative(
     seed = parameters.seed_from(estimator.random_state)
 
     def solver() -> Solver[tuple[_Verdict, Fitted | None, int]]:
-        comparing = _compare(setups, ks, seed, hold_out=isinstance(estimator, Factorisation))
+        comparing = _compare(setups, ks, seed, hold_out=hasattr(estimator, "rescale"))
         (verdict, run), n_passes = yield from counted(comparing, matrix.shape[0])
         if run is None or (k := verdict.best_k) is None:
             return verdict, None, n_passes

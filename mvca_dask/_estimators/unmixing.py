@@ -1,32 +1,33 @@
-"""Unmixing."""
+"""Unmixing: the pure sources of rows that are mixtures."""
 
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning
-from mvca_dask._core.passes import Solver, counted
+from mvca_dask._core.passes import PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Fitted, PathLike
-from mvca_dask._estimators.factors import (
-    Factorisation,
-    dataset_of,
-    feature_weights,
-    needs_of,
-    objective_of,
-)
-from mvca_dask._estimators.old_iterative import Setup
+from mvca_dask._engine.session import Job
+from mvca_dask._estimators import factors, parameters
+from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
+from mvca_dask._estimators.iterative import LARGEST_SPILL, Setup, with_sample_in_memory
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._methods.nmf.objective import Objective
-from mvca_dask._methods.unmixing.corners import DOUBTS, METHODS, Corners
-from mvca_dask._solvers.old_iteration import Run
+from mvca_dask._methods.nmf import Objective
+from mvca_dask._methods.nmf.scoring import next_components
+from mvca_dask._methods.unmixing import (
+    DOUBTS,
+    METHODS,
+    MOST_OUTLIERS,
+    MOST_POINTS,
+    SAMPLE_SIZE,
+    CornerSearch,
+)
+from mvca_dask._solvers.fitting import Run
+from mvca_dask._solvers.method import Schedule
 
-SAMPLE_SIZE = 2**17
-# What a pass keeps of the rows: projected ones at random, and whole outliers.
-MOST_POINTS, MOST_OUTLIERS = 2**14, 1024
 REASONS = {
     "faint": "the last is no stronger than the noise. Try fewer",
     "no pure rows": "many rows lie outside the purest, which are mixtures too. Try "
@@ -39,7 +40,7 @@ REASONS = {
 }
 
 
-class Unmixing(Factorisation):
+class Unmixing(Estimator):
     """The pure sources of rows that are mixtures, such as spectra or time-activity curves.
 
     Where NMF seeks the least error, this seeks the corners of the cloud of rows. `transform` gives
@@ -79,10 +80,7 @@ class Unmixing(Factorisation):
     """
 
     _KEY = "unmix"
-    _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
-        "components": ("component", "feature"),
-        "feature_weight": ("feature",),
-    }
+    _ARRAYS = factors.ARRAYS
     _VALUES = ("n_components", "reconstruction_err", "method")
 
     def __init__(
@@ -102,41 +100,84 @@ class Unmixing(Factorisation):
         self.checkpoint = checkpoint
         self.random_state = random_state
 
+    def fit(
+        self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Self:
+        """Fit to X. The arguments are those of :meth:`NMF.fit`."""
+        return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
+
+    transform = factors.transform
+    inverse_transform = factors.inverse_transform
+    residual_norms = factors.residual_norms
+    score = factors.score
+    rescale = factors.rescale
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self.negative != "allow"
+        return tags
+
+    def _plan(self, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
+        setup = with_sample_in_memory(self._setup(matrix, **fit_params))
+        rng = np.random.default_rng(parameters.seed_from(self.random_state))
+        checkpoint = parameters.checkpoint_of(self, **setup.fit_arrays)
+        search: Any = setup.method
+
+        def solver() -> Solver[Fitted]:
+            context, passes = (
+                replace(setup.context, checkpoint=checkpoint),
+                PassCounter(matrix.shape[0]),
+            )
+            with checkpoint or nullcontext():
+                run = yield from search.fit(context, setup.schedule.sample_size, rng)
+            return _fitted(search.objective, run, passes.spent)
+
+        return Job(type(self).__name__, setup.dataset, setup.total_needs, solver())
+
+    def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
+        return {"scores": factors.best_scores(self, matrix, entry_weight)}
+
+    def _objective(self, shape: tuple[int, int], feature_weight: Array) -> Objective:
+        options = {name: getattr(self, name) for name in ("negative", "sum_to_one")}
+        return factors.checked_objective(shape, feature_weight, **options)
+
     def _setup(
         self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
     ) -> Setup:
+        """Check the parameters. The result has a `CornerSearch` in the place of a `Method`."""
         k = parameters.count("n_components", self.n_components)
         parameters.count_or_share(k, matrix.shape)
-        weights = feature_weights(feature_weight, matrix)
-        objective = objective_of(self, matrix.shape, weights)
-        dataset = dataset_of(self, matrix, sample_weight, None)
-        schedule = self._schedule(dataset, k, SAMPLE_SIZE, extra=120 * k + 400)
-        schedule = replace(schedule, max_iter=0)
+        weights = factors.feature_weights(feature_weight, matrix)
+        objective = self._objective(matrix.shape, weights)
+        dataset = factors.dataset_of(objective, matrix, sample_weight)
         # A dozen surveys may wait to be merged, so each takes a small share of the budget.
         budget, point_bytes = memory_budget(), 8 * (k + 8)
-        method = Corners(
+        search: Any = CornerSearch(
             objective,
             k,
-            method=parameters.choice("method", self.method, METHODS),
+            parameters.choice("method", self.method, METHODS),
             n_points=min(MOST_POINTS, budget // 64 // point_bytes),
             n_outliers=int(np.clip(budget // 256 // dataset.row_bytes, 2 * k, MOST_OUTLIERS)),
         )
-        needs = method.needs(needs_of(k, objective, dataset), matrix.shape, dataset.row_bytes)
-        return Setup(matrix, dataset, method, schedule, needs, None, {"f": weights})
+        # A row of the sample is held three times over, with its scores and their temporaries.
+        row_bytes = 3 * dataset.row_bytes + 120 * k + 528
+        size = max(min(SAMPLE_SIZE, int(LARGEST_SPILL // dataset.row_bytes)), 4 * k)
+        schedule = Schedule(1, None, 0, size, row_bytes=row_bytes, fewest_rows=4 * k)
+        needs = search.needs(matrix.shape, dataset.row_bytes)
+        return Setup(matrix, dataset, search, schedule, needs, fit_arrays={"f": weights})
 
-    def _fitted(self, setup: Setup, run: Run) -> Solver[Fitted]:
-        assert isinstance(setup.method, Corners)
-        run, n_passes = yield from counted(setup.method.settle(run), setup.matrix.shape[0])
-        own = yield from super()._fitted(setup, run)
-        doubts = [
-            FitWarning(f"These rows may not identify the sources: {REASONS[name]}.")
-            # An earlier release's checkpoint has only the first three.
-            for name, holds in zip(DOUBTS, run.model["doubts"], strict=False)
-            if holds
-        ]
-        values = {**own.values, "method": METHODS[int(run.model["method"])]}
-        notes = [*own.notes, *doubts]
-        return replace(own, values=values, n_passes=own.n_passes + n_passes, notes=notes)
 
-    def _arrangement(self, H: Array, usage: Array, objective: Objective) -> tuple[Array, Array]:
-        return super()._arrangement(H, usage, objective)[0], np.ones(len(H))
+def _fitted(objective: Objective, run: Run, n_passes: int) -> Fitted:
+    H, every = run.model["H"], np.ones(len(run.model["H"]), bool)
+    if (unweighted := objective.column_weights(H.shape[1]) == 0).any():
+        # The abundances do not depend on these columns, which are fitted to them afterwards.
+        H = np.where(unweighted, next_components(objective, H, run.totals, every), H)
+    fitted, _ = factors.fitted_factors(objective, H, run.totals, every, sort=True, normalise=False)
+    doubts = [
+        FitWarning(f"These rows may not identify the sources: {REASONS[name]}.")
+        # An earlier release's checkpoint has only the first three.
+        for name, holds in zip(DOUBTS, run.model["doubts"], strict=False)
+        if holds
+    ]
+    values = {**fitted.values, "method": METHODS[int(run.model["method"])]}
+    return replace(fitted, values=values, n_passes=n_passes, notes=[*fitted.notes, *doubts])

@@ -10,7 +10,7 @@ from mvca_dask._core.block import Array, Block, State
 from mvca_dask._kernels.tiles import dense, tiles
 from mvca_dask._methods.cluster.packed import squared_distances, two_nearest
 from mvca_dask._methods.nmf.alternating import Alternating
-from mvca_dask._methods.nmf.sweeps import Scorer, Sweep
+from mvca_dask._methods.nmf.scoring import FactorSums, Scorer
 from mvca_dask._solvers.old_method import Method
 from mvca_dask._solvers.sampling import uniform_by_index
 
@@ -58,9 +58,9 @@ def held_out_sums(method: Alternating, H: Array, seed: int, n_rows: int, block: 
                 replace(objective, feature_weight=weights * part)
                 for part in (folds != fold, folds == fold)
             )
-            sweep = Sweep(hidden, H)
+            sweep = FactorSums(hidden, H)
             sweep.add(rows, given=Scorer(seen, H)(rows))
-            loss += sweep.totals().sums["error"]
+            loss += sweep.summary().sums["error"]
     return np.array([block.counts[held].sum(), loss * (N_FOLDS if one_fold_each else 1)])
 
 

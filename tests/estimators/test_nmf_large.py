@@ -9,14 +9,16 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 
 import mvca_dask as md
 from mvca_dask._core.block import Block
 from mvca_dask._core.passes import Context, drive
 from mvca_dask._estimators import factors
-from mvca_dask._methods.nmf import sweeps
-from mvca_dask._methods.nmf.objective import Objective
+from mvca_dask._methods import nmf
+from mvca_dask._methods.nmf import Objective, scoring
 from mvca_dask._solvers.sampling import draw_by_length
+from mvca_dask._storage.checkpoint import CheckpointFiles
 from tests.estimators import oracles
 from tests.estimators.simulated import counts, sparse_blocks
 
@@ -25,14 +27,14 @@ KL = {"beta_loss": "kullback-leibler"}
 
 @pytest.fixture
 def small_is_large(monkeypatch):
-    monkeypatch.setattr(factors, "LARGE_FIT", 0)
-    monkeypatch.setattr(factors, "SAMPLE_SIZE", 400)
+    monkeypatch.setattr(nmf, "LARGE_FIT", 0)
+    monkeypatch.setattr(nmf, "SAMPLE_SIZE", 400)
     monkeypatch.setattr(factors, "cheap_rows", lambda _: 0)
-    monkeypatch.setattr(factors.options, "least_precision", lambda _: np.dtype("f4"))
+    monkeypatch.setattr(factors, "least_precision", lambda _: np.dtype("f4"))
 
 
 def objective(divergence, feature_weight=None):
-    return Objective(divergence, feature_weight, (0, 0), (0, 0), False, False, np.dtype("f4"))
+    return Objective(divergence, np.dtype("f4"), feature_weight)
 
 
 @pytest.mark.usefixtures("small_is_large")
@@ -53,6 +55,34 @@ def test_rough_passes_report_the_exact_objective_in_any_chunks(loss, sparse):
 
 
 @pytest.mark.usefixtures("small_is_large")
+@pytest.mark.parametrize(("loss", "sparse"), [({}, True), ({}, False), (KL, True)])
+def test_float32_passes_resume_to_the_uninterrupted_result(loss, sparse, tmp_path, monkeypatch):
+    X = counts(8000, 40).astype("f4")
+    rows = sp.csr_array(X) if sparse else X
+    model = md.NMF(4, **loss, tol=1e-5, random_state=0)
+    expected = clone(model).fit(rows)
+    save, saved = CheckpointFiles.save, []
+
+    def save_twice(checkpoint, state):
+        save(checkpoint, state)
+        saved.append(state)
+        if len(saved) == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointFiles, "due", lambda _: True)
+        patch.setattr(CheckpointFiles, "save", save_twice)
+        with pytest.raises(KeyboardInterrupt):
+            model.set_params(checkpoint=tmp_path).fit(rows)
+    assert saved[-1]["model_rough_steps"] > 0
+    assert len(saved[-1]["history"]) == 1 < expected.n_iter_
+    model.fit(rows)
+    assert model.n_passes_ < expected.n_passes_
+    assert_allclose(model.history_, expected.history_, rtol=1e-9)
+    assert_allclose(model.components_, expected.components_, atol=1e-7)
+
+
+@pytest.mark.usefixtures("small_is_large")
 def test_a_few_heavy_rows_get_their_component_with_no_pass_more():
     X = counts(8000, 40).astype("f4")
     X[[100, 4000, 7000], 5] = 400
@@ -65,11 +95,11 @@ def test_rough_steps_honour_weights_and_give_the_exact_sums():
     X, H, by_column = counts(300, 40), rng.gamma(0.3, size=(5, 40)) + 0.01, rng.integers(3, size=40)
     block = Block(sp.csr_array(X), weights=rng.random(300))
     weighted = objective(True, by_column.astype(float))
-    W = sweeps.Scorer(weighted, H)(block)
+    W = scoring.Scorer(weighted, H)(block)
     ratios = np.divide(X, W @ H, where=(X > 0) & W.any(axis=1)[:, None], out=np.zeros(X.shape))
-    sweep = sweeps.Sweep(weighted, H, 200)
-    sweep.add(block)
-    sums, counted = sweep.totals().sums, W * block.weights[:, None]
+    accumulator = scoring.FactorSums(weighted, H, rough_steps=200)
+    accumulator.add(block)
+    sums, counted = accumulator.summary().sums, W * block.weights[:, None]
     assert_allclose(sums["below"][0], counted.sum(axis=0), atol=1e-4 * counted.sum())
     assert_allclose(sums["above"][by_column > 0], (ratios.T @ counted)[by_column > 0], 1e-2, 1e-2)
 
@@ -78,13 +108,13 @@ def test_less_slack_takes_more_steps_and_at_last_exact_passes():
     H = np.random.default_rng(0).gamma(0.3, size=(5, 40)) + 0.01
     block = Block(sp.csr_array(counts(300, 40)))
     few, more, exact = (
-        sweeps.rough_steps(objective(True), H, block, s) for s in (1e-2, 1e-5, 1e-13)
+        scoring.rough_steps(objective(True), H, block, s) for s in (1e-2, 1e-5, 1e-13)
     )
     assert exact == 0 < few < more
 
 
 def test_a_scorer_travels_without_what_it_has_made():
-    scorer = sweeps.Scorer(objective(False), np.random.default_rng(0).random((3, 40)))
+    scorer = scoring.Scorer(objective(False), np.random.default_rng(0).random((3, 40)))
     size, block = len(pickle.dumps(scorer)), Block(sp.csr_array(counts(20, 40)))
     W = scorer(block)
     assert len(pickle.dumps(scorer)) == size

@@ -193,7 +193,7 @@ def test_a_solver_that_cannot_honour_an_option_names_one_that_can(options):
 @pytest.mark.parametrize("most", [1, 2, 3, 5])
 @pytest.mark.filterwarnings("ignore:With max_passes=1")
 def test_max_passes_bounds_the_reads(solver, loss, most, monkeypatch):
-    monkeypatch.setattr("mvca_dask._estimators.factors.SAMPLE_SIZE", 64)
+    monkeypatch.setattr("mvca_dask._methods.nmf.SAMPLE_SIZE", 64)
     taken = []
 
     def read(chunk):

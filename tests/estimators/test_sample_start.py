@@ -25,7 +25,7 @@ def test_a_rare_cluster_is_found(kind, seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_rare_component_is_found(seed, monkeypatch):
-    monkeypatch.setattr("mvca_dask._estimators.factors.SAMPLE_SIZE", 1024)
+    monkeypatch.setattr("mvca_dask._methods.nmf.SAMPLE_SIZE", 1024)
     X = mixtures(N_ROWS, 20, 3, noise=0.02)[0]
     source = np.zeros(20)
     source[[2, 11, 17]] = [3, 2, 4]

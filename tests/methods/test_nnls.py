@@ -5,7 +5,7 @@ import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mvca_dask._methods.nmf import nnls
+from mvca_dask._methods import nnls
 
 
 @settings(max_examples=40)
@@ -43,6 +43,6 @@ def test_float32_finds_scipys_solution_where_it_is_well_conditioned(size, seed):
     rng = np.random.default_rng(seed)
     H = rng.gamma(0.6, size=(size, 100))
     X = rng.dirichlet(np.full(size, 0.2), 70) @ H + 0.1 * rng.standard_normal((70, 100))
-    solver = nnls.Solver(nnls.pack(H @ H.T), size, np.dtype("float32"))
+    solver = nnls.BatchSolver(nnls.pack(H @ H.T), size, np.dtype("float32"))
     expected = [scipy.optimize.nnls(H.T, row)[0] for row in X]
     np.testing.assert_allclose(solver.solve(X @ H.T), expected, atol=1e-5)

@@ -132,8 +132,8 @@ def test_nmfs_error_is_a_share_of_the_weighted_data(form, loss, case):
 @FORMS
 @pytest.mark.parametrize("loss", ["frobenius", "kullback-leibler"])
 def test_rough_passes_give_the_same_share(form, loss, monkeypatch):
-    monkeypatch.setattr("mvca_dask._estimators.factors.LARGE_FIT", 0)
-    monkeypatch.setattr("mvca_dask._estimators.factors.SAMPLE_SIZE", 1000)
+    monkeypatch.setattr("mvca_dask._methods.nmf.LARGE_FIT", 0)
+    monkeypatch.setattr("mvca_dask._methods.nmf.SAMPLE_SIZE", 1000)
     monkeypatch.setattr("mvca_dask._estimators.iterative.SPARSE_SAMPLE_BYTES", 0)
     rng = np.random.default_rng(0)
     X = rng.poisson(rng.gamma(1, 1, (5000, 3)) @ rng.gamma(0.5, 1, (3, 30))).astype(np.float32)

@@ -1,9 +1,11 @@
-"""Finding the corners of a cloud of rows, once they have been projected on k axes.
+"""The sources as the corners of the cloud of rows, once those are projected on k axes.
 
-What one pass learns of the cloud of rows, in memory that does not grow with their number.
+There are three estimates. An *anchor* is the mean of a few extreme rows, a *purified* source the
+mean of all the nearly pure rows, and `least_simplex` gives the smallest simplex around the cloud.
+A `Survey` is what one pass keeps of the rows for these, in memory that does not grow with them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,17 +13,19 @@ import scipy.optimize
 import scipy.special
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._methods.nmf import nnls
-from mvca_dask._methods.unmixing import simplex
-from mvca_dask._methods.unmixing.subspace import Subspace, sums
-from mvca_dask._solvers.sampling import Misfits, largest, uniform_by_index
+from mvca_dask._methods import nnls
+from mvca_dask._methods.unmixing.subspace import Subspace, weighted_quantile, weighted_sums
+from mvca_dask._solvers.sampling import WorstRows, largest, uniform_by_index
 
 # An anchor is the mean of this share of the rows, and of at least so many where noise calls for it.
 ANCHOR_SHARE, FEWEST_AVERAGED = 1e-3, 8
 # A row counts as pure if it is this much of one source.
 PURITY = 0.85
-MOST_PURIFYINGS = 50
-MOST_ENCLOSED = 20_000
+# The most rounds of `purified`, and the most points that `least_simplex` uses.
+MOST_ROUNDS, MOST_POINTS = 50, 20_000
+# Only rows near a face decide the smallest simplex, and only those at a tip of the cloud an anchor.
+# So a survey draws them this much more often.
+FACE_ODDS, TIP_ODDS = 8.0, 128.0
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,8 @@ class Cloud:
     #: (n, k) the rows, and (n,) their weights.
     points: Array
     counts: Array
-    #: How far the rows spread along the first axis that was left out.
+    #: The rows' RMS along the first axis that was left out.
     noise: float
-
-    def mean_of(self, weights: Array) -> Array:
-        """Return the (k, k) sources that (n, k) weights make of the rows."""
-        return np.asarray(weights.T @ self.points)
 
 
 class Purest(NamedTuple):
@@ -70,8 +70,8 @@ def lifted(cloud: Cloud) -> Array:
 def purest(cloud: Cloud, coordinates: Array) -> Purest:
     """Return the anchors that are extreme in these coordinates, and the sources purified."""
     weights, reaches = anchors(cloud, coordinates)
-    extreme, pure = cloud.mean_of(weights), cloud.mean_of(purified(cloud, weights))
-    # An anchor that is a mixture of the purified sources has found the scene's dim edge.
+    extreme, pure = weights.T @ cloud.points, purified(cloud, weights).T @ cloud.points
+    # An anchor that is a mixture of the purified sources is extreme only in being dim: replace it.
     extreme = np.where(shares_of(extreme, pure).diagonal()[:, None] > 0.7, extreme, pure)
     # The coordinates are an affine function of the points, so this regression is exact.
     directions = np.linalg.lstsq(cloud.points - cloud.points.mean(axis=0), reaches)[0]
@@ -81,21 +81,18 @@ def purest(cloud: Cloud, coordinates: Array) -> Purest:
 def anchors(cloud: Cloud, coordinates: Array) -> tuple[Array, Array]:
     """Smoothed successive projection (Nadisic, Gillis and Kervazo).
 
-    Return each row's weight in each anchor, and how far it reaches towards it, both (n, k).
+    Return each row's weight in each anchor, and its score in that anchor's direction, both (n, k).
     """
     left, counts = coordinates.copy(), cloud.counts
     weights, reaches = np.zeros((2, *left.shape))
+    wanted = max(ANCHOR_SHARE * counts.sum(), FEWEST_AVERAGED * min(counts[counts > 0].min(), 1))
     for source in range(left.shape[1]):
         lengths = np.vecdot(left, left) * (counts > 0)
-        along = left @ left[lengths.argmax()] / (np.sqrt(lengths.max()) or 1)
+        farthest = lengths.argmax()
+        along = left @ left[farthest] / (np.sqrt(lengths.max()) or 1)
         # Averaging is for noise, so rows that are plainly less pure take no part.
-        near = counts * (
-            along >= along[lengths.argmax()] - 6 * cloud.noise - 1e-9 * np.abs(along).max()
-        )
+        near = counts * (along >= along[farthest] - 6 * cloud.noise - 1e-9 * np.abs(along).max())
         order = np.argsort(-along, kind="stable")
-        wanted = max(
-            ANCHOR_SHARE * counts.sum(), FEWEST_AVERAGED * min(counts[counts > 0].min(), 1)
-        )
         taken = np.diff(np.minimum(np.cumsum(near[order]), wanted), prepend=0)
         weights[order, source], reaches[:, source] = taken / taken.sum(), along
         direction = weights[:, source] @ left
@@ -104,9 +101,9 @@ def anchors(cloud: Cloud, coordinates: Array) -> tuple[Array, Array]:
 
 
 def purified(cloud: Cloud, weights: Array) -> Array:
-    """Make each source the mean of the rows that are nearly all of it, until they settle."""
-    for _ in range(MOST_PURIFYINGS):
-        pure = is_pure(cloud.points, cloud.mean_of(weights)) * cloud.counts[:, None]
+    """Make each source the mean of its nearly pure rows, and repeat. Return the (n, k) weights."""
+    for _ in range(MOST_ROUNDS):
+        pure = is_pure(cloud.points, weights.T @ cloud.points) * cloud.counts[:, None]
         sizes = pure.sum(axis=0)
         before, weights = weights, np.where(sizes > 0, pure / np.maximum(sizes, 1e-300), weights)
         if np.array_equal(before, weights):
@@ -115,22 +112,22 @@ def purified(cloud: Cloud, weights: Array) -> Array:
 
 
 def outside(cloud: Cloud, sources: Array) -> float:
-    """Return how far the rows reach beyond the sources and their noise, as a share of a row."""
+    """Return how far 2% of the rows lie outside the sources, beyond noise, as a share of a row."""
     inverse = np.linalg.pinv(sources)
     amounts = cloud.points @ inverse
     beyond = (-amounts - 3 * cloud.noise * np.linalg.norm(inverse, axis=0)).max(axis=1)
     beyond /= np.maximum(np.abs(amounts).sum(axis=1), 1e-300)
-    return float(np.quantile(beyond, 0.98, weights=cloud.counts, method="inverted_cdf"))
+    return weighted_quantile(beyond, 0.98, cloud.counts)
 
 
 def is_near_face(points: Array, sources: Array) -> Array:
-    """Return which points all but lack each source. An even spread would put 5% so near."""
+    """Return which points have almost none of each source, as 5% would in an even spread."""
     amounts = points @ np.linalg.pinv(sources)
     return np.asarray(amounts < 0.05 / len(sources) * amounts.sum(axis=1, keepdims=True))
 
 
 def has_faces(cloud: Cloud, sources: Array) -> bool:
-    """Whether rows crowd up to every face, without which many simplices fit about as well."""
+    """Whether enough rows lie near every face. If not, many simplices fit about as well."""
     near = cloud.counts @ is_near_face(cloud.points, sources)
     return len(sources) == 1 or bool(near.min() > 0.015 * cloud.counts.sum())
 
@@ -141,7 +138,7 @@ def least_simplex(cloud: Cloud, start: Array) -> Array:
     A row's density is the inverse of the volume, times the chance for each face that noise took it
     no farther out. So the noise sets how tightly the simplex fits, and no penalty has to be chosen.
     """
-    k, step = len(start), len(cloud.points) // MOST_ENCLOSED + 1
+    k, step = len(start), len(cloud.points) // MOST_POINTS + 1
     points, counts = cloud.points[::step], cloud.counts[::step]
     # Rows are brought to one plane, since their brightness says nothing of their mixture.
     normal = np.linalg.lstsq(points * np.sqrt(counts)[:, None], np.sqrt(counts))[0]
@@ -155,35 +152,32 @@ def least_simplex(cloud: Cloud, start: Array) -> Array:
     counts = counts[usable] / counts[usable].sum()
 
     def completed(free: Array) -> Array:
+        """Return the change of coordinates, whose rows sum to 1, from its free entries."""
         columns = free.reshape(k, k - 1)
         return np.column_stack([columns, 1 - columns.sum(axis=1)])
 
     def cost(free: Array, noise: float) -> tuple[float, Array]:
-        turn = completed(free)
-        faces = basis @ turn
+        """Return the negative log-likelihood, and its gradient."""
+        change = completed(free)
+        faces = basis @ change
         lengths = np.linalg.norm(faces, axis=0)
-        depths = shares @ turn * sizes / (noise * lengths)
+        depths = shares @ change * sizes / (noise * lengths)
         near = depths < 6
         logs, slopes = np.zeros((2, *depths.shape))
         logs[near] = scipy.special.log_ndtr(depths[near])
         slopes[near] = np.sqrt(2 / np.pi) / scipy.special.erfcx(-depths[near] / np.sqrt(2))
         slopes *= counts[:, None]
-        gradient = np.linalg.inv(turn).T + shares.T @ (slopes * sizes) / (noise * lengths)
+        gradient = np.linalg.inv(change).T + shares.T @ (slopes * sizes) / (noise * lengths)
         gradient -= basis.T @ faces * ((slopes * depths).sum(axis=0) / lengths**2)
-        value = np.linalg.slogdet(turn)[1] + (counts @ logs).sum()
+        value = np.linalg.slogdet(change)[1] + (counts @ logs).sum()
         return -value, (gradient[:, -1:] - gradient[:, :-1]).ravel()
 
-    # A sharp boundary has many optima, so the noise comes down to its own size by steps.
+    # A sharp boundary has many optima, so start with more noise, and lower it in steps.
     scale, free = 1 / np.linalg.norm(basis, axis=0).max(), np.eye(k, k - 1).ravel()
     least = max(cloud.noise, 1e-4 * scale)
     for noise in np.geomspace(max(0.03 * scale, least), least, 4):
         free = scipy.optimize.minimize(cost, free, (noise,), "L-BFGS-B", jac=True).x
     return np.asarray(np.linalg.inv(basis @ completed(free)))
-
-
-# Only the rows near a face decide the smallest simplex, and only those at a tip of the cloud an
-# anchor, so they are drawn this much more often.
-FACE_ODDS, TIP_ODDS = 8.0, 128.0
 
 
 class Found(NamedTuple):
@@ -202,7 +196,7 @@ def n_extreme(n_random: int, k: int) -> int:
 
 
 @dataclass(frozen=True)
-class Points:
+class PointSample:
     """Projected rows: a random sample by priority, and the most extreme in some directions."""
 
     #: (n, m) the scores, and (n,) the rows' weights.
@@ -215,23 +209,18 @@ class Points:
     directions: Array
     n_random: int
 
-    def __add__(self, other: "Points") -> "Points":
-        return Points(
-            np.concatenate([self.scores, other.scores]),
-            np.concatenate([self.counts, other.counts]),
-            np.concatenate([self.odds, other.odds]),
-            np.concatenate([self.priorities, other.priorities]),
-            self.directions,
-            self.n_random,
-        ).thinned()
+    def __add__(self, other: "PointSample") -> "PointSample":
+        names = "scores", "counts", "odds", "priorities"
+        joined = {name: np.concatenate([vars(self)[name], vars(other)[name]]) for name in names}
+        return replace(self, **joined).thinned()
 
-    def thinned(self) -> "Points":
+    def thinned(self) -> "PointSample":
         if len(self.counts) <= self.n_random:
             return self
         keep = self._is_extreme()
         keep[largest(self.priorities, self.n_random + 1)] = True
         kept = self.scores[keep], self.counts[keep], self.odds[keep], self.priorities[keep]
-        return Points(*kept, self.directions, self.n_random)
+        return PointSample(*kept, self.directions, self.n_random)
 
     def weights(self) -> Array:
         """Return weights by which the points stand for all the rows, as in priority sampling."""
@@ -255,17 +244,17 @@ class Survey:
     """Sums over the rows X that are mixtures, with weights C and scores P."""
 
     weight: float
-    #: The sum of their squared lengths.
-    energy: float
+    #: The weighted sum of their squared lengths.
+    squares: float
     #: (m, m) PᵀCP and (m, d) PᵀCX.
     gram: Array
     products: Array
     #: (k, d) the sum of each source's nearly pure rows, and (k,) their weight.
     pure_sums: Array
     pure_weights: Array
-    points: Points
+    points: PointSample
     #: A random few of the outliers, among which there may be a rare source.
-    outliers: Misfits
+    outliers: WorstRows
 
     @classmethod
     def of(
@@ -280,8 +269,8 @@ class Survey:
             sources = found.H @ space.projection[:, :k]
             # A row's amount of a source is largest at that corner, and negative outside a face.
             directions = np.linalg.pinv(sources)
-            pure = simplex.is_pure(scores[:, :k], sources) * counts[:, None]
-            odds[simplex.is_near_face(scores[:, :k], sources).any(axis=1)] = FACE_ODDS
+            pure = is_pure(scores[:, :k], sources) * counts[:, None]
+            odds[is_near_face(scores[:, :k], sources).any(axis=1)] = FACE_ODDS
             odds[(scores @ (found.directions @ space.axes).T > found.cuts).any(axis=1)] = TIP_ODDS
         weighted, used = scores * counts[:, None], counts > 0
         kept = scores[used], counts[used], odds[used], (odds * priorities)[used]
@@ -289,11 +278,11 @@ class Survey:
             float(counts.sum()),
             float(counts @ squares),
             weighted.T @ scores,
-            sums(block.rows, weighted),
-            sums(block.rows, pure),
+            weighted_sums(block.rows, weighted),
+            weighted_sums(block.rows, pure),
             pure.sum(axis=0),
-            Points(*kept, directions, n_points).thinned(),
-            Misfits.among(block, priorities * is_outlier, n_outliers, floor=0),
+            PointSample(*kept, directions, n_points).thinned(),
+            WorstRows.among(block, priorities * is_outlier, n_outliers, floor=0),
         )
 
     def __add__(self, other: "Survey") -> "Survey":
@@ -301,5 +290,5 @@ class Survey:
 
     def spectrum(self) -> tuple[Array, Array]:
         """Return the mean square along each principal axis, largest first, and those axes."""
-        values, turn = np.linalg.eigh(self.gram / (self.weight or 1))
-        return np.maximum(values[::-1], 0), turn[:, ::-1]
+        values, axes = np.linalg.eigh(self.gram / (self.weight or 1))
+        return np.maximum(values[::-1], 0), axes[:, ::-1]

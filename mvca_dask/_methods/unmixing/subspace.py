@@ -1,4 +1,4 @@
-"""The subspace that the mixed rows lie in, found so that background and bad pixels cannot turn it.
+"""The subspace that the mixed rows lie in, found so that background and bad pixels cannot tilt it.
 
 Lengths and angles are those of the rows times `roots`, the square roots of the feature weights.
 """
@@ -12,6 +12,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, view_rows
 from mvca_dask._kernels.tiles import tile_rows, tiles
+from mvca_dask._methods.linear import randomized_svd
 
 #: So many axes are kept past the k-th. Their eigenvalues describe the noise.
 N_NOISE_AXES = 5
@@ -26,6 +27,7 @@ ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Subspace:
+    #: The number of sources.
     k: int
     #: (d,)
     roots: Array
@@ -38,7 +40,7 @@ class Subspace:
 
     @property
     def projection(self) -> Array:
-        """(d, m) what takes rows in the data's units to their scores."""
+        """(d, m) the matrix that takes rows in the data's units to their scores."""
         return np.asarray(self.roots[:, None] * self.axes)
 
     def scores(self, rows: Rows) -> Array:
@@ -56,7 +58,7 @@ class Subspace:
         return (within > self.floor) & ~is_outlier, is_outlier
 
     def spanning(self, vectors: Array) -> "Subspace":
-        """Return the subspace of (m, d) vectors in the data's units, taken in their order."""
+        """Return the span of (m, d) vectors in the data's units, orthonormalised in order."""
         return replace(self, axes=np.linalg.qr((vectors * self.roots).T)[0])
 
     def widened(self, n_kept: int, outliers: Block) -> "Subspace | None":
@@ -65,14 +67,18 @@ class Subspace:
         squares = self.squares(outliers.rows)
         before = squares - _within(self.scores(outliers.rows), n_kept)
         # Each outlier counts by its direction alone, so the largest group wins, not the brightest.
-        weights = outliers.counts / before
-        own = _random_axes(self.k, self.roots)
-        for _ in range(6):
-            images = sums(outliers.rows, own.scores(outliers.rows) * weights[:, None]) * self.roots
-            own = replace(own, axes=np.linalg.qr(np.hstack([kept, images.T]))[0][:, n_kept:])
-        if not own.axes.size:
-            return None
-        added = _ordered(own, outliers.rows, weights)[0].axes[:, : self.k - n_kept]
+        scales = np.sqrt(outliers.counts / before)[:, None]
+
+        def outside(vectors: Array) -> Array:
+            return np.asarray(vectors - kept @ (kept.T @ vectors))
+
+        _, added = randomized_svd(
+            lambda vectors: replace(self, axes=outside(vectors)).scores(outliers.rows) * scales,
+            lambda scores: outside((weighted_sums(outliers.rows, scores * scales) * self.roots).T),
+            _random_axes(self.k, self.roots).axes,
+            n_iter=6,
+        )
+        added = added[:, : self.k - n_kept]
         axes = np.linalg.qr(np.hstack([kept, added, self.axes[:, self.k :]]))[0]
         wider = replace(self, axes=axes)
         after = squares - _within(wider.scores(outliers.rows), self.k)
@@ -86,8 +92,8 @@ class Subspace:
 def robust_subspace(sample: Block, k: int, roots: Array) -> Subspace:
     """Find the leading axes by subspace iteration, in which no row may count for too much.
 
-    Step j limits each row's pull by its distance from the first j axes. So an outlier is held
-    back before the step at which it could take an axis, after which it would seem to fit.
+    Step j weights down the rows that are far from the first j axes. So an outlier loses its weight
+    before the step at which it could get an axis of its own, after which it would seem to fit.
     """
     rows, space = sample.rows, _random_axes(k, roots)
     squares, scores = space.squares(rows), space.scores(rows)
@@ -97,28 +103,32 @@ def robust_subspace(sample: Block, k: int, roots: Array) -> Subspace:
     n_axes = max(k, min(k + N_NOISE_AXES, int(np.count_nonzero(roots))))
     if not counts.any():
         return replace(space, axes=space.axes[:, :n_axes])
-    typical = _quantile(squares, 0.9, counts)
+    typical = weighted_quantile(squares, 0.9, counts)
     # Rows far brighter than the rest do not help to find the axes, but are kept if they fit them.
     counts = counts * (squares <= OUTLIER_RATIO**2 * typical)
-    # Background says nothing of how far the other rows stray.
+    # Dim rows count less in the quantiles of distance, since they say little about the others.
     votes = counts * np.minimum(squares / (DIM**2 * typical), 1)
     for step in range(k + 4):
         distances = np.maximum(squares - _within(scores, min(step, k)), 0)
-        ceiling = OUTLIER_RATIO**2 * _quantile(distances, 0.9, votes) + ROUNDING**2 * typical
+        ceiling = (
+            OUTLIER_RATIO**2 * weighted_quantile(distances, 0.9, votes) + ROUNDING**2 * typical
+        )
         excess = np.maximum(distances / (ceiling + ROUNDING * squares), 1)
         weights = counts / excess if step <= k else counts * (excess == 1)
-        space = space.spanning(sums(rows, scores * weights[:, None]))
-        space, scores = _ordered(space, rows, weights)
-    noise = _quantile(distances, 0.5, votes)
+        space = space.spanning(weighted_sums(rows, scores * weights[:, None]))
+        scores = space.scores(rows)
+        rotation = np.linalg.eigh(scores.T @ (scores * weights[:, None]))[1][:, ::-1]
+        space, scores = replace(space, axes=space.axes @ rotation), scores @ rotation
+    noise = weighted_quantile(distances, 0.5, votes)
     per_axis = noise / max(int(np.count_nonzero(roots)) - k, 1)
-    # Noise of mean zero stays within the first bound. Magnitudes of noise, as in MRI, lie along a
-    # flat curve, and need the second. Neither may take rows that are not dim.
+    # Rows of pure noise are background. With a mean of zero they stay within the first bound. The
+    # magnitude of noise, as in MRI, has a positive mean and needs the second. Only dim rows count.
     centred = min((np.sqrt(k) + 4) ** 2 * per_axis, (2 * DIM) ** 2 * typical)
     floor = max(centred, min(OUTLIER_RATIO**2 * noise, DIM**2 * typical))
     return Subspace(k, roots, space.axes[:, :n_axes], floor, ceiling)
 
 
-def sums(rows: Rows, weights: Array) -> Array:
+def weighted_sums(rows: Rows, weights: Array) -> Array:
     """Return weightsᵀ @ rows in float64."""
     return np.asarray(sum(tile.T @ weights[place] for place, tile in _tiles(rows))).T
 
@@ -129,15 +139,8 @@ def _random_axes(k: int, roots: Array) -> Subspace:
     return Subspace(k, roots, np.linalg.qr(vectors)[0])
 
 
-def _ordered(space: Subspace, rows: Rows, weights: Array) -> tuple[Subspace, Array]:
-    """Turn the axes into the rows' principal ones, and return the scores on those too."""
-    scores = space.scores(rows)
-    turn = np.linalg.eigh(scores.T @ (scores * weights[:, None]))[1][:, ::-1]
-    return replace(space, axes=space.axes @ turn), scores @ turn
-
-
 def _is_saturated(rows: Rows) -> Array:
-    """Return which rows are at their own maximum in a quarter of the columns, and in three."""
+    """Return which rows are at their own maximum in a quarter of the columns, and at least 3."""
     if sp.issparse(rows):
         owners = np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr))
         at_top = rows.data == rows.max(axis=1).toarray().ravel()[owners]
@@ -148,10 +151,11 @@ def _is_saturated(rows: Rows) -> Array:
 
 
 def _within(scores: Array, n_axes: int) -> Array:
+    """Return the rows' squared lengths within the first axes."""
     return np.asarray(np.vecdot(scores[:, :n_axes], scores[:, :n_axes]))
 
 
-def _quantile(values: Array, share: float, weights: Array) -> float:
+def weighted_quantile(values: Array, share: float, weights: Array) -> float:
     return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))
 
 

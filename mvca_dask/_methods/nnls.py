@@ -1,9 +1,11 @@
 """Many small non-negative least-squares problems at once, each solved to its KKT conditions.
 
-A problem is min ½wᵀGw − bᵀw over w ≥ 0. Problems lie side by side in *lanes*, so that every step
-of a Cholesky factorisation is one vector operation. The first guess is that all variables are free,
-or a better one where the problems share G. Block pivoting then mends the guess, and Lawson and
-Hanson's method, which cannot cycle, takes over the few problems that remain.
+A problem is min ½wᵀGw − bᵀw over w ≥ 0, and a variable is *free* if it is not held at zero. Each
+slot of a SIMD vector holds one problem, so every step of Cholesky's method is one vector operation.
+Block principal pivoting corrects a first guess at the free variables. Lawson and Hanson's active
+set method, which cannot cycle, takes over the few problems that remain.
+
+A Gram matrix G is *packed*: its lower triangle, row by row, as p = k(k + 1)/2 values.
 """
 
 from functools import cache
@@ -17,10 +19,10 @@ from mvca_dask._kernels.simd import if_less, loader, sqrt, store
 from mvca_dask._kernels.tiles import aligned
 
 SIMD_WIDTH = 32
-GUESSING_STEPS = 3
-PIVOTING_ROUNDS = 10
-#: A ridge, as a share of the diagonal, that is enough to factorise the Gram matrix of dependent
-#: components; and the share of b by which the KKT conditions may fail.
+#: The steps for the first guess, and the rounds of block pivoting that may follow it.
+GUESSING_STEPS, PIVOTING_ROUNDS = 3, 10
+#: For each type: the share of its diagonal that is added to G, which is singular if components are
+#: dependent, and the share of b by which the KKT conditions may fail.
 TOLERANCES = {"float64": (1e-13, 1e-11), "float32": (0.0, 1e-6)}
 
 load = loader(SIMD_WIDTH)
@@ -28,13 +30,13 @@ load = loader(SIMD_WIDTH)
 
 @cache
 def triangle(size: int) -> tuple[Array, Array]:
-    """Return the rows and columns of a packed symmetric matrix: its lower triangle, by rows."""
+    """Return the row and the column of each value of a packed matrix."""
     rows, columns = np.tril_indices(size)
     return rows, columns
 
 
 def pack(matrix: Array) -> Array:
-    """Return one Gram matrix for all problems, (1, p)."""
+    """Return a symmetric matrix packed, (1, p), for all problems to share."""
     return np.asarray(matrix[triangle(len(matrix))][None])
 
 
@@ -44,12 +46,9 @@ def pairs(rows: Array) -> Array:
     return np.asarray(rows[:, left] * rows[:, right])
 
 
-def diagonal_places(size: int) -> Array:
-    return np.cumsum(np.arange(1, size + 1)) - 1
-
-
 @cache
 def _places(size: int) -> Array:
+    """Return where each entry of a symmetric matrix lies once it is packed."""
     places = np.empty((size, size), np.intp)
     places[triangle(size)] = places[triangle(size)[::-1]] = np.arange(size * (size + 1) // 2)
     return places
@@ -67,7 +66,7 @@ def multiply(grams: Array, vectors: Array) -> Array:
     return np.stack([np.vecdot(grams[:, row], vectors) for row in _places(size)], axis=1)
 
 
-class Solver:
+class BatchSolver:
     """Solves problems with these packed Gram matrices: (n, p), or (1, p) if all share one.
 
     For float32 they must be well conditioned.
@@ -81,7 +80,7 @@ class Solver:
         factor, gram = space[4 * size :].reshape(2, -1, SIMD_WIDTH)
         vectors = space[: 4 * size].reshape(4, size, SIMD_WIDTH)
         shared = len(grams) == 1
-        self._lanes = (self._grams[0] if shared else gram, factor, *vectors)
+        self._scratch = (self._grams[0] if shared else gram, factor, *vectors)
         self._splitting = np.asarray(_splitting(unpack(grams, size)) if shared else [], dtype)
 
     def solve(self, targets: Array) -> Array:
@@ -89,14 +88,13 @@ class Solver:
         targets = np.ascontiguousarray(targets, self._grams.dtype)
         solutions, free = np.empty_like(targets), np.ones(targets.shape, np.bool_)
         open_problems = np.arange(len(targets))
+        problems = self._grams, targets, solutions, free
         for round_number in range(PIVOTING_ROUNDS + 6 * targets.shape[1] + 20):
             if round_number == PIVOTING_ROUNDS:
                 solutions[open_problems], free[open_problems] = 0, False
-            n_open = _round(
-                self._grams, targets, solutions, free, open_problems,
-                self._splitting[: 0 if round_number else None], round_number >= PIVOTING_ROUNDS,
-                *self._tolerances, *self._lanes,
-            )  # fmt: skip
+            splitting = self._splitting if round_number == 0 else self._splitting[:0]
+            options = splitting, round_number >= PIVOTING_ROUNDS, *self._tolerances
+            n_open = _round(*problems, open_problems, *options, *self._scratch)
             if not n_open:
                 break
             open_problems = open_problems[:n_open]
@@ -104,7 +102,7 @@ class Solver:
 
 
 def solve(grams: Array, targets: Array) -> Array:
-    return Solver(grams, targets.shape[1], np.dtype(np.float64)).solve(targets)
+    return BatchSolver(grams, targets.shape[1], np.dtype(np.float64)).solve(targets)
 
 
 def _splitting(gram: Array) -> Array:
@@ -120,14 +118,14 @@ def _splitting(gram: Array) -> Array:
 
 
 def solve_on_simplex(grams: Array, targets: Array, squares: Array) -> Array:
-    """Solve with Σw = 1 as well. `squares` is each problem's constant term, doubled.
+    """Solve with Σw = 1 as well. `squares` is ‖x‖² for each row x that is being fitted.
 
     On the simplex the cost is ½wᵀAw with A = G − b1ᵀ − 1bᵀ + c11ᵀ, for any c. The minimiser of
-    ½uᵀAu − Σu over u ≥ 0 points the same way, and is a problem of the plain kind.
+    ½uᵀAu − Σu over u ≥ 0 is a multiple of w, and `solve` can find it.
     """
     left, right = triangle(targets.shape[1])
     shifted = grams - targets[:, left] - targets[:, right] + squares[:, None]
-    margin = shifted[:, diagonal_places(targets.shape[1])].mean(axis=1, keepdims=True)
+    margin = shifted[:, left == right].mean(axis=1, keepdims=True)
     directions = solve(shifted + np.where(margin > 0, margin, 1), np.ones(targets.shape))
     return np.asarray(directions / directions.sum(axis=1, keepdims=True))
 
@@ -140,7 +138,7 @@ def _round(
     free: Array,
     open_problems: Array,
     splitting: Array,
-    careful: bool,
+    active_set: bool,
     ridge: float,
     slack: float,
     gram: Array,
@@ -148,60 +146,62 @@ def _round(
     target: Array,
     mask: Array,
     trial: Array,
-    pull: Array,
+    residual: Array,
 ) -> int:
-    """Solve each open problem on its free variables, and keep open those that must change them.
+    """Solve each open problem on its free variables, and choose the next ones.
 
-    The last six arrays hold a problem in each lane, unless `gram` is the same for all.
+    Return how many problems are not yet solved, and list them first in `open_problems`. Unless
+    `splitting` is empty, start from a guess. The last six arrays are scratch, with a column for
+    each slot, though `gram` is 1-D if all problems share it.
     """
     size, n_problems, n_open = targets.shape[1], len(open_problems), 0
     for first in range(0, n_problems, SIMD_WIDTH):
-        for lane in range(SIMD_WIDTH):
-            problem = np.uint64(open_problems[min(first + lane, n_problems - 1)])
+        for slot in range(SIMD_WIDTH):
+            problem = np.uint64(open_problems[min(first + slot, n_problems - 1)])
             if gram.ndim == 2:
                 for place in range(grams.shape[1]):
-                    gram[place, lane] = grams[problem, place]
+                    gram[place, slot] = grams[problem, place]
             for i in range(size):
-                target[i, lane] = targets[problem, i]
+                target[i, slot] = targets[problem, i]
             if not len(splitting):
                 for i in range(size):
-                    mask[i, lane] = free[problem, i]
+                    mask[i, slot] = free[problem, i]
         if len(splitting):
-            _guess(splitting, target, mask, trial, pull)
-        _solve_free(gram, target, mask, ridge, slack, factor, trial, pull)
-        for lane in range(min(SIMD_WIDTH, n_problems - first)):
-            problem = np.uint64(open_problems[first + lane])
-            changed = target[0, lane] > 0
-            if careful:
-                changed = _careful_step(trial, pull, lane, solutions, free, problem)
+            _guess(splitting, target, mask, trial, residual)
+        _solve_free(gram, target, mask, ridge, slack, factor, trial, residual)
+        for slot in range(min(SIMD_WIDTH, n_problems - first)):
+            problem = np.uint64(open_problems[first + slot])
+            changed = target[0, slot] > 0
+            if active_set:
+                changed = _active_set_step(trial, residual, slot, solutions, free, problem)
             else:
                 for i in range(size):
-                    solutions[problem, i] = trial[i, lane]
+                    solutions[problem, i] = trial[i, slot]
                 if changed:
                     for i in range(size):
-                        free[problem, i] = mask[i, lane] > 0
+                        free[problem, i] = mask[i, slot] > 0
             open_problems[n_open] = problem
             n_open += changed
     return n_open
 
 
 @kernel
-def _guess(splitting: Array, target: Array, mask: Array, trial: Array, pull: Array) -> None:
-    """Mark as free the variables that a few steps of Douglas and Rachford's leave positive.
+def _guess(splitting: Array, target: Array, mask: Array, trial: Array, residual: Array) -> None:
+    """Mark as free the variables that a few steps of Douglas–Rachford splitting leave positive.
 
-    From v = G⁻¹b, a step moves v by (G + R)⁻¹(b + R|v|) − max(v, 0), or a little more.
+    From v = G⁻¹b, a step moves v by (G + R)⁻¹(b + R|v|) − max(v, 0), over-relaxed by 1.7.
     """
     size = len(target)
     for step in range(GUESSING_STEPS + 1):
         for i in range(size):
             value = load(trial, i, 0)
             damped = load(splitting, 2 * size * size + i, 0) * if_less(0, value, value, 0 - value)
-            store(pull, i, 0, load(target, i, 0) + damped if step else load(target, i, 0))
+            store(residual, i, 0, load(target, i, 0) + damped if step else load(target, i, 0))
         for i in range(size):
             row = (size + i) * size if step else i * size
-            image = load(splitting, row, 0) * load(pull, 0, 0)
+            image = load(splitting, row, 0) * load(residual, 0, 0)
             for j in range(1, size):
-                image += load(splitting, row + j, 0) * load(pull, j, 0)
+                image += load(splitting, row + j, 0) * load(residual, j, 0)
             if step:
                 value = load(trial, i, 0)
                 image = value + 1.7 * (image - if_less(0, value, value, 0))
@@ -218,14 +218,15 @@ def _solve_free(
     slack: float,
     factor: Array,
     trial: Array,
-    pull: Array,
+    residual: Array,
 ) -> None:
-    """Solve with the other variables at zero; `pull` is positive where one of those should rise.
+    """Solve Gw = b into `trial`, holding w at zero where `mask` is 0.
 
-    `mask` becomes the variables to free next, and the first `target` the count that it changed.
+    `residual` becomes b − Gw for the held variables, `mask` the variables to free next, and the
+    first row of `target` the number of changes to `mask`.
     """
     size = len(target)
-    # Cholesky's, column by column. The diagonal holds reciprocals: zero takes a variable out.
+    # Cholesky's factor, by columns. Its diagonal holds reciprocals, or 0 for a held variable.
     for j in range(size):
         own = j * (j + 1) >> 1
         pivot, rest = load(gram, own + j, 0), load(target, j, 0)
@@ -233,11 +234,11 @@ def _solve_free(
         for t in range(j):
             entry = load(factor, own + t, 0)
             pivot -= entry * entry
-            rest -= entry * load(pull, t, 0)
+            rest -= entry * load(residual, t, 0)
         pivot = if_less(0, pivot, pivot, 0) + least
         scale = if_less(0, pivot, load(mask, j, 0) / sqrt(pivot), 0)
         store(factor, own + j, 0, scale)
-        store(pull, j, 0, rest * scale)
+        store(residual, j, 0, rest * scale)
         row = own
         for i in range(j + 1, size):
             row += i
@@ -246,7 +247,7 @@ def _solve_free(
                 entry -= load(factor, row + t, 0) * load(factor, own + t, 0)
             store(factor, row + j, 0, entry * scale)
     for i in range(size - 1, -1, -1):
-        rest = load(pull, i, 0)
+        rest = load(residual, i, 0)
         for j in range(size - 1, i, -1):
             rest -= load(factor, (j * (j + 1) >> 1) + i, 0) * load(trial, j, 0)
         store(trial, i, 0, rest * load(factor, i * (i + 3) >> 1, 0))
@@ -261,31 +262,31 @@ def _solve_free(
         rest *= 1 - was_free
         is_free = if_less(0, load(trial, i, 0) + rest, 1, 0)
         changes += (is_free - was_free) * (is_free - was_free)
-        store(pull, i, 0, rest)
+        store(residual, i, 0, rest)
         store(mask, i, 0, is_free)
     store(target, 0, 0, changes)
 
 
 @kernel
-def _careful_step(
-    trial: Array, pull: Array, lane: int, solutions: Array, free: Array, problem: np.uint64
+def _active_set_step(
+    trial: Array, residual: Array, slot: int, solutions: Array, free: Array, problem: np.uint64
 ) -> bool:
-    """Go towards the trial as far as w ≥ 0 allows, or else free one variable."""
+    """Move towards `trial` while w ≥ 0, or else free one variable. Return whether to go on."""
     reach, blocker, best = 1.0, -1, 0
     for i in range(len(trial)):
         now = solutions[problem, i]
-        if free[problem, i] and trial[i, lane] <= 0:
-            share = now / (now - trial[i, lane]) if now > 0 else 0.0
+        if free[problem, i] and trial[i, slot] <= 0:
+            share = now / (now - trial[i, slot]) if now > 0 else 0.0
             if share <= reach:
                 reach, blocker = share, i
-        if pull[i, lane] > pull[best, lane]:
+        if residual[i, slot] > residual[best, slot]:
             best = i
     for i in range(len(trial)):
-        moved = solutions[problem, i] + reach * (trial[i, lane] - solutions[problem, i])
+        moved = solutions[problem, i] + reach * (trial[i, slot] - solutions[problem, i])
         solutions[problem, i] = moved if moved > 0 and i != blocker else 0.0
     if blocker >= 0:
-        # A variable that was just freed and cannot rise was pulled by rounding alone.
+        # A variable that was just freed and cannot rise was freed by rounding alone.
         free[problem, blocker] = False
         return reach > 0
-    free[problem, best] |= pull[best, lane] > 0
-    return pull[best, lane] > 0  # type: ignore[no-any-return]
+    free[problem, best] |= residual[best, slot] > 0
+    return residual[best, slot] > 0  # type: ignore[no-any-return]
