@@ -106,15 +106,17 @@ class Normalize(ValueStep):
             raise InputError(f"A row's total must be a positive number, not {self.row_total!r}.")
 
     def change(self, tile: Rows, full_rows: Rows) -> None:
-        given = stored_values(full_rows)
-        terms = (np.abs if self.normalize == "l1" else np.square)(given, dtype=np.float64)
-        totals = row_sums(full_rows, terms)
-        if not np.isfinite(totals).all():
-            totals = row_sums(full_rows, np.where(np.isfinite(given), terms, 0.0))
-        norms = totals if self.normalize == "l1" else np.sqrt(totals)
+        norms = self._norms(full_rows)
         factors = np.where(norms > 0, self.row_total / norms, 1.0)
         values = stored_values(tile)
         values *= factors.repeat(np.diff(tile.indptr)) if sp.issparse(tile) else factors[:, None]
+
+    def _norms(self, rows: Rows) -> Array:
+        values = stored_values(rows)
+        terms = (np.abs if self.normalize == "l1" else np.square)(values, dtype=np.float64)
+        if not np.isfinite(totals := row_sums(rows, terms)).all():
+            totals = row_sums(rows, np.where(np.isfinite(values), terms, 0.0))
+        return totals if self.normalize == "l1" else np.sqrt(totals)
 
     def __str__(self) -> str:
         return f"normalize {self.normalize} to {self.row_total:g}"

@@ -1,8 +1,9 @@
 """Statistics of each column or row of a matrix, each from one pass, and the choices they serve."""
 
+import copy
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -61,9 +62,13 @@ def row_sums(rows: Rows, terms: Array) -> Array:
     """Sum within each row some `terms`, which are shaped like `stored_values(rows)`."""
     if not sp.issparse(rows):
         return np.asarray(np.einsum("ij->i", terms, dtype=float))  # Faster than sum on short rows.
-    sums, filled = np.zeros(rows.shape[0]), np.flatnonzero(np.diff(rows.indptr))
-    sums[filled] = np.add.reduceat(terms, rows.indptr[filled], dtype=float)
-    return sums
+    # A shallow copy and cached ones matter, because this is called for every tile.
+    rows = copy.copy(rows)
+    rows.data = terms
+    return np.asarray(rows @ _ones(rows.shape[1]))
+
+
+_ones = lru_cache(maxsize=1)(np.ones)
 
 
 def column_stats(
