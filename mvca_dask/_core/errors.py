@@ -1,11 +1,4 @@
-"""The errors that a user can mend, and the package's warning.
-
-The command that an error offers, since Python has no function that converts.
-"""
-
-import shlex
-from collections.abc import Collection, Mapping
-from typing import Any
+"""The errors that a user can mend, and the package's warning."""
 
 
 class InputError(ValueError):
@@ -22,22 +15,3 @@ class ClusterError(RuntimeError):
 
 class FitWarning(UserWarning):
     """The fit ended, but its result may not be the one that was wanted."""
-
-
-def convert_command(path: str, options: Mapping[str, Any], headings: Collection[str]) -> str:
-    """Spell `open_matrix`'s options as the flags of the same names."""
-
-    def column(value: Any) -> str:
-        # A flag's 2 is the column headed "2" if there is one, but 02 is still a position.
-        value = {True: 0, False: "none"}[value] if isinstance(value, bool) else value
-        return f"0{value}" if isinstance(value, int) and str(value) in headings else str(value)
-
-    words = ["mvca-dask", "convert", path, "-o", "converted.zarr"]
-    for name, value in options.items():
-        values = [value] if isinstance(value, str | int) else [] if value is None else list(value)
-        text = ",".join(map(column if name in ("row_names", "drop_columns") else str, values))
-        if name == "header":
-            words += ["--header" if value else "--no-header"] * len(values)
-        elif values:
-            words += [f"--{name.replace('_', '-')}", "tab" if text == "\t" else text]
-    return shlex.join(words)

@@ -23,6 +23,11 @@ FORMAT_VERSION = 3
 #: The version of converted matrices, whose layout has never changed.
 MATRIX_VERSION = 1
 
+_TEXT = [
+    f".{kind}{packing}"
+    for kind in ("csv", "tsv", "tab", "txt", "dat", "data")
+    for packing in ("", ".gz", ".bz2", ".xz")
+]
 # The endings of file names, by the module that reads them.
 _READERS = {
     "zarr_store": (".zip",),
@@ -32,14 +37,9 @@ _READERS = {
     "matlab": (".mat",),
     "nifti": (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
     "rasters": (".bsq", ".bil", ".bip", ".tif", ".tiff"),
-    "workbook": (".xlsx", ".xlsm"),
     "market": (".mtx", ".mtx.gz", ".mm", ".mm.gz"),
     "parquet": (".parquet", ".pq"),
-    "text": tuple(
-        f".{kind}{packing}"
-        for kind in ("csv", "tsv", "tab", "txt", "dat", "data")
-        for packing in ("", ".gz", ".bz2", ".xz")
-    ),
+    "text": (".xlsx", ".xlsm", *_TEXT),
 }
 SUFFIXES = tuple(suffix for suffixes in _READERS.values() for suffix in suffixes)
 # What is read from a URL, besides zarr.
@@ -109,7 +109,7 @@ def read_source(
         try:
             reader = import_module(f"{__name__}.{name}")
             stamp = FileStamp(location.url) if location.local and location.path.is_file() else None
-            if name in ("text", "workbook", "parquet"):
+            if name in ("text", "parquet"):
                 catalog = reader.read(location, options)
             else:
                 options.refuse_table_options(str(location))

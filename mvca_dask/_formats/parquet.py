@@ -14,8 +14,8 @@ import pyarrow.parquet
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats import ReadOptions
 from mvca_dask._formats.listing import in_natural_order
-from mvca_dask._formats.options import ReadOptions
 from mvca_dask._formats.table_columns import (
     HEAD_ROWS,
     assign_roles,
@@ -24,33 +24,36 @@ from mvca_dask._formats.table_columns import (
     position_of,
 )
 from mvca_dask._sources.location import FileStamp, Location, stamp_of
-from mvca_dask._sources.stored import Box, Unreadable, box_shape
 from mvca_dask._sources.variable import (
     IDENTIFIERS,
+    Box,
     Catalog,
     Coordinate,
+    Unreadable,
     Variable,
     as_labels,
+    box_shape,
     unnamed_dims,
 )
 
 #: A file, the index of one of its row groups, and that group's length.
 Group = tuple[FileStamp, int, int]
+# Columns are decoded this many bytes at a time.
 _DECODED_BYTES = 2**21
-_PLAIN = ("int8", "int16", "int32", "int64")
+# The types of a pandas index that cannot have a missing value.
+_NUMPY_INTEGERS = ("int8", "int16", "int32", "int64")
 
 
-class ParquetArray(Variable):
+class _Columns(Variable):
     """Some columns as a matrix, or one column as a vector. A chunk is one column of one group."""
 
     def __init__(self, groups: Sequence[Group], columns: str | Sequence[str], dtype: Any) -> None:
         self.groups = groups
         self.edges = np.cumsum([0, *(length for _, _, length in groups)])
-        vector = isinstance(columns, str)
         self.columns = [columns] if isinstance(columns, str) else list(columns)
         longest = max((length for _, _, length in groups), default=1)
-        self.shape = (int(self.edges[-1]),) if vector else (int(self.edges[-1]), len(columns))
-        self.chunks = (longest,) if vector else (longest, 1)
+        ndim = 1 if isinstance(columns, str) else 2
+        self.shape, self.chunks = (int(self.edges[-1]), len(columns))[:ndim], (longest, 1)[:ndim]
         self.dtype = np.dtype(dtype)
 
     def read(self, box: Box) -> Array:
@@ -62,10 +65,10 @@ class ParquetArray(Variable):
         return values.reshape(box_shape(box))
 
     def _pieces(self, rows: slice) -> Iterator[tuple[Group, int, slice]]:
-        """Yield each group of a range, the rows of it to skip, and its place in the range."""
+        """Yield each row group in a range, how many of its rows to skip, and where the rest go."""
         start, stop = rows.start, rows.stop
-        for stamp, _, _ in self.groups[: start == stop]:
-            stamp.check()
+        if start == stop and self.groups:  # An empty read only checks that the file is unchanged.
+            self.groups[0][0].check()
         for index in np.flatnonzero((self.edges[1:] > start) & (self.edges[:-1] < stop)).tolist():
             top = int(self.edges[index])
             first, last = max(start, top), min(stop, int(self.edges[index + 1]))
@@ -92,7 +95,7 @@ class ParquetArray(Variable):
         return np.asarray(column.cast(pa.from_numpy_dtype(self.dtype), safe=False).to_numpy())
 
 
-class _Lists(ParquetArray):
+class _Lists(_Columns):
     """A column of lists of one length, as a matrix. A chunk is one row group."""
 
     def __init__(self, groups: Sequence[Group], column: str, dtype: Any) -> None:
@@ -133,7 +136,7 @@ class _Ranges(Variable):
 
 
 @dataclass
-class _Survey:
+class _Footers:
     """What the footers of all the files say."""
 
     groups: list[Group] = field(default_factory=list)
@@ -152,10 +155,12 @@ class _Survey:
         if len(own) < len(schema):
             raise InputError(f"{path} has two columns of one name. Rename one of them.")
         self.groups += [(stamp, i, length) for i, length in enumerate(lengths) if length]
-        plain = {c.get("field_name") for c in saved.get("columns", []) if c["numpy_type"] in _PLAIN}
+        dtypes = {
+            column.get("field_name"): column["numpy_type"] for column in saved.get("columns", [])
+        }
         for level in saved.get("index_columns", []):
             if isinstance(level, str):
-                self.index[level] = level not in plain
+                self.index[level] = dtypes.get(level) not in _NUMPY_INTEGERS
             else:
                 self.ranges.append(range(level["start"], level["stop"], level["step"]))
         known = self.types or {name: set() for name in own}
@@ -175,31 +180,32 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     paths = pyarrow.dataset.dataset(root, pa.schema([]), "parquet", filesystem).files
     if not paths:
         raise InputError(f"{location} holds no Parquet file.")
-    survey = _Survey()
+    footers = _Footers()
     for path in sorted(paths, key=in_natural_order):
-        survey.add(location.sibling(path))
+        footers.add(location.sibling(path))
     folders = {part for path in paths for part in path[len(root) :].split("/")[:-1]}
-    if not (lists := _list_columns(survey, options, str(location))):
-        return {"": _table(survey, folders, options, location)}
-    named = {*survey.index, options.row_names}
-    others = [n for n, kinds in survey.types.items() if _are_numbers(kinds) and n not in named]
+    if not (lists := _list_columns(footers, options, str(location))):
+        return {"": _table(footers, folders, options, location)}
+    named = {*footers.index, options.row_names}
+    others = [n for n, kinds in footers.types.items() if _are_numbers(kinds) and n not in named]
     if all(map(is_key, others)):
         return lists
     reason = (
         f"it has columns that are not numbers: {', '.join(map(repr, lists))}. Choose one of "
-        "lists as the matrix with `variable` (--variable), or leave them out with `drop_columns`"
+        "these as the matrix with `variable` (--variable), or leave them out with `drop_columns`"
     )
     aside = {name: variable.labelled(auxiliary=True) for name, variable in lists.items()}
     return {"": Unreadable(str(location), reason), **aside}
 
 
 def _table(
-    survey: _Survey, folders: set[str], options: ReadOptions, location: Location
+    footers: _Footers, folders: set[str], options: ReadOptions, location: Location
 ) -> Variable:
-    groups, types = survey.groups, survey.types
-    index = [name for name in survey.index if name in types]
+    """Return the columns of numbers as a matrix."""
+    groups, types = footers.groups, footers.types
+    index = [name for name in footers.index if name in types]
     keys = sorted({folder.split("=")[0] for folder in folders if "=" in folder} - types.keys())
-    # A folder's keys are not in its files, so count as text.
+    # Partition keys, as in year=2020/, are in no file, so they count as text.
     labels = [name for name in (*types, *keys) if name not in index]
     numeric = [name in types and _are_numbers(types[name]) for name in labels]
     head = partial(_head, groups, labels)
@@ -213,21 +219,21 @@ def _table(
     for name in naming:
         if name not in types:
             raise InputError(f"{name!r} names the folders of {location}, and cannot name rows.")
-        whole = not survey.index.get(name, True) and all(map(pa.types.is_integer, types[name]))
+        whole = not footers.index.get(name, True) and all(map(pa.types.is_integer, types[name]))
         coordinates[row_dim if name == naming[0] else name] = Coordinate(
-            (row_dim,), ParquetArray(groups, name, np.int64 if whole else object)
+            (row_dim,), _Columns(groups, name, np.int64 if whole else object)
         )
-    values = ParquetArray(groups, columns, np.float32 if single else np.float64)
-    ranges = _Ranges(survey.ranges)
-    telling = any(rows != range(len(rows)) for rows in survey.ranges)
-    if telling and not naming and ranges.shape == values.shape[:1]:
+    values = _Columns(groups, columns, np.float32 if single else np.float64)
+    ranges = _Ranges(footers.ranges)
+    renumbered = any(rows != range(len(rows)) for rows in footers.ranges)
+    if renumbered and not naming and ranges.shape == values.shape[:1]:
         coordinates[row_dim] = Coordinate((row_dim,), ranges)
     return values.labelled(dims=dims, coordinates=coordinates, dropped=roles.dropped)
 
 
-def _list_columns(survey: _Survey, options: ReadOptions, source: str) -> Catalog:
+def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catalog:
     """Return each column of lists of numbers as a matrix, named by the table's identifiers."""
-    groups, types, labels = survey.groups, survey.types, list(survey.types)
+    groups, types, labels = footers.groups, footers.types, list(footers.types)
     nested = {name for name in labels if any(map(pa.types.is_nested, types[name]))}
     values = {
         name: {getattr(kind, "value_type", pa.string()) for kind in types[name]} for name in nested
@@ -239,14 +245,14 @@ def _list_columns(survey: _Survey, options: ReadOptions, source: str) -> Catalog
     if not lists:
         return {}
     keys = [name for name in labels if name not in nested and is_key(name)]
-    key = next(iter(sorted(keys, key=len) or survey.index), None)
+    key = next(iter(sorted(keys, key=len) or footers.index), None)
     if options.row_names is not None:
         given = 0 if options.row_names is True else options.row_names
         key = None if given is False else labels[position_of(given, labels, source)]
     rows, coordinates = key or "sample", {}
     if key is not None:
         dtype = np.int64 if all(map(pa.types.is_signed_integer, types[key])) else object
-        coordinates[rows] = Coordinate((rows,), ParquetArray(groups, key, dtype), IDENTIFIERS)
+        coordinates[rows] = Coordinate((rows,), _Columns(groups, key, dtype), IDENTIFIERS)
     single = {name: values[name] <= {pa.float32(), pa.float16()} for name in lists}
     arrays = {n: _Lists(groups, n, np.float32 if single[n] else np.float64) for n in lists}
     return {
@@ -265,7 +271,7 @@ def _opened(stamp: FileStamp) -> Iterator[Any]:
         ):
             yield file
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
-        if getattr(error, "errno", None) is not None:  # The disk's failure, which may pass.
+        if getattr(error, "errno", None) is not None:  # An I/O error says nothing of the file.
             raise
         raise InputError(f"{stamp.path} is corrupt: {error}") from None
     stamp.check()
@@ -274,6 +280,7 @@ def _opened(stamp: FileStamp) -> Iterator[Any]:
 def _head(
     groups: Sequence[Group], labels: Sequence[str], position: int, count: int = HEAD_ROWS
 ) -> list[Any]:
+    """Return up to `count` of the first cells of a column."""
     cells: list[Any] = []
     for stamp, index, _ in groups:
         with _opened(stamp) as file:
@@ -286,6 +293,6 @@ def _head(
 
 
 def _are_numbers(kinds: set[Any]) -> bool:
-    """A file in which a column is all missing gives it the type null."""
+    """Return whether all the types are numeric, or null, which a column of missing values has."""
     tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
     return all(kind == pa.null() or any(test(kind) for test in tests) for kind in kinds)

@@ -1,177 +1,117 @@
-"""A delimited text file, as pieces of whole lines and as rows of cells.
-
-Where the header, the names and the numbers of a text table are, judged from its first rows.
+"""Where the header, the names and the numbers of a text table are, judged from its first rows.
 
 `csv.Sniffer.has_header` takes a vote, and so can lose a row of data. Here a row is a header only
 if it cannot be data, and where it could be either, the error names the option that decides.
 """
 
-import csv
-import io
 import itertools
+import math
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.options import ReadOptions
-from mvca_dask._formats.raw import open_unpacked
+from mvca_dask._formats import ReadOptions
 from mvca_dask._formats.table_columns import (
     HEAD_ROWS,
     Roles,
     assign_roles,
     dropped_positions,
     is_missing,
-    is_number,
-    is_quantity,
-    is_word,
 )
 
-# Commas and spaces come last, because they also occur inside numbers and names.
-_DELIMITERS = "\t;|, "
-_SPELLINGS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
-_LINES_IN_A_CELL = 100
-_SAMPLED_LINES = 40
-
-
-class Piece(NamedTuple):
-    #: The number of its first line, counted from 1 as an editor does.
-    line: int
-    text: str
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
-@dataclass(frozen=True)
-class TextFile:
-    path: Path
-    encoding: str
-    first_line: int
-    #: A space stands for any run of white space.
-    delimiter: str = ","
-
-    def pieces(self, n_characters: int = 2**14) -> Iterator[Piece]:
-        """Yield the text in pieces that end with a line, and outside quotes."""
-        line = self.first_line
-        try:
-            with (
-                open_unpacked(self.path) as stream,
-                io.TextIOWrapper(stream, self.encoding) as file,
-            ):
-                next(itertools.islice(file, line - 1, line - 1), None)
-                while text := file.read(n_characters) + file.readline():
-                    if '"' in text and text.count('"') % 2:
-                        text += _rest_of_cell(file)
-                    if self.delimiter == " ":
-                        text = "\n".join(" ".join(row.split()) for row in text.split("\n"))
-                    yield Piece(line, text)
-                    line += text.count("\n")
-        except UnicodeError:
-            raise InputError(
-                f"{self.path} is not {self.encoding.removesuffix('-sig')} text. Give its "
-                "`encoding` (--encoding): spreadsheets often save cp1252 or utf-16."
-            ) from None
-
-    def rows(self, piece: Piece | None = None) -> Iterator[Row]:
-        """Yield the rows that are not empty, of one piece or of the whole file."""
-        for first, text in [piece] if piece else self.pieces():
-            lines = (f"{line}\n" if line.strip() else "\n" for line in text.split("\n"))
-            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
-            line = first
-            for cells in reader:
-                if first + reader.line_num > line + 1:
-                    self._check_quotes(cells, line)
-                # A lone pair of quotes is how a missing value is saved in a single column.
-                if any(map(str.strip, cells)) or cells == [""]:
-                    yield Row(line, cells)
-                line = first + reader.line_num
-
-    def _check_quotes(self, cells: list[str], line: int) -> None:
-        """Refuse a cell over several lines that has swallowed rows, as after a stray quote."""
-        for start, newline, _ in (cell.partition("\n") for cell in cells):
-            if newline and start.count(self.delimiter) >= max(1, len(cells) - 1):
-                raise InputError(
-                    f"A quote on line {line} of {self.path} is not closed on that line, and "
-                    "takes the rows below into one cell. Close it or remove it."
-                )
-
-
-def open_text(path: Path, options: ReadOptions) -> TextFile:
-    if (options.skip_rows or 0) < 0:
-        raise InputError(f"skip_rows must not be negative, as {options.skip_rows} is.")
-    file = TextFile(path, options.encoding or "utf-8-sig", 1 + (options.skip_rows or 0))
-    if options.delimiter is None:
-        delimiter = _delimiter(file, _DELIMITERS.replace(options.decimal or "\0", ""))
-    elif len(delimiter := _SPELLINGS.get(options.delimiter, options.delimiter)) != 1:
-        raise InputError(f"delimiter must be one character, 'tab' or 'space', not {delimiter!r}.")
-    return replace(file, delimiter=delimiter)
-
-
-def _delimiter(file: TextFile, marks: str) -> str:
-    """Return the first mark that most lines hold, preferring one that they hold equally often."""
-    lines = (line for piece in file.pieces() for line in piece.text.split("\n"))
-    filled = (line.strip(" ")[: 2**16] for line in lines if line.strip(_DELIMITERS))
-    head = list(itertools.islice(filled, _SAMPLED_LINES))
-    if any("\0" in line for line in head):
-        raise InputError(
-            f"{file.path} holds NUL bytes, so is not {file.encoding.removesuffix('-sig')} text. "
-            "If it is utf-16, say so with `encoding` (--encoding)."
-        )
-    # The later lines are past any title, and what is inside quotes separates nothing.
-    body = [re.sub(r'"[^"]*"', "text", line) for line in head[len(head) // 2 :]]
-
-    def uneven(mark: str) -> bool:
-        counts = [len(line.split()) if mark == " " else line.count(mark) for line in body]
-        return counts.count(statistics.mode(counts)) < 0.9 * len(counts)
-
-    common = [mark for mark in marks if 2 * sum(mark in line for line in body) > len(body)]
-    return min(common, key=uneven, default="\t")
-
-
-def _rest_of_cell(file: Iterator[str]) -> str:
-    """Return the lines up to a closing quote. A stray quote has none, so the search is short."""
-    lines = []
-    for line in itertools.islice(file, _LINES_IN_A_CELL):
-        lines.append(line)
-        if line.count('"') % 2:
-            break
-    return "".join(lines)
-
-
-_HEAD_CELLS = 2**15
-_HEAD_ROWS = range(16, 200)
+TRUTH = {"false": 0.0, "true": 1.0}
+# The layout is judged from 200 rows, or from as few as 16 if they hold this many cells.
+_FEWEST_ROWS, _LAYOUT_ROWS, _HEAD_CELLS = 16, 200, 2**15
+# For each decimal mark, a number whose thousands may be grouped by the other, a space or a quote.
+_NUMBER = {
+    decimal: re.compile(
+        r"[-+−]?(?:(?:"
+        rf"(?:\d+|[1-9]\d{{0,2}}(?P<mark>[{other} '’\u00a0\u202f])\d{{3}}(?:(?P=mark)\d{{3}})*)"
+        rf"(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[-+−]?\d+)?|inf(?:inity)?)",
+        re.I,
+    )
+    for decimal, other in ((".", ","), (",", "."))
+}
+# Such as 12%, $5, (3.2), <0.1, 7 kg, a dash or #DIV/0!: no number, but no name either.
+_QUANTITY = re.compile(r"[-+−<>(~'$€£¥\s]*\d[\d.,\s]*(?:[-%)$€£¥]|\s[^\W\d]{1,3})?|\W+|#\S+[!?]")
+_DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d+")
+# The name of a row that may label the columns.
 _AXIS = re.compile(r"wave|lambda|freq|band|channel|shift|time|year|m/z|\b(nm|ppm|mz)\b", re.I)
 _SKIP = "count the lines above the table with `skip_rows` (--skip-rows)"
 
 
-@dataclass(frozen=True)
-class Structure:
+class Row(NamedTuple):
+    #: The line on which it starts, counted from 1 as an editor does.
+    line: int
+    cells: list[str]
+
+
+class TableLayout(NamedTuple):
+    #: The first row of data.
     first_row: Row
-    width: int
     #: The header's cells, or the columns' positions if there is none.
-    labels: tuple[str, ...]
+    labels: list[str]
     has_header: bool
     roles: Roles
-    #: Unnamed columns at the left that hold nothing.
+    #: How many unnamed, empty columns there are at the left.
     margin: int
 
 
-def find_structure(file: TextFile, options: ReadOptions) -> Structure:
-    rows = _head(file)
+def to_number(cell: str, decimal: str) -> float | None:
+    """Return a cell's value, NaN if it is missing, and None if it is not a number."""
+    if is_missing(cell):
+        return math.nan
+    if (match := _NUMBER[decimal].fullmatch(cell.strip())) is None:
+        return TRUTH.get(cell.strip().lower())
+    plain = match[0].replace(match["mark"], "") if match["mark"] else match[0]
+    return float(plain.replace(decimal, ".").replace("−", "-"))
+
+
+def decimal_marks(cell: str) -> str:
+    """Return the decimal marks with which a cell is a number, if it has a point or a comma."""
+    if "." not in cell and "," not in cell:
+        return ""
+    return "".join(mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell.strip()))
+
+
+def is_number(cell: str) -> bool:
+    """Return whether a cell is a number with either decimal mark, or a truth value."""
+    cell = cell.strip()
+    return any(pattern.fullmatch(cell) for pattern in _NUMBER.values()) or cell.lower() in TRUTH
+
+
+def _is_word(cell: str) -> bool:
+    return not is_missing(cell) and not is_number(cell)
+
+
+def _is_quantity(cell: str) -> bool:
+    return bool(_QUANTITY.fullmatch(cell.strip())) and not _DOTTED_DATE.fullmatch(cell.strip())
+
+
+def find_layout(
+    table: Iterable[Row], delimiter: str, options: ReadOptions, source: str
+) -> TableLayout:
+    """Judge a table from its first rows that are not empty. `source` names it in messages."""
+    head, n_cells = [], 0
+    for row in itertools.islice(table, _LAYOUT_ROWS + HEAD_ROWS):
+        head.append(row)
+        n_cells += len(row.cells)
+        if n_cells > _HEAD_CELLS and len(head) >= _FEWEST_ROWS:
+            break
+    rows = head[:_LAYOUT_ROWS]
+    if not any(any(row.cells) for row in rows):
+        raise InputError(f"{source} has no rows.")
     later = rows[len(rows) // 2 :]
     width = statistics.mode(len(row.cells) for row in later)
-    top = 0 if options.skip_rows is not None else _top(rows, later, width, file.delimiter)
+    top = 0 if options.skip_rows is not None else _top(rows, later, width, delimiter)
     first, *rest = rows[top:]
     if len(first.cells) == width - 1 and any(width - 1 in _filled([row]) for row in rest):
         # R leaves out the header's cell above the row names.
@@ -180,59 +120,40 @@ def find_structure(file: TextFile, options: ReadOptions) -> Structure:
     margin, width = filled[0], min(filled[-1] + 1, max(width, len(first.cells)))
 
     above = rows[top - 1] if top else None
-    _check_one_header(file, above, first)
+    _check_one_header(source, above, first)
     has_header = options.header
     if has_header is None:
-        has_header = _is_header(file, first, rest, range(margin, width))
+        has_header = _is_header(source, first, rest, range(margin, width))
     body = rest if has_header else [first, *rest]
     if not body:
-        raise InputError(f"{file.path} has a header but no rows.")
+        raise InputError(f"{source} has a header but no rows.")
     if not has_header and options.skip_rows is None:
-        _check_first_row(file, above, first)
+        _check_first_row(source, delimiter, above, first)
 
     headings = [_cell(first, p).removeprefix("# ") if has_header else "" for p in range(width)]
     labels = [heading or str(position) for position, heading in enumerate(headings)]
     numeric = _numeric(body, width)
-    source, names = str(file.path), None
+    names = None
     if options.row_names is None and margin not in dropped_positions(labels, options, source):
         cells = _column(body, margin)
         unnamed = has_header and headings[margin] in ("", "Unnamed: 0")
-        if _holds_names(file, cells, numeric=numeric[margin], unnamed=unnamed):
+        if _holds_names(source, cells, numeric=numeric[margin], unnamed=unnamed):
             names = margin
     options = replace(options, dropped_before=(*options.dropped_before, *labels[:margin]))
     if not any(numeric[:width]):
         raise InputError(
             f"{source} has only columns that are not numbers, such as {_cell(body[0], margin)!r}. "
-            f"If {file.delimiter!r} does not separate its cells, give `delimiter` (--delimiter)."
+            f"If {delimiter!r} does not separate its cells, give `delimiter` (--delimiter)."
         )
-    sample = _lengthened(file, body)
+    # Shuffled serial numbers show only among many rows.
+    sample = [*body, *head[_LAYOUT_ROWS:]][:HEAD_ROWS]
     roles = assign_roles(labels, numeric, partial(_column, sample), options, source, names)
     if options.header is not False and None in (options.header, options.skip_rows):
-        _check_no_labels(file, body, roles)
+        _check_no_labels(source, body, roles)
     if not has_header:
         # Without names, a position would pick out some other column of another table.
-        roles = replace(roles, dropped=())
-    return Structure(body[0], width, tuple(labels), has_header, roles, margin)
-
-
-def _head(file: TextFile) -> list[Row]:
-    head, n_cells = [], 0
-    for row in itertools.islice(file.rows(), _HEAD_ROWS.stop):
-        head.append(row)
-        n_cells += len(row.cells)
-        if n_cells > _HEAD_CELLS and len(head) in _HEAD_ROWS:
-            break
-    if not any(any(row.cells) for row in head):
-        raise InputError(f"{file.path} has no rows.")
-    return head
-
-
-def _lengthened(file: TextFile, body: list[Row]) -> list[Row]:
-    """Return more rows of a narrow table, since shuffled serial numbers show only among many."""
-    count = min(HEAD_ROWS, _HEAD_CELLS // max(1, len(body[0].cells)))
-    if not _HEAD_ROWS.stop // 2 < len(body) < count:
-        return body
-    return list(itertools.islice((row for row in file.rows() if row.line >= body[0].line), count))
+        roles = roles._replace(dropped=())
+    return TableLayout(body[0], labels, has_header, roles, margin)
 
 
 def _cell(row: Row, position: int) -> str:
@@ -250,91 +171,92 @@ def _filled(rows: Sequence[Row]) -> list[int]:
 
 
 def _numeric(rows: Sequence[Row], width: int) -> list[bool]:
-    """A column with any number is numeric, so that a stray word in it is reported."""
+    """Flag each column that has any number, so that a stray word in it is later reported."""
     columns = itertools.zip_longest(*(row.cells for row in rows), [""] * width, fillvalue="")
     return [any(map(is_number, cells)) or all(map(is_missing, cells)) for cells in columns]
 
 
 def _is_text(row: Row) -> bool:
-    return any(map(is_word, row.cells)) and not any(map(is_number, row.cells))
+    return any(map(_is_word, row.cells)) and not any(map(is_number, row.cells))
 
 
 def _top(rows: Sequence[Row], later: Sequence[Row], width: int, delimiter: str) -> int:
-    """Climb from the first full row of numbers, up to a header or to just below a title."""
+    """Return where the table starts: go up from its first full row of numbers to any title."""
     columns = _filled(later) or [0]
     numeric = _numeric(later, width)
     full = (i for i, row in enumerate(rows) if len(row.cells) == width and not _is_text(row))
     top = next(full, 0)
     while top:
         row = rows[top - 1]
-        words = any(is_word(_cell(row, position)) for position in columns if numeric[position])
-        lone = len(columns) > 1 and _filled([row])[-1:] <= columns[:1]
+        words = any(_is_word(_cell(row, position)) for position in columns if numeric[position])
+        only_first = len(columns) > 1 and _filled([row])[-1:] <= columns[:1]
         # A name with no values beside it may be a row of data.
-        title = (lone and (words or len(row.cells) < width)) or abs(len(row.cells) - width) > 1
+        not_data = words or len(row.cells) < width
+        title = (only_first and not_data) or abs(len(row.cells) - width) > 1
         remark = row.cells[0] == "#" and (delimiter == " " or len(row.cells) != width)
         if (title and _is_text(row)) or remark:
             break
         top -= 1
-        if _is_text(row) and (words or len(row.cells) < width):
+        if _is_text(row) and not_data:  # The header.
             break
     return top
 
 
-def _check_one_header(file: TextFile, above: Row | None, first: Row) -> None:
+def _check_one_header(source: str, above: Row | None, first: Row) -> None:
     filled = _filled([first])
     touching = above is not None and above.line + 1 == first.line and _is_text(first)
     if above and touching and len(filled) > 1 and _filled([above])[-1:] == filled[-1:]:
         raise InputError(
-            f"Either of lines {above.line} and {first.line} of {file.path} may be the header. "
+            f"Either of lines {above.line} and {first.line} of {source} may be the header. "
             f"Remove the other, or {_SKIP}."
         )
 
 
-def _check_first_row(file: TextFile, title: Row | None, first: Row) -> None:
+def _check_first_row(source: str, delimiter: str, title: Row | None, first: Row) -> None:
     """Refuse a first row of data that may be a title, or a title that may be a header."""
     if _is_text(first):
         raise InputError(
-            f"Line {first.line} of {file.path} may be a title, or a row whose values are missing. "
+            f"Line {first.line} of {source} may be a title, or a row whose values are missing. "
             f"To say which, {_SKIP}."
         )
     halves = len(first.cells) == 2 and all(cell.lstrip("-").isdigit() for cell in first.cells)
-    if halves and title and len(title.cells) == 1 and file.delimiter == ",":
+    if halves and title and len(title.cells) == 1 and delimiter == ",":
         raise InputError(
-            f"{file.path} may be one column with decimal commas, or two columns under a title. "
+            f"{source} may be one column with decimal commas, or two columns under a title. "
             f"Give `decimal` (--decimal ,), or {_SKIP}."
         )
 
 
-def _check_no_labels(file: TextFile, body: Sequence[Row], roles: Roles) -> None:
+def _check_no_labels(source: str, body: Sequence[Row], roles: Roles) -> None:
     """Refuse a further header of numbers, such as wavelengths under the bands' names."""
     n_suspects = min(3, (len(body) + 1) // 2, len(body) - 1) if len(roles.numbers) > 2 else 0
     names = [] if roles.names is None else _column(body, roles.names)
     named = [bool(_AXIS.search(name)) for name in names] or [False] * len(body)
     for index in reversed(range(n_suspects)):
         values = _values([body[index]], roles.numbers)[0]
-        if not _ordered(values):
+        if not _monotonic(values):
             continue
         signs = _signs_of_labels(values, _values(body[n_suspects:], roles.numbers), 0.1)
-        # Any one sign is met by chance in real samples.
+        # Real samples show one sign by chance, so two are needed.
         if sum(signs) + (named[index] and not any(named[n_suspects:])) > 1:
             line = body[index].line
             raise InputError(
-                f"Line {line} of {file.path} counts up or down as the rows below do not, so it may "
+                f"Line {line} of {source} counts up or down as the rows below do not, so it may "
                 "label the columns. Say where the table starts with both `skip_rows` and `header`: "
                 f"--skip-rows {line - 1} --header takes that line as the header. If it is a "
                 "sample, skip only the lines above the real header, or give --no-header."
             )
 
 
-def _is_header(file: TextFile, first: Row, rest: Sequence[Row], columns: range) -> bool:
+def _is_header(source: str, first: Row, rest: Sequence[Row], columns: range) -> bool:
     corner, *others = (_cell(first, position) for position in columns)
     if not corner and others == [str(count) for count in range(len(others))] != []:
         return True  # As pandas saves an array.
     flags = _numeric(rest or [first], columns.stop)
     numeric = [position for position in columns if flags[position]] or list(columns)
     cells = [_cell(first, position) for position in numeric]
-    words, numbers = list(filter(is_word, cells)), list(filter(is_number, cells))
-    markers = all(map(is_quantity, words)) or len(set(words)) == 1 < len(words)
+    words, numbers = list(filter(_is_word, cells)), list(filter(is_number, cells))
+    markers = all(map(_is_quantity, words)) or len(set(words)) == 1 < len(words)
     if words and numbers:
         doubt = f"has both numbers and text, such as {words[0]!r}"
     elif words and (markers or 2 * len(words) < len(cells)):
@@ -346,7 +268,7 @@ def _is_header(file: TextFile, first: Row, rest: Sequence[Row], columns: range) 
     else:
         return bool(words)
     raise InputError(
-        f"Line {first.line} of {file.path} {doubt}, so it may be a header or a row of data. "
+        f"Line {first.line} of {source} {doubt}, so it may be a header or a row of data. "
         f"Say which with `header` (--header or --no-header). If it is neither, {_SKIP}."
     )
 
@@ -354,7 +276,7 @@ def _is_header(file: TextFile, first: Row, rest: Sequence[Row], columns: range) 
 def _stands_out(first: Row, rest: Sequence[Row], numeric: Sequence[int]) -> bool:
     """Return whether the first row alone looks like years, wavenumbers or 0, 1, 2."""
     values = _values([first], numeric)[0]
-    if not rest or not _ordered(values):
+    if not rest or not _monotonic(values):
         return False
     others = _values(rest, numeric)
     whole = [all(_cell(row, p).isdigit() for p in numeric) for row in (first, *rest)]
@@ -362,12 +284,15 @@ def _stands_out(first: Row, rest: Sequence[Row], numeric: Sequence[int]) -> bool
 
 
 def _signs_of_labels(values: Array, others: Array, unevenness: float) -> tuple[bool, ...]:
-    """Whether only this ordered row steps evenly; is in order for so long; is so large."""
+    """Return three signs that a monotonic row labels the columns, unlike the `others`.
+
+    It alone has even steps; it alone is monotonic, over 8 or more values; it is 10 times larger.
+    """
 
     def even(row: Array) -> bool:
         return len(row) > 2 and np.allclose(np.diff(row), row[1] - row[0], rtol=unevenness)
 
-    ordered = list(filter(_ordered, others))
+    ordered = list(filter(_monotonic, others))
     return (
         even(values) and not any(map(even, ordered)),
         len(values) > 7 and not ordered,
@@ -375,7 +300,7 @@ def _signs_of_labels(values: Array, others: Array, unevenness: float) -> tuple[b
     )
 
 
-def _ordered(values: Array) -> bool:
+def _monotonic(values: Array) -> bool:
     steps = np.diff(values)
     return bool((len(steps) > 0 and steps.min() > 0) or (len(steps) > 2 and steps.max() < 0))
 
@@ -389,14 +314,14 @@ def _values(rows: Sequence[Row], positions: Sequence[int]) -> Array:
     return np.nan_to_num(values, posinf=0, neginf=0)
 
 
-def _holds_names(file: TextFile, cells: Sequence[str], *, numeric: bool, unnamed: bool) -> bool:
+def _holds_names(source: str, cells: Sequence[str], *, numeric: bool, unnamed: bool) -> bool:
     """Return whether a first column names the rows, and holds no categories or measurements."""
     if not numeric:
         repeats = len(cells) > 3 and 2 * len(set(cells)) <= len(cells)
-        return not (repeats or all(is_quantity(cell) or is_missing(cell) for cell in cells))
+        return not (repeats or all(_is_quantity(cell) or is_missing(cell) for cell in cells))
     if unnamed and not (all(map(str.isdigit, cells)) and len(set(cells)) == len(cells)):
         raise InputError(
-            f"The first column of {file.path} has numbers but no heading, so it may name the rows "
+            f"The first column of {source} has numbers but no heading, so it may name the rows "
             "or be data. Say which with `row_names`, 0 or False (--row-names 0 or none)."
         )
     return unnamed

@@ -1,222 +1,226 @@
-"""The numbers and row names in the pieces of a text table.
+"""CSV and TSV files, and Excel sheets, which are read as if they had been saved as TSV.
 
-CSV and TSV files.
+A file is read in pieces of whole lines, so that memory is bounded. Arrow parses each piece. The
+`csv` module splits the first rows, which give the layout, and any piece that Arrow cannot take:
+one with grouped thousands, with padding, or with a fault whose line must be named.
 """
 
+import csv
+import io
 import itertools
 import json
 import math
+import re
+import statistics
+import warnings
+import zipfile
 from bisect import bisect
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, ParseOptions, read_csv
+from pyarrow.csv import ReadOptions as ArrowOptions
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.settings import memory_budget
-from mvca_dask._formats.options import ReadOptions
-from mvca_dask._formats.raw import RawArray
-from mvca_dask._formats.table_columns import MISSING, TRUTH, decimal_marks, is_number, to_number
+from mvca_dask._core.settings import memory_budget, scratch_folder
+from mvca_dask._formats import ReadOptions
+from mvca_dask._formats.raw import RawArray, open_unpacked
+from mvca_dask._formats.table_columns import MISSING
 from mvca_dask._formats.table_header import (
-    Piece,
+    TRUTH,
     Row,
-    Structure,
-    TextFile,
-    find_structure,
-    open_text,
+    decimal_marks,
+    find_layout,
+    is_number,
+    to_number,
 )
-from mvca_dask._sources.loaded import LoadedVariable
+from mvca_dask._sources.arrays import as_variable
+from mvca_dask._sources.loaded import LoadedVariable, check_loadable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stored import Box
-from mvca_dask._sources.variable import Catalog, Coordinate, Variable, unnamed_dims
+from mvca_dask._sources.variable import Box, Catalog, Coordinate, Variable, attempt, unnamed_dims
 
-#: (rows, columns) float64, and a name for each row or none at all.
-Parsed = tuple[Array, list[str]]
-
+# Commas and spaces come last, because they also occur inside numbers and names.
+_DELIMITERS = "\t;|, "
+_SPELLINGS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _MISSING = ["NaN", *(spell(word) for word in MISSING for spell in (str, str.upper, str.title))]
-# Until the decimal mark is known, no number with a point or a comma may be parsed.
-_NO_MARK = "\x01"
-_DECIDING_CELLS = 2**20
-
-
-class Parser:
-    """Arrow parses each piece. One that it cannot, for a `1 234,5` or a fault, is read by rows."""
-
-    def __init__(self, file: TextFile, structure: Structure, decimal: str | None) -> None:
-        self.file, self.structure, self.roles = file, structure, structure.roles
-        self.decimal = decimal or self._decimal_mark([structure.first_row])
-        first = structure.first_row.cells
-        # Columns are named by their positions. Those beside the table must be empty.
-        self.columns = list(map(str, range(max(len(first), structure.width))))
-        self.truths = [p for p in self.roles.numbers if "".join(first[p : p + 1]).lower() in TRUTH]
-        types = dict.fromkeys(self.roles.numbers, pa.float64())
-        types |= dict.fromkeys(self.truths, pa.bool_())
-        beside = (*range(structure.margin), *range(structure.width, len(first)))
-        types |= dict.fromkeys(beside, pa.null())
-        types |= {} if self.roles.names is None else {self.roles.names: pa.string()}
-        self.types = {str(position): kind for position, kind in types.items()}
-
-    def parse(self, piece: Piece) -> Parsed:
-        parsed = self._at_once(piece.text)
-        if parsed is None and self.decimal is None:
-            self.decimal = self._decimal_mark(self.file.rows(piece))
-            parsed = self._at_once(piece.text)
-        return parsed or self._by_rows(piece)
-
-    def _at_once(self, text: str) -> Parsed | None:
-        # Arrow's own pool keeps what it has freed, which the budget cannot spare.
-        pool, data = pa.system_memory_pool(), text.encode()
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=self.columns
-                ),
-                pyarrow.csv.ParseOptions(delimiter=self.file.delimiter),
-                pyarrow.csv.ConvertOptions(
-                    column_types=self.types,
-                    include_columns=list(self.types),
-                    null_values=_MISSING,
-                    decimal_point=self.decimal or _NO_MARK,
-                ),
-                pool,
-            )
-        except ValueError:
-            return None
-        if not table.num_rows:
-            return None
-        numbers = table.select(range(len(self.roles.numbers))).combine_chunks(pool)
-        if self.truths:
-            numbers = numbers.cast(pa.schema(dict.fromkeys(numbers.column_names, pa.float64())))
-        values = numbers.to_batches()[0].to_tensor(null_to_nan=True, memory_pool=pool).to_numpy()
-        named = self.roles.names is not None
-        names = list(map(str.strip, table[str(self.roles.names)].to_numpy())) if named else []
-        # Arrow keeps a row of bare delimiters, a quote after a space, and a runaway quote.
-        empty = any(not named or not names[i] for i in np.flatnonzero(np.isnan(values).all(axis=1)))
-        misquoted = '"' in text and (
-            len(values) <= text.count("\n", 0, -1) or any(name[:1] == '"' for name in names)
-        )
-        return None if empty or misquoted else (values, names)
-
-    def _by_rows(self, piece: Piece) -> Parsed:
-        values, names = bytearray(), []
-        for row in self.file.rows(piece):
-            numbers = [to_number(cell, self.decimal or ".") for cell in self._number_cells(row)]
-            if None in numbers:
-                raise self._not_a_number(row, self.roles.numbers[numbers.index(None)])
-            values += np.array(numbers, np.float64).tobytes()
-            names += [] if self.roles.names is None else [row.cells[self.roles.names].strip()]
-        return np.frombuffer(values).reshape(-1, len(self.roles.numbers)), names
-
-    def _number_cells(self, row: Row) -> list[str]:
-        (line, cells), margin, width = row, self.structure.margin, self.structure.width
-        if len(cells) < width or any(map(str.strip, cells[:margin] + cells[width:])):
-            raise InputError(
-                f"Line {line} of {self.file.path} has {len(cells)} cell(s), where the table has "
-                f"{width}. Mend or remove it, or if the table was misjudged, give `delimiter` "
-                "(--delimiter) or `skip_rows` (--skip-rows)."
-            )
-        return [cells[position] for position in self.roles.numbers]
-
-    def _cells(self, rows: Iterable[Row]) -> Iterator[tuple[int, str]]:
-        return ((row.line, cell) for row in rows for cell in self._number_cells(row))
-
-    def _decimal_mark(self, rows: Iterable[Row]) -> str | None:
-        """Return the mark that some cell proves, or None if these rows need none.
-
-        A number such as 1,234 proves neither, so the rows below it are asked.
-        """
-        line, doubt = next((c for c in self._cells(rows) if decimal_marks(c[1])), (0, ""))
-        if not doubt:
-            return None
-        whole_numbers = False
-        below = replace(self.file, first_line=line).rows()
-        for _, cell in itertools.islice(self._cells(below), _DECIDING_CELLS):
-            if len(marks := decimal_marks(cell)) == 1:
-                return marks
-            whole_numbers = whole_numbers or cell.lstrip("-").isdigit()
-        # Those who group thousands with a point save with semicolons or tabs, and group only some.
-        whole_numbers = whole_numbers or line > self.file.first_line
-        delimiter = self.file.delimiter
-        if "." in doubt and delimiter != ";" and not (delimiter == "\t" and whole_numbers):
-            return "."
-        raise InputError(
-            f"Line {line} of {self.file.path} has {doubt!r}, and the other cells do not show "
-            "whether such a mark is the decimal one. Give `decimal` (--decimal . or --decimal ,)."
-        )
-
-    def _not_a_number(self, row: Row, position: int) -> InputError:
-        cell = row.cells[position]
-        advice = (
-            f"The decimal mark was taken to be {self.decimal!r}; `decimal` (--decimal) sets it."
-            if is_number(cell)
-            else "Mend it, leave it empty if it is missing, or leave the column out with "
-            "`drop_columns` (--drop-columns) or `row_names` (--row-names). If the table starts "
-            "below it, give `skip_rows` (--skip-rows)."
-        )
-        return InputError(
-            f"Line {row.line} of {self.file.path} has {cell[:60]!r} in the column "
-            f"{self.structure.labels[position]!r}, which is not a number. {advice}"
-        )
-
-
-ROWS, COLUMNS = unnamed_dims(2)
+_TOTALS = ("total", "totals", "grand total", "sum")
+# The most that is read to find the delimiter, the decimal mark, and a quoted cell's end.
+_DELIMITER_LINES, _DECIMAL_CELLS, _CELL_LINES = 40, 2**20, 100
 # What a short name takes as a Python string in an array.
 _NAME_BYTES = 72
-_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def read(location: Location, options: ReadOptions) -> Catalog:
+    if location.url.lower().endswith((".xlsx", ".xlsm")):
+        return _read_workbook(location, options)
+    return {"": _read_text(location.path, str(location.path), options)}
+
+
+def _read_text(path: Path, name: str, options: ReadOptions) -> Variable:
     if options.decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ',', not {options.decimal!r}.")
-    file = open_text(location.path, options)
-    structure = find_structure(file, options)
-    table = Table(replace(file, first_line=structure.first_row.line), structure, options)
-
-    n_columns = len(structure.roles.numbers)
-    name_bytes = 0 if structure.roles.names is None else _NAME_BYTES
-    most = 0 if options.streamed else memory_budget() // (8 * n_columns + name_bytes)
-    n_rows, names = table.gather(most)
-    table.shape, table.estimated = (n_rows, n_columns), names is None
-    table.name_bytes = n_rows * name_bytes
-    return {"": table.with_labels(table, names)}
+    if (options.skip_rows or 0) < 0:
+        raise InputError(f"skip_rows must not be negative, as {options.skip_rows} is.")
+    file = _TextFile(path, name, options.encoding or "utf-8-sig", 1 + (options.skip_rows or 0))
+    if options.delimiter is None:
+        delimiter = file.likely_delimiter([m for m in _DELIMITERS if m != options.decimal])
+    elif len(delimiter := _SPELLINGS.get(options.delimiter, options.delimiter)) != 1:
+        raise InputError(f"delimiter must be one character, 'tab' or 'space', not {delimiter!r}.")
+    table = _TextTable(replace(file, delimiter=delimiter), options)
+    return table.with_labels(table, table.count_rows())
 
 
-class Table(LoadedVariable):
-    def __init__(self, file: TextFile, structure: Structure, options: ReadOptions) -> None:
-        """`file` starts at the first row of data."""
-        super().__init__((0, len(structure.roles.numbers)), np.float64)
-        self.file, self.structure, self.options = file, structure, options
+def _read_workbook(location: Location, options: ReadOptions) -> Catalog:
+    import openpyxl  # An optional dependency.
+
+    if unused := {"delimiter", "decimal", "encoding"} & options.given().keys():
+        raise InputError(f"{min(unused)} is for CSV and TSV files, and not for {location}.")
+    with zipfile.ZipFile(location.url) as archive:
+        # A number takes some thirty bytes of XML.
+        check_loadable(sum(item.file_size for item in archive.infolist()) // 3, str(location), "")
+    options = replace(options, delimiter="\t", decimal=".", streamed=False)
+    with warnings.catch_warnings(action="ignore"):  # Of styles and extensions.
+        book = openpyxl.load_workbook(location.url, read_only=True, data_only=True)
+    try:
+        sheets = [sheet for sheet in book.worksheets if _has_cells(sheet)]
+        if len(sheets) == 1:
+            return {sheets[0].title: _read_sheet(sheets[0], str(location), options)}
+        names = {sheet: f"{location} ({sheet.title})" for sheet in sheets}
+        return {s.title: attempt(partial(_read_sheet, s, n, options), n) for s, n in names.items()}
+    finally:
+        book.close()
+
+
+def _has_cells(sheet: Any) -> bool:
+    sheet.reset_dimensions()  # Some programs record them wrongly.
+    return any(cell is not None for row in sheet.values for cell in row)
+
+
+def _read_sheet(sheet: Any, name: str, options: ReadOptions) -> Variable:
+    used = {i for row in sheet.values for i, cell in enumerate(row) if cell is not None}
+    left, right = min(used), max(used) + 1
+    with scratch_folder() as folder:
+        path = folder / "sheet.tsv"
+        with path.open("w", encoding="utf-8", newline="") as file:
+            rows = ([*row, *[None] * (right - len(row))][left:right] for row in sheet.values)
+            filled = (row if any(cell is not None for cell in row) else [] for row in rows)
+            csv.writer(file, delimiter="\t").writerows(filled)
+        table = _read_text(path, name, options)
+        return as_variable(table.load()).labelled(**table.labels)
+
+
+@dataclass(frozen=True)
+class _TextFile:
+    path: Path
+    #: What messages call it.
+    name: str
+    encoding: str
+    #: The line at which reading starts, counted from 1.
+    first_line: int
+    #: A space stands for any run of white space.
+    delimiter: str = ","
+
+    def pieces(self, n_characters: int = 2**14) -> Iterator[tuple[int, str]]:
+        """Yield pieces that end with a line and outside quotes, each with its first line number."""
+        line = self.first_line
+        with open_unpacked(self.path) as stream, io.TextIOWrapper(stream, self.encoding) as file:
+            try:
+                next(itertools.islice(file, line - 1, line - 1), None)
+                while text := file.read(n_characters) + file.readline():
+                    if '"' in text and text.count('"') % 2:
+                        for more in itertools.islice(file, _CELL_LINES):
+                            text += more
+                            if more.count('"') % 2:
+                                break
+                    if self.delimiter == " ":
+                        text = "\n".join(" ".join(row.split()) for row in text.split("\n"))
+                    yield line, text
+                    line += text.count("\n")
+            except UnicodeError:
+                raise self._other_encoding() from None
+
+    def rows(self, piece: tuple[int, str] | None = None) -> Iterator[Row]:
+        """Yield the rows that are not empty, of one piece or of the whole file."""
+        for first, text in [piece] if piece else self.pieces():
+            lines = (f"{line}\n" if line.strip() else "\n" for line in text.split("\n"))
+            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+            line = first
+            for cells in reader:
+                if first + reader.line_num > line + 1:
+                    self._check_quotes(cells, line)
+                # A lone pair of quotes is how a missing value is saved in a single column.
+                if any(map(str.strip, cells)) or cells == [""]:
+                    yield Row(line, cells)
+                line = first + reader.line_num
+
+    def _check_quotes(self, cells: list[str], line: int) -> None:
+        """Refuse a cell over several lines that has swallowed rows, as after a stray quote."""
+        for start, newline, _ in (cell.partition("\n") for cell in cells):
+            if newline and start.count(self.delimiter) >= max(1, len(cells) - 1):
+                raise InputError(
+                    f"A quote on line {line} of {self.name} is not closed on that line, and "
+                    "takes the rows below into one cell. Close it or remove it."
+                )
+
+    def likely_delimiter(self, marks: list[str]) -> str:
+        """Return the first mark that most lines hold, preferring one with a constant count."""
+        lines = (line for _, text in self.pieces() for line in text.split("\n"))
+        filled = (line.strip(" ")[: 2**16] for line in lines if line.strip(_DELIMITERS))
+        head = list(itertools.islice(filled, _DELIMITER_LINES))
+        if any("\0" in line for line in head):
+            raise self._other_encoding()
+        # The later lines are past any title, and what is inside quotes separates nothing.
+        body = [re.sub(r'"[^"]*"', "text", line) for line in head[len(head) // 2 :]]
+
+        def uneven(mark: str) -> bool:
+            counts = [len(line.split()) if mark == " " else line.count(mark) for line in body]
+            return counts.count(statistics.mode(counts)) < 0.9 * len(counts)
+
+        common = [mark for mark in marks if 2 * sum(mark in line for line in body) > len(body)]
+        return min(common, key=uneven, default="\t")
+
+    def _other_encoding(self) -> InputError:
+        return InputError(
+            f"{self.name} is not {self.encoding.removesuffix('-sig')} text. Give its `encoding` "
+            "(--encoding): spreadsheets often save cp1252 or utf-16."
+        )
+
+
+class _TextTable(LoadedVariable):
+    """The numbers of a text table. Its number of rows is 0 until `count_rows` is called."""
+
+    def __init__(self, file: _TextFile, options: ReadOptions) -> None:
+        self.layout = find_layout(file.rows(), file.delimiter, options, file.name)
+        self.file = replace(file, first_line=self.layout.first_row.line)
+        self.options, self.roles = options, self.layout.roles
+        super().__init__((0, len(self.roles.numbers)), np.float64)
+        #: None until a cell shows the decimal mark.
+        self.decimal = options.decimal
         #: Counting the rows parses them, so they are kept. Another process parses them again.
         self.values: Array | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "values": None}
 
-    def gather(self, most: float) -> tuple[int, Array | None]:
-        """Keep the values, and return their count and names; or past `most` rows, an estimate."""
-        size = self.file.path.stat().st_size
-        values, names, n_rows, n_characters = bytearray(), [], 0, 0
-        for rows, its_names, length in self._parsed():
-            values += rows.tobytes()
-            names += its_names
-            n_rows, n_characters = n_rows + len(rows), n_characters + length
-            # For a compressed file this is too low, and the count goes on up to the budget.
-            projected = n_rows * max(size, n_characters) // n_characters
-            if n_rows > most or (n_characters > 2**20 and projected > 2 * most):
-                return projected, None
-        self.values = np.frombuffer(values).reshape(n_rows, len(self.structure.roles.numbers))
-        return n_rows, np.array(names, object)
+    def count_rows(self) -> Array | None:
+        """Set the shape and return the rows' names. Past the budget, only estimate the shape."""
+        name_bytes = 0 if self.roles.names is None else _NAME_BYTES
+        most = 0 if self.options.streamed else memory_budget() // (8 * self.shape[1] + name_bytes)
+        n_rows, names = self._gather(most)
+        self.shape, self.name_bytes = (n_rows, self.shape[1]), n_rows * name_bytes
+        self.estimated = names is None
+        return names
 
     def load(self) -> Array | None:
         if self.values is None:
-            self.gather(math.inf)
+            self._gather(math.inf)
         return self.values
 
     def in_parts(self, scratch: Path) -> Variable:
@@ -226,50 +230,177 @@ class Table(LoadedVariable):
             for rows, its_names, _ in self._parsed():
                 file.write(rows.tobytes())
                 names.append(its_names, len(rows))
-        shape = (*names.shape, len(self.structure.roles.numbers))
+        shape = (*names.shape, self.shape[1])
         return self.with_labels(RawArray(scratch / "values", 0, shape, "f8", fortran=False), names)
 
-    def with_labels(self, data: Variable, names: Array | Variable | None) -> Variable:
-        structure, coordinates = self.structure, {}
-        if structure.roles.names is not None and names is not None:
-            coordinates[ROWS] = Coordinate((ROWS,), names)
-        if structure.has_header:
-            labels = [structure.labels[position] for position in structure.roles.numbers]
-            coordinates[COLUMNS] = Coordinate((COLUMNS,), np.array(labels, object))
-        return data.labelled(coordinates=coordinates, dropped=structure.roles.dropped)
+    def with_labels(self, values: Variable, names: Array | Variable | None) -> Variable:
+        (rows, columns), coordinates = unnamed_dims(2), {}
+        if self.roles.names is not None and names is not None:
+            coordinates[rows] = Coordinate((rows,), names)
+        if self.layout.has_header:
+            headings = [self.layout.labels[position] for position in self.roles.numbers]
+            coordinates[columns] = Coordinate((columns,), np.array(headings, object))
+        return values.labelled(coordinates=coordinates, dropped=self.roles.dropped)
+
+    def _gather(self, most: float) -> tuple[int, Array | None]:
+        """Keep the values, and return their count and names. Past `most` rows, only estimate."""
+        size = self.file.path.stat().st_size
+        values, names, n_rows, n_characters = bytearray(), [], 0, 0
+        for rows, its_names, length in self._parsed():
+            values += rows.tobytes()
+            names += its_names
+            n_rows, n_characters = n_rows + len(rows), n_characters + length
+            # This is too low for a compressed file, which is then read up to the budget.
+            projected = n_rows * max(size, n_characters) // n_characters
+            if n_rows > most or (n_characters > 2**20 and projected > 2 * most):
+                return projected, None
+        self.values = np.frombuffer(values).reshape(n_rows, self.shape[1])
+        return n_rows, np.array(names, object)
 
     def _parsed(self) -> Iterator[tuple[Array, list[str], int]]:
-        """Yield each piece's values, names and length of text, then refuse a row of totals."""
-        parser = Parser(self.file, self.structure, self.options.decimal)
-        # Arrow's cost for each column wants many rows. Short numbers take 20 times their text.
-        size = min(max(2**20, 2**11 * self.structure.width), max(2**12, memory_budget() // 64))
-        sums, n_rows = np.zeros(len(self.structure.roles.numbers)), 0
+        """Yield each piece's (rows, columns) values, its rows' names and its length as text."""
+        # Arrow has a fixed cost for each column, so a wide table gets long pieces. Parsing takes up
+        # to 20 times the memory of the text.
+        size = min(max(2**20, 2**11 * len(self.layout.labels)), max(2**12, memory_budget() // 64))
+        sums, n_rows = np.zeros(self.shape[1]), 0
+        self.decimal = self.decimal or self._decimal_mark([self.layout.first_row])
+        types = self._arrow_types()
         for piece in self.file.pieces(size):
-            values, names = parser.parse(piece)
+            parsed = self._by_arrow(piece[1], types)
+            if parsed is None and self.decimal is None:
+                self.decimal = self._decimal_mark(self.file.rows(piece))
+                parsed = self._by_arrow(piece[1], types)
+            values, names = parsed or self._by_rows(piece)
             if len(values):
                 with np.errstate(all="ignore"):
                     sums += np.nansum(values, axis=0)
                 n_rows += len(values)
                 last_piece, last, name = piece, values[-1].copy(), "".join(names[-1:])
-                yield values, names, len(piece.text)
-        # Giving `row_names` vouches for the last row.
+                yield values, names, len(piece[1])
+        # Refuse a last row of totals, unless the caller has given `row_names`.
         if not n_rows or self.options.row_names is not None:
             return
         named = name.lower().rstrip(":") in _TOTALS
         # A few small counts can add up by chance.
         telling = n_rows > 3 and np.isfinite(sums).all() and np.ptp(last) > 0
         if named or (telling and np.allclose(last, sums / 2, rtol=1e-6, atol=0)):
-            column = self.structure.roles.names
+            column = self.roles.names
             raise InputError(
-                f"Line {deque(self.file.rows(last_piece), 1)[0].line} of {self.file.path} "
+                f"Line {deque(self.file.rows(last_piece), 1)[0].line} of {self.file.name} "
                 f"{f'is named {name!r}' if named else 'adds up the rows above'}. Remove it if it "
                 "is a total. If it is a sample, confirm the layout with `row_names` "
                 f"(--row-names {'none' if column is None else column})."
             )
 
+    def _arrow_types(self) -> dict[str, Any]:
+        """Return the type of each column that Arrow reads, by its position. Numbers come first."""
+        first, layout = self.layout.first_row.cells, self.layout
+        truths = {position for position, cell in enumerate(first) if cell.lower() in TRUTH}
+        types = {p: pa.bool_() if p in truths else pa.float64() for p in self.roles.numbers}
+        for position in (*range(layout.margin), *range(len(layout.labels), len(first))):
+            types[position] = pa.null()  # Cells beside the table must be empty.
+        if self.roles.names is not None:
+            types[self.roles.names] = pa.string()
+        return {str(position): kind for position, kind in types.items()}
+
+    def _by_arrow(self, text: str, types: dict[str, Any]) -> tuple[Array, list[str]] | None:
+        """Return a piece's values and names, or None if it must be read row by row."""
+        # Arrow's default pool keeps what it has freed, which would exceed the budget.
+        pool, data = pa.system_memory_pool(), text.encode()
+        width = max(len(self.layout.labels), len(self.layout.first_row.cells))
+        columns = list(map(str, range(width)))
+        reading = ArrowOptions(use_threads=False, block_size=len(data) + 1, column_names=columns)
+        converting = ConvertOptions(
+            column_types=types,
+            include_columns=list(types),
+            null_values=_MISSING,
+            decimal_point=self.decimal or "\x01",  # Until it is known, no fraction may be parsed.
+        )
+        splitting = ParseOptions(delimiter=self.file.delimiter)
+        try:
+            table = read_csv(pa.BufferReader(data), reading, splitting, converting, pool)
+        except ValueError:
+            return None
+        if not table.num_rows:
+            return None
+        numbers = table.select(range(self.shape[1])).combine_chunks(pool)
+        if pa.bool_() in types.values():
+            numbers = numbers.cast(pa.schema(dict.fromkeys(numbers.column_names, pa.float64())))
+        values = numbers.to_batches()[0].to_tensor(null_to_nan=True, memory_pool=pool).to_numpy()
+        named = self.roles.names is not None
+        names = list(map(str.strip, table[str(self.roles.names)].to_numpy())) if named else []
+        # Arrow accepts a row of bare delimiters, a quote after a space, and an unclosed quote.
+        empty = any(not named or not names[i] for i in np.flatnonzero(np.isnan(values).all(axis=1)))
+        misquoted = '"' in text and (
+            len(values) <= text.count("\n", 0, -1) or any(name[:1] == '"' for name in names)
+        )
+        return None if empty or misquoted else (values, names)
+
+    def _by_rows(self, piece: tuple[int, str]) -> tuple[Array, list[str]]:
+        values, names = bytearray(), []
+        for row in self.file.rows(piece):
+            numbers = [to_number(cell, self.decimal or ".") for cell in self._number_cells(row)]
+            if None in numbers:
+                raise self._not_a_number(row, self.roles.numbers[numbers.index(None)])
+            values += np.array(numbers, np.float64).tobytes()
+            if self.roles.names is not None:
+                names.append(row.cells[self.roles.names].strip())
+        return np.frombuffer(values).reshape(-1, self.shape[1]), names
+
+    def _number_cells(self, row: Row) -> list[str]:
+        (line, cells), margin, width = row, self.layout.margin, len(self.layout.labels)
+        if len(cells) < width or any(map(str.strip, cells[:margin] + cells[width:])):
+            raise InputError(
+                f"Line {line} of {self.file.name} has {len(cells)} cell(s), where the table has "
+                f"{width}. Correct or remove it, or if the table was misjudged, give `delimiter` "
+                "(--delimiter) or `skip_rows` (--skip-rows)."
+            )
+        return [cells[position] for position in self.roles.numbers]
+
+    def _cells(self, rows: Iterable[Row]) -> Iterator[tuple[int, str]]:
+        return ((row.line, cell) for row in rows for cell in self._number_cells(row))
+
+    def _decimal_mark(self, rows: Iterable[Row]) -> str | None:
+        """Return the decimal mark, or None if no number in these rows has a point or a comma.
+
+        1,234 is a number with either mark, so the search goes on below it for one that is not.
+        """
+        line, doubt = next((c for c in self._cells(rows) if decimal_marks(c[1])), (0, ""))
+        if not doubt:
+            return None
+        whole_numbers = False
+        below = replace(self.file, first_line=line).rows()
+        for _, cell in itertools.islice(self._cells(below), _DECIMAL_CELLS):
+            if len(marks := decimal_marks(cell)) == 1:
+                return marks
+            whole_numbers = whole_numbers or cell.lstrip("-").isdigit()
+        # A point groups thousands only between semicolons, or between tabs beside whole numbers.
+        whole_numbers = whole_numbers or line > self.file.first_line
+        delimiter = self.file.delimiter
+        if "." in doubt and delimiter != ";" and not (delimiter == "\t" and whole_numbers):
+            return "."
+        raise InputError(
+            f"Line {line} of {self.file.name} has {doubt!r}, and the other cells do not show "
+            "whether such a mark is the decimal one. Give `decimal` (--decimal . or --decimal ,)."
+        )
+
+    def _not_a_number(self, row: Row, position: int) -> InputError:
+        cell = row.cells[position]
+        advice = (
+            f"The decimal mark was taken to be {self.decimal!r}; `decimal` (--decimal) sets it."
+            if is_number(cell)
+            else "Correct it, leave it empty if it is missing, or leave the column out with "
+            "`drop_columns` (--drop-columns) or `row_names` (--row-names). If the table starts "
+            "below it, give `skip_rows` (--skip-rows)."
+        )
+        return InputError(
+            f"Line {row.line} of {self.file.name} has {cell[:60]!r} in the column "
+            f"{self.layout.labels[position]!r}, which is not a number. {advice}"
+        )
+
 
 class _SpilledNames(Variable):
-    """Names in a scratch file, with those of each piece on a line."""
+    """Names in a scratch file, with those of each piece as a JSON list on one line."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.shape, self.dtype = path, (0,), np.dtype(object)

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import EVERY, Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import EVERY
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._formats.options import ReadOptions
+from mvca_dask._formats import ReadOptions
 from mvca_dask._matrix.axes import Axes, unflatten
 from mvca_dask._matrix.matching import check_aligned, label_match
 from mvca_dask._matrix.matrix import Matrix, open_variable

@@ -18,8 +18,15 @@ from dask.highlevelgraph import HighLevelGraph
 
 from mvca_dask._core.block import Array
 from mvca_dask._sources.stack import Picked
-from mvca_dask._sources.stored import Stored, contiguous_chunks, read_all
-from mvca_dask._sources.variable import IDENTIFIERS, Coordinate, Counting, Variable, is_text
+from mvca_dask._sources.variable import (
+    IDENTIFIERS,
+    Coordinate,
+    Counting,
+    Variable,
+    contiguous_chunks,
+    is_text,
+    read_all,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -128,7 +135,7 @@ class Axes:
         coordinates = {dim: Coordinate((dim,), places)} if self.counted else {}
         for name in self.coordinates:
             values = (spread := self.spread(name)).values
-            some = Picked(values, places) if isinstance(values, Stored) else values[places]
+            some = Picked(values, places) if isinstance(values, Variable) else values[places]
             coordinates[name] = replace(spread, values=some)
         return Axes((dim,), places.shape, coordinates)
 

@@ -13,8 +13,17 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._matrix.axes import SPACE, Axes
-from mvca_dask._sources.stored import chunk_boxes, contiguous_chunks, read_all, read_box
-from mvca_dask._sources.variable import Coordinate, Counting, as_labels, is_text, shape_text
+from mvca_dask._sources.variable import (
+    Coordinate,
+    Counting,
+    as_labels,
+    chunk_boxes,
+    contiguous_chunks,
+    is_text,
+    read_all,
+    read_box,
+    shape_text,
+)
 
 _LABELS_AT_ONCE = 2**16
 _DURATIONS = ("days", "hours", "minutes", "seconds", "milliseconds", "microseconds", "nanoseconds")

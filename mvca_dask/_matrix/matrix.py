@@ -12,13 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import dask.array as da
 import numpy as np
 
-from mvca_dask._core.block import Array, resolution_of, standard_divisors
+from mvca_dask._core.block import Array, Source, resolution_of, standard_divisors
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.source import Source
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import map_rows
-from mvca_dask._formats import choose, read_source
-from mvca_dask._formats.options import ReadOptions
+from mvca_dask._formats import ReadOptions, choose, read_source
 from mvca_dask._matrix import statistics
 from mvca_dask._matrix.axes import Axes, labelled, unflatten, unflatten_lazily
 from mvca_dask._matrix.matching import check_aligned, chosen_places

@@ -1,6 +1,7 @@
 """Open any source as a matrix: afresh, or with the columns and steps of a fitted model."""
 
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -9,9 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mvca_dask._core.errors import InputError, convert_command
-from mvca_dask._formats import SUFFIXES, listing
-from mvca_dask._formats.options import ReadOptions
+from mvca_dask._core.errors import InputError
+from mvca_dask._formats import SUFFIXES, ReadOptions, listing
 from mvca_dask._matrix import statistics
 from mvca_dask._matrix.aligned import apply_mask, column_values
 from mvca_dask._matrix.axes import Axes
@@ -341,13 +341,33 @@ def _raw_matrix(
         chosen = None if columns == feature_axes(variable, origin, None) else columns
         given = {"variable": origin.name, "features": chosen, **options.given()}
         headings = Axes.of(variable, [ndim - 1]).headings if options.given() else []
-        remedy = convert_command(str(origin.locations[0]), given, [*headings, *variable.dropped])
+        remedy = _convert_command(str(origin.locations[0]), given, [*headings, *variable.dropped])
     rows = [axis for axis in range(ndim) if axis not in columns]
     source = variable.source(rows, columns, origin.description, remedy)
     samples, features = split_axes(variable, columns)
     positions = tuple(axis - ndim for axis in columns)
     recipe = Recipe(features.loaded(), positions, variable=origin.name, dropped=variable.dropped)
     return Matrix(source, samples, recipe, origin)
+
+
+def _convert_command(path: str, options: Mapping[str, Any], headings: list[str]) -> str:
+    """Return the command that converts a file, with `open_matrix`'s options as its flags."""
+
+    def column(value: Any) -> str:
+        # In a flag, 2 means the column headed "2" if there is one, but 02 is always a position.
+        value = {True: 0, False: "none"}[value] if isinstance(value, bool) else value
+        return f"0{value}" if isinstance(value, int) and str(value) in headings else str(value)
+
+    words = ["mvca-dask", "convert", path, "-o", "converted.zarr"]
+    for name, value in options.items():
+        if name == "header":
+            words.append("--header" if value else "--no-header")
+        elif value is not None:
+            values = [value] if isinstance(value, str | int) else value
+            text = ",".join(map(column if name in ("row_names", "drop_columns") else str, values))
+            if text:
+                words += [f"--{name.replace('_', '-')}", "tab" if text == "\t" else text]
+    return shlex.join(words)
 
 
 def _is_logged(variable: Variable, matrix: Matrix) -> bool:

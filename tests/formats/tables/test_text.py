@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 from mvca_dask import BudgetError, InputError, open_matrix
 from mvca_dask._cli import main
-from mvca_dask._formats.describe import describe
+from mvca_dask._formats import describe
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._storage.convert import convert
 
