@@ -32,7 +32,7 @@ from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Problem, Solution, gappy
 from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation, variance_shares
-from mvca_dask._solvers.old_method import Schedule
+from mvca_dask._solvers.method import Schedule
 from mvca_dask._solvers.sampling import no_weight
 
 NO_FILLING = {"fill_loadings": None, "fill_noise": None}
@@ -242,9 +242,11 @@ class PCA(Estimator):
                 "missing='ignore' needs a whole number as n_components, and solver='auto'."
             )
         tol = None if self.tol is None else parameters.number("tol", self.tol)
-        max_iter = gappy.MAX_ITER if self.max_iter is None else self.max_iter
+        max_iter = gappy.MAX_ITER
+        if self.max_iter is not None:
+            max_iter = parameters.count("max_iter", self.max_iter)
         size = int(max(min(gappy.SAMPLE_SIZE, memory_budget() / 8 // dataset.row_bytes), 4 * k))
-        schedule = Schedule(1, tol, parameters.count("max_iter", max_iter), size)
+        schedule = Schedule(1, tol, max_iter, size, default_tols=gappy.DEFAULT_TOLS)
         seed, checkpoint = parameters.seed_from(self.random_state), parameters.checkpoint_of(self)
         context = Context(shape, dataset.weights is not None, checkpoint)
 

@@ -142,16 +142,3 @@ def renumbered(rows: Rows, columns: Array) -> Rows:
     # SciPy copies a slice that is under half of its array, which frees the rest.
     kept = slice(ends[-1])
     return sp.csr_array((values[kept], indices[kept], ends), (rows.shape[0], len(columns)))
-
-
-def tally(rows: Rows, values: Array | None = None) -> Array:  # TEMPORARY
-    if values is not None:
-        rows = (
-            sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
-            if sp.issparse(rows)
-            else values
-        )
-    m, (nonzero, least, most) = column_moments(Block(rows)), column_ranges(rows)
-    return np.stack(
-        [m.mean, m.known, 0 * m.known, m.scatter, nonzero, least, most, m.weight - m.known]
-    )

@@ -221,22 +221,6 @@ def _add_lower(rows: Csr, counts: Array, by_column: Csr, lower: Array) -> None:
                 target[np.uint32(indices[entry])] += factor * values[entry]
 
 
-def sums_by_label(rows: Rows, labels: Array, counts: Array, k: int) -> Array:
-    """Return each label's weighted sum of rows, (k, d)."""
-    sums = np.zeros((k, rows.shape[1]))
-    _add_by_label(for_kernel(rows), labels, counts, sums)
-    return sums
-
-
-@kernel
-def _add_by_label(rows: Csr, labels: Array, counts: Array, sums: Array) -> None:
-    indptr, indices, values = rows
-    for row in range(len(labels)):
-        label, count = np.uint32(labels[row]), counts[row]
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            sums[label, np.uint32(indices[entry])] += count * values[entry]
-
-
 def column_sums(rows: Rows, counts: Array, centre: Array) -> tuple[Array, ...]:
     """Return Σw, Σw(x − c) and Σw(x − c)² over each column's stored numbers, and Σw of its NaN."""
     # A column's centre lies beside its sums, so that each entry touches one cache line.

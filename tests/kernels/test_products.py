@@ -44,14 +44,12 @@ def test_a_long_sum_of_equal_products_keeps_its_digits(dtype, width, rtol):
 def test_sparse_products_are_scipys(n_rows, k, dtype):
     rng = np.random.default_rng(n_rows)
     rows = sp.random_array((n_rows, 30), density=0.05, format="csr", dtype=dtype, rng=rng)
-    columns, labels = rng.random((30, k)), rng.integers(k, size=n_rows, dtype="int32")
+    columns = rng.random((30, k))
     scores = sparse_products.SparseFactors(columns).times(rows)
     assert_allclose(scores, rows @ columns)
     sums = sparse_products.SparseSums(30, k)
     sums.add(rows, scores)
     assert_allclose(sums.total, rows.T @ scores)
-    by_label = sparse_products.sums_by_label(rows, labels, np.full(n_rows, 2.0), k)
-    assert_allclose(by_label, 2 * np.eye(k)[labels].T @ rows)
     assert_allclose(squared_lengths(rows), np.square(rows.toarray(), dtype=float).sum(axis=1))
 
 

@@ -7,26 +7,26 @@ filled with its expected value, and the axes are the principal ones of the fille
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State, view_rows
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.passes import Context, Needs, Reduction, Solver, solve_on
+from mvca_dask._core.passes import Accumulator, Context, Merging, Needs, Reduction, Solver
 from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, tile_rows, tiles
 from mvca_dask._methods.linear import randomized_svd
 from mvca_dask._methods.spectral import Columns, Problem, Solution, graded, signed
-from mvca_dask._solvers import old_fitting as fitting
-from mvca_dask._solvers.old_iteration import Loop
-from mvca_dask._solvers.old_method import Method, Schedule, Stopping, Tolerances, Totals
+from mvca_dask._solvers import fitting
+from mvca_dask._solvers.method import Method, Schedule, Stopping, Tolerances, Totals
 from mvca_dask._solvers.sampling import draw
 
-#: The most rows in the sample on which EM converges first, and the default `max_iter`.
+#: The most rows in the sample on which EM converges first, and the default `max_iter` and `tol`.
 SAMPLE_SIZE = 2**14
 MAX_ITER = 1000
+DEFAULT_TOLS = Tolerances(whole=1e-9, sample=1e-7, passes=1e-8)
 #: The least noise, as a share of a column's variance. It keeps the k×k systems solvable.
 RIDGE = 1e-10
 #: In a row's scores a known entry weighs 1, and a filled one 1 + FILL_WEIGHT·(k/d)². With equal
@@ -116,7 +116,6 @@ class Gappy(Method):
     variance: float
     #: The free parameters in the loadings, as a share of the known entries.
     parameter_share: float
-    default_tols: Tolerances = field(default=Tolerances(1e-9, 1e-7, 1e-8), kw_only=True)
 
     @classmethod
     def of(
@@ -134,11 +133,7 @@ class Gappy(Method):
         variance = float(np.mean((columns.variance + (columns.mean - origin) ** 2) / spreads**2))
         return cls(n_factors, Units(origin, spreads), centred, variance or 1.0, share)
 
-    @property
-    def repairs(self) -> bool:
-        return False
-
-    def starts(self, sample: Block, rng: np.random.Generator, count: int) -> list[State]:
+    def starts(self, sample: Block, rng: np.random.Generator, schedule: Schedule) -> list[State]:
         """Return one start: the PCA of the rows with the means in their gaps."""
         k, n_columns = self.n_factors, len(self.units.origin)
         roots = np.sqrt(sample.counts[:, None] / sample.counts.sum())
@@ -156,7 +151,11 @@ class Gappy(Method):
         noise = (self.variance * n_columns - deviations @ deviations) / max(n_columns - k, 1)
         return [self._model((axes[:, :k] * deviations).T, np.zeros(n_columns), noise)]
 
-    def summarise(self, model: State, block: Block, costs: Array | None = None) -> Totals:
+    def accumulator(self, model: State, costs: list[Array] | None = None) -> Accumulator:
+        assert costs is None, "This method's schedule collects no worst rows."
+        return Merging(partial(self._block_totals, model), Totals.absorb)
+
+    def _block_totals(self, model: State, block: Block) -> Totals:
         """The E step. The objective here is −2 times the log-likelihood, less a constant."""
         k, axes, noise = self.n_factors, model["axes"], self._noise(model)
         size, n_columns = k + 1, axes.shape[1]
@@ -184,8 +183,8 @@ class Gappy(Method):
         sums |= {"error": np.array(error), "n_known": np.array(n_known)}
         return Totals(float(deviance), sums)
 
-    def evaluate(self, model: State, phase: str, n_misfits: int = 0) -> Solver[Totals]:
-        totals = yield from super().evaluate(model, phase)
+    def evaluate(self, model: State, phase: str, n_worst: int = 0) -> Solver[Totals]:
+        totals = yield from super().evaluate(model, phase, n_worst)
         exponent = min(totals.objective / self._divisor(totals) - 1, 300)
         return replace(totals, objective=self._noise(model) * float(np.exp(exponent)))
 
@@ -205,8 +204,8 @@ class Gappy(Method):
         noise = totals.sums["error"] / self._divisor(totals)
         return self._model(root.T @ axes, solved[:, k] + centre @ axes, noise)
 
-    def extrapolate(self, model: State, before: State, stride: float) -> State | None:
-        return {name: now + stride * (now - before.get(name, now)) for name, now in model.items()}
+    def extrapolate(self, model: State, before: State, momentum: float) -> State | None:
+        return {name: now + momentum * (now - before.get(name, now)) for name, now in model.items()}
 
     def shrunk(self, model: State, totals: Totals, columns: Columns) -> State:
         """Solve each column once more, with the spread of all the columns' loadings as a prior.
@@ -326,8 +325,9 @@ def _choose_units(
     sample = (yield from draw(context, size, rng)).block
     methods, objectives = [plain, method_in(np.maximum(deviations, usual))], []
     for method in methods:
-        loop = Loop(Context.of(sample), method, Stopping(1e-3, 30), "choosing units, iteration")
-        run = solve_on(sample, loop.converge(method.starts(sample, rng, 1)[0]))
+        (start,) = method.starts(sample, rng, schedule)
+        run = fitting.converge_on(sample, method, Stopping(1e-3, 30), start)
+        # Scaling a column changes its density, so compare the likelihoods in the data's units.
         objectives.append(np.log(run.totals.objective) + 2 * np.log(method.units.spreads).mean())
     return methods[int(np.argmin(objectives))]
 
