@@ -5,15 +5,15 @@ from typing import Any
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.session import run_jobs
-from mvca_dask._estimators.base import Estimator, conclude, job_of, numeric
+from mvca_dask._estimators.base import Estimator, numeric
 from mvca_dask._matrix.opening import as_matrix
 
 
 def fit_many(estimators: Iterable[Estimator], X: Any, *, sample_weight: Any = None) -> list[Any]:
-    """Fit several estimators to one matrix, reading it about as often as the dearest would alone.
+    """Fit several estimators to one matrix, in about as many reads as the slowest needs alone.
 
-    Each becomes the model that its own `fit` gives. Those that the budget cannot hold side by side
-    take turns. If one fails, none is changed.
+    Each becomes the model that its own `fit` gives. Those that the memory budget cannot hold
+    together take turns. If one fails, none is changed.
 
     Parameters
     ----------
@@ -44,7 +44,7 @@ def fit_many(estimators: Iterable[Estimator], X: Any, *, sample_weight: Any = No
     if len(set(map(id, models))) < len(models):
         raise InputError("An estimator is listed twice. Clone it to fit it twice.")
     matrix = as_matrix(numeric(X))
-    jobs = [job_of(model, matrix, sample_weight=sample_weight) for model in models]
+    jobs = [model._plan(matrix, sample_weight=sample_weight) for model in models]
     for model, fitted in zip(models, run_jobs(jobs), strict=True):
-        conclude(model, matrix, fitted)
+        model._set_fitted(fitted, matrix)
     return models

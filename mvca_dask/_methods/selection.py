@@ -1,4 +1,4 @@
-"""Choosing k: criteria for models that have converged on a sample, gathered in one pass."""
+"""Criteria for choosing the number of clusters or components, k, and the rules that read them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,41 +8,76 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._kernels.tiles import dense, tiles
+from mvca_dask._methods import noise
+from mvca_dask._methods.cluster.kmeans import KMeansMethod
 from mvca_dask._methods.cluster.packed import squared_distances, two_nearest
-from mvca_dask._methods.nmf.alternating import Alternating
-from mvca_dask._methods.nmf.scoring import FactorSums, Scorer
-from mvca_dask._solvers.old_method import Method
-from mvca_dask._solvers.sampling import uniform_by_index
+from mvca_dask._methods.nmf.objective import Objective
+from mvca_dask._methods.nmf.sweeps import Scorer, Sweep
+from mvca_dask._solvers.fitting import fit_sample
+from mvca_dask._solvers.method import Method, Schedule
+from mvca_dask._solvers.sampling import Sample, uniform_by_index
 
-HELD_OUT_ROWS = 0.25
-N_FOLDS = 5
+# Tests against noise, and the fits that measure stability, use about so many rows.
+SUBSAMPLE_ROWS = 4096
+SILHOUETTE_ROWS = 2000
+# The gap statistic uses about so many rows, along at most so many axes.
+GAP_ROWS, GAP_AXES = 2048, 64
+# A Xie–Beni index within this factor of the least is tied with it.
+TIED = 1.1
+# Above this, the index is no guide. In many columns even distinct clusters spread as far as they
+# lie apart, and it favours too few: five simulated blobs in 20 columns score 0.9 at k=4.
+COMPACT = 0.5
+# Cross-validation holds out this share of the rows, and splits the columns into so many folds.
+HELD_OUT_ROWS, N_FOLDS = 0.25, 5
 # With more held-out rows than this, each hides one fold of its columns, not each fold in turn.
 MANY_ROWS = 20_000
-SILHOUETTE_ROWS = 2000
-LEAST_BEND = 0.05
-# Of held-out errors this close to the least, the one with the fewest components wins.
+# Of the held-out errors within this factor of the least, the one with the fewest components wins.
 CLOSE_ENOUGH = 1.01
-# An elbow in the held-out error must bend this much. Samson's and Reuters' bend by under 0.15.
-CLEAR_BEND = 0.3
+# The least of `bends` that counts as an elbow: of any curve, and of the held-out error. On the
+# Samson and Reuters data, the held-out error bends by under 0.15.
+LEAST_BEND, CLEAR_BEND = 0.05, 0.3
+# A factorisation looks so far past the largest k for axes above noise: in real data they go on.
+AXES_BEYOND = 12
+
+
+def subsample(sample: Block, k: int, rng: np.random.Generator) -> Block:
+    """Return enough rows of non-zero weight to judge k components by."""
+    usable = np.flatnonzero(sample.counts)
+    return sample.take(np.sort(rng.permutation(usable)[: max(SUBSAMPLE_ROWS, 4 * k)]))
+
+
+def halves(sample: Sample, least: int, rng: np.random.Generator) -> list[Sample]:
+    """Return two pairs of disjoint random subsets of at least `least` rows, or else none."""
+    usable = np.flatnonzero(sample.block.counts)
+    size = min(len(usable) // 2, max(SUBSAMPLE_ROWS, 32 * least))
+    if size < least:
+        return []
+    pairs = [np.sort(rng.permutation(usable)[: 2 * size].reshape(2, size)) for _ in range(2)]
+    return [Sample(sample.block.take(i), sample.index[i], whole=False) for i in np.vstack(pairs)]
+
+
+def with_neighbours(ks: list[int], most: int) -> list[int]:
+    """Add the k beyond each end of the range, without which an elbow at that end cannot show."""
+    return sorted({*ks, *(k for k in (ks[0] - 1, ks[-1] + 1) if 1 <= k <= most)})
 
 
 def cluster_sums(method: Method, model: State, block: Block) -> Array:
-    """Return the weight, the objective and, for fuzzy c-means, Σu²."""
+    """Return the rows' weight, the objective and the sum of squared memberships (0 for k-means)."""
     totals = method.summarise(model, replace(block, memo=None))
     return np.array([block.counts.sum(), totals.objective, totals.sums.get("sharpness", 0.0)])
 
 
 def is_held_out(index: Array, seed: int) -> Array:
+    """Choose rows by their index in the matrix, so that chunking does not change the choice."""
     return uniform_by_index(index, seed) <= HELD_OUT_ROWS
 
 
-def held_out_sums(method: Alternating, H: Array, seed: int, n_rows: int, block: Block) -> Array:
+def held_out_sums(objective: Objective, H: Array, seed: int, n_rows: int, block: Block) -> Array:
     """Return the weight of the held-out rows, and the loss on entries that no fit has seen.
 
     This is Owen and Perry's bi-cross-validation. H was fitted without these rows, and each row's
     W is solved without the columns on which it is then judged.
     """
-    objective = method.objective
     weights = np.ones(H.shape[1]) if objective.feature_weight is None else objective.feature_weight
     counted = np.flatnonzero(weights)
     folds = np.full(len(weights), -1)
@@ -65,10 +100,14 @@ def held_out_sums(method: Alternating, H: Array, seed: int, n_rows: int, block: 
 
 
 def silhouette(sample: Block, centres: Array, rng: np.random.Generator) -> float:
-    """Return the mean silhouette of some rows of the sample, or NaN for a single cluster."""
+    """Return the mean silhouette of some rows of the sample, or NaN for a single cluster.
+
+    A row's is (b − a)/max(a, b), where a is its mean distance to the other rows of its cluster and
+    b its mean distance to the rows of the nearest other cluster.
+    """
     some = sample.take(np.sort(rng.permutation(len(sample))[:SILHOUETTE_ROWS]))
     labels, counts = two_nearest(some.rows, centres)[0], some.counts
-    # Clusters with none of these rows take no part, however many they are.
+    # Renumber the clusters, leaving out those with none of these rows.
     labels = np.unique(labels, return_inverse=True)[1]
     members = sp.csr_array((counts, (np.arange(len(some)), labels)))
     sizes = members.sum(axis=0)
@@ -88,34 +127,91 @@ def silhouette(sample: Block, centres: Array, rng: np.random.Generator) -> float
 
 
 def xie_beni(mean_objective: float, centres: Array) -> float:
-    """Return the clusters' spread over their least separation, or NaN for a single cluster."""
+    """Return the objective per row over the least squared distance between centres."""
     separation = float(two_nearest(centres, centres)[2].min())
     if len(centres) == 1:
         return float("nan")
     return mean_objective / separation if separation else float("inf")
 
 
-def bends(ks: Sequence[int], left_over: Array, eligible: Sequence[int]) -> Array:
-    """Return how much more slowly what is left over falls after each k, on a log scale."""
-    floor = max(1e-12 * left_over.max(), np.finfo(float).tiny)
-    slopes = np.diff(np.log(np.maximum(left_over, floor))) / np.diff(ks)
+def are_clusters(sample: Block, models: list[Array], rng: np.random.Generator) -> Array:
+    """Return whether each set of centres divides the rows more tightly than it would divide noise.
+
+    This is the gap statistic (Tibshirani, Walther and Hastie, 2001), along the k leading axes. The
+    noise is uniform, which of all unimodal shapes is the easiest to divide. It has the sample's
+    variance along each axis, so that correlation alone does not pass for clusters.
+    """
+    some = _of_every_cluster(sample, max(models, key=len), rng)
+    data = noise.Centred(some)
+    variances, axes = data.axes(min(max(map(len, models)), GAP_AXES), rng)
+    scores = some.rows @ axes - data.mean @ axes
+    shares, n_rows = data.roots**2, noise.effective_rows(some.counts)
+    found = np.zeros(len(models), bool)
+    for place, centres in enumerate(models):
+        if (k := len(centres)) == 1 or not variances.any():
+            continue
+        labels, leading = two_nearest(some.rows, centres)[0], scores[:, :k]
+        members = sp.csr_array((shares, (labels, np.arange(len(some)))), (k, len(some)))
+        means = members @ leading / np.maximum(members.sum(axis=1), 1e-300)[:, None]
+        within = shares @ np.square(leading - means[labels]).sum(axis=1)
+        copy = rng.random((max(round(n_rows), 2 * k), leading.shape[1]))
+        copy *= np.sqrt(variances[:k]) / copy.std(axis=0)
+        by_chance = _within_variance(Block(copy), k, rng)
+        found[place] = within * noise.MARGIN * np.exp(2 / np.sqrt(n_rows)) < by_chance
+    return found
+
+
+def kmeans_elbow(
+    ks: list[int], sample: Block, rng: np.random.Generator
+) -> tuple[list[float], Array]:
+    """Return the within-cluster variance of a quick k-means at each k, and its `bends`."""
+    rows = subsample(sample, ks[-1], rng)
+    variances = {k: _within_variance(rows, k, rng) for k in with_neighbours(ks, len(rows))}
+    return [variances[k] for k in ks], bends(list(variances), np.array([*variances.values()]), ks)
+
+
+def _within_variance(block: Block, k: int, rng: np.random.Generator) -> float:
+    """Return the mean squared distance to the centres of a quick k-means."""
+    method, schedule = KMeansMethod(k, "k-means++"), Schedule(2, 1e-3, 20, len(block))
+    sample = Sample(block, np.arange(len(block)), whole=True)
+    best = fit_sample(method, schedule, sample, method.starts(block, rng, schedule))
+    assert best.run is not None
+    return best.run.totals.objective / best.run.totals.weight
+
+
+def _of_every_cluster(sample: Block, centres: Array, rng: np.random.Generator) -> Block:
+    """Return a reweighted subsample with about 16 rows or more of every cluster, however rare."""
+    labels, counts = two_nearest(sample.rows, centres)[0], sample.counts
+    sizes = np.bincount(labels, counts > 0)[labels]
+    chances = np.maximum(GAP_ROWS / np.count_nonzero(counts), 16 / np.maximum(sizes, 1))
+    kept = np.flatnonzero((rng.random(len(sample)) < chances) & (counts > 0))
+    return Block(sample.rows[kept], weights=counts[kept] / np.minimum(chances[kept], 1))
+
+
+def bends(ks: Sequence[int], errors: Array, eligible: Sequence[int]) -> Array:
+    """Return the increase in the slope of log(errors) at each eligible k, or −inf at an end.
+
+    The elbow of the curve is where this is largest.
+    """
+    floor = max(1e-12 * errors.max(), np.finfo(float).tiny)
+    slopes = np.diff(np.log(np.maximum(errors, floor))) / np.diff(ks)
     found = dict(zip(ks[1:-1], np.diff(slopes), strict=True))
     return np.array([found.get(k, -np.inf) for k in eligible])
 
 
 def is_sharp(bends: Array) -> bool:
-    """Whether one bend is real, and well ahead of the others."""
+    """Whether the largest bend counts as an elbow, and is well ahead of the next."""
     *_, second, first = np.sort(np.append(bends, 0))
     return bool(first > max(LEAST_BEND, 1.5 * second))
 
 
 def enough_factors(ks: list[int], errors: Array, rank: int) -> int | None:
-    """Return the k that leaves only noise, given how many centred axes stand above it.
+    """Choose k from the held-out errors and the number of centred axes above noise, `rank`.
 
-    Sources whose shares sum to 1 are one more than those axes. If every k leaves more than noise,
-    as on most real data, only a clear elbow names one.
+    Mixtures of k sources have the rank k, or k − 1 if their shares sum to 1. If every k leaves more
+    than noise, as on most real data, choose a clear elbow or else None.
     """
-    # On data with no noise, every k that is large enough errs by what the solver leaves.
+    # The second term is for data without noise, where the least errors are only the solver's.
     enough = int((errors <= CLOSE_ENOUGH * errors.min() + 1e-3 * errors.max()).argmax())
     if ks[enough] >= rank:
         return ks[enough]
@@ -124,7 +220,7 @@ def enough_factors(ks: list[int], errors: Array, rank: int) -> int | None:
         return int(least)
     found = bends(ks, np.minimum.accumulate(errors), ks)
     k = ks[found.argmax()]
-    # Two sources span the first axis, which dominates whatever follows it.
+    # An elbow at 2 shows only that the first centred axis dominates, as it usually does.
     return int(k) if k > 2 and found.max() > CLEAR_BEND and is_sharp(found) else None
 
 
