@@ -34,6 +34,8 @@ from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import agreement, noise, selection
 from mvca_dask._methods.nmf.objective import Objective, filled_and_scaled
 from mvca_dask._solvers.fitting import SampleFit, draw_sample, fit_from_sample, fit_sample
+from mvca_dask._methods.unmixing import CornerSearch
+from mvca_dask._solvers.method import Method
 from mvca_dask._solvers.sampling import Sample, draw
 
 if TYPE_CHECKING:
@@ -309,19 +311,25 @@ def _fit_each(
     """Return each k's fit to a sample, and how well fits to halves of the sample agree with it."""
     fits, stability, halves = {}, {}, selection.halves(sample, 2 * max(setups), rng)
     for k, setup in setups.items():
-        method, schedule = setup.method, setup.schedule
-        others = [
-            fit_sample(method, schedule, half, method.starts(half.block, rng, schedule)).model
-            for half in halves
-        ]
-        starts = method.starts(sample.block, rng, schedule)
-        if "centres" in starts[0]:
-            # More starts make the optimum, and so the choice of k, depend less on the seed.
-            starts += [starts[0] | {"centres": model["centres"]} for model in others]
-        fits[k] = fit_sample(method, schedule, sample, starts)
+        others = [_fit_to(half, setup, rng).model for half in halves]
+        fits[k] = _fit_to(sample, setup, rng, others)
         own, *theirs = map(_vectors, [fits[k].model, *others])
         stability[k] = float(agreement.stability(own, theirs).mean()) if theirs else np.nan
     return fits, stability
+
+
+def _fit_to(
+    sample: Sample, setup: Setup, rng: np.random.Generator, others: Iterable[State] = ()
+) -> SampleFit:
+    """Fit one k to a sample. A clustering also starts from the centres of the `others`."""
+    method: Method | CornerSearch = setup.method
+    if isinstance(method, CornerSearch):
+        model = method.fit_sample(sample.block)
+        return SampleFit(model, model, None)
+    starts = method.starts(sample.block, rng, setup.schedule)
+    # More starts make the optimum, and so the choice of k, depend less on the seed.
+    starts += [starts[0] | {"centres": other["centres"]} for other in others if "centres" in other]
+    return fit_sample(method, setup.schedule, sample, starts)
 
 
 def _vectors(model: State) -> Any:

@@ -174,7 +174,8 @@ def _within_variance(block: Block, k: int, rng: np.random.Generator) -> float:
     """Return the mean squared distance to the centres of a quick k-means."""
     method, schedule = KMeansMethod(k, "k-means++"), Schedule(2, 1e-3, 20, len(block))
     sample = Sample(block, np.arange(len(block)), whole=True)
-    best = fit_sample(method, schedule, sample, method.starts(block, rng, schedule))
+    starts = [method.seeded(block, rng) for _ in range(schedule.n_init)]
+    best = fit_sample(method, schedule, sample, starts)
     assert best.run is not None
     return best.run.totals.objective / best.run.totals.weight
 
