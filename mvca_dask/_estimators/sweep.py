@@ -21,20 +21,20 @@ from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, numeric, weighted
 from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
-from mvca_dask._estimators.consensus import ConsensusNMF
 from mvca_dask._estimators.iterative import Setup, finished, with_sample_in_memory
 from mvca_dask._estimators.keca import KernelECA
 from mvca_dask._estimators.mvca import MVCA
-from mvca_dask._estimators.nmf import NMF
+from mvca_dask._estimators.nmf import NMF, ConsensusNMF
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._estimators.unmixing import Unmixing
 from mvca_dask._kernels.tiles import unit_rows
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import agreement, noise, selection
-from mvca_dask._methods.nmf.objective import Objective, filled_and_scaled
-from mvca_dask._solvers.fitting import SampleFit, draw_sample, fit_from_sample, fit_sample
+from mvca_dask._methods.nmf import Objective
+from mvca_dask._methods.nmf.starts import filled_and_scaled
 from mvca_dask._methods.unmixing import CornerSearch
+from mvca_dask._solvers.fitting import SampleFit, draw_sample, fit_from_sample, fit_sample
 from mvca_dask._solvers.method import Method
 from mvca_dask._solvers.sampling import Sample, draw
 

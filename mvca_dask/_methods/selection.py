@@ -11,8 +11,8 @@ from mvca_dask._kernels.tiles import dense, tiles
 from mvca_dask._methods import noise
 from mvca_dask._methods.cluster.kmeans import KMeansMethod
 from mvca_dask._methods.cluster.packed import squared_distances, two_nearest
-from mvca_dask._methods.nmf.objective import Objective
-from mvca_dask._methods.nmf.sweeps import Scorer, Sweep
+from mvca_dask._methods.nmf import Objective
+from mvca_dask._methods.nmf.scoring import FactorSums, Scorer
 from mvca_dask._solvers.fitting import fit_sample
 from mvca_dask._solvers.method import Method, Schedule
 from mvca_dask._solvers.sampling import Sample, uniform_by_index
@@ -78,7 +78,7 @@ def held_out_sums(objective: Objective, H: Array, seed: int, n_rows: int, block:
     This is Owen and Perry's bi-cross-validation. H was fitted without these rows, and each row's
     W is solved without the columns on which it is then judged.
     """
-    weights = np.ones(H.shape[1]) if objective.feature_weight is None else objective.feature_weight
+    weights = objective.column_weights(H.shape[1])
     counted = np.flatnonzero(weights)
     folds = np.full(len(weights), -1)
     folds[counted] = np.random.default_rng(seed).permutation(len(counted)) % N_FOLDS
@@ -93,9 +93,9 @@ def held_out_sums(objective: Objective, H: Array, seed: int, n_rows: int, block:
                 replace(objective, feature_weight=weights * part)
                 for part in (folds != fold, folds == fold)
             )
-            sweep = FactorSums(hidden, H)
-            sweep.add(rows, given=Scorer(seen, H)(rows))
-            loss += sweep.summary().sums["error"]
+            sums = FactorSums(hidden, H)
+            sums.add(rows, given=Scorer(seen, H)(rows))
+            loss += sums.summary().sums["error"]
     return np.array([block.counts[held].sum(), loss * (N_FOLDS if one_fold_each else 1)])
 
 
