@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._core.passes import Needs, Reduction, once
+from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.mapping import per_row
 from mvca_dask._engine.session import Session
 from mvca_dask._estimators.base import PerRow, numeric, weighted
@@ -48,7 +48,8 @@ class Passes:
         `phase` names the pass in the progress display and on Dask's dashboard.
         """
         self._n_passes += 1
-        summary: Summary = self._session.solve(once(Reduction(summarise, merge, phase=phase)))
+        with self._session.working():
+            summary: Summary = self._session.run(Reduction(summarise, merge, phase=phase))
         return summary
 
 

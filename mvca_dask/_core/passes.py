@@ -250,8 +250,27 @@ _counters: ContextVar[list[PassCounter] | None] = ContextVar("counters", default
 _solver_numbers = itertools.count()
 
 
+def drive(solver: Solver[T], run: Callable[[Reduction], Any]) -> T:
+    """Run a solver to its end, given a function that makes one pass."""
+    counters: list[PassCounter] = []
+    summary = None
+    with closing(solver), set_to(_counters, counters):
+        while True:
+            try:
+                reduction = solver.send(summary)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            for counter in counters:
+                counter.count(reduction)
+            # A summary or a model can be large, so neither is kept longer than it is needed.
+            del summary
+            summary = run(reduction)
+            del reduction
+
+
 class _Running(Generic[T]):
-    """A solver that has been started. `wanted` is its next pass, or None once it has a `result`."""
+    """One of `together`'s solvers. `wanted` is its next pass, or None once it has a `result`."""
 
     result: T
 
@@ -260,7 +279,7 @@ class _Running(Generic[T]):
         self._counters: list[PassCounter] = []
         self.name, self.adapt = str(next(_solver_numbers)), adapt
         self.wanted: Reduction | None = None
-        # `together` may make the wanted pass in parts. This summarises the rows before `_reached`.
+        # The wanted pass may be made in parts. This summarises the rows before `_reached`.
         self._summary: Any = None
         self._reached: int | None = None
 
@@ -295,16 +314,6 @@ class _Running(Generic[T]):
     def finished(self) -> Any:
         finish = self.reduction.finish
         return self._summary if finish is None else finish(self._summary)
-
-
-def drive(solver: Solver[T], run: Callable[[Reduction], Any]) -> T:
-    """Run a solver to its end, given a function that makes one pass."""
-    with closing(solver):
-        running = _Running(solver)
-        running.send(None)
-        while running.wanted is not None:
-            running.send(run(running.wanted))
-    return running.result
 
 
 def together(

@@ -78,13 +78,14 @@ def map_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
 
     with one_blas_thread():
         if outer.n_threads == 1 or len(items) <= 1:
-            return [function(item) for item in items]
+            return list(map(function, items))
         pool = thread_pool(outer.n_threads, os.getpid())
         if len(items) > outer.n_threads:
             return list(pool.map(call, items))
         # Waking a thread takes longer than some calls do, so this thread makes the first call.
         others = pool.map(call, items[1:])
-        return [call(items[0]), *others]
+        with set_to(workspace, inner):
+            return [function(items[0]), *others]
 
 
 @cache

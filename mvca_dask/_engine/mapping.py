@@ -16,7 +16,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
 from mvca_dask._core.block import Array, Block, stack_rows
-from mvca_dask._core.passes import Needs, Reduction, once
+from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Graph, Threads, current_executor
 from mvca_dask._engine.plan import Batch, deal, graph_of, make_plan, span_bounds
@@ -58,8 +58,9 @@ def per_row(
 
     needs = needs or Needs()
     needs = replace(needs, row=needs.row + 16 * (n_columns or 1))
-    with Session(dataset, needs, name=name, rereads=False, executor=Threads()) as session:
-        session.solve(once(Reduction(fill, phase="applying the model")))
+    session = Session(dataset, needs, name=name, rereads=False, executor=Threads())
+    with session, session.working():
+        session.run(Reduction(fill, phase="applying the model"))
     return result
 
 

@@ -1,8 +1,8 @@
 """Runs solvers over a dataset: each reduction that they yield becomes a graph of tasks."""
 
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add, call
@@ -148,8 +148,9 @@ class Session(ExitStack):
             undo.pop_all()
         return self
 
-    def solve(self, solver: Solver[T]) -> T:
-        """Run a solver, once the other fits of this process have left room for it."""
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Wait until the other fits of this process leave room, and hold it for some passes."""
         nbytes, budget = self._needs.driver, memory_budget()
         if self._executor.shares_process:
             nbytes, budget = nbytes + self._plan.work_bytes, self._plan.budget
@@ -158,7 +159,7 @@ class Session(ExitStack):
             set_to(workspace, self._workspace),
             reusing_memory,
         ):
-            return drive(solver, self.run)
+            yield
 
     def run(self, reduction: Reduction) -> Any:
         """Make one pass."""
@@ -276,8 +277,9 @@ class Job(Generic[T]):
 
 
 def run_job(job: Job[T]) -> T:
-    with Session(job.dataset, job.needs, name=job.name, rereads=job.rereads) as session:
-        return session.solve(job.solver)
+    session = Session(job.dataset, job.needs, name=job.name, rereads=job.rereads)
+    with session, session.working():
+        return drive(job.solver, session.run)
 
 
 def reduce_rows(dataset: Dataset, reduction: Reduction, needs: Needs, name: str = "mvca") -> Any:

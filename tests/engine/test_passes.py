@@ -7,9 +7,8 @@ import pytest
 import scipy.sparse as sp
 
 from mvca_dask import BudgetError, InputError
-from mvca_dask._core.block import EVERY
+from mvca_dask._core.block import EVERY, Source
 from mvca_dask._core.passes import Needs, Reduction
-from mvca_dask._core.source import Source
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.mapping import map_rows
 from mvca_dask._engine.plan import make_plan
@@ -18,7 +17,7 @@ from mvca_dask._solvers.fitting import add_digests, digest_block
 from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.compressed import CsrSource
 from mvca_dask._sources.stack import Part, Stack
-from mvca_dask._sources.stored import FlatSource, Stored
+from mvca_dask._sources.variable import FlatSource, Variable
 
 X = np.random.default_rng(0).random((6000, 40))
 
@@ -96,7 +95,7 @@ def test_a_chunk_is_decoded_once_a_pass(grid, tmp_path):
     assert not os.listdir(tmp_path)
 
 
-class CountingVector(Stored):
+class CountingVector(Variable):
     def __init__(self, values, chunk):
         self.values, self.shape, self.dtype = values, values.shape, values.dtype
         self.chunks, self.decoded = (chunk,), np.zeros(-(-len(values) // chunk), int)
