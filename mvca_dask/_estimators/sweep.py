@@ -30,7 +30,7 @@ from mvca_dask._estimators.unmixing import Unmixing
 from mvca_dask._kernels.tiles import unit_rows
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._methods import agreement, noise, selection
+from mvca_dask._methods import agreement, selection
 from mvca_dask._methods.nmf import Objective
 from mvca_dask._methods.nmf.starts import filled_and_scaled
 from mvca_dask._methods.unmixing import CornerSearch
@@ -167,7 +167,7 @@ def _sweep_spectral(
     stability: Array | float = np.nan
     if isinstance(model, KernelECA) and model.kernel == "precomputed":
         # A kernel matrix has no columns to shuffle, nor rows to halve.
-        n_axes = noise.count_before_step(noise.steps(model.spectrum_[:, 0], ks[-1]))
+        n_axes = selection.count_before_step(selection.log_steps(model.spectrum_[:, 0], ks[-1]))
     else:
         sample = _sample_of(matrix, fit_params.get("sample_weight"), ks[-1], rng)
         with warnings.catch_warnings(action="ignore", category=FitWarning):
@@ -194,18 +194,20 @@ def _sample_of(matrix: Matrix, sample_weight: Any, k: int, rng: np.random.Genera
 def _axes_above_noise(model: Spectral, sample: Block, most: int, rng: np.random.Generator) -> int:
     if isinstance(model, KernelECA) and model.kernel == "rbf":
         # The kernel of pure noise has steps in its spectrum too, so only the excess counts.
-        copy = noise.shuffled(sample, rng)
+        copy = agreement.shuffled(sample, rng)
         of_noise = clone(model).set_params(n_components=1, gamma=model.gamma_)
         of_noise.fit(copy.rows, sample_weight=copy.weights)
-        own, by_chance = (noise.steps(fit.spectrum_[:, 0], most) for fit in (model, of_noise))
-        return noise.count_before_step(own - by_chance)
+        own, by_chance = (
+            selection.log_steps(fit.spectrum_[:, 0], most) for fit in (model, of_noise)
+        )
+        return selection.count_before_step(own - by_chance)
     rows = sample.rows
     if isinstance(model, PCA):
         rows = rows * (1 / model.scale_)
     elif isinstance(model, KernelECA) and model.kernel == "cosine":
         rows = unit_rows(rows)
     rows = rows.tocsr() if sp.issparse(rows) else rows
-    rank = noise.rank(Block(rows, weights=sample.weights), most, rng)
+    rank = selection.rank_above_noise(Block(rows, weights=sample.weights), most, rng)
     return rank.centred if isinstance(model, PCA) and model.center else rank.uncentred
 
 
@@ -358,7 +360,7 @@ def _compare_factors(
     rng = np.random.default_rng(seed)
     some = selection.subsample(sample, ks[-1], rng)
     some = Block(filled_and_scaled(some, objectives[ks[0]]), weights=some.weights)
-    rank = noise.rank(some, max(ks[-1], 8) + selection.AXES_BEYOND, rng)
+    rank = selection.rank_above_noise(some, max(ks[-1], 8) + selection.AXES_BEYOND, rng)
     table = pd.DataFrame({"held_out_error": errors}, pd.Index(ks, name="k"))
     table["above_noise"] = table.index <= rank.uncentred
     best_k = selection.enough_factors(ks, errors, rank.centred) if rank.centred else None

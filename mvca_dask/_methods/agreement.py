@@ -1,11 +1,13 @@
-"""How far the components or centres of separate fits agree."""
+"""How far the components or centres of separate fits agree, and noise to compare them with."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import scipy.sparse as sp
 from scipy.optimize import linear_sum_assignment
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, Block
 from mvca_dask._kernels.tiles import squared_lengths
 
 #: How many times `consensus` matches the fits to their median and takes the median again.
@@ -38,6 +40,18 @@ def consensus(fits: Sequence[Array]) -> Array:
     for _ in range(ROUNDS):
         centre = np.median([matched(centre, fit) for fit in fits], axis=0, overwrite_input=True)
     return centre
+
+
+def shuffled(block: Block, rng: np.random.Generator) -> Block:
+    """Return the rows with each column permuted on its own. Sparse rows stay sparse."""
+    rows = block.rows
+    if not sp.issparse(rows):
+        return replace(block, rows=np.ascontiguousarray(rng.permuted(rows, axis=0)), memo=None)
+    columns = sp.csc_array(rows)
+    sizes = np.diff(columns.indptr)
+    for start, size in zip(columns.indptr[:-1][sizes > 0], sizes[sizes > 0], strict=True):
+        columns.indices[start : start + size] = rng.choice(len(block), size, replace=False)
+    return replace(block, rows=columns.tocsr(), memo=None)
 
 
 def _mismatch(first: Array, second: Array) -> float:

@@ -1,14 +1,17 @@
-"""Criteria for choosing the number of clusters or components, k, and the rules that read them."""
+"""Choosing the number of clusters or components, k: criteria, elbows, and tests against noise."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.linalg import LinearOperator, eigsh
 
-from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.block import Array, Block, Rows, State
+from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import dense, tiles
-from mvca_dask._methods import noise
+from mvca_dask._methods.agreement import shuffled
 from mvca_dask._methods.cluster.kmeans import KMeansMethod
 from mvca_dask._methods.cluster.packed import squared_distances, two_nearest
 from mvca_dask._methods.nmf import Objective
@@ -38,6 +41,16 @@ CLOSE_ENOUGH = 1.01
 LEAST_BEND, CLEAR_BEND = 0.05, 0.3
 # A factorisation looks so far past the largest k for axes above noise: in real data they go on.
 AXES_BEYOND = 12
+# A sample must beat its noise copy by this factor, plus a term that shrinks as the sample grows.
+# Set on simulated Gaussian, uniform, Poisson and log-normal noise of 40 to 5,000 rows and 1 to 500
+# columns.
+MARGIN = 1.05
+# An eigenvalue this many times the next one is a step in the spectrum.
+STEP = 2.0
+# Eigenvalues below this share of the first are rounding error.
+ROUNDING = 1e-12
+# Up to this size a Gram matrix is formed and decomposed. Beyond it, ARPACK finds the leading part.
+SMALL_GRAM = 256
 
 
 def subsample(sample: Block, k: int, rng: np.random.Generator) -> Block:
@@ -142,10 +155,10 @@ def are_clusters(sample: Block, models: list[Array], rng: np.random.Generator) -
     variance along each axis, so that correlation alone does not pass for clusters.
     """
     some = _of_every_cluster(sample, max(models, key=len), rng)
-    data = noise.Centred(some)
+    data = _Centred(some)
     variances, axes = data.axes(min(max(map(len, models)), GAP_AXES), rng)
     scores = some.rows @ axes - data.mean @ axes
-    shares, n_rows = data.roots**2, noise.effective_rows(some.counts)
+    shares, n_rows = data.roots**2, _effective_rows(some.counts)
     found = np.zeros(len(models), bool)
     for place, centres in enumerate(models):
         if (k := len(centres)) == 1 or not variances.any():
@@ -157,7 +170,7 @@ def are_clusters(sample: Block, models: list[Array], rng: np.random.Generator) -
         copy = rng.random((max(round(n_rows), 2 * k), leading.shape[1]))
         copy *= np.sqrt(variances[:k]) / copy.std(axis=0)
         by_chance = _within_variance(Block(copy), k, rng)
-        found[place] = within * noise.MARGIN * np.exp(2 / np.sqrt(n_rows)) < by_chance
+        found[place] = within * MARGIN * np.exp(2 / np.sqrt(n_rows)) < by_chance
     return found
 
 
@@ -229,3 +242,133 @@ def shared_span(first: Array, second: Array) -> float:
     """Return the mean squared cosine of the angles between the spans of two sets of columns."""
     bases = [np.linalg.qr(scores)[0] for scores in (first, second)]
     return float(np.square(bases[0].T @ bases[1]).sum() / first.shape[1])
+
+
+class Rank(NamedTuple):
+    #: How many axes about the mean stand above noise.
+    centred: int
+    #: The same about the origin: one more if the mean lies off those axes, but 0 if there are none.
+    uncentred: int
+
+
+def rank_above_noise(block: Block, most: int, rng: np.random.Generator) -> Rank:
+    """Count the axes that stand above noise, up to `most`, by deflated parallel analysis.
+
+    An axis counts if its variance exceeds that of the first axis of a shuffled copy. The copy's
+    columns are scaled to what the earlier axes leave, or a dominant axis would pass for noise and
+    hide the rest (Dobriban and Owen, 2019).
+    """
+    block = block.take(np.flatnonzero(block.counts))
+    (n_rows, n_columns), data = block.rows.shape, _Centred(block)
+    values, axes = data.axes(most + 3, rng)
+    copy = _Centred(shuffled(Block(data.rows), rng))
+    own, copied = data.variances, copy.variances
+    margin = MARGIN + 3 / np.sqrt(max(_effective_rows(block.counts), n_columns))
+
+    def noise_after(j: int) -> float:
+        """Return the largest eigenvalue of noise with the variances that the first j axes leave."""
+        squares = axes[:, :j] ** 2
+        # Removing j axes also removes noise: from each column a share equal to its leverage, and
+        # j of the n − 1 degrees of freedom. Dividing by what is kept undoes that.
+        kept = (1 - squares.sum(axis=1)) * (1 - j / (n_rows - 1))
+        left = np.maximum(own - squares @ values[:j], 0) / np.maximum(kept, 1e-9)
+        scales = np.sqrt(left / np.where(copied > 0, copied, np.inf))
+        return float(copy.axes(1, rng, scales)[0].max(initial=0))
+
+    noise = ROUNDING * values.max(initial=0)
+    # Find the last axis that stands above noise.
+    for j in reversed(range(min(most, len(values)))):
+        if _steps_down_to_floor(values, j, margin) and j < n_columns / 2:
+            break  # Shuffling would not show these axes if each were a single column.
+        # The noise level only grows as j falls, so compute it anew only if the last one is beaten.
+        if values[j] > margin * noise:
+            noise = noise_after(j)
+            if values[j] > margin * noise:
+                break
+    else:
+        return Rank(0, 0)
+    off_axes = data.mean - axes[:, : j + 1] @ (data.mean @ axes[:, : j + 1])
+    next_value = values[j + 1] if j + 1 < len(values) else 0
+    is_off = off_axes @ off_axes > max(STEP * next_value, ROUNDING * data.mean @ data.mean)
+    return Rank(j + 1, j + 1 + bool(is_off))
+
+
+def _steps_down_to_floor(values: Array, j: int, margin: float) -> bool:
+    """Whether eigenvalue j is far above the next few, and those are level, as noise's are."""
+    floor = values[j + 1 : j + 4]
+    if len(floor) < 2 or floor[-1] <= ROUNDING * values[0]:
+        return False
+    return bool(values[j] > STEP * margin * floor[0] and floor[0] < margin**2 * floor[-1])
+
+
+def log_steps(eigenvalues: Array, count: int) -> Array:
+    """Return the logarithm of the ratio of each of the leading eigenvalues to the next."""
+    leading = np.zeros(count + 1)
+    leading[: len(eigenvalues)] = np.sort(eigenvalues)[::-1][: count + 1]
+    return -np.diff(np.log(np.maximum(leading, ROUNDING * (leading[0] or 1))))
+
+
+def count_before_step(log_ratios: Array) -> int:
+    """Return how many eigenvalues precede the largest of their `log_steps`, or 0 if none is a STEP.
+
+    The first step is ignored, because a kernel's first eigenvalue always stands alone.
+    """
+    later = log_ratios[1:]
+    return int(later.argmax()) + 2 if later.max(initial=0) > np.log(STEP) else 0
+
+
+def _effective_rows(weights: Array) -> float:
+    """Return Kish's effective sample size, (Σw)²/Σw²."""
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
+class _Centred:
+    """A = diag(√w)·(X − mean), with weights w that sum to 1, so that AᵀA is the covariance.
+
+    It is held as rows − outer(roots, offset), so that sparse rows stay sparse.
+    """
+
+    def __init__(self, block: Block) -> None:
+        moments = column_moments(block)
+        self.mean, self.variances = moments.mean, moments.variance
+        self.roots = np.sqrt(block.counts / moments.weight)
+        if sp.issparse(block.rows):
+            self.rows: Rows = sp.csr_array(sp.diags_array(self.roots) @ block.rows)
+            self.offset = self.mean
+        else:
+            self.rows = block.rows - self.mean
+            self.rows *= self.roots[:, None]
+            self.offset = np.zeros_like(self.mean)
+
+    def axes(
+        self, count: int, rng: np.random.Generator, scales: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Return the leading eigenvalues and (d, count) eigenvectors of BᵀB, B = A·diag(scales)."""
+        (n_rows, n_columns), rows, roots = self.rows.shape, self.rows, self.roots
+        factors = np.ones(n_columns) if scales is None else scales
+        count = min(count, n_rows - 1, n_columns)
+        if not count or not (self.variances * factors).any():
+            return np.zeros(0), np.zeros((n_columns, 0))
+
+        def times(V: Array) -> Array:
+            V = factors[:, None] * V
+            return np.asarray(rows @ V - np.outer(roots, self.offset @ V))
+
+        def transpose_times(U: Array) -> Array:
+            return np.asarray(factors[:, None] * (rows.T @ U - np.outer(self.offset, roots @ U)))
+
+        size, wide = min(n_rows, n_columns), n_rows < n_columns
+
+        def gram(V: Array) -> Array:
+            V = V.reshape(size, -1)
+            return times(transpose_times(V)) if wide else transpose_times(times(V))
+
+        if size <= max(SMALL_GRAM, 3 * count):
+            parts = np.array_split(np.eye(size), size // 16 + 1, axis=1)
+            values, vectors = np.linalg.eigh(np.hstack([gram(part) for part in parts]))
+        else:
+            operator = LinearOperator((size, size), gram, dtype=np.float64)
+            values, vectors = eigsh(operator, count, v0=rng.standard_normal(size), tol=1e-3)
+        order = np.argsort(-values)[:count]
+        axes = np.linalg.qr(transpose_times(vectors[:, order]))[0] if wide else vectors[:, order]
+        return np.maximum(values[order], 0), axes

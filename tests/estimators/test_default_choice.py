@@ -10,7 +10,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 
 import mvca_dask as md
 from mvca_dask._core.block import Block
-from mvca_dask._methods import noise
+from mvca_dask._methods import agreement, selection
 from tests.estimators.simulated import blobs, counts, mixtures
 
 slow = pytest.mark.slow
@@ -48,7 +48,7 @@ def assert_no_k(model, X, ks):
 def test_a_shuffled_copy_keeps_each_column_and_no_correlation(container):
     X = np.repeat(np.random.default_rng(0).poisson(0.5, (2000, 1)), 4, axis=1).astype(float)
     given = container(X.copy())
-    copy = noise.shuffled(Block(given), np.random.default_rng(1)).rows
+    copy = agreement.shuffled(Block(given), np.random.default_rng(1)).rows
     assert type(copy) is type(given)
     copy = sp.csr_array(copy).toarray()
     assert_array_equal(np.sort(copy, axis=0), np.sort(X, axis=0))
@@ -75,7 +75,7 @@ def test_the_planted_rank_with_any_shape_weights_and_container(seed):
     weights = rng.integers(0, 4, len(X)).astype(float)
     X[weights == 0] = 1e3 * rng.normal(size=X[weights == 0].shape)
     rows = sp.csr_array(X) if seed % 3 == 0 else X.astype(np.float32)
-    assert noise.rank(Block(rows, weights=weights), 9, rng).centred == k
+    assert selection.rank_above_noise(Block(rows, weights=weights), 9, rng).centred == k
 
 
 @pytest.mark.parametrize("shape", [(40, 3), (60, 200), (1500, 12)])

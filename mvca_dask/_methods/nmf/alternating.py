@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Block, State, stack_blocks
 from mvca_dask._core.passes import Accumulator, Context, Solver, solve_on
 from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, unit_rows
-from mvca_dask._methods import agreement, nnls, noise
+from mvca_dask._methods import agreement, nnls
 from mvca_dask._methods.nmf import (
     GIVEN_W,
     MANY_ENTRIES,
@@ -251,7 +251,7 @@ class Consensus(Alternating):
         fits = [self._fit_to_half(rows, rng, schedule) for _ in range(n_fits)]
         H = unit_rows(agreement.consensus(fits))
         # Columns of large variance give components that recur in noise too.
-        rows = noise.shuffled(rows, rng)
+        rows = agreement.shuffled(rows, rng)
         by_chance = [self._fit_to_half(rows, rng, schedule) for _ in range(min(n_fits, NOISE_FITS))]
         # Fits lie nearer to their own median than to the truth, hence Bessel's correction.
         spread = (1 - agreement.stability(H, fits, by_chance)) * np.sqrt(n_fits / (n_fits - 1))
