@@ -11,7 +11,7 @@ from mvca_dask._cli.program import say, show_facts, show_model, show_table
 from mvca_dask._core.errors import BudgetError
 from mvca_dask._core.passes import Needs
 from mvca_dask._engine.plan import make_plan
-from mvca_dask._formats.describe import VariableInfo, describe
+from mvca_dask._formats import VariableInfo, describe
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import sources_in
 from mvca_dask._sources.location import Location, retrying

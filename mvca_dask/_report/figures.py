@@ -10,8 +10,7 @@ import numpy as np
 
 from mvca_dask import plot
 from mvca_dask._estimators.loading import estimator_of
-from mvca_dask._matrix.axes import Axes, unflatten_lazily
-from mvca_dask._matrix.matrix import labelled
+from mvca_dask._matrix.axes import Axes, labelled, unflatten_lazily
 from mvca_dask._storage.results import Result
 from mvca_dask.plot._canvas import DETACHED, MOST_PANELS
 from mvca_dask.plot._components import fullest_cuts, natural_kind

@@ -9,8 +9,7 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes as Features
-from mvca_dask._matrix.axes import unflatten
-from mvca_dask._matrix.matrix import labelled
+from mvca_dask._matrix.axes import labelled, unflatten
 from mvca_dask.plot._canvas import (
     PALETTE,
     VERBATIM,
