@@ -12,8 +12,7 @@ from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solve
 from mvca_dask._engine.session import Job
 from mvca_dask._estimators import parameters, spectral
 from mvca_dask._estimators.base import Estimator, Fitted, PerRow, apply_to_rows, weighted
-from mvca_dask._matrix.lineage import labelled_like
-from mvca_dask._matrix.matrix import Matrix, resolution
+from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution
 from mvca_dask._methods.spectral import Problem, keca
 from mvca_dask._methods.spectral.exact import from_moments
 from mvca_dask._solvers.sampling import draw

@@ -22,8 +22,7 @@ from mvca_dask._estimators.base import (
 )
 from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
-from mvca_dask._matrix.lineage import labelled_like
-from mvca_dask._matrix.matrix import Matrix, resolution
+from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Columns, Problem, Solution
 

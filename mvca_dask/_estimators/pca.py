@@ -27,8 +27,7 @@ from mvca_dask._estimators.base import (
     weighted,
 )
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
-from mvca_dask._matrix.lineage import labelled_like
-from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
+from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Problem, Solution, gappy
 from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation, variance_shares

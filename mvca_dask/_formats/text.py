@@ -188,8 +188,8 @@ class _TextFile:
 
     def _other_encoding(self) -> InputError:
         return InputError(
-            f"{self.name} is not {self.encoding.removesuffix('-sig')} text. Give its `encoding` "
-            "(--encoding): spreadsheets often save cp1252 or utf-16."
+            f"{self.name} is not {self.encoding.removesuffix('-sig')} text, or holds NUL bytes. "
+            "Give its `encoding` (--encoding): spreadsheets often save cp1252 or utf-16."
         )
 
 

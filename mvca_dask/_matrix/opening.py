@@ -39,7 +39,7 @@ from mvca_dask._sources.location import Location, redact
 from mvca_dask._sources.variable import Variable, shape_text, unnamed_dims
 
 Features: TypeAlias = int | str | Sequence[int | str] | None
-_PATH = str | os.PathLike | Location
+_PATH = (str, os.PathLike, Location)
 #: What may be done about the columns that new data lacks.
 MISSING = ("raise", "zero", "always-zero")
 # The rows that are read to tell counts from logarithms, which are never all whole numbers.

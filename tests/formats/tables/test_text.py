@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 from mvca_dask import BudgetError, InputError, open_matrix
 from mvca_dask._cli import main
-from mvca_dask._formats import describe
+from mvca_dask._matrix.matrix import open_variable
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._storage.convert import convert
 
@@ -288,7 +288,7 @@ def test_a_table_far_too_large_is_refused_unread_and_then_converted(
     frame = pd.DataFrame(rng.integers(9, size=(9000, 8))).add_prefix("c").rename(index="r{}".format)
     frame.to_csv(path := tmp_path / "t.csv")
     with dask.config.set({"mvca.memory": "100kB"}):
-        assert describe(path)[0].estimated
+        assert open_variable(path)[0].estimated
         with pytest.raises(BudgetError, match="mvca-dask convert"):
             open_matrix(path)
         convert(path, tmp_path / "t.zarr")
