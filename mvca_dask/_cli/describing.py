@@ -1,5 +1,6 @@
 """What `mvca-dask info` prints about a source or a saved result."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +12,11 @@ from mvca_dask._cli.program import say, show_facts, show_model, show_table
 from mvca_dask._core.errors import BudgetError
 from mvca_dask._core.passes import Needs
 from mvca_dask._engine.plan import make_plan
-from mvca_dask._formats import VariableInfo, describe
+from mvca_dask._formats import describe
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import sources_in
 from mvca_dask._sources.location import Location, retrying
-from mvca_dask._sources.variable import shape_text
+from mvca_dask._sources.variable import Catalog, Variable, shape_text
 from mvca_dask._storage.group import KIND, read_root
 from mvca_dask._storage.result_reader import read_result
 
@@ -41,10 +42,10 @@ def describe_input(options: Mapping[str, Any]) -> None:
         return
     reading = flags.given(flags.READING, options)
     reading.pop("strict", None)
-    variables = describe(options["input"], **reading)
+    variables, chosen = describe(options["input"], **reading)
     say(location)
     _list_variables(variables)
-    if not any(variable.chosen for variable in variables):
+    if chosen is None:
         say("Choose one with --variable to see how it would be read.")
         return
     try:
@@ -53,23 +54,29 @@ def describe_input(options: Mapping[str, Any]) -> None:
         say(f"It does not fit. {error}")
 
 
-def _list_variables(variables: list[VariableInfo]) -> None:
-    def chunks(variable: VariableInfo) -> str:
+def _list_variables(catalog: Catalog) -> None:
+    def chunks(variable: Variable, n_absent: int) -> str:
         if variable.chunks is None:
-            return "none" if variable.lazy else "read whole"
-        absent = f", {variable.absent_chunks:,} absent" if variable.absent_chunks else ""
-        return shape_text(variable.chunks) + absent
+            return "read whole" if variable.needs_loading() else "none"
+        return shape_text(variable.chunks) + (f", {n_absent:,} absent" if n_absent else "")
 
+    def size(variable: Variable) -> int:
+        if variable.n_entries is None:
+            return math.prod(variable.shape) * variable.dtype.itemsize
+        return variable.n_entries * (variable.dtype.itemsize + 4) + 4 * variable.shape[0]
+
+    variables = catalog.values()
+    absent = [sum(1 for _ in v.absent_chunks() or ()) for v in variables]
     columns = {
-        "variable": [v.name for v in variables],
+        "variable": list(catalog),
         "axes": [", ".join(v.dims) for v in variables],
         "shape": [("about " if v.estimated else "") + shape_text(v.shape) for v in variables],
-        "type": [str(v.dtype) if v.n_entries is None else f"sparse {v.dtype}" for v in variables],
-        "chunks": [chunks(v) for v in variables],
-        "size": [format_bytes(v.nbytes) for v in variables],
+        "type": [f"sparse {v.dtype}" if v.sparse else str(v.dtype) for v in variables],
+        "chunks": list(map(chunks, variables, absent)),
+        "size": [format_bytes(size(v)) for v in variables],
     }
     show_table({title: cells for title, cells in columns.items() if any(cells)})
-    if any(variable.absent_chunks for variable in variables):
+    if any(absent):
         say("An absent chunk is read as the fill value only if a stored row is all fill too.")
 
 

@@ -3,15 +3,12 @@
 Each format has a module with `read(location) -> Catalog`, which is imported only when needed.
 """
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._sources.loaded import LoadedVariable
@@ -209,66 +206,20 @@ def _listing(catalog: Catalog, names: Sequence[str]) -> str:
     return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED} more"
 
 
-@dataclass(frozen=True)
-class VariableInfo:
-    """What `describe` says of one variable."""
-
-    #: "" for the only array of a file that names none.
-    name: str
-    dims: tuple[str, ...]
-    shape: tuple[int, ...]
-    #: The type of its values once they are unpacked.
-    dtype: np.dtype[Any]
-    #: The shape of a stored chunk, or for a sparse matrix its count of entries.
-    chunks: tuple[int, ...] | None
-    #: Its size once decoded.
-    nbytes: int
-    #: None if it is dense.
-    n_entries: int | None
-    #: False if it must be loaded whole to be read by rows.
-    lazy: bool
-    #: How many chunks or shards a zarr store lacks. None for other formats, and for too many.
-    absent_chunks: int | None
-    #: Whether `open_matrix` reads this one.
-    chosen: bool
-    #: Whether its size is a guess, because counting it would take long.
-    estimated: bool = False
-
-
 def describe(
     source: Any,
     *,
     variable: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **table: Any,
-) -> list[VariableInfo]:
-    """Describe every variable of a source, or the one that is named, without loading it."""
+) -> tuple[Catalog, str | None]:
+    """Return a source's readable variables, or only the one that is named, without loading them.
+
+    Also return the name of the one that `open_matrix` would read, or None if it must be told.
+    """
     catalog, location = read_source(source, ReadOptions(**table), storage_options)
     chosen = None
     if variable is not None or len(_candidates(catalog)) <= 1:
         chosen = choose(catalog, variable, str(location or "The source"))
-    return [
-        _describe(name, found, chosen=name == chosen)
-        for name, found in catalog.items()
-        if name == chosen or (variable is None and not isinstance(found, Unreadable))
-    ]
-
-
-def _describe(name: str, variable: Variable, *, chosen: bool) -> VariableInfo:
-    nbytes = math.prod(variable.shape) * variable.dtype.itemsize
-    if variable.n_entries is not None:
-        nbytes = variable.n_entries * (variable.dtype.itemsize + 4) + 4 * variable.shape[0]
-    absent = variable.absent_chunks()
-    return VariableInfo(
-        name=name,
-        dims=variable.dims,
-        shape=variable.shape,
-        dtype=variable.dtype,
-        chunks=variable.chunks,
-        nbytes=nbytes,
-        n_entries=variable.n_entries,
-        lazy=not variable.needs_loading(),
-        absent_chunks=None if absent is None else sum(1 for _ in absent),
-        chosen=chosen,
-        estimated=variable.estimated,
-    )
+    shown = catalog if variable is None else [name for name in catalog if name == chosen]
+    return {n: catalog[n] for n in shown if not isinstance(catalog[n], Unreadable)}, chosen

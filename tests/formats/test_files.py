@@ -15,8 +15,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 from mvca_dask import BudgetError, InputError, open_matrix
-from mvca_dask._formats import raw
-from mvca_dask._formats.describe import describe
+from mvca_dask._formats import describe, raw
 from mvca_dask._storage.convert import convert
 
 
@@ -122,8 +121,9 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, counts, stored, name):
 
 def test_only_what_must_be_loaded_is_held_to_the_budget(path, counts):
     lazy = FORMATS[path.name][1]
-    (info,) = [info for info in describe(path) if info.chosen]
-    assert (info.lazy, np.prod(info.shape)) == (lazy, counts.size)
+    variables, chosen = describe(path)
+    variable = variables[chosen]
+    assert (not variable.needs_loading(), np.prod(variable.shape)) == (lazy, counts.size)
     with dask.config.set({"mvca.memory": 2000}):
         if lazy:
             assert open_matrix(path).shape == counts.shape

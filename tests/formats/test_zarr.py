@@ -16,7 +16,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mvca_dask import BudgetError, InputError, open_matrix
-from mvca_dask._formats.describe import describe
+from mvca_dask._formats import describe
+
+
+def count_absent(path):
+    variables, chosen = describe(path)
+    return len(list(variables[chosen].absent_chunks()))
 
 
 def source_of(*args, **options):
@@ -125,7 +130,7 @@ def test_absent_chunks_are_counted_and_named_by_strict(tmp_path, X, version, key
     if lost:
         assert open_matrix(tmp_path / "x", strict=True).shape == X.shape
         (tmp_path / "x" / key).unlink()
-    assert describe(tmp_path / "x")[0].absent_chunks == 1
+    assert count_absent(tmp_path / "x") == 1
     assert not open_matrix(tmp_path / "x", strict=False).to_dask()[10:15].compute().any()
     with pytest.raises(InputError, match=f"chunk {key} of .* is absent, the first of 1"):
         open_matrix(tmp_path / "x", strict=True)
@@ -133,9 +138,9 @@ def test_absent_chunks_are_counted_and_named_by_strict(tmp_path, X, version, key
 
 def test_an_absent_shard_of_a_groups_array_counts_once(tmp_path, X):
     zarr.create_group(tmp_path / "g").create_array("a", data=X, chunks=(5, 7), shards=(10, 7))
-    assert describe(tmp_path / "g")[0].absent_chunks == 0
+    assert count_absent(tmp_path / "g") == 0
     (tmp_path / "g/a/c/1/0").unlink()
-    assert describe(tmp_path / "g")[0].absent_chunks == 1
+    assert count_absent(tmp_path / "g") == 1
 
 
 @pytest.mark.parametrize("version", [2, 3])

@@ -12,7 +12,7 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mvca_dask import InputError, open_matrix
-from mvca_dask._formats.describe import describe
+from mvca_dask._formats import describe
 from mvca_dask._storage.convert import convert
 
 
@@ -131,10 +131,11 @@ def test_a_converted_sparse_store_that_was_appended_to_is_read_whole(tmp_path, c
 def test_ten_million_chunks_are_not_listed(tmp_path):
     zarr.create_array(tmp_path, shape=(10**7, 4), chunks=(1, 4), dtype="f4")
     tracemalloc.start()
-    (info,) = describe(tmp_path)
+    (variable,) = describe(tmp_path)[0].values()
+    absent = variable.absent_chunks()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (info.shape, info.absent_chunks) == ((10**7, 4), None)
+    assert (variable.shape, absent) == ((10**7, 4), None)
     assert peak < 10**7
 
 
