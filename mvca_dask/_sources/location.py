@@ -30,7 +30,7 @@ T = TypeVar("T")
 #: The longest pause before each further try, in seconds.
 PAUSES = (0.1, 0.4, 1.6, 4.0)
 
-_TEMPORARY_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_RETRIED_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 # Failures on the way to a server, of which most are no `OSError`.
 _TRANSPORT = {
@@ -192,7 +192,7 @@ def _is_temporary(error: BaseException) -> bool | None:
         return None
     # s3fs and fsspec raise their own error from the one that has the server's answer.
     if (status := _status(error) or _status(error.__cause__)) is not None:
-        return status in _TEMPORARY_STATUSES
+        return status in _RETRIED_STATUSES
     if isinstance(error, OSError):
         return not isinstance(error, _PERMANENT)
     for module, names in _TRANSPORT.items():

@@ -1,2 +1,0 @@
-# TEMPORARY
-from mvca_dask._formats import VariableInfo, describe  # noqa
