@@ -239,7 +239,14 @@ def fit(
         elif schedule.n_spilled:
             first = _from_spilled(loop, schedule, drawn[0], rng)
         else:
-            first = _from_sample(loop, schedule, drawn[0], rng)
+            sample = drawn.pop()
+            starts = method.starts(sample.block, rng, schedule)
+            if len(starts) == 1 and _begins_at_start(loop, schedule, sample):
+                best = SampleFit(starts[0], starts[0], None)
+            else:
+                best = fit_sample(method, schedule, sample, starts)
+            first = _after_sample(loop, schedule, sample, best)
+            del sample, starts, best
         del state, drawn
         run = yield from first
     return (yield from loop.iterate(run))
@@ -254,16 +261,7 @@ def fit_from_sample(
     return (yield from loop.iterate(run))
 
 
-# The next three do their work on the sample at once, and return the solver for the first passes.
-
-
-def _from_sample(
-    loop: Loop, schedule: Schedule, sample: Sample, rng: np.random.Generator
-) -> Solver[Run]:
-    starts = loop.method.starts(sample.block, rng, schedule)
-    if len(starts) == 1 and _begins_at_start(loop, schedule, sample):
-        return loop.begin(starts[0])
-    return _after_sample(loop, schedule, sample, fit_sample(loop.method, schedule, sample, starts))
+# The next two do their work on the sample at once, and return the solver for the first passes.
 
 
 def _after_sample(loop: Loop, schedule: Schedule, sample: Sample, best: SampleFit) -> Solver[Run]:

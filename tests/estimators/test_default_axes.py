@@ -11,7 +11,7 @@ from scipy.stats import special_ortho_group
 from sklearn import datasets
 
 import mvca_dask as md
-from mvca_dask._solvers.old_iteration import Run
+from mvca_dask._solvers.fitting import Run
 from tests.estimators.simulated import graded
 
 solvers = pytest.mark.parametrize("solver", ["tall", "wide", "krylov"])

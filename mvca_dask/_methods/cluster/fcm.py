@@ -28,6 +28,7 @@ from mvca_dask._kernels.tiles import (
     WIDTH_MULTIPLE,
     Csr,
     KernelRows,
+    aligned,
     dense,
     for_kernel,
     padded,
@@ -42,14 +43,13 @@ from mvca_dask._methods.cluster.packed import (
     SIMD_WIDTH,
     Centres,
     Packed,
-    Workspace,
+    TileArrays,
     as_centres,
     fill_distances,
     load,
-    make_workspace,
     squared_distances,
+    tile_arrays,
     two_nearest,
-    zeros,
 )
 from mvca_dask._solvers.fitting import fit_sample
 from mvca_dask._solvers.method import Schedule, Totals
@@ -84,23 +84,29 @@ class FuzzySums(NamedTuple):
 
 def _fuzzy_sums(block: Block, packed: Packed, m: float, costs: Array) -> dict[str, Any]:
     """Return Σw·uᵐ, Σw·uᵐ(x − c) and Σw·u², and fill `costs` with each row's own."""
-    work, centres = make_workspace(packed), packed.centres
+    work, centres = tile_arrays(packed), packed.centres
     dtype, (k, n_columns), size = work.tile.dtype, centres.shape, len(work.tile)
     sparse = sp.issparse(block.rows)
     sums = FuzzySums(
         np.zeros(k),
-        zeros((n_columns, padded(k)) if sparse else (k, n_columns), np.float64),
-        zeros((k, size), dtype),
-        zeros((0 if sparse else k, work.tile.shape[1]), dtype),
+        _zeros((n_columns, padded(k)) if sparse else (k, n_columns), np.float64),
+        _zeros((k, size), dtype),
+        _zeros((0 if sparse else k, work.tile.shape[1]), dtype),
         np.zeros((1, padded(k))),
     )
-    rows, counts, by_row = for_kernel(block.rows), read_only(block.counts), zeros((3, size), dtype)
+    rows, counts, by_row = for_kernel(block.rows), read_only(block.counts), _zeros((3, size), dtype)
     index = np.arange(len(block))
     sharpness = _add_block(rows, index, counts, packed, work, m, by_row, costs, sums)
     offsets = centres if sparse else centres - packed.shift
     offsets = offsets * -sums.weights[:, None]
     offsets += sums.moments[:, :k].T if sparse else sums.moments
     return {"weights": sums.weights, "offsets": offsets, "sharpness": sharpness}
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    array = aligned(shape, dtype)
+    array[:] = 0
+    return array
 
 
 @inlined
@@ -129,7 +135,7 @@ def _weigh(distances: Array, k: int, m: float, by_row: Array) -> None:
             store(distances, centre, start, load(distances, centre, start) * factor)
 
 
-def _add_dense(rows: Array, first: int, work: Workspace, sums: FuzzySums) -> None:
+def _add_dense(rows: Array, first: int, work: TileArrays, sums: FuzzySums) -> None:
     shares, size = work.products, len(work.tile)
     multiply(shares, work.tile, sums.some_moments, True)
     for centre in range(len(shares)):
@@ -146,7 +152,7 @@ def _add_dense(rows: Array, first: int, work: Workspace, sums: FuzzySums) -> Non
                 sums.some_weights[centre, place] = 0
 
 
-def _add_sparse(rows: Csr, first: int, work: Workspace, sums: FuzzySums) -> None:
+def _add_sparse(rows: Csr, first: int, work: TileArrays, sums: FuzzySums) -> None:
     moments, last = sums.moments, np.uint64(len(rows.indices) - 1)
     for row in range(first, min(first + len(work.tile), len(rows.indptr) - 1)):
         for centre in range(len(sums.weights)):
@@ -169,7 +175,7 @@ def _add_block(
     index: Array,
     counts: Array,
     packed: Packed,
-    work: Workspace,
+    work: TileArrays,
     m: float,
     by_row: Array,
     costs: Array,

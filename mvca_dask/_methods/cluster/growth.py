@@ -54,7 +54,7 @@ N_PIECES = 16
 Merge = tuple[float, int, int]
 
 
-class Points(NamedTuple):
+class SampleRows(NamedTuple):
     """The sample as the kernels take it."""
 
     rows: KernelRows
@@ -113,7 +113,7 @@ def _explained(square: float, weight: float, cosine: bool) -> float:
 
 
 @kernel
-def gather(sample: Points, index: Array, labels: Array, clusters: Clusters) -> float:
+def gather(sample: SampleRows, index: Array, labels: Array, clusters: Clusters) -> float:
     """Fill the clusters with the rows at `index`, and return what they explain."""
     sums, squares, weights, members = clusters
     for cluster in range(len(sums)):
@@ -137,7 +137,12 @@ def gather(sample: Points, index: Array, labels: Array, clusters: Clusters) -> f
 
 @kernel
 def sweep(
-    sample: Points, index: Array, choices: Array, labels: Array, clusters: Clusters, margins: Array
+    sample: SampleRows,
+    index: Array,
+    choices: Array,
+    labels: Array,
+    clusters: Clusters,
+    margins: Array,
 ) -> float:
     """Move each row at `index` to the best of its `choices`, (c, n), and return the total gain.
 
@@ -177,7 +182,7 @@ def sweep(
 
 @kernel
 def halve(
-    sample: Points, index: Array, draws: Array, one: Clusters, scratch: Array, sides: Array
+    sample: SampleRows, index: Array, draws: Array, one: Clusters, scratch: Array, sides: Array
 ) -> float:
     """Try to split the rows at `index` in two, once for each draw, and return the best gain.
 
@@ -301,7 +306,12 @@ def _recentred(rows: Rows) -> tuple[Rows, Array | float]:
 
 
 def _sweep(
-    sample: Points, index: Array, choices: Array, labels: Array, clusters: Clusters, enough: float
+    sample: SampleRows,
+    index: Array,
+    choices: Array,
+    labels: Array,
+    clusters: Clusters,
+    enough: float,
 ) -> None:
     """Move rows until that gains no more than `enough`."""
     margins = np.empty(len(index))
@@ -332,7 +342,7 @@ class _Grower:
         rows, self.shift = (sample.rows, 0.0) if cosine else _recentred(sample.rows)
         self._rows = rows
         self._precision = np.int16 if math.prod(rows.shape) > LARGE_MATRIX else np.float64
-        self._sample = Points(
+        self._sample = SampleRows(
             for_kernel(rows), read_only(sample.counts), squared_lengths(rows), cosine
         )
 

@@ -33,15 +33,15 @@ from mvca_dask._methods.cluster.packed import (
     SIMD_WIDTH,
     Centres,
     Packed,
-    Workspace,
+    TileArrays,
     as_centres,
     direct_distance,
     fill,
     load,
-    make_workspace,
     nearest,
     rounding_error,
     squared_distances,
+    tile_arrays,
     two_nearest,
 )
 from mvca_dask._solvers.method import Stopping, Totals
@@ -147,7 +147,7 @@ class _Lloyd:
             self._offsets += state.sums.offsets
             self._objective += state.sums.costs.sum()
         else:
-            costs = self._add_rows(block, state.bounds.labels)
+            costs = self.add_labelled(block, state.bounds.labels)
         if self._costs is not None:
             self._costs.append(np.square(state.bounds.upper) if keeps_sums else costs)
         # Bounds keep the centres that they were found for in memory. The first block pays for it.
@@ -155,7 +155,7 @@ class _Lloyd:
             memo.put(key, state, state.nbytes + centres.values.nbytes * self._is_first)
         self._is_first = False
 
-    def _add_rows(self, block: Block, labels: Array) -> Array:
+    def add_labelled(self, block: Block, labels: Array) -> Array:
         """Add every row to the sums of its cluster, and return the squared distances."""
         rows, counts, costs = for_kernel(block.rows), read_only(block.counts), np.empty(len(block))
         packed = self._centres.packed_for(block.rows, np.int16)
@@ -167,7 +167,8 @@ class _Lloyd:
 
     def summary(self) -> Totals:
         if self._sparse:  # Sparse rows were summed as Σwx, to keep them sparse.
-            _subtract_centres(self._centres.values, self._weights, self._offsets)
+            for cluster, centre in enumerate(self._centres.values):
+                self._offsets[cluster] -= self._weights[cluster] * centre
         return Totals(float(self._objective), {"weights": self._weights, "offsets": self._offsets})
 
 
@@ -212,20 +213,6 @@ def _add_by_label(
         costs[row] = _join(rows, row, counts[row], packed, label, sums) if counts[row] else 0
 
 
-@kernel
-def _measure(rows: KernelRows, labels: Array, packed: Packed, distances: Array) -> None:
-    for row in range(len(labels)):
-        label = np.uint32(labels[row])
-        distances[row] = direct_distance(rows, row, packed.centres, packed.lengths, label)
-
-
-@kernel
-def _subtract_centres(centres: Array, weights: Array, sums: Array) -> None:
-    for cluster in range(len(sums)):
-        for column in range(sums.shape[1]):
-            sums[cluster, column] -= weights[cluster] * centres[cluster, column]
-
-
 class Bounds(NamedTuple):
     labels: Array
     #: At least the distance to the row's own centre, and at most that to any other.
@@ -263,7 +250,13 @@ class Assignment:
 
     def assign(self, rows: Rows, weights: Array | None, centres: Centres) -> None:
         """Bring the labels and sums up to date with new centres."""
-        stale = self._move(centres)
+        before, self._centres = self._centres, centres.values
+        # The rows whose label may have changed, which at first is all of them.
+        stale = np.arange(len(self.bounds.labels))
+        if self.bounds.labels[0] >= 0:
+            stale = stale[: _loosen(self.bounds, centres.since(before, _moves), stale)]
+            if len(self.sums.weights):
+                self._peak_cost = max(self._peak_cost, _restate(before, centres.values, self.sums))
         counts = read_only(np.empty(0) if weights is None else weights)
         # Projected, rounded and plain products: each is slower and more exact than the one before,
         # and takes over the rows that are left when that one gives up.
@@ -276,7 +269,7 @@ class Assignment:
                 packed = projected
             else:
                 continue
-            work, error = make_workspace(packed), rounding_error(packed)
+            work, error = tile_arrays(packed), rounding_error(packed)
             found = np.empty((3, SIMD_WIDTH), work.tile.dtype)
             n_done = _assign(
                 for_kernel(rows), stale, counts, packed, work, error, found, self.bounds, self.sums
@@ -286,16 +279,6 @@ class Assignment:
             for array in self.sums:
                 array[self.sums.members == 0] = 0
 
-    def _move(self, centres: Centres) -> Array:
-        """Move the sums and bounds to new centres. Return the rows whose label may change."""
-        n_rows, before, self._centres = len(self.bounds.labels), self._centres, centres.values
-        if self.bounds.labels[0] < 0:
-            return np.arange(n_rows)
-        if len(self.sums.weights):
-            self._peak_cost = max(self._peak_cost, _restate(before, centres.values, self.sums))
-        stale = np.empty(n_rows, np.int64)
-        return stale[: _loosen(self.bounds, centres.since(before, _moves), stale)]
-
 
 def _moves(before: Array, centres: Array) -> Array:
     """Return four distances for each centre, (k, 4).
@@ -304,7 +287,10 @@ def _moves(before: Array, centres: Array) -> Array:
     did, and how far away the nearest centre is that is no neighbour.
     """
     k, moves = len(centres), np.zeros((len(centres), 4))
-    moves[:, 0] = moved = np.sqrt([step @ step for step in map(np.subtract, centres, before)])
+    moved = moves[:, 0]
+    # One at a time, since a copy of all the centres may not fit the budget.
+    for centre, step in enumerate(map(np.subtract, centres, before)):
+        moved[centre] = math.sqrt(step @ step)
     second, most = np.sort(np.append(moved, 0))[-2:]
     moves[:, 1] = moves[:, 2] = np.where(moved == most, second, most)
     if k > 2 * NEIGHBOURS and centres.size <= MANY_VALUES:
@@ -334,7 +320,7 @@ def _restate(before: Array, centres: Array, sums: ClusterSums) -> float:
 
 @kernel
 def _loosen(bounds: Bounds, moves: Array, stale: Array) -> int:
-    """Widen the bounds by `_moves`. List the rows whose bounds now cross, and count them."""
+    """Widen the bounds by `_moves`. List in `stale` the rows whose bounds cross. Count them."""
     labels, upper, lower = bounds
     n_stale = 0
     for row in range(len(labels)):
@@ -350,7 +336,7 @@ def _loosen(bounds: Bounds, moves: Array, stale: Array) -> int:
 
 
 @inlined
-def _two_smallest(packed: Packed, work: Workspace, start: int, error: float, found: Array) -> None:
+def _two_smallest(packed: Packed, work: TileArrays, start: int, error: float, found: Array) -> None:
     """Fill `found`, (3, SIMD_WIDTH): nearest centre, and lower bounds on two least distances."""
     squares = load(work.squares, 0, start) * (1 - error)
     label, best, second = if_less(0, 1, 0, squares), squares + np.inf, squares + np.inf
@@ -371,7 +357,7 @@ def _assign(
     stale: Array,
     counts: Array,
     packed: Packed,
-    work: Workspace,
+    work: TileArrays,
     error: float,
     found: Array,
     bounds: Bounds,
@@ -484,6 +470,6 @@ def merge_nearest(count: int, first: Nearest, second: Nearest) -> Nearest:
 
 def labels_and_distances(centres: Centres, block: Block) -> Array:
     """Return (n, 2): each row's label and distance. That is NaN for a row of weight zero."""
-    labels, costs = nearest_labels(centres, block), np.empty(len(block))
-    _measure(for_kernel(block.rows), labels, centres.packed_for(block.rows, np.int16), costs)
+    labels = nearest_labels(centres, block)
+    costs = _Lloyd(centres, None).add_labelled(block, labels)
     return np.column_stack([labels, np.where(block.counts > 0, np.sqrt(costs), np.nan)])

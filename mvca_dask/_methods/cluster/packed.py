@@ -158,7 +158,9 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
         parts[:, 1] = np.ldexp(1.0, np.minimum(52 - np.frexp(lengths)[1], 1000))
         _pack_sparse(centres, factors, parts)
         return empty._replace(factors=factors, squares=lengths.astype(dtype), lengths=parts)
-    shift = _middle(centres, lengths).astype(dtype)
+    # Outliers are left out of the mean, or the other centres would all be far from it.
+    near = lengths <= OUTLIER_SQUARE * np.quantile(lengths, 0.5, method="lower")
+    shift = (centres if near.all() else centres[near]).mean(axis=0).astype(dtype)
     if not rounded:
         factors = np.subtract(centres, shift, out=np.empty(centres.shape, dtype))
         return empty._replace(shift=shift, factors=factors, squares=np.vecdot(factors, factors))
@@ -166,12 +168,6 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
     squares, units = np.empty((2, k), dtype)
     _round_centres(centres, shift, whole, squares, units)
     return empty._replace(shift=shift, squares=squares, pairs=whole.view(np.int32), units=units)
-
-
-def _middle(centres: Array, lengths: Array) -> Array:
-    """Return the mean of the centres, without outliers, given their squared lengths."""
-    near = lengths <= OUTLIER_SQUARE * np.quantile(lengths, 0.5, method="lower")
-    return np.asarray((centres if near.all() else centres[near]).mean(axis=0))
 
 
 def _project(centres: Array, dtype: np.dtype[Any]) -> Packed | None:
@@ -279,7 +275,7 @@ def _sparse_distance(rows: Csr, row: int, centres: Array, lengths: Array, centre
 direct_distance = by_layout(_dense_distance, _sparse_distance)
 
 
-class Workspace(NamedTuple):
+class TileArrays(NamedTuple):
     """Scratch for a tile of t rows. Widths are padded with zeros, and unused fields are empty."""
 
     #: (t, d) dense rows less the shift, or (t, k) the products of sparse rows.
@@ -298,7 +294,7 @@ class Workspace(NamedTuple):
     products: Array
 
 
-def make_workspace(packed: Packed) -> Workspace:
+def tile_arrays(packed: Packed) -> TileArrays:
     dtype, (k, n_columns) = packed.squares.dtype, packed.centres.shape
     n_pairs = packed.pairs.shape[1]
     width = depth = 0 if n_pairs else padded(n_columns)
@@ -311,25 +307,23 @@ def make_workspace(packed: Packed) -> Workspace:
         size = min(2**17 // row_bytes, 2**22 // (dtype.itemsize * k))
     least = max(SIMD_WIDTH, STRIP_BYTES // 4)
     size = max(size - size % least, least)
-    space = zeros((width + depth + 2 + k, size), dtype)
-    rest, both = space[width + depth :], zeros((2, n_pairs, size), np.int32)
+    space = aligned((width + depth + 2 + k, size), dtype)
+    both, projected = (
+        aligned((2, n_pairs, size), np.int32),
+        aligned((len(packed.axes), size), dtype),
+    )
+    space[:] = both[:] = projected[:] = 0
     pairs = both[0].reshape(size, n_pairs)
-    return Workspace(
+    return TileArrays(
         tile=space[:width].reshape(size, width),
         columns=space[width : width + depth],
         whole=pairs.view(np.int16),
         pairs=pairs,
         pair_columns=both[1],
-        projected=zeros((len(packed.axes), size), dtype),
-        squares=rest[:2],
-        products=rest[2:],
+        projected=projected,
+        squares=space[-k - 2 : -k],
+        products=space[-k:],
     )
-
-
-def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
-    array = aligned(shape, dtype)
-    array[:] = 0
-    return array
 
 
 def rounding_error(packed: Packed) -> float:
@@ -342,7 +336,7 @@ def rounding_error(packed: Packed) -> float:
     return error + (1.02 * root / INT16_LENGTH if len(packed.pairs) else 0)
 
 
-def _fill_dense(rows: Array, index: Array, first: int, packed: Packed, work: Workspace) -> None:
+def _fill_dense(rows: Array, index: Array, first: int, packed: Packed, work: TileArrays) -> None:
     tile, shift, squares, products = work.tile, packed.shift, work.squares, work.products
     for place in range(min(len(tile), len(index) - first)):
         row, ahead = np.uint64(index[first + place]), index[min(first + place + 8, len(index) - 1)]
@@ -383,7 +377,7 @@ def _fill_dense(rows: Array, index: Array, first: int, packed: Packed, work: Wor
     multiply(packed.factors, projected, products, False)
 
 
-def _fill_sparse(rows: Csr, index: Array, first: int, packed: Packed, work: Workspace) -> None:
+def _fill_sparse(rows: Csr, index: Array, first: int, packed: Packed, work: TileArrays) -> None:
     tile, factors, last = work.tile, packed.factors, np.uint64(len(rows.indices) - 1)
     for place in range(min(len(tile), len(index) - first)):
         row = index[first + place]
@@ -406,7 +400,7 @@ fill = by_layout(_fill_dense, _fill_sparse)
 
 @inlined
 def fill_distances(
-    rows: KernelRows, index: Array, first: int, packed: Packed, work: Workspace
+    rows: KernelRows, index: Array, first: int, packed: Packed, work: TileArrays
 ) -> None:
     """Do as `fill`, but leave squared distances in place of the products."""
     fill(rows, index, first, packed, work)
@@ -467,7 +461,7 @@ def _search(
     # 16-bit products are asked for only where a rough distance will do.
     projected = centres.projected_for(rows) if precision == np.int16 else None
     packed = projected or centres.packed_for(rows, precision)
-    work, dtype = make_workspace(packed), packed.squares.dtype
+    work, dtype = tile_arrays(packed), packed.squares.dtype
     index = np.arange(rows.shape[0]) if index is None else index
     labels = np.empty((count, len(index)), np.int32)
     distances = np.empty((count or len(centres), len(index)), dtype)
@@ -481,7 +475,7 @@ def _search_tiles(
     rows: KernelRows,
     index: Array,
     packed: Packed,
-    work: Workspace,
+    work: TileArrays,
     ranked: Array,
     labels: Array,
     distances: Array,
