@@ -265,6 +265,3 @@ class WorstRows:
             return self
         block = stack_blocks([self.block, other.block])
         return WorstRows.among(block, np.concatenate([self.costs, other.costs]), self.limit)
-
-
-Misfits = WorstRows  # TEMPORARY

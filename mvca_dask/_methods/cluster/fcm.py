@@ -16,14 +16,7 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Block, State, view_rows
 from mvca_dask._core.passes import Accumulator, Merging
 from mvca_dask._kernels.compiled import by_layout, inlined, kernel
-from mvca_dask._kernels.simd import (
-    if_less,
-    loader,
-    multiply,
-    power,
-    prefetch,
-    store,
-)
+from mvca_dask._kernels.simd import if_less, loader, multiply, power, prefetch, store
 from mvca_dask._kernels.tiles import (
     WIDTH_MULTIPLE,
     Csr,

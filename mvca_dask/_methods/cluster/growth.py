@@ -427,7 +427,7 @@ class _Grower:
 
     def _tried(self, groups: list[Array], rng: np.random.Generator, tries: int) -> list[_Split]:
         draws = rng.random((len(groups), tries))
-        draws[:, 1:2] = -1
+        draws[:, 1:2] = -1  # The second try starts from the farthest row.
         tasks = list(zip(groups, draws, strict=True))
         pieces = map_threads(self._halve, [tasks[piece] for piece in _pieces(len(tasks))])
         return [split for piece in pieces for split in piece]
