@@ -1,1 +1,1 @@
-"""numba and BLAS: the building blocks of the methods' inner loops."""
+"""Building blocks of the methods' inner loops. `tiles` and `columns` do not import numba."""

@@ -1,7 +1,7 @@
 """The mean, scatter and range of each column, and choosing columns of sparse rows.
 
-The compiled loops over sparse rows are imported when first needed, because importing numba is slow
-and dense data does not need it.
+The compiled loops are imported when first needed, because importing numba is slow. The moments of
+dense rows do without them.
 """
 
 from dataclasses import dataclass
@@ -52,79 +52,65 @@ class Moments:
         return np.asarray(np.maximum(squares, 0) / np.where(self.known > 0, self.known, 1))
 
 
-def column_moments(block: Block) -> Moments:
-    """Return each column's weighted mean and scatter in float64, leaving NaN out."""
-    rows, counts = block.rows, block.counts
-    of_rows = _sparse_moments if sp.issparse(rows) else _dense_moments
-    return Moments(float(counts.sum()), float(counts @ counts), *of_rows(rows, counts))
+def column_moments(block: Block, ranges: Array | None = None) -> Moments:
+    """Return each column's weighted mean and scatter in float64, leaving NaN out.
 
-
-def _dense_moments(rows: Array, counts: Array) -> tuple[Array, Array, Array]:
-    n_columns, weight = rows.shape[1], counts.sum()
-    places = list(tiles(len(rows), tile_rows(8 * n_columns, 1)))
-    # Summing differences from one of the rows gives a constant column its exact mean.
-    shift = rows[counts.argmax()].astype(np.float64)
-    mean = shift + sum(counts[at] / (weight or 1) @ (rows[at] - shift) for at in places)
-    known, scatter = np.full(n_columns, weight), np.zeros(n_columns)
-    if not np.isnan(mean).any():
-        for place in places:
-            gaps = rows[place] - mean
-            scatter += counts[place] @ np.square(gaps, out=gaps)
-        return known, mean, scatter
-    # The same, with each NaN given no weight.
-    shift = np.nan_to_num(np.fmax.reduce(rows, axis=0, where=counts[:, None] > 0, initial=np.nan))
-    shift, known, sums = shift.astype(np.float64), np.zeros(n_columns), np.zeros(n_columns)
-    for place in places:
-        is_known = ~np.isnan(rows[place])
-        known += counts[place] @ is_known
-        sums += counts[place] @ np.where(is_known, rows[place] - shift, 0)
-    mean = shift + sums / np.where(known > 0, known, 1)
-    for place in places:
-        scatter += counts[place] @ np.where(np.isnan(rows[place]), 0, rows[place] - mean) ** 2
-    return known, mean, scatter
-
-
-def _sparse_moments(rows: Rows, counts: Array) -> tuple[Array, Array, Array]:
-    from mvca_dask._kernels.sparse_products import column_sums
-
-    weight = counts.sum()
-    stored, sums, squares, missing = column_sums(rows, counts, np.zeros(rows.shape[1]))
-    # The weight of each column's implicit zeros.
-    zeros = weight - stored - missing
-    zeros[zeros < 1e-12 * weight] = 0
-    known = np.where(missing > 0, stored + zeros, weight)
-    divisor = np.where(known > 0, known, 1)
-    mean = sums / divisor
-    scatter = squares - sums * mean
-    if not (known * mean**2 > MILD_MEAN * scatter).any():
-        return known, mean, scatter
-    # Σwx² − (Σwx)²/Σw has cancelled, so sum again about the mean. The mean of those differences
-    # is the rounding error of the first mean.
-    del stored, sums, squares, missing
-    _, gaps, squares, _ = column_sums(rows, counts, mean)
-    error = (gaps - zeros * mean) / divisor
-    return known, mean + error, np.maximum(squares + zeros * mean**2 - known * error**2, 0)
-
-
-def column_ranges(rows: Rows) -> tuple[Array, Array, Array]:
-    """Return each column's number of nonzeros, minimum and maximum, leaving NaN out.
-
-    A column with no known value has the minimum inf and the maximum −inf.
+    `ranges` is for `column_statistics`, and is filled in the same sweep.
     """
+    rows, counts = block.rows, block.counts
+    weight, mean = float(counts.sum()), np.zeros(rows.shape[1])
     if not sp.issparse(rows):
-        least = np.fmin.reduce(rows, axis=0, initial=np.inf).astype(np.float64)
-        most = np.fmax.reduce(rows, axis=0, initial=-np.inf).astype(np.float64)
-        places = tiles(len(rows), tile_rows(8 * rows.shape[1], 1))
-        nonzero = sum((np.abs(rows[place]) > 0).sum(axis=0, dtype=np.int32) for place in places)
-        return np.asarray(nonzero, np.float64), least, most
-    from mvca_dask._kernels.sparse_products import add_ranges
+        mean += np.nan_to_num(rows[counts.argmax()])
+    # Sum about a first guess c at the mean m, and use Σw(x − m)² = Σw(x − c)² − (m − c)²Σw. If that
+    # cancels, sum once more about m.
+    for _ in range(2):
+        stored, sums, squares, missing = _sums_about(mean, rows, counts, ranges)
+        # The weight of each column's implicit zeros.
+        zeros = weight - stored - missing
+        zeros[zeros < 1e-12 * weight] = 0
+        known = np.where(missing > 0, stored + zeros, weight)
+        shift = (sums - zeros * mean) / np.where(known > 0, known, 1)
+        scatter = squares + zeros * mean**2 - known * shift**2
+        mean, ranges = mean + shift, None
+        del stored, sums, squares, missing, zeros
+        if not (known * shift**2 > MILD_MEAN * scatter).any():
+            break
+    return Moments(weight, float(counts @ counts), known, mean, np.maximum(scatter, 0))
 
-    ranges = np.tile([0, 0, np.inf, -np.inf], (rows.shape[1], 1))
-    add_ranges(for_kernel(rows), ranges)
-    stored, nonzero, least, most = ranges.T
-    # NaN, which fmin and fmax pass over, for a column that has no implicit zero.
-    zero = np.where(stored < rows.shape[0], 0, np.nan)
-    return nonzero.copy(), np.fmin(least, zero), np.fmax(most, zero)
+
+def column_statistics(rows: Rows) -> tuple[Moments, Array, Array, Array]:
+    """Return the moments, and each column's number of nonzeros, minimum and maximum.
+
+    NaN is left out. A column with no known value has the minimum inf and the maximum −inf.
+    """
+    ranges = np.tile([0, np.inf, -np.inf], (rows.shape[1], 1))
+    moments = column_moments(Block(rows), ranges)
+    nonzero, least, most = ranges.T
+    # 0 for a column that has a zero, stored or not. Otherwise NaN, which fmin and fmax pass over.
+    zero = np.where(nonzero < moments.known, 0, np.nan)
+    return moments, nonzero.copy(), np.fmin(least, zero), np.fmax(most, zero)
+
+
+def _sums_about(
+    centre: Array, rows: Rows, counts: Array, ranges: Array | None
+) -> tuple[Array, ...]:
+    """Return Σw, Σw(x − c) and Σw(x − c)² over each column's stored numbers, and Σw of its NaN."""
+    if sp.issparse(rows) or ranges is not None:
+        from mvca_dask._kernels.sparse_products import column_sums
+
+        return column_sums(centre, rows, counts, ranges)
+    stored, sums, squares, missing = np.zeros((4, len(centre)))
+    for place in tiles(len(rows), tile_rows(8 * len(centre), 1)):
+        gaps, weights = rows[place] - centre, counts[place]
+        if (is_nan := np.isnan(gaps)).any():
+            missing += weights @ is_nan
+            stored += weights @ ~is_nan
+            gaps[is_nan] = 0
+        else:
+            stored += weights.sum()
+        sums += weights @ gaps
+        squares += weights @ np.square(gaps, out=gaps)
+    return stored, sums, squares, missing
 
 
 def renumbered(rows: Rows, columns: Array) -> Rows:

@@ -18,11 +18,6 @@ import numba
 from numba import types
 from numba.extending import overload
 
-from mvca_dask._kernels.tiles import Csr as Csr  # TEMPORARY
-from mvca_dask._kernels.tiles import KernelRows as KernelRows  # TEMPORARY
-from mvca_dask._kernels.tiles import for_kernel as for_kernel  # TEMPORARY
-from mvca_dask._kernels.tiles import read_only as read_only  # TEMPORARY
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # These `fastmath` flags let sums vectorise. The others would assume that there is no NaN or inf.

@@ -24,7 +24,6 @@ from mvca_dask._core.block import Array
 from mvca_dask._kernels.compiled import inlined
 from mvca_dask._kernels.tiles import WIDTH_MULTIPLE
 
-ROW_MULTIPLE = WIDTH_MULTIPLE  # TEMPORARY
 _FEATURES = binding.get_host_cpu_features()
 #: Whether the CPU multiplies pairs of int16 at twice the rate of float32. See `multiply`.
 FAST_PAIRS = bool(_FEATURES.get("avx2"))

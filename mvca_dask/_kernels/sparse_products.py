@@ -1,4 +1,4 @@
-"""Compiled loops over CSR rows: products with a few vectors, and sums over columns.
+"""Compiled loops over CSR rows: products with a few vectors, and sums of each column.
 
 In X @ V and Xᵀ @ S, most of the time goes to fetching one row of V, or of the sums, for each entry
 of X. So those rows are prefetched, may be float32, and are handled as SIMD vectors.
@@ -221,42 +221,48 @@ def _add_lower(rows: Csr, counts: Array, by_column: Csr, lower: Array) -> None:
                 target[np.uint32(indices[entry])] += factor * values[entry]
 
 
-def column_sums(rows: Rows, counts: Array, centre: Array) -> tuple[Array, ...]:
-    """Return Σw, Σw(x − c) and Σw(x − c)² over each column's stored numbers, and Σw of its NaN."""
-    # A column's centre lies beside its sums, so that each entry touches one cache line.
-    sums, missing = np.zeros((len(centre), 4)), np.zeros(len(centre))
-    sums[:, 3] = centre
-    _add_powers(for_kernel(rows), counts, sums, missing)
-    return *sums.T[:3], missing
+def column_sums(
+    centre: Array, rows: Rows, counts: Array, ranges: Array | None
+) -> tuple[Array, ...]:
+    """Return Σw, Σw(x − c) and Σw(x − c)² over each column's stored numbers, and Σw of its NaN.
+
+    The rows may be dense. `ranges`, (d, 3), gets each column's nonzeros, minimum and maximum.
+    """
+    # A row of the table is one cache line: a column's three sums, its centre, and its ranges.
+    table = aligned((len(centre), 4 if ranges is None else 8), np.float64)
+    table[:, :3], table[:, 3], missing = 0, centre, np.zeros(len(centre))
+    if ranges is not None:
+        table[:, 4:7] = ranges
+    if isinstance(rows, np.ndarray):
+        entries = np.arange(len(rows) + 1) * len(centre), None, for_kernel(rows).reshape(-1)
+    else:
+        entries = for_kernel(rows)
+    _add_to_columns(*entries, counts, table, missing)
+    if ranges is not None:
+        ranges[:] = table[:, 4:7]
+    return *table.T[:3], missing
 
 
 @kernel
-def _add_powers(rows: Csr, counts: Array, sums: Array, missing: Array) -> None:
-    indptr, indices, values = rows
+def _add_to_columns(
+    indptr: Array, indices: Array | None, values: Array, counts: Array, table: Array, missing: Array
+) -> None:
     for row in range(len(counts)):
-        count = counts[row]
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            column = np.uint32(indices[entry])
-            if np.isnan(values[entry]):
+        count, start = counts[row], np.uint64(indptr[row])
+        for entry in range(start, np.uint64(indptr[row + 1])):
+            column = np.uint32(entry - start) if indices is None else np.uint32(indices[entry])
+            value = np.float64(values[entry])
+            if np.isnan(value):
                 missing[column] += count
                 continue
-            gap = values[entry] - sums[column, 3]
-            sums[column, 0] += count
-            sums[column, 1] += count * gap
-            sums[column, 2] += count * gap * gap
-
-
-@kernel
-def add_ranges(rows: Csr, ranges: Array) -> None:
-    """Update (d, 4) `ranges`: each column's stored entries, nonzeros, minimum and maximum."""
-    _, indices, values = rows
-    for entry in range(len(values)):
-        column, value = np.uint32(indices[entry]), np.float64(values[entry])
-        ranges[column, 0] += 1
-        if not np.isnan(value):
-            ranges[column, 1] += value != 0
-            ranges[column, 2] = min(ranges[column, 2], value)
-            ranges[column, 3] = max(ranges[column, 3], value)
+            gap = value - table[column, 3]
+            table[column, 0] += count
+            table[column, 1] += count * gap
+            table[column, 2] += count * gap * gap
+            if table.shape[1] > 4:
+                table[column, 4] += value != 0
+                table[column, 5] = min(table[column, 5], value)
+                table[column, 6] = max(table[column, 6], value)
 
 
 @kernel

@@ -13,7 +13,7 @@ from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.session import reduce_rows
-from mvca_dask._kernels.columns import Moments, column_moments, column_ranges
+from mvca_dask._kernels.columns import Moments, column_moments, column_statistics
 from mvca_dask._kernels.tiles import with_values
 
 # As in scanpy's highly_variable_genes.
@@ -40,7 +40,8 @@ class _ColumnSummary:
                 counts = np.expm1(stored_values(rows))
                 counts = with_values(rows, counts) if sp.issparse(rows) else counts
                 of_counts = column_moments(replace(block, rows=counts))
-        return cls(column_moments(block), of_counts, *column_ranges(rows))
+        moments, *ranges = column_statistics(rows)
+        return cls(moments, of_counts, *ranges)
 
     def __add__(self, other: "_ColumnSummary") -> "_ColumnSummary":
         with np.errstate(all="ignore"):
