@@ -75,10 +75,10 @@ class NMF(Estimator):
         How many starts to try. Those after the first are random.
     tol : float, optional
         Stop once the objective changes by less than this share. With 0, make `max_iter`
-        iterations. By default 1e-4, or 1e-3 if the sample holds under a sixteenth of a large
-        matrix. If the sample holds every row, 1e-6, or 1e-5 for "mu". Such a matrix with 131,072
-        stored entries or more, and no gaps, entry weights or constraints, gets 1e-4 under the
-        Kullback–Leibler loss, and otherwise 1e-5 if it is sparse.
+        iterations. If the sample holds every row, the default is 1e-6, or 1e-5 for "mu". If not,
+        it is 1e-4, or for "auto" 1e-3 where the sample is under a sixteenth of a large matrix.
+        From 131,072 stored entries on, that 1e-6 becomes 1e-4 under the Kullback–Leibler loss and
+        1e-5 for other sparse fits, unless there are gaps, entry weights, penalties or constraints.
     max_iter : int, default 1000
     max_passes : int, optional
         Bounds `n_passes_`: the fit is the best that so many reads of X can give.

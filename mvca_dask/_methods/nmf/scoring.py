@@ -116,7 +116,7 @@ class FactorSums:
             loss.load(tile)
             W, counts = loss.solve() if given is None else given[place], all_counts[place]
             costs[place] = loss.costs(W)
-            self._error += counts @ costs[place]
+            self._error += float(counts @ costs[place])
             if objective.divergence:
                 self._data += self._sums_of_counts(tile, counts)
             else:

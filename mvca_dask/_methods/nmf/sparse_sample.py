@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, view_rows
-from mvca_dask._core.passes import map_threads
+from mvca_dask._core.process import map_threads
 from mvca_dask._kernels.compiled import kernel
 from mvca_dask._kernels.simd import (
     if_less,

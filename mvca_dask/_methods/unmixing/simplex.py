@@ -210,9 +210,13 @@ class PointSample:
     n_random: int
 
     def __add__(self, other: "PointSample") -> "PointSample":
-        names = "scores", "counts", "odds", "priorities"
-        joined = {name: np.concatenate([vars(self)[name], vars(other)[name]]) for name in names}
-        return replace(self, **joined).thinned()
+        return replace(
+            self,
+            scores=np.concatenate([self.scores, other.scores]),
+            counts=np.concatenate([self.counts, other.counts]),
+            odds=np.concatenate([self.odds, other.odds]),
+            priorities=np.concatenate([self.priorities, other.priorities]),
+        ).thinned()
 
     def thinned(self) -> "PointSample":
         if len(self.counts) <= self.n_random:
