@@ -1,1 +1,1 @@
-"""Where the layers meet: blocks, sources, reductions, errors and settings."""
+"""What all layers share: blocks, sources, passes, threads, memory, errors and settings."""

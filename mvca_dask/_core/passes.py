@@ -155,7 +155,6 @@ class Reduction:
     accumulator: Callable[[], Accumulator] | None = None
     #: What the progress display says meanwhile.
     phase: str = "pass"
-    objective: float | None = None  # TEMPORARY
     #: The part of the matrix to read, if not all.
     rows: range | None = None
     columns: slice | None = None
@@ -201,7 +200,6 @@ class Context:
     cuts: Callable[[int], Sequence[int]] | None = None
     #: Opens a scratch file, which is deleted when it is closed.
     scratch_file: Callable[[], IO[bytes]] = tempfile.TemporaryFile
-    scratch: str | None = None  # TEMPORARY
     #: Given the final model before the last pass, it returns other work to share that pass.
     last_pass: Callable[[State], Solver[Any]] | None = None
 
@@ -434,8 +432,6 @@ def solve_on(
 
     def run(reduction: Reduction) -> Any:
         assert reduction.rows is None
-        if reduction.objective is not None:  # TEMPORARY
-            space.show_objective(reduction.objective)
         advance = space.start_phase(reduction.phase, n_rows)
         summaries = map_threads(partial(summarise, reduction, advance), batches)
         summary = reduce(reduction.absorb or reduction.merge, summaries)
@@ -495,86 +491,3 @@ def _cut(block: Block, first_row: int, n_rows: int) -> Iterator[Block]:
             {name: canonical(view_rows(side, place)) for name, side in block.sides.items()},
         )
         start = stop
-
-
-# TEMPORARY: everything below.
-Checkpoint = CheckpointStore
-
-
-def immediately(result: T) -> Solver[T]:
-    yield from ()
-    return result
-
-
-def each(function: Callable[[Any], T], items: Sequence[Any]) -> Solver[list[T]]:
-    yield from ()
-    return map_threads(function, items)
-
-
-def on(sample: Any, solver: Solver[T], needs: Needs | None = None) -> Solver[T]:
-    yield from ()
-    if not isinstance(sample, Block):
-        stored = sample
-
-        def load(at: slice) -> Block:
-            return Block(
-                stored.rows.read(at), sides={n: s.read(at) for n, s in stored.sides.items()}
-            )
-
-        n = stored.rows.shape[0]
-        row = stored.rows.entries_per_row * (stored.rows.dtype.itemsize + 4 * stored.rows.sparse)
-        sample = [
-            SpilledBlock(
-                b - a,
-                int((b - a) * row),
-                None if stored.weights is None else stored.weights[a:b],
-                partial(load, slice(a, b)),
-            )
-            for a, b in itertools.pairwise([*stored.rows.cuts(n).starts, n])
-        ]
-    return solve_on(sample, solver, needs)
-
-
-def amended(solver: Solver[T], amend: Callable[[Reduction], Reduction]) -> Solver[T]:
-    with closing(solver):
-        running = _Running(solver)
-        running.send(None)
-        while running.wanted is not None:
-            running.send((yield amend(running.wanted)))
-    return running.result
-
-
-class Allowance:
-    def __init__(self, n_rows: int = 1, most: int | None = None) -> None:
-        self._n_rows, self._most, self._n_read = n_rows, most, 0
-
-    @property
-    def spent(self) -> int:
-        return math.ceil(self._n_read / self._n_rows)
-
-    @property
-    def left(self) -> float:
-        return math.inf if self._most is None else max(self._most - self.spent, 0)
-
-    def spent_by(self, solver: Solver[T]) -> Solver[T]:
-        def count(reduction: Reduction) -> Reduction:
-            self._n_read += self._n_rows if reduction.rows is None else len(reduction.rows)
-            return reduction
-
-        return amended(solver, count)
-
-    def unless_last(self, solver: Solver[T]) -> Solver[T | None]:
-        with closing(solver):
-            running = _Running(solver)
-            running.send(None)
-            while running.wanted is not None:
-                if self.left <= 1:
-                    return None
-                running.send((yield running.wanted))
-        return running.result
-
-
-def counted(solver: Solver[T], n_rows: int) -> Solver[tuple[T, int]]:
-    passes = PassCounter(n_rows)
-    result = yield from solver
-    return result, passes.spent

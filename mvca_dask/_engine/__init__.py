@@ -1,1 +1,1 @@
-"""The only code that schedules: blocks, the memory budget, the cache, passes, checkpoints."""
+"""Runs passes over a matrix within the memory budget, on threads or on a Dask cluster."""

@@ -10,10 +10,10 @@ import numpy as np
 import scipy.sparse as sp
 from distributed import Worker
 
-from mvca_dask._core import settings
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.process import Cache
+from mvca_dask._core.settings import scratch_root
 from mvca_dask._engine.dataset import Dataset
 
 #: What was read: the name of a dataset's part, start and stop rows, first column and width.
@@ -51,7 +51,7 @@ class FitCache(Cache):
     """A cache that also remembers the checksum of each block that its process has read."""
 
     def __init__(self, key: CacheKey, worker: Worker | None = None) -> None:
-        folder = settings.scratch_root(key.temporary_directory, worker) / key.name
+        folder = scratch_root(key.temporary_directory, worker) / key.name
         super().__init__(key.capacity, key.budget, folder, on_worker=key.client is not None)
         self.key = key
         self._checked: dict[Place, tuple[int, np.dtype[Any]]] = {}
@@ -134,18 +134,3 @@ def refuse_changes(
             # Only a warning, since a dask array may round differently each time it is computed.
             warnings.warn(f"{cause} Persist or store the dask array.", FitWarning, stacklevel=2)
             return
-
-
-# TEMPORARY: everything below.
-def new_token() -> str:
-    return settings.scratch_name().removeprefix("mvca-")
-
-
-def scratch_root(configured: str | None) -> Any:
-    root = settings.scratch_root(configured)
-    root.mkdir(parents=True, exist_ok=True)
-    return root
-
-
-def clear_dead_scratch(configured: str | None) -> None:
-    settings.clear_dead_scratch(settings.scratch_root(configured))

@@ -163,8 +163,6 @@ class Session(ExitStack):
 
     def run(self, reduction: Reduction) -> Any:
         """Make one pass."""
-        if reduction.objective is not None:  # TEMPORARY
-            self.report(reduction.objective)
         if self._needs.summary > 8 * LARGE_SUMMARY:
             release_memory()  # The arrays of the pass before.
         for _ in range(TRIES):
