@@ -270,3 +270,15 @@ def test_a_folder_of_parquet_parts_is_read_in_their_order(tmp_path, values_of):
     matrix = open_matrix(folder, drop_columns=["kind"])
     assert_array_equal(values_of(matrix), [[part, np.nan] for part in range(12)])
     assert list(matrix.row_names) == [f"r{part}" for part in range(12)]
+
+
+def test_a_source_reaches_a_worker_without_its_labels_or_loaded_values(tmp_path):
+    values = np.random.default_rng(0).integers(0, 9, (5000, 2))
+    lines = [f"cell{row},{a},{b}\n" for row, (a, b) in enumerate(values)]
+    (tmp_path / "x.csv").write_text("name,a,b\n" + "".join(lines))
+    source = open_matrix(tmp_path / "x.csv")._dataset.source
+    assert_array_equal(source.read(slice(None)), values)
+    sent = pickle.dumps(source)
+    assert len(sent) < 5000
+    del source
+    assert_array_equal(pickle.loads(sent).read(slice(None)), values)
