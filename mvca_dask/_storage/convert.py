@@ -110,7 +110,7 @@ def _write_dense(
     chunk_bytes: int,
     band_bytes: int,
 ) -> None:
-    """Copy the values with their axes in `order`, a band of about `band_bytes` at a time."""
+    """Copy the values with their axes in `order`, about `band_bytes` at a time."""
     shape = tuple(int(data.shape[axis]) for axis in order)
     chunks = contiguous_chunks(shape, chunk_bytes // data.dtype.itemsize)
     largest = contiguous_chunks(shape, band_bytes // data.dtype.itemsize)
@@ -139,7 +139,7 @@ def _sorted_strips(
 ) -> Iterator[Rows]:
     """Yield all the rows, in order, from entries that come in any order.
 
-    This is an external bucket sort. The entries are copied to a file and counted by row. They are
+    An external bucket sort: the entries are copied to a file and counted by row. They are
     then distributed into buckets of consecutive rows, and each bucket is sorted in memory.
     """
     n_rows, n_columns = matrix.shape[::-1] if transpose else matrix.shape
