@@ -32,13 +32,12 @@ from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import display, parameters
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
-from mvca_dask._matrix.matrix import Matrix, labelled_like, note_model
+from mvca_dask._matrix.matrix import Matrix, note_model
 from mvca_dask._matrix.opening import MISSING, as_matrix, is_list_of_sources, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._methods import linear
 from mvca_dask._storage.exports import Components, export_rows
-from mvca_dask._storage.last_pass import LastPass
-from mvca_dask._storage.results import Result, check_output, write_result
+from mvca_dask._storage.results import LastPass, Result, check_output, write_result
 
 __all__ = ["Estimator", "PathLike", "PerRow"]
 
@@ -79,15 +78,11 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     _KEY: ClassVar[str] = ""
 
     relative_error_: float
-    n_components: Any  # TEMPORARY
-    n_components_: int  # TEMPORARY
     _recipe: Recipe
     _memory: State
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "_job" in vars(cls):  # TEMPORARY
-            cls._plan = vars(cls)["_job"]  # type: ignore[method-assign]  # TEMPORARY
         for name in vars(cls).keys() & {"transform", "fit_transform"}:
             setattr(cls, name, _with_row_names(vars(cls)[name]))
 
@@ -253,13 +248,12 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         """Return the scores, labels or memberships that are saved for the rows, by name."""
-        return {"scores": self._transform(matrix)}  # TEMPORARY: raise NotImplementedError
+        raise NotImplementedError
 
     def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
         """Return each array to save, with its dimensions. Extend it for what `_ARRAYS` omits."""
-        declared = self._ARRAYS | _TEMPORARY_ARRAYS
-        found = {name: getattr(self, f"{name}_", None) for name in declared}
-        return {name: (declared[name], array) for name, array in found.items() if array is not None}
+        found = {name: getattr(self, f"{name}_", None) for name in self._ARRAYS}
+        return {name: (self._ARRAYS[name], a) for name, a in found.items() if a is not None}
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         """Return the fitted values, given those saved. Extend it for what old files lack."""
@@ -300,8 +294,6 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """Replace all the fitted attributes."""
         for stale in ("feature_names_in", "labels", *_COMMON_VALUES, *self._ARRAYS, *self._VALUES):
             self.__dict__.pop(f"{stale}_", None)
-        for stale in _TEMPORARY_ARRAYS:
-            self.__dict__.pop(f"{stale}_", None)
         values = dict(fitted)
         self._recipe, self._memory = recipe, values.pop("memory", {})
         for name, value in values.items():
@@ -311,74 +303,6 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.warnings_: tuple[str, ...] = tuple(notes)
         if (names := recipe.features.names) is not None:
             self.feature_names_in_ = np.asarray(names).astype(object)
-
-    # TEMPORARY from here
-    def _left_over(self) -> Array:
-        """Return what the first 0, 1, …, k components leave, where they are nested."""
-        raise NotImplementedError
-
-    def _truncate(self, k: int) -> None:
-        """Keep only the leading components, where they do not depend on how many there are."""
-        held = self.eigenvalues_ if hasattr(self, "eigenvalues_") else self.explained_variance_
-        left, dropped = self.relative_error_**2, held[k:].sum() / (held.sum() or 1)
-        self.relative_error_ = float(np.sqrt(left + (1 - left) * dropped))
-        for name, dims in self._ARRAYS.items():
-            if "component" in dims:
-                kept = getattr(self, f"{name}_").take(range(k), axis=dims.index("component"))
-                setattr(self, f"{name}_", kept)
-        self.n_components = self.n_components_ = k
-
-    def _transform(self, matrix: Matrix) -> PerRow:
-        raise NotImplementedError
-
-    def _scores_for(self, X: Any) -> PerRow:
-        matrix = self._matrix_like_fit(X)
-        return labelled_like(matrix, self._transform(matrix))
-
-    def _remembered(self) -> State:
-        memory: State = getattr(self, "_memory", {})
-        if not memory:
-            raise InputError(
-                f"This {type(self).__name__} did not keep the sums of its rows, which partial_fit "
-                "needs. Fit all the rows anew, and give MVCA or PCA solver='tall'."
-            )
-        return memory
-
-    def _updated(self, fitted: Fitted) -> Self:
-        return self._set_fitted(fitted)
-
-    def _per_row(
-        self,
-        dataset: Dataset,
-        function: Callable[[Block], Array],
-        n_columns: int | None,
-        dtype: DTypeLike | None = None,
-        needs: Needs | None = None,
-    ) -> PerRow:
-        selection = dataset
-        return per_row(
-            dataset,
-            function,
-            n_columns,
-            dtype or selection.dtype,
-            needs=needs or Needs(task=SCRATCH_BYTES // 2 + 24 * self._width * selection.shape[1]),
-            name=f"{type(self).__name__.lower()}-rows",
-        )
-
-    def _scores(self, X: Any) -> Dataset:
-        check_is_fitted(self)
-        matrix = as_matrix(numeric(X))
-        if matrix.shape[1] != self._width:
-            raise InputError(
-                f"X has {matrix.shape[1]} columns of scores, but the model has {self._width}."
-            )
-        return matrix._dataset
-
-    def _expand(self, scores: Dataset, components: Array, origin: Array | None = None) -> PerRow:
-        expand, needs = partial(linear.expand, components, origin), Needs(task=components.nbytes)
-        return self._per_row(scores, expand, components.shape[1], needs=needs)
-
-    # TEMPORARY to here
 
 
 def _with_row_names(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -527,36 +451,6 @@ def digest_of(model: Estimator) -> str:
         arrays = [values for _, values in model._saved_arrays().values()]
     samples = [np.asarray(values).flat[:: 1 + np.size(values) // 1024] for values in arrays]
     return hashlib.sha256(np.concatenate(samples).astype("<f8").tobytes()).hexdigest()[:16]
-
-
-# TEMPORARY from here
-_TEMPORARY_ARRAYS: dict[str, tuple[str, ...]] = {
-    "reference_curves": ("component", "feature"),
-    "misfits": ("component",),
-}
-
-
-def job_of(model: Estimator, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
-    return model._plan(matrix, **fit_params)
-
-
-def conclude(model: Estimator, matrix: Matrix, fitted: Fitted) -> None:
-    model._set_fitted(fitted, matrix)
-
-
-def recipe_fitted_by(model: Estimator) -> Recipe:
-    return model._recipe
-
-
-def left_over_by(model: Estimator) -> Array:
-    return model._left_over()
-
-
-def truncate(model: Estimator, k: int) -> None:
-    model._truncate(k)
-
-
-# TEMPORARY to here
 
 
 def numeric(X: Any) -> Any:

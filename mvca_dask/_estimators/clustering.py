@@ -32,7 +32,7 @@ from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.fitting import Run
 from mvca_dask._solvers.method import Schedule, Tolerances
-from mvca_dask._storage.last_pass import LastPass, RowResults
+from mvca_dask._storage.results import LastPass, RowResults
 
 TOLERANCES = Tolerances(whole=1e-7, sample=1e-5, passes=1e-4)
 # A second, larger sample does the work of the early passes, and the rest gain little each.

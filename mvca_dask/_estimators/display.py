@@ -10,9 +10,9 @@ import pandas as pd
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._matrix.axes import Axes, unflatten
+from mvca_dask._matrix.axes import Axes, labelled, unflatten
 from mvca_dask._matrix.matching import index_of, is_named, places_of
-from mvca_dask._matrix.matrix import labelled, model_of
+from mvca_dask._matrix.matrix import model_of
 from mvca_dask._storage.exports import Components, anndata_slot, vectors_slot
 
 #: The key, within `uns[key]`, that says which model wrote the scores.

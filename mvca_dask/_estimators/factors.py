@@ -39,7 +39,7 @@ from mvca_dask._methods.nmf.scoring import Scorer, pass_needs, relative_error
 from mvca_dask._methods.nmf.starts import FactorMethod
 from mvca_dask._solvers.fitting import Run
 from mvca_dask._solvers.method import Schedule, Totals
-from mvca_dask._storage.last_pass import RowResults
+from mvca_dask._storage.results import RowResults
 
 LOSSES = ("frobenius", "kullback-leibler")
 #: The arrays that all three save. Only `rescale` gives the last two.

@@ -21,7 +21,7 @@ from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._solvers.fitting import Run, fit
 from mvca_dask._solvers.method import Method, Schedule, Totals
 from mvca_dask._solvers.updating import add_rows
-from mvca_dask._storage.last_pass import LastPass, RowResults
+from mvca_dask._storage.results import LastPass, RowResults
 
 # A second sample, on disk, is worth having if it is this many times the one in memory.
 LEAST_SPILL = 2

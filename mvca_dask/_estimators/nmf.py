@@ -37,7 +37,7 @@ from mvca_dask._methods.nmf.multiplicative import Multiplicative, first_model
 from mvca_dask._methods.nmf.scoring import pass_needs
 from mvca_dask._methods.nmf.starts import FactorMethod
 from mvca_dask._solvers.fitting import Run
-from mvca_dask._storage.last_pass import LastPass
+from mvca_dask._storage.results import LastPass
 
 INITS = ("nndsvd", "nndsvda", "random", "rows", "custom")
 

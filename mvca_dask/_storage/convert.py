@@ -14,8 +14,7 @@ from dask.utils import format_bytes
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
-from mvca_dask._formats import ReadOptions
-from mvca_dask._formats.zarr_store import MATRIX_VERSION
+from mvca_dask._formats import MATRIX_VERSION, ReadOptions
 from mvca_dask._matrix.matrix import open_variable
 from mvca_dask._matrix.opening import Features, feature_axes, split_axes
 from mvca_dask._sources.arrays import canonical, index_dtype

@@ -21,8 +21,8 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.mapping import RowStream
 from mvca_dask._formats import missing_extra
-from mvca_dask._matrix.axes import Axes, missing_value, unflatten
-from mvca_dask._matrix.matrix import Matrix, files_of, labelled
+from mvca_dask._matrix.axes import Axes, labelled, missing_value, unflatten
+from mvca_dask._matrix.matrix import Matrix, files_of
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import (
     Box,

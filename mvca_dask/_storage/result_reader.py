@@ -14,8 +14,8 @@ from zarr.storage import StorePath
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats import check_version
 from mvca_dask._formats.zarr_array import ZarrArray
-from mvca_dask._formats.zarr_store import check_version
 from mvca_dask._matrix.axes import Axes, flatten
 from mvca_dask._matrix.matrix import Origin
 from mvca_dask._matrix.recipe import History, Recipe, steps_from_records

@@ -74,10 +74,8 @@ def components(
     Axes or ndarray of Axes
         One for curves, and otherwise one for each component.
     """
-    from mvca_dask._estimators.base import recipe_fitted_by  # Workers need no scikit-learn.
-
     values = fitted(model, "components_", "cluster_centers_", need="components among the columns")
-    features = recipe_fitted_by(model).features
+    features = model._recipe.features
     if kind not in KINDS:
         raise InputError(f"kind must be one of {', '.join(map(repr, KINDS))}, not {kind!r}.")
     if kind == "auto":

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import mvca_dask as md
 from mvca_dask._engine import reading
-from mvca_dask._storage import last_pass
+from mvca_dask._storage import results
 from tests.estimators.simulated import mixtures
 
 N_ROWS = 40_000
@@ -60,7 +60,7 @@ def test_saving_reads_nothing(run, rows, n_read, command, name):
 
 
 def test_results_that_are_lost_are_found_again(run, rows, n_read, monkeypatch):
-    monkeypatch.setattr(last_pass, "_write", lambda folder, function, block: [block.stop])
+    monkeypatch.setattr(results, "_write_block", lambda folder, function, block: [block.stop])
     fit_and_check(run, "kmeans", "labels", rows)
     assert sum(n_read) == 3 * N_ROWS
 

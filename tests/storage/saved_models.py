@@ -16,7 +16,7 @@ import xarray as xr
 from sklearn.pipeline import make_pipeline
 
 import mvca_dask as md
-from mvca_dask._formats.zarr_store import FORMAT_VERSION
+from mvca_dask._formats import FORMAT_VERSION
 
 FOLDER = Path(__file__).with_name("saved")
 RAYS = np.array([[9, 1, 1, 4, 2], [1, 8, 2, 4, 1], [1, 1, 7, 4, 6]])

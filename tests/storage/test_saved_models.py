@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mvca_dask as md
 from mvca_dask._estimators.loading import ESTIMATORS
-from mvca_dask._formats.zarr_store import FORMAT_VERSION
+from mvca_dask._formats import FORMAT_VERSION
 from mvca_dask._storage.convert import convert
 from tests.storage.saved_models import FOLDER, cube
 
