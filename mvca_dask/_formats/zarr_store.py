@@ -15,13 +15,11 @@ from typing import Any
 
 import numpy as np
 import zarr
-import zarr.api.asynchronous
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import check_version
-from mvca_dask._formats import FORMAT_VERSION, MATRIX_VERSION  # noqa: F401  # TEMPORARY
 from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._formats.raw import zip_members
 from mvca_dask._formats.single_cell import tree_catalog
