@@ -55,6 +55,16 @@ def test_an_objective_comes_near_a_refits_and_is_never_understated(model, tmp_pa
     assert -updated.score(X) <= -1.01 * clone(model).fit(X).score(X)
 
 
+@pytest.mark.parametrize("kind", [md.KMeans, md.FuzzyCMeans])
+def test_only_the_first_call_uses_the_checkpoint(kind, tmp_path):
+    X, folder = mixtures(200, 5, 3)[0], tmp_path / "state"
+    model = kind(3, checkpoint=folder, random_state=0).partial_fit(X[:100])
+    saved = {path: path.read_bytes() for path in folder.glob("*.npz")}
+    model.partial_fit(X[100:])
+    assert saved
+    assert {path: path.read_bytes() for path in folder.glob("*.npz")} == saved
+
+
 def test_a_word_first_seen_in_the_new_rows_is_fitted():
     old = counts(200, 20)
     new = old[:50] + 3 * (np.arange(20) == 5)
