@@ -102,10 +102,40 @@ class KernelECA(Estimator):
         rng = np.random.default_rng(parameters.seed_from(self.random_state))
         dataset = weighted(matrix, sample_weight)
         context = Context(matrix.shape, dataset.weights is not None)
-        solver = _solve(matrix, context, name, gamma, size, wanted, rng)
-        return Job(
-            "KernelECA", dataset, keca.fit_needs(n_rows, dataset.own_row_bytes, size), solver
-        )
+
+        def solving() -> Solver[Fitted]:
+            passes = PassCounter(n_rows)
+            sample = yield from draw(context, size, rng)
+            kernel, among_landmarks = keca.Kernel.on(sample, name, gamma)
+            whitener, negative_share = keca.whitening(among_landmarks)
+            del sample, among_landmarks
+            if (rank := whitener.shape[1]) < max(wanted, 1):
+                raise InputError(
+                    f"n_components={wanted} is too large: among {len(whitener)} landmarks, the "
+                    f"kernel of X (n_samples={n_rows}, n_features={n_columns}) has rank {rank}."
+                )
+            problem = Problem(wanted, rank, False, by_mean=True, resolution=resolution(matrix))
+            summarise = partial(keca.feature_moments, kernel, whitener)
+            solution = from_moments((yield Reduction(summarise, phase="accumulating")), problem)
+            fitted, notes = spectral.describe_ranking(problem, solution)
+            if negative_share > 1e-4:
+                message = (
+                    f"The kernel is not positive semidefinite: {negative_share:.2%} of its "
+                    "spectrum is negative, and that part was left out."
+                )
+                notes.insert(0, FitWarning(message))
+            fitted |= {
+                "entropy_values": solution.mean_values[solution.chosen],
+                "relative_error": spectral.relative_error(problem, solution),
+                "landmarks": kernel.landmarks,
+                "coefficients": whitener @ solution.axes.T,
+                "gamma": kernel.gamma,
+                "n_components": len(solution.chosen),
+            }
+            return Fitted(fitted, passes.spent, notes)
+
+        needs = keca.fit_needs(n_rows, dataset.own_row_bytes, size)
+        return Job("KernelECA", dataset, needs, solving())
 
     def transform(self, X: Any) -> PerRow:
         """Return the uncentred scores, (n, k)."""
@@ -147,57 +177,3 @@ class KernelECA(Estimator):
             shape = len(fitted["coefficients"]), n_columns
             fitted["landmarks"] = sp.csr_array((values, tuple(places)), shape=shape)
         return fitted
-
-
-def _solve(
-    matrix: Matrix,
-    context: Context,
-    name: str,
-    gamma: float | None,
-    size: int,
-    wanted: int | float,
-    rng: np.random.Generator,
-) -> Solver[Fitted]:
-    """Draw `size` landmarks, and solve MVCA on the rows' features in one more pass."""
-    n_rows, n_columns = matrix.shape
-    passes = PassCounter(n_rows)
-    notes: list[Warning] = []
-    sample = yield from draw(context, size, rng)
-    counted = sample.block.counts > 0
-    rows = sample.block.rows[counted]
-    landmarks = sample.index[counted] if name == "precomputed" else rows.astype(np.float64)
-    if gamma is None:
-        weights = sample.block.counts[counted]
-        gamma = keca.median_gamma(landmarks, weights) if name == "rbf" else 1 / n_columns
-    kernel = keca.Kernel(name, gamma, landmarks)
-    whitener, negative_share = keca.whitening(kernel(rows))
-    rank = whitener.shape[1]
-    if rank < max(wanted, 1):
-        raise InputError(
-            f"n_components={wanted} is too large: among {len(whitener)} landmarks, the "
-            f"kernel of X (n_samples={n_rows}, n_features={n_columns}) has rank {rank}."
-        )
-    problem = Problem(wanted, rank, False, by_mean=True, resolution=resolution(matrix))
-    moments = yield Reduction(partial(keca.feature_moments, kernel, whitener), phase="accumulating")
-    solution = from_moments(moments, problem)
-    if negative_share > 1e-4:
-        notes.append(
-            FitWarning(
-                f"The kernel is not positive semidefinite: {negative_share:.2%} of its "
-                "spectrum is negative, and that part was left out."
-            )
-        )
-    if not problem.follows_mean(solution.columns):
-        notes.append(FitWarning(spectral.ZERO_MEAN))
-    fitted = {
-        "entropy_values": solution.mean_values[solution.chosen],
-        "eigenvalues": solution.values[solution.chosen],
-        "eigenvalue_ranks": solution.chosen + 1,
-        "spectrum": np.column_stack([solution.values, solution.mean_values]),
-        "relative_error": spectral.relative_error(problem, solution),
-        "landmarks": landmarks,
-        "coefficients": whitener @ solution.axes.T,
-        "gamma": gamma,
-        "n_components": len(solution.chosen),
-    }
-    return Fitted(fitted, passes.spent, notes)

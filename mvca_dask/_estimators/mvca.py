@@ -7,19 +7,10 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.session import Job, reduce_rows
-from mvca_dask._estimators import parameters, spectral
-from mvca_dask._estimators.base import (
-    Estimator,
-    Fitted,
-    PathLike,
-    PerRow,
-    apply_to_rows,
-    reconstruct,
-    weighted,
-)
+from mvca_dask._estimators import base, parameters, spectral
+from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution
@@ -136,18 +127,18 @@ class MVCA(Estimator):
     def inverse_transform(self, X: Any) -> PerRow:
         """Return the rows, (n, d), in the span of the axes that have the scores X."""
         check_is_fitted(self)
-        return reconstruct(self, X, self.components_)
+        return base.reconstruct(self, X, self.components_)
 
     def residual_norms(self, X: Any) -> PerRow:
         """Return each row's distance from the span of the axes."""
         dataset = self._matrix_like_fit(X)._dataset
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
         norms = partial(linear.residual_norms, project, self.components_, None)
-        return apply_to_rows(self, dataset, norms, None)
+        return base.apply_to_rows(self, dataset, norms, None)
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
         """Return the share of the squared length of X's mean that the axes keep."""
-        dataset = weighted(self._matrix_like_fit(X), sample_weight)
+        dataset = base.weighted(self._matrix_like_fit(X), sample_weight)
         needs = Needs(task=SCRATCH_BYTES, summary=24 * dataset.shape[1])
         moments = reduce_rows(dataset, Reduction(column_moments, phase="scoring"), needs, "MVCA")
         mean = Columns.of(moments).mean
@@ -163,7 +154,7 @@ class MVCA(Estimator):
 
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
-        return {"scores": apply_to_rows(self, matrix._dataset, project, self._width)}
+        return {"scores": base.apply_to_rows(self, matrix._dataset, project, self._width)}
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         fitted = spectral.with_converged(fitted)
@@ -182,16 +173,13 @@ def _describe(
     problem: Problem, solution: Solution, n_rows: int
 ) -> tuple[dict[str, Any], list[Warning]]:
     mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
-    fitted = {
+    fitted, notes = spectral.describe_ranking(problem, solution)
+    fitted |= {
         "mean": mean,
         "mean_vector_values": values,
         "mean_vector_ratio": values / (mean @ mean or 1),
-        "eigenvalues": solution.values[solution.chosen],
-        "eigenvalue_ranks": solution.chosen + 1,
-        "spectrum": np.column_stack([solution.values, solution.mean_values]),
         "n_proved": solution.n_proved,
         "ranks_certain": not solution.shortfall,
         "converged": solution.shortfall in ("", "ties"),
     }
-    has_mean = problem.follows_mean(solution.columns)
-    return fitted, [] if has_mean else [FitWarning(spectral.ZERO_MEAN)]
+    return fitted, notes

@@ -15,17 +15,8 @@ from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solve
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.session import Job, reduce_rows
-from mvca_dask._estimators import parameters, spectral
-from mvca_dask._estimators.base import (
-    Estimator,
-    Fitted,
-    NotConverged,
-    PathLike,
-    PerRow,
-    apply_to_rows,
-    reconstruct,
-    weighted,
-)
+from mvca_dask._estimators import base, parameters, spectral
+from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
 from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution, unshifted
 from mvca_dask._methods import linear
@@ -116,6 +107,7 @@ class PCA(Estimator):
         "residuals": ("component",),
         "mean": ("feature",),
         "scale": ("feature",),
+        "rotation_matrix": ("principal", "component"),
         "fill_loadings": ("factor", "feature"),
         "fill_noise": ("feature",),
     }
@@ -161,11 +153,7 @@ class PCA(Estimator):
         return self._fit(X, sample_weight=sample_weight)
 
     def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Add rows in one pass, and become the model that a fit to all of them would give.
-
-        It needs the d×d matrix of the rows so far, whatever `solver` says. A fit keeps that if its
-        `solver_` was "tall", or if it is small.
-        """
+        """Add rows in one pass, as :meth:`MVCA.partial_fit` does."""
         if self._has_gaps:
             raise InputError("partial_fit cannot honour missing='ignore'. Fit all the rows anew.")
         spectral.add_rows(self, X, sample_weight, self._problem, self._describe)
@@ -173,7 +161,6 @@ class PCA(Estimator):
 
     @property
     def loadings_(self) -> Array:
-        """The axes times their scores' standard deviations, (k, d)."""
         return np.asarray(self.components_ * np.sqrt(self.explained_variance_)[:, None])
 
     def transform(self, X: Any) -> PerRow:
@@ -184,22 +171,23 @@ class PCA(Estimator):
     def inverse_transform(self, X: Any) -> PerRow:
         """Return the rows, (n, d), that have the scores X."""
         check_is_fitted(self)
-        return reconstruct(self, X, self._patterns(), self.mean_)
+        return base.reconstruct(self, X, self._patterns(), self.mean_)
 
     def residual_norms(self, X: Any) -> PerRow:
         """Return each row's distance from its reconstruction, over its known entries."""
         dataset, offset, score, needs = self._scoring(self._matrix_like_fit(X))
         norms = partial(linear.residual_norms, score, self._patterns(), self._origin(offset))
-        return apply_to_rows(self, dataset, norms, None, needs=needs)
+        return base.apply_to_rows(self, dataset, norms, None, needs=needs)
 
     def score_samples(self, X: Any) -> PerRow:
         """Return each row's log-likelihood under probabilistic PCA."""
         dataset = self._matrix_like_fit(X)._dataset
-        return apply_to_rows(self, dataset, self._log_density(), None, needs=self._scoring_needs())
+        needs = self._scoring_needs()
+        return base.apply_to_rows(self, dataset, self._log_density(), None, needs=needs)
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
         """Return the mean log-likelihood of the rows."""
-        dataset = weighted(self._matrix_like_fit(X), sample_weight)
+        dataset = base.weighted(self._matrix_like_fit(X), sample_weight)
         summarise = partial(linear.weighted_sum, self._log_density())
         scoring = Reduction(summarise, phase="scoring")
         weight, total = reduce_rows(dataset, scoring, self._scoring_needs(), "PCA")
@@ -231,7 +219,8 @@ class PCA(Estimator):
     def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
         problem = self._problem(matrix.shape, resolution(matrix))
         if self._has_gaps:
-            return self._plan_with_gaps(weighted(matrix, sample_weight, rules=ALLOW_NAN), problem)
+            dataset = base.weighted(matrix, sample_weight, rules=ALLOW_NAN)
+            return self._plan_with_gaps(dataset, problem)
         return spectral.plan(self, matrix, sample_weight, problem, self._describe)
 
     def _plan_with_gaps(self, dataset: Dataset, problem: Problem) -> Job[Fitted]:
@@ -277,7 +266,6 @@ class PCA(Estimator):
     def _describe(
         self, problem: Problem, solution: Solution, n_rows: int
     ) -> tuple[dict[str, Any], list[Warning]]:
-        """Return PCA's own fitted values, after any rotation, and its warnings."""
         columns, k, most = solution.columns, len(solution.chosen), problem.most
         n = columns.n_effective
         # The solvers divide by N, and a covariance by N − 1.
@@ -311,7 +299,8 @@ class PCA(Estimator):
             }
             if not converged:
                 fitted["converged"] = False
-                notes.append(NotConverged("The rotation had not converged. Try fewer components."))
+                message = "The rotation had not converged. Try fewer components."
+                notes.append(base.NotConverged(message))
         fitted |= {
             "explained_variance": factor * variances,
             "explained_variance_ratio": shares / (total or 1),
@@ -322,7 +311,7 @@ class PCA(Estimator):
 
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         dataset, _, score, needs = self._scoring(matrix)
-        return {"scores": apply_to_rows(self, dataset, score, self._width, needs=needs)}
+        return {"scores": base.apply_to_rows(self, dataset, score, self._width, needs=needs)}
 
     def _scoring(
         self, matrix: Matrix
@@ -357,12 +346,6 @@ class PCA(Estimator):
         loadings = back @ self.loadings_
         axes = unit_rows(back @ (self.components_ * self.score_scale_[:, None]))
         return axes, np.vecdot(loadings, loadings)
-
-    def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
-        arrays = super()._saved_arrays()
-        if self.rotation is not None:
-            arrays["rotation_matrix"] = ("principal", "component"), self.rotation_matrix_
-        return arrays
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         if "score_scale" not in fitted:

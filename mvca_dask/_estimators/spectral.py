@@ -9,7 +9,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.errors import BudgetError
+from mvca_dask._core.errors import BudgetError, FitWarning
 from mvca_dask._core.passes import Context, PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
@@ -22,7 +22,7 @@ from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral import Problem, Solution, choice, exact
 
-#: An estimator's own fitted values and warnings, given the solution and the number of rows.
+#: Gives an estimator's own fitted values and warnings.
 Describe: TypeAlias = Callable[[Problem, Solution, int], tuple[dict[str, Any], list[Warning]]]
 
 #: A checkpoint identifies its fit with these in place of None, as they were in release 0.1.0.
@@ -177,6 +177,16 @@ def as_fitted(
     return Fitted(common | own, n_passes, notes)
 
 
+def describe_ranking(problem: Problem, solution: Solution) -> tuple[dict[str, Any], list[Warning]]:
+    """Return the fitted values and warnings that MVCA and KernelECA share."""
+    fitted = {
+        "eigenvalues": solution.values[solution.chosen],
+        "eigenvalue_ranks": solution.chosen + 1,
+        "spectrum": np.column_stack([solution.values, solution.mean_values]),
+    }
+    return fitted, [] if problem.follows_mean(solution.columns) else [FitWarning(ZERO_MEAN)]
+
+
 def _shortfall(solution: Solution, shape: tuple[int, int]) -> str:
     """Say what the solver left unfinished, and what it would take to finish."""
     if solution.shortfall == "iterations":
@@ -218,7 +228,7 @@ def truncate(model: Estimator, k: int, eigenvalues: Array) -> None:
     left, dropped = model.relative_error_**2, eigenvalues[k:].sum() / (eigenvalues.sum() or 1)
     model.relative_error_ = float(np.sqrt(left + (1 - left) * dropped))
     for name, dims in model._ARRAYS.items():
-        if "component" in dims:
+        if "component" in dims and hasattr(model, f"{name}_"):
             kept = getattr(model, f"{name}_").take(range(k), axis=dims.index("component"))
             setattr(model, f"{name}_", kept)
     model.n_components = model.n_components_ = k

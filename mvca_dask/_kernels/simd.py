@@ -108,9 +108,8 @@ def _total(_: Any, kind: Any) -> Any:
         add = partial(builder.fadd, flags=_FLAGS)
         vector = reduce(add, cgutils.unpack_tuple(builder, arguments[0]))
         while half := vector.type.count // 2:
-            places = ir.VectorType(ir.IntType(32), half)
-            halves = (places(list(range(first, first + half))) for first in (0, half))
-            vector = add(*(builder.shuffle_vector(vector, vector, some) for some in halves))
+            halves = (list(range(first, first + half)) for first in (0, half))
+            vector = add(*(_shuffle(builder, vector, vector, picks) for picks in halves))
         return builder.extract_element(vector, ir.IntType(32)(0))
 
     return kind.dtype(kind), emit
@@ -161,9 +160,7 @@ def _parts(context: Any, builder: Any, value: Any, given: Any, kind: _Vector) ->
     parts, index = context.get_value_type(kind), ir.IntType(32)
     blank = parts.element(ir.Undefined)
     first = builder.insert_element(blank, context.cast(builder, value, given, kind.dtype), index(0))
-    return int(parts.count) * [
-        builder.shuffle_vector(first, blank, ir.VectorType(index, kind.part)(None))
-    ]
+    return int(parts.count) * [_shuffle(builder, first, blank, [0] * kind.part)]
 
 
 def _common(*kinds: Any) -> Any:
@@ -287,12 +284,8 @@ def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
 
 
 def _arrays(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
-    pairs = zip(signature.args, arguments, strict=True)
-    return [
-        context.make_array(kind)(context, builder, value)
-        for kind, value in pairs
-        if isinstance(kind, types.Array)
-    ]
+    pairs = zip(signature.args, arguments, strict=False)
+    return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
 
 
 def _add_product(builder: Any, total: Any, number: Any, vector: Any) -> Any:
@@ -301,8 +294,7 @@ def _add_product(builder: Any, total: Any, number: Any, vector: Any) -> Any:
     one = builder.insert_element(vector.type(None), number, ir.IntType(32)(0))
     factors = _shuffle(builder, one, one, [0] * count), vector
     if not isinstance(number.type, ir.IntType):
-        flags = ("contract",)
-        return builder.fadd(total, builder.fmul(*factors, flags=flags), flags=flags)
+        return builder.fadd(total, builder.fmul(*factors, flags=_FLAGS), flags=_FLAGS)
     # LLVM knows this pattern as one instruction, pmaddwd.
     narrow, wide = (ir.VectorType(ir.IntType(bits), 2 * count) for bits in (16, 32))
     terms = builder.mul(*(builder.sext(builder.bitcast(f, narrow), wide) for f in factors))
@@ -314,7 +306,7 @@ def _strip(count_for: Callable[[int], int]) -> Callable[..., None]:
     """Return an intrinsic that makes four rows of a product, `count_for(itemsize)` entries wide."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        a, b, c = _arrays(context, builder, signature, arguments)
+        a, b, c = _arrays(context, builder, signature, arguments[:3])
         row, column, keep = arguments[3:]
         count, index = count_for(signature.args[0].dtype.bitwidth // 8), row.type
         # A strip that reaches past the last row computes that row again instead.
@@ -348,9 +340,8 @@ def _strip(count_for: Callable[[int], int]) -> Callable[..., None]:
         return context.get_dummy_value()
 
     def typed(_: Any, a: Any, b: Any, c: Any, row: Any, column: Any, keep: Any) -> Any:
-        fits = (
-            a.dtype == b.dtype in (c.dtype, types.int32) and a.layout == b.layout == c.layout == "C"
-        )
+        fits = a.dtype == b.dtype in (c.dtype, types.int32)
+        fits &= a.layout == b.layout == c.layout == "C"
         return (types.none(a, b, c, types.intp, types.intp, types.boolean), emit) if fits else None
 
     return intrinsic(typed)
@@ -360,7 +351,7 @@ def _square(_: Any, a: Any, out: Any, row: Any, column: Any) -> Any:
     """Transpose the 8×8 square of `a` that starts at (row, column) into `out`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        a, out = _arrays(context, builder, signature, arguments)
+        a, out = _arrays(context, builder, signature, arguments[:2])
         row, column = arguments[2:]
         steps = [row.type(step) for step in range(WIDTH_MULTIPLE)]
         vectors = [

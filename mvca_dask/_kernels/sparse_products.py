@@ -33,7 +33,6 @@ class SparseFactors:
         self._k, self._columns = columns.shape[1], padded(columns, dtype)
 
     def times(self, rows: Rows) -> Array:
-        """Return rows @ columns."""
         columns = self._columns
         scores = np.zeros((rows.shape[0], columns.shape[1]), columns.dtype)
         _gather(for_kernel(rows), *_in_strips(columns, scores))
@@ -136,16 +135,9 @@ class GramSums:
             self._n_recent = np.zeros(len(totals), np.uint8)
 
     def add(self, rows: Rows, counts: Array) -> None:
-        _add_rows(
-            for_kernel(rows),
-            counts.astype(self._vectors.dtype, copy=False),
-            self._vectors,
-            self._negated,
-            self._recent,
-            self._n_recent,
-            self._totals,
-            width_of(self._vectors),
-        )
+        vectors, sums = self._vectors, (self._recent, self._n_recent, self._totals)
+        counts = counts.astype(vectors.dtype, copy=False)
+        _add_rows(for_kernel(rows), counts, vectors, self._negated, *sums, width_of(vectors))
 
     def close(self) -> None:
         """Bring the totals up to date. No rows may follow."""

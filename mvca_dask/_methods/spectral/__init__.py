@@ -65,8 +65,6 @@ class Eigenpairs:
 
 @dataclass(frozen=True)
 class Problem:
-    """Which axes are wanted, and of which matrix."""
-
     #: A number of axes, or the share of the variance (PCA) or of ‖m‖² (MVCA) that they must hold.
     n_components: int | float
     #: The most axes that the matrix has.
@@ -133,11 +131,18 @@ class Problem:
             count = min(int(reached) + 1, self.most)
         return order[:count], count <= len(order)
 
+    def solution(
+        self, name: str, columns: Columns, pairs: Eigenpairs, kept: Array, axes: Array, norms: Array
+    ) -> "Solution":
+        """Return the solution, given the axes of the kept pairs and their ‖Av − λv‖."""
+        axes = signed(axes, pairs.along_mean[kept] if self.follows_mean(columns) else None)
+        values, mean_values = pairs.values[: self.most], pairs.along_mean[: self.most] ** 2
+        residuals = norms / (values[0] or 1)
+        return Solution(name, columns, values, mean_values, kept, axes, residuals, len(kept))
+
 
 @dataclass(frozen=True)
 class Solution:
-    """What a solver found."""
-
     solver: str
     columns: Columns
     #: Every eigenvalue that was computed, and the square of its axis's product with the mean.

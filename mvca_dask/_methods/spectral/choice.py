@@ -157,7 +157,8 @@ def _limits(
     """Give about half of the budget to the products of two tasks, and the rest to the basis."""
     if tol is None:
         tol = krylov.LOOSE_TOL if work.is_large else krylov.STRICT_TOL
-    n_columns, least = work.shape[1], _fewest_vectors(problem)
+    # `least` is the Ritz vectors that a restart must keep. A share is guessed to take 8 axes.
+    n_columns, least = work.shape[1], (problem.count or 8) + 2
     dimension = work.shape[0] + 1 if over_rows else n_columns
     # Passes are saved by float32 and a sample. With few columns neither is needed, since the basis
     # soon spans them all.
@@ -212,14 +213,9 @@ def _limits(
     return replace(limits, in_float64=replace(limits, width=width, capacity=capacity))
 
 
-def _fewest_vectors(problem: Problem) -> int:
-    """Return the Ritz vectors that a restart must keep. A share is guessed to take 8 axes."""
-    return (problem.count or 8) + 2
-
-
 def _capacity(problem: Problem, width: int, dimension: int, itemsize: int, room: int) -> int:
     """Return the rows of the basis: as many as help and fit `room`, but enough to make progress."""
-    least = _fewest_vectors(problem)
+    least = (problem.count or 8) + 2
     useful = max(1024, 8 * problem.n_pairs, 6 * width)
     if problem.count and not problem.by_mean:
         # A restart costs PCA little, so a smaller basis will do. It weakens MVCA's proof.

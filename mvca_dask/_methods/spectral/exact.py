@@ -16,16 +16,9 @@ from mvca_dask._core.block import Array, Block, State, stack_blocks
 from mvca_dask._core.passes import Context, Needs, Reduction, Solver
 from mvca_dask._kernels.columns import Moments, column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, aligned, tile_rows, tiles
+from mvca_dask._methods import spectral
 from mvca_dask._methods.linear import Centring
-from mvca_dask._methods.spectral import (
-    Columns,
-    Problem,
-    Solution,
-    of_covariance,
-    of_projection,
-    proof,
-    signed,
-)
+from mvca_dask._methods.spectral import Columns, Problem, Solution, proof
 from mvca_dask._methods.spectral.operators import OverRows
 
 # Below this many multiplications, float32 products would save only hundredths of a second.
@@ -124,23 +117,13 @@ def from_moments(moments: Moments, problem: Problem) -> Solution:
     covariance = moments.scatter / (moments.weight * spreads)
     covariance /= spreads[:, None]
     mean = problem.origin_to_mean(columns)
-    pairs = of_covariance(covariance, mean, None if problem.by_mean else problem.count)
+    pairs = spectral.of_covariance(covariance, mean, None if problem.by_mean else problem.count)
     chosen, _ = problem.choose(pairs, columns)
-    along_mean = pairs.along_mean[chosen] if problem.follows_mean(columns) else None
-    axes = signed(pairs.vectors[chosen], along_mean)
+    axes = pairs.vectors[chosen]
     images = axes @ covariance - pairs.values[chosen, None] * axes
     residuals = np.linalg.norm(images + np.outer(axes @ mean, mean), axis=1)
-    return Solution(
-        "tall",
-        columns,
-        pairs.values[: problem.most],
-        np.square(pairs.along_mean[: problem.most]),
-        chosen,
-        axes,
-        residuals / (pairs.values[0] or 1),
-        len(chosen),
-        memory=memory_of(moments),
-    )
+    solution = problem.solution("tall", columns, pairs, chosen, axes, residuals)
+    return replace(solution, memory=memory_of(moments))
 
 
 class ScatterSums:
@@ -272,21 +255,12 @@ def solve_wide(context: Context, problem: Problem, n_slabs: int) -> Solver[Solut
         parts[0].squared_weight,
     )
     count = None if problem.by_mean else problem.count
-    pairs = of_projection(gram, np.ones(1), over_rows=True, count=count)
+    pairs = spectral.of_projection(gram, np.ones(1), over_rows=True, count=count)
     chosen, _ = problem.choose(pairs, columns)
     vectors, values = pairs.vectors[chosen], pairs.values[chosen]
     residuals = np.linalg.norm(vectors @ gram - values[:, None] * vectors, axis=1)
     axes = yield from OverRows(problem, columns, n_rows).axes(vectors, values)
-    return Solution(
-        "wide",
-        columns,
-        pairs.values[: problem.most],
-        np.square(pairs.along_mean[: problem.most]),
-        chosen,
-        signed(axes, pairs.along_mean[chosen] if problem.follows_mean(columns) else None),
-        residuals / (pairs.values[0] or 1),
-        len(chosen),
-    )
+    return problem.solution("wide", columns, pairs, chosen, axes, residuals)
 
 
 def _keep(block: Block) -> list[Block]:

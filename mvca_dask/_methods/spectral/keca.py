@@ -18,6 +18,7 @@ from mvca_dask._kernels.columns import Moments
 from mvca_dask._kernels.tiles import dense, squared_lengths, tiles, unit_rows
 from mvca_dask._methods.linear import Centring
 from mvca_dask._methods.spectral.exact import ScatterSums, tall_needs
+from mvca_dask._solvers.sampling import Sample
 
 KERNELS = ("rbf", "linear", "cosine", "precomputed")
 TILE_ROWS = 512
@@ -31,6 +32,17 @@ class Kernel:
     gamma: float
     #: (l, d) float64, dense or sparse. For a precomputed kernel, their (l,) column indices.
     landmarks: Rows
+
+    @classmethod
+    def on(cls, sample: Sample, name: str, gamma: float | None) -> tuple["Kernel", Array]:
+        """Return the kernel whose landmarks are a sample's rows, and its values among them."""
+        counted = sample.block.counts > 0
+        rows, weights = sample.block.rows[counted], sample.block.counts[counted]
+        landmarks = sample.index[counted] if name == "precomputed" else rows.astype(np.float64)
+        if gamma is None:
+            gamma = median_gamma(landmarks, weights) if name == "rbf" else 1 / rows.shape[1]
+        kernel = cls(name, gamma, landmarks)
+        return kernel, kernel(rows)
 
     def __call__(self, rows: Rows) -> Array:
         if self.name == "precomputed":

@@ -20,16 +20,8 @@ from mvca_dask._core.block import Array, State
 from mvca_dask._core.passes import Context, Reduction, Solver, once, solve_on, together
 from mvca_dask._core.process import map_threads
 from mvca_dask._kernels.columns import column_moments
-from mvca_dask._methods.spectral import (
-    Columns,
-    Eigenpairs,
-    Problem,
-    Solution,
-    descending,
-    of_projection,
-    proof,
-    signed,
-)
+from mvca_dask._methods import spectral
+from mvca_dask._methods.spectral import Columns, Eigenpairs, Problem, Solution, descending, proof
 from mvca_dask._methods.spectral.operators import OverColumns, OverRows
 from mvca_dask._solvers.fitting import resume
 from mvca_dask._solvers.lanczos import KrylovBasis, combine
@@ -63,8 +55,6 @@ THREADED_SIZE = 800
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes and stopping rules of one run, as `choice` sets them."""
-
     #: The vectors multiplied in a step, and the most that the basis may hold.
     width: int
     capacity: int
@@ -204,7 +194,7 @@ class _Search:
     def ritz(self, quick: bool) -> _Ritz:
         """Solve the projected problem, and judge its pairs. `quick` is as in `count_proved`."""
         problem, basis, limits, tol = self.problem, self.basis, self.limits, self.limits.tol
-        pairs = of_projection(basis.projected, self.mean, over_rows=limits.over_rows)
+        pairs = spectral.of_projection(basis.projected, self.mean, over_rows=limits.over_rows)
         coupled = basis.coupling @ pairs.vectors.T
         residuals = np.linalg.norm(coupled, axis=0)
         floor, rounding = SMALL_EIGENVALUE * self.variance, limits.rounding * pairs.values[0]
@@ -280,21 +270,12 @@ class _Search:
             axes = yield from self.operator.axes(axes, pairs.values[chosen])
         axes = axes.astype(np.float64, copy=False)
         # The residuals come from the Lanczos relation, so they leave out its own rounding error.
-        least = self.limits.rounding or np.finfo(float).eps
-        return Solution(
-            "krylov",
-            self.columns,
-            pairs.values,
-            np.square(pairs.along_mean),
-            chosen,
-            signed(axes, pairs.along_mean[chosen] if self.by_mean else None),
-            np.maximum(ritz.residuals[chosen] / (pairs.values[0] or 1), least),
-            ritz.n_proved,
-            shortfall,
-        )
+        least = (self.limits.rounding or np.finfo(float).eps) * (pairs.values[0] or 1)
+        residuals = np.maximum(ritz.residuals[chosen], least)
+        solution = problem.solution("krylov", self.columns, pairs, chosen, axes, residuals)
+        return replace(solution, n_proved=ritz.n_proved, shortfall=shortfall)
 
     def state(self, step: int, seed: int) -> State:
-        """Return what a checkpoint holds."""
         state = vars(self.columns) | {
             "step": step,
             "seed": seed,
@@ -306,7 +287,6 @@ class _Search:
         return {name: np.asarray(value) for name, value in state.items()}
 
     def restore(self, state: State, rng: np.random.Generator) -> None:
-        """Take the basis from a checkpoint's state."""
         if "images" in state:
             state = self._from_images(state.pop("vectors"), state.pop("images"), rng)
         if state["rows"].dtype == np.float64:

@@ -30,8 +30,6 @@ PANEL = {4: 32, 8: 8}
 
 
 class Operator:
-    """What both products need to know of the columns."""
-
     def __init__(
         self, problem: Problem, columns: Columns, n_rows: int, sparse: bool = False
     ) -> None:
@@ -60,7 +58,6 @@ class OverColumns(Operator):
 
     @property
     def mean(self) -> Array:
-        """The mean row m."""
         return self._mean
 
     def random(self, count: int, rng: np.random.Generator, dtype: type) -> Array:
