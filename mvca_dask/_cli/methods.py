@@ -12,39 +12,6 @@ _model = partial(Flag, section="Model")
 _fit = partial(Flag, section="Weights and priors")
 
 
-@dataclass(frozen=True)
-class MethodCommand:
-    """What the command line needs to know of one estimator."""
-
-    command: str
-    #: The name of the class in `mvca_dask`.
-    estimator: str
-    help: str
-    #: The flag for k, which `sweep` replaces with its own.
-    size: Flag
-    parameters: tuple[Flag, ...]
-    fit_parameters: tuple[Flag, ...]
-    #: What a saved result holds for each row.
-    rows: tuple[str, ...] = ("scores",)
-    #: Whether `mvca-dask sweep` has a subcommand for it.
-    sweeps: bool = True
-
-    @property
-    def factorises(self) -> bool:
-        return _FEATURE_WEIGHT in self.fit_parameters
-
-
-def _axes(whole: str) -> Flag:
-    return _model(
-        "-k",
-        "--n-components",
-        type=count_or_share,
-        metavar="K",
-        required=True,
-        help=f"How many axes to keep, or below 1, the share of {whole} that they must hold.",
-    )
-
-
 def _iterating(tol: str) -> tuple[Flag, ...]:
     return (
         _model("--tol", type=float, help=tol),
@@ -75,6 +42,14 @@ BLOOD = Flag(
 )
 
 _COMPONENTS = _model("-k", "--n-components", type=int, required=True, help="How many components.")
+_AXES = _model(
+    "-k",
+    "--n-components",
+    type=count_or_share,
+    metavar="K",
+    required=True,
+    help="How many axes to keep, or below 1, the share of the total that they must hold.",
+)
 _CLUSTERS = _model("-k", "--n-clusters", type=int, required=True, help="How many clusters.")
 _EIGENSOLVER = (
     _model(
@@ -103,20 +78,38 @@ _FEATURE_WEIGHT = _fit(
     help="A weight for each column, or a BIDS scan's frame durations, with or without decay.",
 )
 
+
+@dataclass(frozen=True)
+class MethodCommand:
+    """What the command line needs to know of one estimator."""
+
+    command: str
+    #: The name of the class in `mvca_dask`.
+    estimator: str
+    help: str
+    #: The flag for k, which `sweep` replaces with its own.
+    size: Flag
+    parameters: tuple[Flag, ...]
+    fit_parameters: tuple[Flag, ...] = (SAMPLE_WEIGHT,)
+    #: What a saved result holds for each row.
+    rows: tuple[str, ...] = ("scores",)
+    #: Whether `mvca-dask sweep` has a subcommand for it.
+    sweeps: bool = True
+
+    @property
+    def factorises(self) -> bool:
+        return _FEATURE_WEIGHT in self.fit_parameters
+
+
 METHODS = (
     MethodCommand(
-        "mvca",
-        "MVCA",
-        "Find the axes that hold most of the mean vector.",
-        _axes("the mean's squared length"),
-        _EIGENSOLVER,
-        (SAMPLE_WEIGHT,),
+        "mvca", "MVCA", "Find the axes that hold most of the mean vector.", _AXES, _EIGENSOLVER
     ),
     MethodCommand(
         "pca",
         "PCA",
         "Find the axes that hold most of the variance.",
-        _axes("the variance"),
+        _AXES,
         (
             _model("--center/--no-center", help="Whether to subtract the mean."),
             _model("--scale/--no-scale", help="Whether to give every column unit variance."),
@@ -125,7 +118,6 @@ METHODS = (
             _model("--rotation", type=click.Choice(["varimax", "promax"]), help="Rotate the axes."),
             *_EIGENSOLVER,
         ),
-        (SAMPLE_WEIGHT,),
     ),
     MethodCommand(
         "keca",
@@ -138,7 +130,6 @@ METHODS = (
             _model("--n-landmarks", type=int, help="How many rows approximate the kernel."),
             SEED,
         ),
-        (SAMPLE_WEIGHT,),
         sweeps=False,
     ),
     MethodCommand(
@@ -221,7 +212,6 @@ METHODS = (
             *_CENTRES,
             *_RESTARTED,
         ),
-        (SAMPLE_WEIGHT,),
         rows=("labels",),
     ),
     MethodCommand(
@@ -240,7 +230,6 @@ METHODS = (
             _model("--membership-tol", type=float, help="Stop when no membership moves further."),
             *_RESTARTED,
         ),
-        (SAMPLE_WEIGHT,),
         rows=("labels", "memberships"),
     ),
 )

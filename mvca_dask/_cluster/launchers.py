@@ -100,39 +100,35 @@ def empty_cluster(settings: Settings, resources: ExitStack) -> Any:
             await super().close()
             await ProcessInterface.close(self)
 
-    cluster = cluster_class(job_cls=BatchJob, **_options(settings, temporary_security(Path(keys))))
-    resources.callback(cluster.close)
-    return cluster
-
-
-def _options(settings: Settings, security: Security) -> dict[str, Any]:
-    """Return the arguments of dask-jobqueue's cluster class."""
     minutes, seconds = divmod(round(settings.walltime), 60)
     listen = {} if settings.interface else {"host": socket.gethostname()}
-    return {
-        "job_name": "mvca-dask",
-        "cores": settings.threads,
-        "memory": settings.memory,
+    cluster = cluster_class(
+        job_cls=BatchJob,
+        job_name="mvca-dask",
+        cores=settings.threads,
+        memory=settings.memory,
         # Dask notices that a job has ended only if the job is a single worker.
-        "processes": 1,
-        "walltime": f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}",
-        "queue": settings.queue,
-        "account": settings.account,
-        "job_extra_directives": list(settings.directives),
-        "job_script_prologue": list(settings.prologue),
-        "python": shlex.quote(settings.python or sys.executable),
+        processes=1,
+        walltime=f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}",
+        queue=settings.queue,
+        account=settings.account,
+        job_extra_directives=list(settings.directives),
+        job_script_prologue=list(settings.prologue),
+        python=shlex.quote(settings.python or sys.executable),
         # Double quotes, so that the node expands a variable such as $TMPDIR.
-        "local_directory": settings.scratch and f'"{settings.scratch}"',
-        "log_directory": settings.log_directory and str(settings.log_directory),
-        "interface": settings.interface,
-        "security": security,
-        "scheduler_options": {"dashboard_address": "127.0.0.1:0", **listen},
-        "worker_extra_args": [
+        local_directory=settings.scratch and f'"{settings.scratch}"',
+        log_directory=settings.log_directory and str(settings.log_directory),
+        interface=settings.interface,
+        security=temporary_security(Path(keys)),
+        scheduler_options={"dashboard_address": "127.0.0.1:0", **listen},
+        worker_extra_args=[
             f"--lifetime={LIFETIME * settings.walltime:.0f}s",
             f"--lifetime-stagger={STAGGER * settings.walltime:.0f}s",
             "--dashboard-address=127.0.0.1:0",
         ],
-    }
+    )
+    resources.callback(cluster.close)
+    return cluster
 
 
 def start_over_ssh(settings: Settings, resources: ExitStack) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -44,14 +44,6 @@ if TYPE_CHECKING:
 Spectral = PCA | MVCA | KernelECA
 Clustering = KMeans | FuzzyCMeans
 Factoring = NMF | ConsensusNMF | Unmixing
-
-
-class _Verdict(NamedTuple):
-    table: pd.DataFrame
-    criterion: str
-    best_k: int | None
-    #: Whether the best k is well ahead of the others.
-    stands_out: bool = True
 
 
 @dataclass(frozen=True)
@@ -107,10 +99,6 @@ def sweep(estimator: Estimator, X: Any, ks: Iterable[int], **fit_params: Any) ->
     ks : iterable of int
     **fit_params
         Passed on as to `fit`.
-
-    Returns
-    -------
-    SweepResult
     """
     if not isinstance(estimator, Spectral | Clustering | Factoring):
         raise InputError(f"sweep takes this package's estimators, not {estimator!r}.")
@@ -123,33 +111,26 @@ def sweep(estimator: Estimator, X: Any, ks: Iterable[int], **fit_params: Any) ->
         raise InputError("ks is empty; give the numbers to compare, such as range(2, 10).")
     matrix = as_matrix(numeric(X))
     if isinstance(estimator, Spectral):
-        verdict, model = _sweep_spectral(estimator, matrix, candidates, fit_params)
+        result = _sweep_spectral(estimator, matrix, candidates, fit_params)
     else:
-        verdict, model = _sweep_iterative(estimator, matrix, candidates, fit_params)
-    doubts = _doubts(verdict, 2 if isinstance(estimator, Clustering) else 1, min(matrix.shape))
-    for doubt in doubts:
-        warnings.warn(doubt, FitWarning, stacklevel=2)
-    return SweepResult(verdict.table, verdict.criterion, verdict.best_k, model, doubts)
-
-
-def _doubts(verdict: _Verdict, fewest: int, most: int) -> tuple[str, ...]:
-    """Return the warnings about a verdict. No k could lie outside `fewest` to `most`."""
-    ks, k, doubts = verdict.table.index, verdict.best_k, []
+        result = _sweep_iterative(estimator, matrix, candidates, fit_params)
+    k, doubts = result.best_k, list(result.warnings)
+    fewest, most = 2 if isinstance(estimator, Clustering) else 1, min(matrix.shape)
     if k is None:
         reason = "none describes the data better than it would describe noise"
-        if verdict.table["above_noise"].any():
+        if result.table["above_noise"].any():
             reason = "every one leaves more than noise, and the error has no clear elbow"
-        return (f"No k stands out, so no model was fitted: {reason}.",)
-    if len(ks) > 1 and not verdict.stands_out:
-        doubts.append(f"No k stands out by {verdict.criterion}, so {k} is a weak choice.")
-    if len(ks) > 1 and (k == ks[-1] != most or k == ks[0] > fewest):
+        doubts.append(f"No k stands out, so no model was fitted: {reason}.")
+    elif len(candidates) > 1 and (k == candidates[-1] != most or k == candidates[0] > fewest):
         doubts.append(f"The best k, {k}, is at the edge of the range. Try a wider one.")
-    return tuple(doubts)
+    for doubt in doubts:
+        warnings.warn(doubt, FitWarning, stacklevel=2)
+    return replace(result, warnings=tuple(doubts))
 
 
 def _sweep_spectral(
     estimator: Spectral, matrix: Matrix, ks: list[int], fit_params: dict[str, Any]
-) -> tuple[_Verdict, Estimator | None]:
+) -> SweepResult:
     """Fit the largest k. The fit for any smaller k is its leading axes."""
     if isinstance(estimator, PCA) and (estimator.rotation or estimator.missing != "raise"):
         raise InputError(
@@ -175,10 +156,10 @@ def _sweep_spectral(
             stability = _stability_of_axes(estimator, sample, ks, rng)
     table["above_noise"], table["stability"] = table.index <= n_axes, stability
     if not n_axes:
-        return _Verdict(table, "retained", None), None
+        return SweepResult(table, "retained", None, None)
     best_k = min(ks, key=lambda k: abs(k - n_axes))
     model._truncate(best_k)
-    return _Verdict(table, "retained", best_k), model
+    return SweepResult(table, "retained", best_k, model)
 
 
 def _sample_of(matrix: Matrix, sample_weight: Any, k: int, rng: np.random.Generator) -> Sample:
@@ -229,7 +210,7 @@ def _stability_of_axes(
 
 def _sweep_iterative(
     estimator: Clustering | Factoring, matrix: Matrix, ks: list[int], fit_params: dict[str, Any]
-) -> tuple[_Verdict, Estimator | None]:
+) -> SweepResult:
     """Fit every k to one sample, score them all in one pass, and finish only the best."""
     given, n_rows = estimator.get_params(), matrix.shape[0]
     if given["checkpoint"] is not None:
@@ -251,39 +232,40 @@ def _sweep_iterative(
     needs = replace(needs, task=needs.task + summaries, driver=needs.driver + 4 * summaries)
     seed = parameters.seed_from(estimator.random_state)
 
-    def solver() -> Solver[tuple[_Verdict, Fitted | None, int]]:
+    def solver() -> Solver[tuple[SweepResult, Fitted | None, int]]:
         passes, rng = PassCounter(n_rows), np.random.default_rng(seed)
         sample = yield from draw_sample(largest.context, largest.schedule, rng)
         if isinstance(estimator, Clustering):
             if isinstance(estimator, FuzzyCMeans) and estimator.m == "auto":
                 setups.update(_with_one_fuzziness(setups, sample, rng))
             fits, stability = _fit_each(setups, sample, rng)
-            verdict = yield from _compare_clusters(setups, fits, sample.block, ks, seed)
+            result = yield from _compare_clusters(setups, fits, sample.block, ks, seed)
         else:
             kept = np.flatnonzero(~selection.is_held_out(sample.index, seed))
             if not ks[-1] <= len(kept) < len(sample.index):
                 raise InputError(f"X has too few rows ({n_rows}) to hold some out.")
             training = Sample(sample.block.take(kept), sample.index[kept], whole=False)
             fits, stability = _fit_each(setups, training, rng)
-            verdict = yield from _compare_factors(setups, fits, sample.block, seed)
-        verdict.table["stability"] = pd.Series(stability)
-        if (k := verdict.best_k) is None or isinstance(estimator, Unmixing):
-            return verdict, None, passes.spent
+            result = yield from _compare_factors(setups, fits, sample.block, seed)
+        result.table["stability"] = pd.Series(stability)
+        if (k := result.best_k) is None or isinstance(estimator, Unmixing):
+            return result, None, passes.spent
         setup, best = setups[k], fits[k]
         if isinstance(estimator, Factoring) and not setup.schedule.from_start:
             # Take back the rows that were held out.
             best = fit_sample(setup.method, setup.schedule, sample, [best.model])
         run = yield from fit_from_sample(setup.context, setup.method, setup.schedule, sample, best)
-        return verdict, (yield from finished(models[k], setup, run, passes.spent)), passes.spent
+        return result, (yield from finished(models[k], setup, run, passes.spent)), passes.spent
 
-    verdict, fitted, n_passes = run_job(Job("sweep", largest.dataset, needs, solver()))
-    if verdict.best_k is None:
-        return verdict, None
-    best = models[verdict.best_k]
+    result, fitted, n_passes = run_job(Job("sweep", largest.dataset, needs, solver()))
+    if result.best_k is None:
+        return result
+    best = models[result.best_k]
     if fitted is None:  # Unmixing does not iterate, so it cannot go on from a sample's model.
         best.fit(matrix, **fit_params).n_passes_ += n_passes
-        return verdict, best
-    return verdict, best._set_fitted(fitted, matrix)
+    else:
+        best._set_fitted(fitted, matrix)
+    return replace(result, best_estimator=best)
 
 
 def _check_sample_size(asked: int | None, setup: Setup) -> None:
@@ -315,7 +297,8 @@ def _fit_each(
     for k, setup in setups.items():
         others = [_fit_to(half, setup, rng).model for half in halves]
         fits[k] = _fit_to(sample, setup, rng, others)
-        own, *theirs = map(_vectors, [fits[k].model, *others])
+        models = [fits[k].model, *others]
+        own, *theirs = (m["centres"] if "centres" in m else unit_rows(m["H"]) for m in models)
         stability[k] = float(agreement.stability(own, theirs).mean()) if theirs else np.nan
     return fits, stability
 
@@ -334,10 +317,6 @@ def _fit_to(
     return fit_sample(method, setup.schedule, sample, starts)
 
 
-def _vectors(model: State) -> Any:
-    return model["centres"] if "centres" in model else unit_rows(model["H"])
-
-
 def _sums(scorers: Iterable[Callable[[Block], Array]], n_rows: int) -> Solver[Array]:
     """Sum each scorer over all the blocks in one pass, and return a column for each."""
     solvers = (once(Reduction(scorer, phase="comparing")) for scorer in scorers)
@@ -346,7 +325,7 @@ def _sums(scorers: Iterable[Callable[[Block], Array]], n_rows: int) -> Solver[Ar
 
 def _compare_factors(
     setups: dict[int, Setup], fits: dict[int, SampleFit], sample: Block, seed: int
-) -> Solver[_Verdict]:
+) -> Solver[SweepResult]:
     """Choose k by the RMS error on held-out entries."""
     ks = list(setups)
     n_rows, n_columns = setups[ks[0]].matrix.shape
@@ -364,12 +343,12 @@ def _compare_factors(
     table = pd.DataFrame({"held_out_error": errors}, pd.Index(ks, name="k"))
     table["above_noise"] = table.index <= rank.uncentred
     best_k = selection.enough_factors(ks, errors, rank.centred) if rank.centred else None
-    return _Verdict(table, "held_out_error", best_k)
+    return SweepResult(table, "held_out_error", best_k, None)
 
 
 def _compare_clusters(
     setups: dict[int, Setup], fits: dict[int, SampleFit], sample: Block, ks: list[int], seed: int
-) -> Solver[_Verdict]:
+) -> Solver[SweepResult]:
     """Choose among those of `ks` whose clusters beat noise. `fits` may also have k beyond them."""
     tried, centres = list(fits), {k: fit.model["centres"] for k, fit in fits.items()}
     scorers = (partial(selection.cluster_sums, setups[k].method, fits[k].model) for k in tried)
@@ -386,15 +365,18 @@ def _compare_clusters(
     real = selection.are_clusters(sample, [centres[k] for k in ks], np.random.default_rng(seed))
     table = table.loc[ks].assign(above_noise=real)
     eligible = table.index[real].tolist()
+    criterion = "xie_beni" if is_fuzzy else "within_variance"
     if not eligible:
-        return _Verdict(table, "xie_beni" if is_fuzzy else "within_variance", None)
-    if not is_fuzzy:
-        bends = selection.bends(tried, objectives, eligible)
-    elif (index := table.loc[eligible, "xie_beni"]).min() < selection.COMPACT:
-        stands_out = (index <= selection.TIED * index.min()).sum() == 1
-        return _Verdict(table, "xie_beni", int(index.idxmin()), stands_out)
+        return SweepResult(table, criterion, None, None)
+    if is_fuzzy and (index := table.loc[eligible, criterion]).min() < selection.COMPACT:
+        best_k, stands_out = int(index.idxmin()), (index <= selection.TIED * index.min()).sum() == 1
     else:
-        variances, bends = selection.kmeans_elbow(ks, sample, np.random.default_rng(seed))
-        table.insert(len(table.columns) - 1, "within_variance", variances)
-        bends = bends[real]
-    return _Verdict(table, "within_variance", eligible[bends.argmax()], selection.is_sharp(bends))
+        if is_fuzzy:
+            variances, bends = selection.kmeans_elbow(ks, sample, np.random.default_rng(seed))
+            criterion, bends = "within_variance", bends[real]
+            table.insert(len(table.columns) - 1, criterion, variances)
+        else:
+            bends = selection.bends(tried, objectives, eligible)
+        best_k, stands_out = eligible[bends.argmax()], selection.is_sharp(bends)
+    weak = f"No k stands out by {criterion}, so {best_k} is a weak choice."
+    return SweepResult(table, criterion, best_k, None, () if stands_out or len(ks) < 2 else (weak,))

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import LinearOperator, eigsh
+from scipy.sparse.linalg import aslinearoperator, eigsh
 
 from mvca_dask._core.block import Array, Block, Rows, State
 from mvca_dask._kernels.columns import column_moments
@@ -158,7 +158,7 @@ def are_clusters(sample: Block, models: list[Array], rng: np.random.Generator) -
     data = _Centred(some)
     variances, axes = data.axes(min(max(map(len, models)), GAP_AXES), rng)
     scores = some.rows @ axes - data.mean @ axes
-    shares, n_rows = data.roots**2, _effective_rows(some.counts)
+    shares, n_rows = some.counts / some.counts.sum(), _effective_rows(some.counts)
     found = np.zeros(len(models), bool)
     for place, centres in enumerate(models):
         if (k := len(centres)) == 1 or not variances.any():
@@ -325,50 +325,36 @@ def _effective_rows(weights: Array) -> float:
 class _Centred:
     """A = diag(√w)·(X − mean), with weights w that sum to 1, so that AᵀA is the covariance.
 
-    It is held as rows − outer(roots, offset), so that sparse rows stay sparse.
+    It is an operator, so that sparse rows stay sparse.
     """
 
     def __init__(self, block: Block) -> None:
         moments = column_moments(block)
         self.mean, self.variances = moments.mean, moments.variance
-        self.roots = np.sqrt(block.counts / moments.weight)
+        roots = np.sqrt(block.counts / moments.weight)[:, None]
         if sp.issparse(block.rows):
-            self.rows: Rows = sp.csr_array(sp.diags_array(self.roots) @ block.rows)
-            self.offset = self.mean
+            self.rows: Rows = sp.csr_array(block.rows * roots)
+            offset = aslinearoperator(roots) @ aslinearoperator(self.mean[None])
+            self.operator = aslinearoperator(self.rows) - offset
         else:
             self.rows = block.rows - self.mean
-            self.rows *= self.roots[:, None]
-            self.offset = np.zeros_like(self.mean)
+            self.rows *= roots
+            self.operator = aslinearoperator(self.rows)
 
-    def axes(
-        self, count: int, rng: np.random.Generator, scales: Array | None = None
-    ) -> tuple[Array, Array]:
+    def axes(self, count: int, rng: np.random.Generator, scales: Any = 1.0) -> tuple[Array, Array]:
         """Return the leading eigenvalues and (d, count) eigenvectors of BᵀB, B = A·diag(scales)."""
-        (n_rows, n_columns), rows, roots = self.rows.shape, self.rows, self.roots
-        factors = np.ones(n_columns) if scales is None else scales
+        n_rows, n_columns = self.rows.shape
         count = min(count, n_rows - 1, n_columns)
-        if not count or not (self.variances * factors).any():
+        if not count or not (self.variances * scales).any():
             return np.zeros(0), np.zeros((n_columns, 0))
-
-        def times(V: Array) -> Array:
-            V = factors[:, None] * V
-            return np.asarray(rows @ V - np.outer(roots, self.offset @ V))
-
-        def transpose_times(U: Array) -> Array:
-            return np.asarray(factors[:, None] * (rows.T @ U - np.outer(self.offset, roots @ U)))
-
+        B = self.operator @ aslinearoperator(sp.diags_array(scales * np.ones(n_columns)))
         size, wide = min(n_rows, n_columns), n_rows < n_columns
-
-        def gram(V: Array) -> Array:
-            V = V.reshape(size, -1)
-            return times(transpose_times(V)) if wide else transpose_times(times(V))
-
+        gram = B @ B.T if wide else B.T @ B
         if size <= max(SMALL_GRAM, 3 * count):
             parts = np.array_split(np.eye(size), size // 16 + 1, axis=1)
-            values, vectors = np.linalg.eigh(np.hstack([gram(part) for part in parts]))
+            values, vectors = np.linalg.eigh(np.hstack([gram @ part for part in parts]))
         else:
-            operator = LinearOperator((size, size), gram, dtype=np.float64)
-            values, vectors = eigsh(operator, count, v0=rng.standard_normal(size), tol=1e-3)
+            values, vectors = eigsh(gram, count, v0=rng.standard_normal(size), tol=1e-3)
         order = np.argsort(-values)[:count]
-        axes = np.linalg.qr(transpose_times(vectors[:, order]))[0] if wide else vectors[:, order]
+        axes = np.linalg.qr(B.T @ vectors[:, order])[0] if wide else vectors[:, order]
         return np.maximum(values[order], 0), axes

@@ -44,6 +44,8 @@ class Key:
     @classmethod
     def of(cls, counts: Mapping[int, int], names: Sequence[str] | None = None) -> "Key":
         """`counts` is the number of rows with each label. `names[label]` is its text, if any."""
+        if not counts:
+            raise InputError("Every row has a missing value, so there is nothing to draw.")
         labels = np.array(sorted(counts), np.int64)
         if len(labels) > len(PALETTE):
             commonest = np.argsort([-counts[label] for label in labels], kind="stable")

@@ -10,19 +10,8 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes as Features
 from mvca_dask._matrix.axes import labelled, unflatten
-from mvca_dask.plot._canvas import (
-    PALETTE,
-    VERBATIM,
-    check_count,
-    chosen,
-    even_columns,
-    fitted,
-    legend,
-    one_axes,
-    panels,
-    shown,
-    whole_ticks,
-)
+from mvca_dask.plot import _canvas as canvas
+from mvca_dask.plot._canvas import PALETTE, VERBATIM, shown
 from mvca_dask.plot._maps import COMPONENT, Plane, plane_dims, titled
 
 if TYPE_CHECKING:
@@ -31,6 +20,7 @@ if TYPE_CHECKING:
 KINDS = ("auto", "curves", "images", "words")
 #: With more unnamed columns than this, "auto" draws curves only if they are smooth.
 MOST_UNORDERED = 100
+_COLOURS = [tuple(colour) for colour in PALETTE]
 _DASHES = ("-", "--", "-.", ":")
 
 
@@ -74,7 +64,9 @@ def components(
     Axes or ndarray of Axes
         One for curves, and otherwise one for each component.
     """
-    values = fitted(model, "components_", "cluster_centers_", need="components among the columns")
+    values = canvas.fitted(
+        model, "components_", "cluster_centers_", need="components among the columns"
+    )
     features = model._recipe.features
     if kind not in KINDS:
         raise InputError(f"kind must be one of {', '.join(map(repr, KINDS))}, not {kind!r}.")
@@ -85,14 +77,14 @@ def components(
     for option, (value, owner) in owners.items():
         if value is not None and kind != owner:
             raise InputError(f"{option} is for kind={owner!r}, but these are drawn as {kind}.")
-    indices = chosen(which, len(values))
+    indices = canvas.chosen(which, len(values))
     noun = "component" if hasattr(model, "components_") else "centre"
     titles = [f"{noun} {index}" for index in indices]
     if kind == "curves":
-        return _curves(one_axes(ax), model, values, indices, titles, features)
+        return _curves(canvas.one_axes(ax), model, values, indices, titles, features)
     if kind == "images":
         return _plane(values[indices], features, shape, at).draw_each(ax, titles)
-    check_count("n_words", n_words)
+    canvas.check_count("n_words", n_words)
     measure = "weight" if noun == "component" else "value"
     if noun == "centre" and len(values) > 1:
         # The same columns tend to be the largest in every centre.
@@ -147,10 +139,6 @@ def _positions(features: Features) -> tuple[Array, str] | None:
     return (numbers, titled(dim, features.coordinates[dim].attrs)) if in_order else None
 
 
-def _colour(index: int) -> tuple[float, ...]:
-    return tuple(PALETTE[index % len(PALETTE)])
-
-
 def _curves(
     ax: "Axes", model: Any, values: Array, indices: list[int], titles: list[str], features: Features
 ) -> "Axes":
@@ -162,19 +150,19 @@ def _curves(
         # A column that was left out is a gap.
         curve = unflatten(values[index], features).ravel()
         dashes = _DASHES[index % len(_DASHES)]
-        lines += ax.plot(x, curve, color=_colour(index), ls=dashes, marker=marker)
+        lines += ax.plot(x, curve, color=_COLOURS[index % len(_COLOURS)], ls=dashes, marker=marker)
     for index in indices:
         if hasattr(model, "misfits_") and np.isfinite(misfit := model.misfits_[index]):
             samples = unflatten(model.reference_curves_[index], features).ravel()
-            lines += ax.plot(x, samples, "o", color=_colour(index), mfc="none")
+            lines += ax.plot(x, samples, "o", color=_COLOURS[index % len(_COLOURS)], mfc="none")
             titles = [*titles, f"samples for {index}: {misfit:.1%} off"]
     if values[indices].min() < 0 < values[indices].max():
         ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
     if x.dtype.kind == "i":
-        whole_ticks(ax.xaxis)
+        canvas.whole_ticks(ax.xaxis)
     ax.set_xlabel(title, **VERBATIM)
     ax.set_ylabel("value")
-    legend(ax, lines, titles)
+    canvas.legend(ax, lines, titles)
     return ax
 
 
@@ -212,14 +200,16 @@ def _words(
 ) -> Array:
     """Draw the `count` largest weights of each component as bars, a panel each."""
     count = min(count, len(names))
-    axes = panels(ax, len(indices), even_columns(len(indices), 3), (3.2, 1.1 + 0.19 * count))
+    axes = canvas.panels(
+        ax, len(indices), canvas.even_columns(len(indices), 3), (3.2, 1.1 + 0.19 * count)
+    )
     for panel, index, title in zip(axes, indices, titles, strict=True):
         weights = values[index]
         top = np.arange(count)  # Where every column is listed, one order lets panels be compared.
         if count < len(names):
             top = np.argsort(-np.abs(weights), kind="stable")[:count]
             top = top[np.argsort(-weights[top], kind="stable")]
-        panel.barh(range(count), weights[top], color=_colour(index))
+        panel.barh(range(count), weights[top], color=_COLOURS[index % len(_COLOURS)])
         panel.set_yticks(range(count), [shown(name) for name in names[top]], **VERBATIM)
         panel.axvline(0, color="0.3", linewidth=0.8)
         panel.set_ylim(count - 0.4, -0.6)

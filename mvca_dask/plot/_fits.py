@@ -44,18 +44,17 @@ def spectrum(model: Any, *, n_ranks: int | None = None, ax: "Axes | None" = None
     model : fitted MVCA, KernelECA or PCA
     n_ranks : int, optional
         How many eigenvalues to draw. By default, enough to pass every chosen one.
-    ax : Axes, optional
-
-    Returns
-    -------
-    Axes
     """
     values = fitted(model, "spectrum_", "explained_variance_ratio_", need="spectrum")
     if n_ranks is not None:
         check_count("n_ranks", n_ranks)
     ax = one_axes(ax)
     if values.ndim == 1:
-        _draw_variance(ax, values[:n_ranks])
+        shares = values[:n_ranks]
+        every = np.arange(len(shares))
+        ax.bar(every, shares, width=0.7, color=ORANGE, label="each component")
+        ax.plot(every, np.cumsum(shares), ".-", color=BLUE, label="running total")
+        ax.set(xlabel="component", ylabel="share of the variance", ylim=(0, 1.03))
     else:
         ranks = model.eigenvalue_ranks_
         name = "entropy value" if hasattr(model, "entropy_values_") else "mean vector value"
@@ -71,17 +70,7 @@ def spectrum(model: Any, *, n_ranks: int | None = None, ax: "Axes | None" = None
 
 
 def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw the objective after each iteration over all the rows.
-
-    Parameters
-    ----------
-    model : fitted KMeans, FuzzyCMeans or NMF
-    ax : Axes, optional
-
-    Returns
-    -------
-    Axes
-    """
+    """Draw a fitted KMeans, FuzzyCMeans or NMF's objective after each iteration on all rows."""
     history = fitted(model, "history_", need="history of an objective")
     ax = one_axes(ax)
     marker = "o" if len(history) <= 50 else ""
@@ -102,17 +91,7 @@ def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def sweep(result: Any, ax: "Axes | None" = None) -> "Axes":
-    """Draw a sweep's criterion against k, with the best k marked if there is one.
-
-    Parameters
-    ----------
-    result : SweepResult
-    ax : Axes, optional
-
-    Returns
-    -------
-    Axes
-    """
+    """Draw a SweepResult's criterion against k, with the best k marked if there is one."""
     if not hasattr(result, "criterion") or not hasattr(result, "table"):
         raise InputError(f"This plot takes what sweep returns, not a {type(result).__name__}.")
     values = result.table[result.criterion]
@@ -152,10 +131,3 @@ def _draw_choice(ax: "Axes", relative: Array, ranks: Array, name: str) -> None:
     ax.set_ylim(floor, 2)
     ax.set(yscale="log", xlabel="rank of the eigenvalue", ylabel="relative to the largest")
     ax.set_xlim(0.3, len(every) + 0.7)
-
-
-def _draw_variance(ax: "Axes", shares: Array) -> None:
-    every = np.arange(len(shares))
-    ax.bar(every, shares, width=0.7, color=ORANGE, label="each component")
-    ax.plot(every, np.cumsum(shares), ".-", color=BLUE, label="running total")
-    ax.set(xlabel="component", ylabel="share of the variance", ylim=(0, 1.03))

@@ -9,20 +9,8 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask.plot._canvas import (
-    LIGHT_GREY,
-    VERBATIM,
-    Key,
-    chosen,
-    colour_scale,
-    even_columns,
-    legend,
-    one_axes,
-    panels,
-    shown,
-    whole_numbers,
-    whole_ticks,
-)
+from mvca_dask.plot import _canvas as canvas
+from mvca_dask.plot._canvas import LIGHT_GREY, VERBATIM, Key, shown
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -49,11 +37,6 @@ def label_map(
     at : dict, optional
         Where to cut, such as ``{"z": 12}``. An axis that must be cut and is not named is cut in
         the middle. The axes of a plain array are ``dim_0``, ``dim_1`` and so on.
-    ax : Axes, optional
-
-    Returns
-    -------
-    Axes
     """
     array = _with_axes(labels)
     if COMPONENT in array.dims:
@@ -61,16 +44,16 @@ def label_map(
     plane = Plane.of(array, at)
     values = plane.image.to_numpy()
     inside = values >= 0
-    numbers = whole_numbers(values[inside])
+    numbers = canvas.whole_numbers(values[inside])
     if not numbers.size:
         raise InputError("This slice is wholly masked. Choose another with at.")
     key = Key.of(dict(zip(*np.unique(numbers, return_counts=True), strict=True)))
     picture = np.zeros((*values.shape, 4))
     picture[inside, :3], picture[inside, 3] = key.colours[key.entries(numbers)], 1
-    ax = one_axes(ax)
+    ax = canvas.one_axes(ax)
     plane.draw(ax, picture)
     ax.set_title(plane.where, **VERBATIM)
-    legend(ax, key.patches(), key.names, title="label")
+    canvas.legend(ax, key.patches(), key.names, title="label")
     return ax
 
 
@@ -94,15 +77,11 @@ def component_maps(
         As in :func:`label_map`.
     ax : Axes or array of Axes, optional
         One to divide, or one for each component.
-
-    Returns
-    -------
-    ndarray of Axes
     """
     array = _with_axes(values)
     if COMPONENT not in array.dims:
         array = array.rename({array.dims[-1]: COMPONENT})
-    indices = chosen(which, array.sizes[COMPONENT])
+    indices = canvas.chosen(which, array.sizes[COMPONENT])
     plane = Plane.of(array.isel({COMPONENT: indices}), at)
     noun = "cluster" if array.name == "memberships" else "component"
     return plane.draw_each(ax, [f"{noun} {index}" for index in indices])
@@ -168,7 +147,7 @@ class Plane:
         for axis, coordinate in ((ax.xaxis, across), (ax.yaxis, up)):
             axis.set_label_text(titled(coordinate.name, coordinate.attrs), **VERBATIM)
             if coordinate.dtype.kind in "iu":
-                whole_ticks(axis)
+                canvas.whole_ticks(axis)
         return mesh
 
     def draw_each(self, ax: Any, titles: Sequence[str]) -> Array:
@@ -176,11 +155,11 @@ class Plane:
         images = self.image.to_numpy()
         up, across = (np.ptp(_edges(self.image[dim])) for dim in self.image.dims[-2:])
         shape = float(np.clip(up / across, 0.4, 1.6))
-        n_columns = even_columns(len(titles), 4 if shape > 0.7 else 2)
+        n_columns = canvas.even_columns(len(titles), 4 if shape > 0.7 else 2)
         width = min(9 / n_columns, 4.4 if shape <= 0.7 else 3.4) + 0.2
-        axes = panels(ax, len(titles), n_columns, (width, 0.75 + (width - 0.95) * shape))
+        axes = canvas.panels(ax, len(titles), n_columns, (width, 0.75 + (width - 0.95) * shape))
         for index, (panel, image, title) in enumerate(zip(axes, images, titles, strict=True)):
-            mesh = self.draw(panel, image, **colour_scale(image))
+            mesh = self.draw(panel, image, **canvas.colour_scale(image))
             panel.set_facecolor(LIGHT_GREY)  # A masked place is not a zero, which may be white.
             bar = panel.figure.colorbar(mesh, cax=panel.inset_axes((1.04, 0, 0.05, 1)))
             for axes_ in (panel, bar.ax):

@@ -19,18 +19,8 @@ from mvca_dask._kernels.tiles import dense
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask.plot._canvas import (
-    VERBATIM,
-    Key,
-    check_count,
-    chosen,
-    legend,
-    one_axes,
-    panels,
-    shown,
-    whole_numbers,
-    whole_ticks,
-)
+from mvca_dask.plot import _canvas as canvas
+from mvca_dask.plot._canvas import VERBATIM, Key, shown
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -69,18 +59,13 @@ def scatter(
         then takes the colour of one of its rows, drawn at random, so that overlap shows.
     bins : int, default 200
         The cells along each side of a density.
-    ax : Axes, optional
-
-    Returns
-    -------
-    Axes
     """
     matrix = _scores(scores)
-    pair = chosen(which, matrix.shape[1], 2)
+    pair = canvas.chosen(which, matrix.shape[1], 2)
     if len(pair) != 2:
         raise InputError(f"which must name two components, not {which!r}.")
     plot = _Plot(matrix, labels, [(pair[0], pair[1])], max_points, bins)
-    ax = one_axes(ax)
+    ax = canvas.one_axes(ax)
     plot.draw([ax])
     plot.add_legend(ax)
     return ax
@@ -112,14 +97,14 @@ def pairs(
         That grid. The panels above its diagonal are blank.
     """
     matrix = _scores(scores)
-    columns = chosen(which, matrix.shape[1], 4)
+    columns = canvas.chosen(which, matrix.shape[1], 4)
     if (side := len(columns) - 1) < 1:
         raise InputError(f"which must name at least two components, not {which!r}.")
     rows, across = np.tril_indices(side)
     wanted = [(columns[x], columns[y + 1]) for y, x in zip(rows, across, strict=True)]
     plot = _Plot(matrix, labels, wanted, max_points, bins)
     size = max(2.3, 4.2 / side)
-    grid = panels(ax, side**2, side, (size * 1.1, size)).reshape(side, side)
+    grid = canvas.panels(ax, side**2, side, (size * 1.1, size)).reshape(side, side)
     plot.draw(list(grid[rows, across]))
     for row, column in np.ndindex(grid.shape):
         panel: Any = grid[row, column]
@@ -140,27 +125,22 @@ def sizes(labels: Any, *, ax: "Axes | None" = None) -> "Axes":
     ----------
     labels : array of shape (n,)
         Whole numbers, which may be lazy, or text.
-    ax : Axes, optional
-
-    Returns
-    -------
-    Axes
     """
     numbers, names = _numbered(labels)
     if not hasattr(numbers, "shape"):
         raise InputError("labels must be an array, with a label for each row.")
     column = as_matrix(numbers[..., None])
-    by_label = _one_pass(_dataset(column, [0], column), _extent, "surveying the rows").counts
-    key = _key(by_label, names)
+    by_label = _one_pass(_dataset(column, column), _extent, "surveying the rows").counts
+    key = Key.of(by_label, names)
     counts = np.bincount(key.entries(np.array(list(by_label))), list(by_label.values()))
-    ax = one_axes(ax, (6.4, 1 + 0.28 * len(counts)))
+    ax = canvas.one_axes(ax, (6.4, 1 + 0.28 * len(counts)))
     bars = ax.barh(range(len(counts)), counts, color=key.colours)
     ax.bar_label(bars, [f"{count:,.0f}" for count in counts], padding=3, fontsize="small")
     ax.set_yticks(range(len(counts)), [shown(name) for name in key.names], **VERBATIM)
     ax.set(xlabel="rows", ylabel="label", ylim=(len(counts) - 0.4, -0.6))
     ax.set_xlim(0, 1.18 * counts.max())
     ax.spines[["top", "right"]].set_visible(False)  # A long count would cross the frame.
-    whole_ticks(ax.xaxis)
+    canvas.whole_ticks(ax.xaxis)
     return ax
 
 
@@ -182,8 +162,8 @@ class _Plot:
     def __init__(
         self, matrix: Matrix, labels: Any, wanted: Pairs, max_points: int, bins: int
     ) -> None:
-        check_count("max_points", max_points, 0)
-        check_count("bins", bins)
+        canvas.check_count("max_points", max_points, 0)
+        canvas.check_count("bins", bins)
         columns = sorted({column for pair in wanted for column in pair})
         names = matrix.feature_names
         self.titles = [f"component {c}" if names is None else shown(names[c]) for c in columns]
@@ -191,15 +171,15 @@ class _Plot:
         self.labelled = labels is not None
         self.as_points = matrix.shape[0] <= max_points
         numbers, label_names = (None, None) if labels is None else _numbered(labels)
-        dataset = _dataset(matrix, columns, numbers)
+        dataset = _dataset(matrix[:, columns], numbers)
         if self.as_points:
-            parts = _one_pass(dataset, _listed, "reading the scores")
+            parts = _one_pass(dataset, lambda *part: [part], "reading the scores")
             self.rows, numbers = (np.concatenate(part) for part in zip(*parts, strict=True))
-            self.key = _key(_count(numbers), label_names)
+            self.key = Key.of(_extent(self.rows, numbers).counts, label_names)
             self.entries = self.key.entries(numbers)
             return
         extent = _one_pass(dataset, _extent, "surveying the rows")
-        self.key = _key(extent.counts, label_names)
+        self.key = Key.of(extent.counts, label_names)
         low, high = extent.low.astype(float), extent.high.astype(float)
         margin = np.where(high > low, 0.02 * (high - low), np.maximum(0.02 * abs(low), 0.5))
         self.edges = np.array([low - margin, high + margin])
@@ -228,7 +208,7 @@ class _Plot:
                 handles = [Line2D([], [], ls="", **self._style(i)) for i in range(len(handles))]
             title = None if self.as_points else "deeper colour,\nmore rows"
             place = {"bbox_to_anchor": (0, 1), "ncols": 1 + len(handles) // 7} if inside else {}
-            legend(ax, handles, self.key.names, title=title, **place)
+            canvas.legend(ax, handles, self.key.names, title=title, **place)
         elif not self.as_points:
             bar = ax.inset_axes((0.1 if inside else 1.03, 0, 0.04, 1))
             ax.figure.colorbar(self.image, cax=bar, label="rows in a cell")
@@ -266,25 +246,13 @@ class _Plot:
             self.image = ax.imshow(filled, "viridis", norm, interpolation="nearest", **place)
 
 
-def _dataset(matrix: Matrix, columns: list[int], labels: Any) -> Dataset:
-    """Return these columns, which are in ascending order, with numeric labels beside them."""
-    dataset = matrix._dataset
-    if dataset.prepare is None:
-        kept = np.arange(matrix.shape[1]) if dataset.columns is None else dataset.columns
-        dataset = replace(dataset, columns=kept[columns])
-    else:
-        # Preparing a row, such as normalising it, needs all its columns, so choose afterwards.
-        prepare = partial(_prepared_columns, dataset.prepare, columns)
-        dataset = replace(dataset, prepare=prepare, n_prepared=len(columns))
+def _dataset(matrix: Matrix, labels: Any) -> Dataset:
+    """Return the rows with numeric labels beside them, and with NaN allowed in both."""
     sides = {}
     if labels is not None:
         sides["labels"] = open_aligned(labels, matrix, "labels", n_columns=1)
     rules = dict.fromkeys((MAIN, "labels"), Rule(missing=True))
-    return replace(dataset, aligned=sides, rules=rules)
-
-
-def _prepared_columns(prepare: Any, columns: list[int], rows: Any) -> Any:
-    return prepare(rows)[:, columns]
+    return replace(matrix._dataset, aligned=sides, rules=rules)
 
 
 def _numbered(labels: Any) -> tuple[Any, list[str] | None]:
@@ -303,15 +271,11 @@ def _numbered(labels: Any) -> tuple[Any, list[str] | None]:
 
 
 def _one_pass(dataset: Dataset, summarise: Any, phase: str, needs: Needs | None = None) -> Any:
-    """Return the sum of `summarise(block)` over all the blocks."""
+    """Return the sum of `summarise(rows, labels)` over all the blocks."""
     needs = replace(needs or Needs(), row=64 + 32 * dataset.shape[1])
-    return reduce_rows(dataset, Reduction(summarise, phase=phase), needs, "plot")
-
-
-def _key(counts: Counter[int], names: list[str] | None) -> Key:
-    if not counts:
-        raise InputError("Every row has a missing value, so there is nothing to draw.")
-    return Key.of(counts, names)
+    return reduce_rows(
+        dataset, Reduction(partial(_on_complete, summarise), phase=phase), needs, "plot"
+    )
 
 
 @dataclass(frozen=True)
@@ -322,46 +286,36 @@ class _Extent:
     high: Array
     counts: Counter[int]
 
+    def __post_init__(self) -> None:
+        if len(self.counts) > MOST_LABELS:
+            raise InputError(f"Over {MOST_LABELS:,} different labels are too many to draw.")
+
     def __add__(self, other: "_Extent") -> "_Extent":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return _Extent(low, high, _few_enough(self.counts + other.counts))
+        return _Extent(low, high, self.counts + other.counts)
 
 
-def _complete(block: Block) -> tuple[Array, Array]:
-    """Return the rows that have no missing value, and their labels (0 if there are none)."""
+def _on_complete(summarise: Any, block: Block) -> Any:
+    """Summarise the rows that have no missing value, and their labels (0 if there are none)."""
     rows = dense(block.rows)
     labels = dense(block.sides["labels"]).ravel() if block.sides else np.zeros(len(rows))
     missing = np.isnan(rows).any(axis=1) | np.isnan(labels)
     if missing.any():
         rows, labels = rows[~missing], labels[~missing]
-    return rows, whole_numbers(labels)
+    return summarise(rows, canvas.whole_numbers(labels))
 
 
-def _listed(block: Block) -> list[tuple[Array, Array]]:
-    return [_complete(block)]
-
-
-def _count(labels: Array) -> Counter[int]:
-    values, counts = np.unique(labels, return_counts=True)
-    return _few_enough(Counter(dict(zip(values.tolist(), counts.tolist(), strict=True))))
-
-
-def _few_enough(counts: Counter[int]) -> Counter[int]:
-    if len(counts) > MOST_LABELS:
-        raise InputError(f"labels has over {MOST_LABELS:,} different values; it must name groups.")
-    return counts
-
-
-def _extent(block: Block) -> _Extent:
-    rows, labels = _complete(block)
+def _extent(rows: Array, labels: Array) -> _Extent:
     low = np.array([column.min(initial=np.inf) for column in rows.T])
     high = np.array([column.max(initial=-np.inf) for column in rows.T])
-    return _Extent(low, high, _count(labels))
+    values, counts = np.unique(labels, return_counts=True)
+    return _Extent(low, high, Counter(dict(zip(values.tolist(), counts.tolist(), strict=True))))
 
 
-def _histograms(edges: Array, key: Key, pairs: Pairs, bins: int, block: Block) -> Array:
+def _histograms(
+    edges: Array, key: Key, pairs: Pairs, bins: int, rows: Array, labels: Array
+) -> Array:
     """Return counts of shape (pairs, key entries, y bins, x bins). `edges` is (2, columns)."""
-    rows, labels = _complete(block)
     low, high = edges
     cells = ((rows - low) * (bins / (high - low))).astype(np.intp).clip(0, bins - 1)
     layers, shape = key.entries(labels) * bins, (len(key.names), bins, bins)
