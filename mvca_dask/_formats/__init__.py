@@ -83,7 +83,6 @@ class ReadOptions:
         return {n: v for n, v in vars(self).items() if n not in _INTERNAL and v is not None}
 
     def refuse_table_options(self, source: str, *, has_columns: bool = False) -> None:
-        """Refuse options that would have no effect on the source."""
         for name in self.given():
             if not (has_columns and name in _COLUMN_OPTIONS):
                 kind = "tables" if name in _COLUMN_OPTIONS else "CSV and TSV files"
@@ -120,7 +119,6 @@ def read_source(
 
 
 def _reader_name(location: Location) -> str:
-    """Return the name of the module that reads a location."""
     if not location.local:
         url = str(location).lower()
         return next((name for name, ends in _REMOTE.items() if url.endswith(ends)), "zarr_store")
@@ -158,7 +156,6 @@ def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:
 
 
 def check_version(attributes: Mapping[str, Any], store: object) -> None:
-    """Refuse a store that a later release of this package wrote."""
     if attributes["format_version"] > FORMAT_VERSION:
         raise InputError(
             f"{store} has format version {attributes['format_version']}, and this mvca-dask "

@@ -13,20 +13,9 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._formats import may_be_matrix
 from mvca_dask._formats.labelled import PACKING_ATTRIBUTES, plain_attributes, unpack
 from mvca_dask._formats.single_cell import LAYOUT_ATTRIBUTES, tree_catalog
+from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import FileStamp, Location, changed
-from mvca_dask._sources.variable import (
-    Box,
-    Catalog,
-    Coordinate,
-    Unreadable,
-    Variable,
-    as_labels,
-    attempt,
-    box_shape,
-    boxes_in_chunks,
-    is_text,
-    unnamed_dims,
-)
+from mvca_dask._sources.variable import Box, Catalog, Coordinate, Unreadable, Variable
 
 # What h5py raises for an attribute, a link or a type that it cannot make sense of.
 _H5PY_ERRORS = (OSError, LookupError, TypeError, ValueError, RuntimeError)
@@ -43,7 +32,7 @@ class Hdf5Array(Variable):
         self.shape = dataset.shape[:: self.step]
         self.chunks = dataset.chunks and dataset.chunks[:: self.step]
         self.dtype = dataset.dtype
-        self.dtype = np.dtype(object) if is_text(self) else self.dtype.newbyteorder("=")
+        self.dtype = np.dtype(object) if variables.is_text(self) else self.dtype.newbyteorder("=")
 
     def read(self, box: Box) -> Array:
         self.file.check()
@@ -57,19 +46,18 @@ class Hdf5Array(Variable):
             dataset = file.get(self.name)
             if dataset is None or (dataset.shape, dataset.dtype) != self.layout:
                 raise changed(self.file.path)
-            if 0 in box_shape(box):
-                return np.empty(box_shape(box), self.dtype)
+            if 0 in variables.box_shape(box):
+                return np.empty(variables.box_shape(box), self.dtype)
             try:
                 values = np.asarray(dataset[box[:: self.step]])
             except OSError as error:
                 if error.errno is None:  # The library's own failure, and not the disk's.
                     self._name_corrupt_chunk(dataset, box[:: self.step])
                 raise
-        values = values.T if self.step < 0 else values
-        return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
+        return self.cast(values.T if self.step < 0 else values)
 
     def _name_corrupt_chunk(self, dataset: Any, box: Box) -> None:
-        for index, part in boxes_in_chunks(box, dataset.chunks or dataset.shape):
+        for index, part in variables.boxes_in_chunks(box, dataset.chunks or dataset.shape):
             try:
                 dataset[part]
             except OSError as error:
@@ -85,7 +73,6 @@ def read(location: Location) -> Catalog:
 
 
 def read_node(node: Any) -> Catalog:
-    """Return the variables of an open dataset or group."""
     source = node.file.filename
     if not os.path.isfile(source):
         raise InputError("This HDF5 file is not on a disk. Pass its values, as dataset[()].")
@@ -98,7 +85,8 @@ def read_node(node: Any) -> Catalog:
         elif isinstance(item, Unreadable):
             members[path] = item
         elif isinstance(item, h5py.Dataset) and item.shape is not None:
-            members[path] = attempt(partial(_member, item), f"{source} ({path})", item.shape)
+            make = partial(_member, item)
+            members[path] = variables.attempt(make, f"{source} ({path})", item.shape)
     # A link is usually a second name for an array, so prefer the matrices that are not links.
     if any(may_be_matrix(member) for path, member in members.items() if path not in linked):
         members |= {p: members[p].labelled(auxiliary=True) for p in linked & members.keys()}
@@ -138,19 +126,20 @@ def attributes_of(node: Any, names: tuple[str, ...]) -> dict[str, Any]:
         with suppress(*_H5PY_ERRORS):
             value = np.asarray(node.attrs[name])
             # R writes even one string as an array.
-            found[name] = as_labels(value).item() if is_text(value) and value.size == 1 else value
+            one_text = variables.is_text(value) and value.size == 1
+            found[name] = variables.as_labels(value).item() if one_text else value
     return found
 
 
 def _member(dataset: Any) -> Variable:
     """Return a dataset with the labels and scales of its dimensions, where it has any."""
-    scales, dims = {}, list(unnamed_dims(dataset.ndim))
+    scales, dims = {}, list(variables.unnamed_dims(dataset.ndim))
     for axis in range(dataset.ndim):
         with suppress(*_H5PY_ERRORS):
             scale = dataset.file[dataset.attrs["DIMENSION_LIST"][axis][0]]
             dims[axis], scales[axis] = scale.name.rpartition("/")[2], scale
         with suppress(*_H5PY_ERRORS):
-            dims[axis] = as_labels(dataset.attrs["DIMENSION_LABELS"])[axis] or dims[axis]
+            dims[axis] = variables.as_labels(dataset.attrs["DIMENSION_LABELS"])[axis] or dims[axis]
     attributes = attributes_of(dataset, PACKING_ATTRIBUTES)
     variable, coordinates = Hdf5Array(dataset).labelled(dims=dims, attributes=attributes), {}
     for axis, scale in scales.items():

@@ -11,15 +11,8 @@ from typing import Any
 import numpy as np
 
 from mvca_dask._core.block import Array
-from mvca_dask._sources.variable import (
-    Box,
-    Catalog,
-    Coordinate,
-    Unreadable,
-    Variable,
-    attempt,
-    is_text,
-)
+from mvca_dask._sources import variable as variables
+from mvca_dask._sources.variable import Box, Catalog, Coordinate, Unreadable, Variable
 
 #: The attributes that say how stored numbers become values.
 PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
@@ -43,10 +36,8 @@ def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> 
     labels = {p for p, m in members.items() if m.dims == (_leaf(p),) or _leaf(p) in listed}
     dims = {dim for member in members.values() for dim in member.dims}
     members = {
-        path: attempt(
-            partial(unpack, member, member.attributes), f"{source} ({path})", member.shape
-        )
-        for path, member in members.items()
+        path: variables.attempt(partial(unpack, m, m.attributes), f"{source} ({path})", m.shape)
+        for path, m in members.items()
     }
     # Deeper groups last, since their coordinates hide those of the groups above.
     ordered = sorted(members.items(), key=lambda item: item[0].count("/"))
@@ -54,7 +45,7 @@ def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> 
     coordinates = {
         path: Coordinate(m.dims, m.unlabelled(), plain_attributes(m.attributes))
         for path, m in ordered
-        if path in labels and m.dims and (is_text(m) or m.dtype.kind in "biuf")
+        if path in labels and m.dims and (variables.is_text(m) or m.dtype.kind in "biuf")
     }
     catalog = {}
     for path, member in members.items():
@@ -67,12 +58,9 @@ def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> 
             if _in_scope(name, path)
             and tuple(sizes.get(dim) for dim in coordinate.dims) == coordinate.values.shape
         }
+        supports = path in coordinates or path in lost or _leaf(path) in bounds
         member = member.labelled(
-            coordinates={**member.coordinates, **own},
-            auxiliary=member.auxiliary
-            or path in coordinates
-            or path in lost
-            or _leaf(path) in bounds,
+            coordinates={**member.coordinates, **own}, auxiliary=member.auxiliary or supports
         )
         # An array whose labels are unreadable is refused, or its columns would match by position.
         needed = [m for name, m in lost.items() if _leaf(name) in sizes and _in_scope(name, path)]
@@ -81,7 +69,6 @@ def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> 
 
 
 def plain_attributes(attributes: Mapping[Any, Any]) -> dict[str, str]:
-    """Return the attributes that say what a coordinate's values mean."""
     return {n: str(attributes[n]) for n in _MEANINGS + _MEANINGS_OF_FRAMES if n in attributes}
 
 
@@ -119,10 +106,7 @@ class Unpacked(Variable):
         self.shape, self.chunks, self.dtype = packed.shape, packed.chunks, np.dtype(dtype)
         self.packed, self.scaling = packed.unlabelled(), scaling
         self.markers, self.valid, self.unsigned = markers, valid, unsigned
-
-    @property
-    def chunk_bytes(self) -> int:
-        return self.packed.chunk_bytes
+        self.chunk_bytes = packed.chunk_bytes
 
     def read(self, box: Box) -> Array:
         packed = self.packed.read(box)

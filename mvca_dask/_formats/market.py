@@ -70,7 +70,20 @@ class _MarketFile(LoadedVariable):
             self.count = n_rows * (n_rows + self.mirror) // 2
 
     def load(self) -> Any:
-        return self._load_dense() if self.n_entries is None else self._load_sparse(self.n_entries)
+        if self.n_entries is not None:
+            index = index_dtype(max(self.shape))
+            rows, columns, values = _joined(self.entries(), self.n_entries, [index, index, float])
+            return sp.coo_array((values, (rows, columns)), self.shape)
+        (values,) = _joined(self._batches(), self.count, [float])
+        if not self.mirror:
+            return values.reshape(self.shape, order="F")
+        # The lower triangle is stored column by column, without the diagonal if it is skew.
+        upper = np.triu(np.ones(self.shape, bool), 1 if self.mirror < 0 else 0)
+        matrix = np.zeros(self.shape)
+        matrix.T[upper] = values
+        values *= self.mirror
+        matrix[upper] = values
+        return matrix
 
     def in_parts(self, scratch: Path) -> Variable:
         if self.sparse:
@@ -88,31 +101,6 @@ class _MarketFile(LoadedVariable):
             if self.mirror:
                 off = rows != columns
                 yield columns[off], rows[off], self.mirror * values[off]
-
-    def _load_sparse(self, room: int) -> Any:
-        index, end = index_dtype(max(self.shape)), 0
-        arrays = np.empty(room, index), np.empty(room, index), np.empty(room)
-        for batch in self.entries():
-            start, end = end, end + len(batch[0])
-            for array, part in zip(arrays, batch, strict=True):
-                array[start:end] = part
-        rows, columns, values = (array[:end] for array in arrays)
-        return sp.coo_array((values, (rows, columns)), self.shape)
-
-    def _load_dense(self) -> Array:
-        values, end = np.empty(self.count), 0
-        for (batch,) in self._batches():
-            start, end = end, end + len(batch)
-            values[start:end] = batch
-        if not self.mirror:
-            return values.reshape(self.shape, order="F")
-        matrix, end = np.zeros(self.shape), 0
-        for column in range(self.shape[1]):
-            top = column + 1 if self.mirror < 0 else column  # A skew diagonal is not stored.
-            start, end = end, end + self.shape[0] - top
-            matrix[top:, column] = values[start:end]
-            matrix[column, top:] = self.mirror * values[start:end]
-        return matrix
 
     def _batches(self) -> Iterator[tuple[Array, ...]]:
         """Yield (rows, columns, values) of a sparse file, or (values,) of a dense one."""
@@ -153,6 +141,16 @@ class _MarketFile(LoadedVariable):
             raise InputError(f"{self.path} has an entry whose place is not within its shape.")
         rows, columns = places.T.astype(np.int64) - 1
         return rows, columns, np.ones(len(table)) if self.pattern else table[:, 2]
+
+
+def _joined(batches: Iterator[tuple[Array, ...]], room: int, dtypes: list[Any]) -> list[Array]:
+    """Concatenate each field of the batches, without holding them all twice."""
+    arrays, end = [np.empty(room, dtype) for dtype in dtypes], 0
+    for batch in batches:
+        start, end = end, end + len(batch[0])
+        for array, part in zip(arrays, batch, strict=True):
+            array[start:end] = part
+    return [array[:end] for array in arrays]
 
 
 def _header(stream: IO[bytes]) -> bytes:

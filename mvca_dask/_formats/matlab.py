@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import scipy.io
-import scipy.sparse as sp
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
@@ -17,7 +16,7 @@ from mvca_dask._sources.arrays import with_checked_indices
 from mvca_dask._sources.compressed import CompressedVariable
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location, cut_short
-from mvca_dask._sources.variable import Catalog, Unreadable, Variable
+from mvca_dask._sources.variable import Catalog, Unreadable
 
 _DTYPES = {
     "double": "float64",
@@ -36,16 +35,21 @@ def read(location: Location) -> Catalog:
     major, _ = scipy.io.matlab.matfile_version(location.url)
     if major == 2:
         return _read_hdf5(location)
-    path = location.path
+    path, size = location.path, location.path.stat().st_size
     catalog: Catalog = {}
     for name, shape, kind in _listing(path) if major else scipy.io.whosmat(path):
         if kind in _DTYPES and not name.startswith("__"):
-            catalog[name] = _variable(path, name, tuple(map(int, shape)), kind)
+            catalog[name] = variable = _MatlabArray(path, name, shape, _DTYPES[kind])
+            # The header gives no count of entries, and does not say if a logical array is sparse.
+            if kind in ("sparse", "logical") and size <= memory_budget():
+                variable.n_entries = getattr(variable.load(), "nnz", None)
+            elif kind == "sparse":
+                variable.n_entries, variable.estimated = size // 12, True
         # A struct shows its fields only once it is loaded, which may expand it tenfold.
-        elif kind == "struct" and 10 * path.stat().st_size <= memory_budget():
+        elif kind == "struct" and 10 * size <= memory_budget():
             for field, array in _arrays(path, name).items():
                 variable = _MatlabArray(path, field, array.shape, array.dtype)
-                variable.n_entries = array.nnz if sp.issparse(array) else None
+                variable.n_entries = getattr(array, "nnz", None)
                 catalog[field] = variable.labelled(auxiliary=True)
     return catalog
 
@@ -54,7 +58,7 @@ class _MatlabArray(LoadedVariable):
     """A variable, or a struct's field, in a file older than version 7.3."""
 
     def __init__(self, path: Path, name: str, shape: tuple[int, ...], dtype: Any) -> None:
-        super().__init__(shape, dtype)
+        super().__init__(tuple(map(int, shape)), dtype)
         self.path, self.name = path, name
 
     def load(self) -> Any:
@@ -88,17 +92,6 @@ def _listing(path: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
             file.seek(end)
             with suppress(TypeError):
                 yield from scipy.io.whosmat(described)
-
-
-def _variable(path: Path, name: str, shape: tuple[int, ...], kind: str) -> Variable:
-    variable, size = _MatlabArray(path, name, shape, _DTYPES[kind]), path.stat().st_size
-    # The header gives no count of entries, and does not say if a logical array is sparse.
-    if kind in ("sparse", "logical") and size <= memory_budget():
-        array = variable.load()
-        variable.n_entries = array.nnz if sp.issparse(array) else None
-    elif kind == "sparse":
-        variable.n_entries, variable.estimated = size // 12, True
-    return variable
 
 
 def _arrays(path: Path, name: str) -> dict[str, Any]:

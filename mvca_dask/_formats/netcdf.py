@@ -13,16 +13,9 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.labelled import VALID_RANGE, labelled_catalog, numbers_in
+from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import FileStamp, Location, changed, cut_short
-from mvca_dask._sources.variable import (
-    Box,
-    Catalog,
-    Variable,
-    as_labels,
-    attempt,
-    box_shape,
-    is_text,
-)
+from mvca_dask._sources.variable import Box, Catalog, Variable
 
 with warnings.catch_warnings():
     # NumPy hides this harmless warning too, but a program's own filters can bring it back.
@@ -47,12 +40,12 @@ class NetcdfArray(Variable):
         self.chunks = tuple(chunking[: len(self.shape)]) if isinstance(chunking, list) else None
         ragged = isinstance(variable.datatype, netCDF4.VLType)
         self.dtype = np.dtype(object if ragged else variable.dtype)
-        self.dtype = np.dtype(object) if is_text(self) else self.dtype.newbyteorder("=")
+        self.dtype = np.dtype(object) if variables.is_text(self) else self.dtype.newbyteorder("=")
 
     def read(self, box: Box) -> Array:
         self.file.check()
-        if 0 in box_shape(box):
-            return np.empty(box_shape(box), self.dtype)
+        if 0 in variables.box_shape(box):
+            return np.empty(variables.box_shape(box), self.dtype)
         with _LIBRARY, netCDF4.Dataset(self.file.path) as file:
             variable = dict(_variables(file)).get(self.name)
             if variable is None or (variable.shape, variable.dtype) != self.layout:
@@ -71,7 +64,7 @@ class NetcdfArray(Variable):
         if self.characters:
             texts = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")
             values = np.char.rstrip(texts[..., 0])
-        return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
+        return self.cast(values)
 
 
 def read(location: Location) -> Catalog:
@@ -84,13 +77,13 @@ def read(location: Location) -> Catalog:
         # The library would read the missing end of a broken download as zeros.
         if (size := stamp.size) < needed:
             raise cut_short(location, size, needed)
-        root, variables = _attributes(file), dict(_variables(file))
-        listed = [a.get("coordinates") for a in (root, *map(_attributes, variables.values()))]
+        root, arrays = _attributes(file), dict(_variables(file))
+        listed = [a.get("coordinates") for a in (root, *map(_attributes, arrays.values()))]
         labels = set(" ".join(map(str, listed)).split())
-        members = {
-            name: attempt(partial(_member, stamp, name, v, labels), f"{location} ({name})", v.shape)
-            for name, v in variables.items()
-        }
+        members = {}
+        for name, array in arrays.items():
+            make = partial(_member, stamp, name, array, labels)
+            members[name] = variables.attempt(make, f"{location} ({name})", array.shape)
     return labelled_catalog(members, root, str(location))
 
 
@@ -134,7 +127,7 @@ def _valid_range(attributes: dict[str, Any], dtype: np.dtype[Any]) -> tuple[Any,
     return held("valid_range", 2) or (least, greatest)
 
 
-def _classic_length(stream: IO[bytes], variables: list[Any]) -> int:
+def _classic_length(stream: IO[bytes], arrays: list[Any]) -> int:
     """Return the size that a netCDF 3 file must have to hold all its values.
 
     The library does not say where each variable starts, so the header is parsed for that.
@@ -171,13 +164,13 @@ def _classic_length(stream: IO[bytes], variables: list[Any]) -> int:
         number()  # Its size, which overflows for a large variable.
         starts.append(number(4 if version == 1 else 8))
 
-    by_record = [v.ndim > 0 and v.get_dims()[0].isunlimited() for v in variables]
-    spans = zip(variables, by_record, strict=True)
+    by_record = [v.ndim > 0 and v.get_dims()[0].isunlimited() for v in arrays]
+    spans = zip(arrays, by_record, strict=True)
     sizes = [math.prod(v.shape[first:]) * v.dtype.itemsize for v, first in spans]
     recorded = [size for size, first in zip(sizes, by_record, strict=True) if first]
     # A record pads each of its variables, unless it has only one.
     record = sum(recorded) if len(recorded) == 1 else sum(-(-size // 4) * 4 for size in recorded)
-    places = zip(variables, starts, sizes, by_record, strict=True)
+    places = zip(arrays, starts, sizes, by_record, strict=True)
     # A variable that is stored by record ends in the last record.
     ends = [at + n + (record * (len(v) - 1) if r else 0) for v, at, n, r in places if v.size]
     return max(ends, default=0)

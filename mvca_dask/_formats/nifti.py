@@ -101,14 +101,6 @@ class _CompressedImage(LoadedVariable):
         return _uncompressed(path, self.spec).labelled(**self.labels)
 
 
-def _half_life(fields: dict[str, Any]) -> dict[str, str]:
-    """Return the half-life as an attribute, if known. BIDS spells a nuclide C11, 11C or [11C]."""
-    nuclide = str(fields.get("TracerRadionuclide")).upper()
-    name = "".join([*filter(str.isalpha, nuclide), *filter(str.isdigit, nuclide)])
-    seconds = fields.get("RadionuclideHalfLife", _HALF_LIVES.get(name))
-    return {"half_life": str(seconds)} if isinstance(seconds, int | float) and seconds > 0 else {}
-
-
 def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
     """Return the start and duration of each frame, from the image's JSON sidecar."""
     stem = Path(path.name.removesuffix(".gz")).stem
@@ -131,7 +123,12 @@ def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
                 raise InputError(f"{key} in {sidecar} holds something that is not a number.")
             attributes = {"units": "s"}
             if key == "FrameDuration":
-                attributes |= _half_life(fields)
+                # BIDS spells a nuclide C11, 11C or [11C].
+                nuclide = str(fields.get("TracerRadionuclide")).upper()
+                name = "".join([*filter(str.isalpha, nuclide), *filter(str.isdigit, nuclide)])
+                half_life = fields.get("RadionuclideHalfLife", _HALF_LIVES.get(name))
+                if isinstance(half_life, int | float) and half_life > 0:
+                    attributes["half_life"] = str(half_life)
                 if fields.get("Units") not in (None, "", "n/a"):
                     attributes["activity_units"] = str(fields["Units"])
             coordinates[_TIMING[key]] = Coordinate(("frame",), seconds, attributes)

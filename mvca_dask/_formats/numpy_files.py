@@ -26,14 +26,11 @@ _SPARSE_INDICES = {"indptr", "offsets", "row", "coords"}
 def read(location: Location) -> Catalog:
     if str(location).lower().endswith(".npy"):
         return {"": _uncompressed(stamp_of(location))}
-    if location.path.suffix.lower() == ".npz":
-        return _read_archive(location.path)
-    array = _CompressedArray(location.path)
-    _refuse_objects(array.dtype, location)
-    return {"": array}
-
-
-def _read_archive(path: Path) -> Catalog:
+    path = location.path
+    if path.suffix.lower() != ".npz":
+        array = _CompressedArray(path)
+        _refuse_objects(array.dtype, location)
+        return {"": array}
     names = [name.removesuffix(".npy") for name in zip_members(path) if name.endswith(".npy")]
     if set(names) >= {"format", "shape", "data"} and set(names) & _SPARSE_INDICES:
         return {"": _SparseArchive(path)}

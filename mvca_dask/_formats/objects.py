@@ -18,29 +18,13 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions
 from mvca_dask._formats.labelled import plain_attributes
 from mvca_dask._formats.single_cell import frames_of, with_names
+from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import as_dense, as_variable, with_checked_indices
 from mvca_dask._sources.location import redact, retrying
-from mvca_dask._sources.variable import (
-    Box,
-    Catalog,
-    Coordinate,
-    Counting,
-    Variable,
-    as_labels,
-    attempt,
-    unnamed_dims,
-)
+from mvca_dask._sources.variable import Box, Catalog, Coordinate, Counting, Variable
 
 # What pandas infers of a column of Python objects that are all numbers, or missing.
-_NUMBERS = (
-    "integer",
-    "floating",
-    "mixed-integer-float",
-    "integer-na",
-    "decimal",
-    "boolean",
-    "empty",
-)
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 
 
 def read_object(source: Any, options: ReadOptions) -> tuple[Catalog, Any]:
@@ -56,16 +40,17 @@ def read_object(source: Any, options: ReadOptions) -> tuple[Catalog, Any]:
         return _read_anndata(source), source.filename
     if _is_instance(source, "anndata.abc", "CSRDataset", "CSCDataset"):
         return read_object(source.group, options)
-    if _is_instance(source, "zarr.abc.store", "Store"):
-        from mvca_dask._formats import zarr_store
+    is_node = _is_instance(source, "zarr", "Array", "Group")
+    if is_node or _is_instance(source, "zarr.abc.store", "Store"):
+        from mvca_dask._formats.zarr_store import open_node, read_node
 
-        if (node := retrying(partial(zarr_store.open_node, source), "The zarr store")) is None:
+        node = source if is_node else retrying(partial(open_node, source), "The zarr store")
+        if node is None:
             raise InputError("The zarr store holds no array or group.")
-        return zarr_store.read_node(node), _path_of(source)
-    if _is_instance(source, "zarr", "Array", "Group"):
-        from mvca_dask._formats import zarr_store
-
-        return zarr_store.read_node(source), _path_of(source.store)
+        store: Any = source.store if is_node else source
+        if hasattr(store, "fs"):
+            return read_node(node), store.fs.unstrip_protocol(store.path)
+        return read_node(node), getattr(store, "root", None) or getattr(store, "path", None)
     if _is_instance(source, "h5py", "Dataset", "Group"):
         from mvca_dask._formats import hdf5
 
@@ -76,13 +61,6 @@ def read_object(source: Any, options: ReadOptions) -> tuple[Catalog, Any]:
         return {"": nifti.read_image(source)}, source.get_filename()
     path = source.filename if isinstance(source, np.memmap) else None
     return {"": as_variable(_as_array(source))}, path
-
-
-def _path_of(store: Any) -> Any:
-    """Return the URL, folder or zip file of a zarr store, or None if it is in memory."""
-    if hasattr(store, "fs"):
-        return store.fs.unstrip_protocol(store.path)
-    return getattr(store, "root", None) or getattr(store, "path", None)
 
 
 def _is_instance(source: Any, module: str, *classes: str) -> bool:
@@ -100,9 +78,7 @@ def _as_array(source: Any) -> Any:
             raise InputError(f"The sparse matrix is corrupt: {error}.") from None
     if _is_instance(source, "sparse", "SparseArray"):
         if source.ndim != 2 or source.fill_value != 0:
-            raise InputError(
-                "A sparse array must have 2 axes and a fill value of 0. Use todense()."
-            )
+            raise InputError("A sparse array needs 2 axes and a fill value of 0. Use todense().")
         return source.asformat("coo").tocsr()
     if isinstance(source, da.Array):
         # On a copy, because it changes the array that it is called on.
@@ -154,14 +130,14 @@ def _read_anndata(annotated: Any) -> Catalog:
         elements |= {f"{kind}/{name}": value for name, value in getattr(annotated, kind).items()}
     if annotated.raw is not None:
         elements["raw/X"], indexes["raw/var"] = annotated.raw.X, annotated.raw.var_names
-    names = {frame: as_labels(index) for frame, index in indexes.items()}
+    names = {frame: variables.as_labels(index) for frame, index in indexes.items()}
 
     catalog = {}
     for path, element in elements.items():
         # X may be None, and the others data frames or ragged arrays.
         if not hasattr(element, "dtype"):
             continue
-        variable = attempt(partial(_read_element, element), f"the AnnData's {path}")
+        variable = variables.attempt(partial(_read_element, element), f"the AnnData's {path}")
         variable = with_names(variable, *(names[frame] for frame in frames_of(path)))
         logged = "log1p" in annotated.uns if path == "X" else None
         catalog[path] = variable.labelled(auxiliary=path != "X", logged=logged)
@@ -177,7 +153,8 @@ def _read_dataset(dataset: Any) -> Catalog:
     catalog = {}
     for name, array in dataset.data_vars.items():
         if array.dtype.kind in "biufc":
-            found = attempt(partial(_read_data_array, array), f"the Dataset's {name}", array.shape)
+            make = partial(_read_data_array, array)
+            found = variables.attempt(make, f"the Dataset's {name}", array.shape)
             catalog[str(name)] = found.labelled(auxiliary=str(name) in bounds)
     return catalog
 
@@ -190,10 +167,8 @@ def _read_data_array(array: Any) -> Variable:
         for name, coordinate in array.coords.items()
         if coordinate.ndim and name not in stacked
     }
-    if _is_unread(array.variable):
-        values: Variable = _UnreadXarray(array.variable)
-    else:
-        values = as_variable(_as_array(array.data))
+    unread = _is_unread(array.variable)
+    values = _UnreadXarray(array.variable) if unread else as_variable(_as_array(array.data))
     return values.labelled(dims=[*map(str, array.dims)], coordinates=coordinates)
 
 
@@ -207,7 +182,8 @@ def _encoded(dims: tuple[Any, ...], values: Any, attributes: dict[str, Any]) -> 
     for coder in (xr.coders.CFDatetimeCoder(), xr.coders.CFTimedeltaCoder()):
         encoded = coder.encode(xr.Variable(dims, values, attributes))
         values, attributes = encoded.to_numpy(), encoded.attrs
-    return Coordinate(tuple(map(str, dims)), as_labels(values), plain_attributes(attributes))
+    labels = variables.as_labels(values)
+    return Coordinate(tuple(map(str, dims)), labels, plain_attributes(attributes))
 
 
 def _is_unread(variable: Any) -> bool:
@@ -271,7 +247,7 @@ def _read_frame(frame: Any, options: ReadOptions) -> Variable:
     if roles.names is not None and index.dtype.kind in "iu":
         index = index.astype(str)  # As in a file, so that they are the matrix's `row_names`.
     coordinates = {}
-    for dim, names in zip(unnamed_dims(2), (index, numbers.columns), strict=True):
+    for dim, names in zip(variables.unnamed_dims(2), (index, numbers.columns), strict=True):
         if names is None:
             continue
         names = pd.Index(names)
@@ -281,7 +257,7 @@ def _read_frame(frame: Any, options: ReadOptions) -> Variable:
             times = names if names.tz is None else names.tz_convert(None)
             coordinates[dim] = _encoded((dim,), times.to_numpy(), {})
         else:
-            coordinates[dim] = Coordinate((dim,), as_labels(names.to_numpy()))
+            coordinates[dim] = Coordinate((dim,), variables.as_labels(names.to_numpy()))
     return as_variable(data).labelled(coordinates=coordinates, dropped=roles.dropped)
 
 

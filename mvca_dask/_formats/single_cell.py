@@ -10,17 +10,9 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._formats.labelled import labelled_catalog
+from mvca_dask._sources import variable as variables
 from mvca_dask._sources.compressed import CompressedVariable
-from mvca_dask._sources.variable import (
-    Box,
-    Catalog,
-    Coordinate,
-    Unreadable,
-    Variable,
-    as_labels,
-    attempt,
-    read_all,
-)
+from mvca_dask._sources.variable import Box, Catalog, Coordinate, Unreadable, Variable
 
 #: The attributes of each group, by its path.
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]]
@@ -56,7 +48,7 @@ class _Derived(Variable):
 
     def read(self, box: Box) -> Array:
         values = self.function(self.vector.read(box[:1]))[(slice(None), *box[1:])]
-        return as_labels(values).astype(self.dtype, copy=False)
+        return variables.as_labels(values).astype(self.dtype, copy=False)
 
 
 def tree_catalog(members: Catalog, groups: Groups, source: str) -> Catalog:
@@ -64,11 +56,15 @@ def tree_catalog(members: Catalog, groups: Groups, source: str) -> Catalog:
     arrays, counts = dict(members), {}
     for path, attributes in groups.items():
         name = _join(source, path)
-        if _encoding(attributes) in ("csr_matrix", "csc_matrix", "csr", "csc"):
+        encoding = str(attributes.get("encoding-type", attributes.get("h5sparse_format")))
+        if encoding in ("csr_matrix", "csc_matrix", "csr", "csc"):
             parts = {p: arrays.pop(_join(path, p)) for p in _PARTS if _join(path, p) in arrays}
-            arrays[path] = attempt(partial(_sparse, parts, attributes, name), name)
+            shape = attributes.get("shape", attributes.get("h5sparse_shape"))
+            dims, by_rows = attributes.get("dimension_names", ()), encoding.startswith("csr")
+            make = partial(_compressed, parts, shape, dims, name, by_rows=by_rows)
+            arrays[path] = variables.attempt(make, name)
         elif all(_join(path, part) in members for part in (*_PARTS, "shape", "barcodes")):
-            counts[path] = attempt(partial(_cell_ranger, members, path, name), name)
+            counts[path] = variables.attempt(partial(_cell_ranger, members, path, name), name)
     if counts:
         return counts
     catalog = labelled_catalog(arrays, groups.get("", {}), source)
@@ -82,7 +78,6 @@ def tree_catalog(members: Catalog, groups: Groups, source: str) -> Catalog:
 
 
 def frames_of(path: str) -> tuple[str, ...]:
-    """Return the data frames whose indexes name the axes of one of anndata's elements."""
     return _FRAMES.get(path) or _FRAMES.get(path.partition("/")[0], ())
 
 
@@ -97,11 +92,7 @@ def with_names(variable: Variable, *names: Any) -> Variable:
     return variable.labelled(coordinates=coordinates)
 
 
-def _encoding(attributes: Mapping[str, Any]) -> str:
-    return str(attributes.get("encoding-type", attributes.get("h5sparse_format")))
-
-
-def _compressed(parts: Catalog, shape: Any, name: str, *, by_rows: bool) -> Variable:
+def _compressed(parts: Catalog, shape: Any, dims: Any, name: str, *, by_rows: bool) -> Variable:
     for part in _PARTS:
         if part not in parts:
             raise ValueError(f"it has no {part}")
@@ -109,19 +100,15 @@ def _compressed(parts: Catalog, shape: Any, name: str, *, by_rows: bool) -> Vari
             parts[part].load()  # Raises the reason.
     n_rows, n_columns = map(int, shape)
     arrays = [parts[part] for part in _PARTS]
-    return CompressedVariable(arrays, (n_rows, n_columns), name, by_rows=by_rows)
-
-
-def _sparse(parts: Catalog, attributes: Mapping[str, Any], name: str) -> Variable:
-    shape = attributes.get("shape", attributes.get("h5sparse_shape"))
-    matrix = _compressed(parts, shape, name, by_rows=_encoding(attributes).startswith("csr"))
-    return matrix.labelled(dims=attributes.get("dimension_names", ()))
+    return CompressedVariable(arrays, (n_rows, n_columns), name, by_rows=by_rows).labelled(
+        dims=dims
+    )
 
 
 def _cell_ranger(members: Catalog, path: str, name: str) -> Variable:
     """Return 10x Genomics' counts, which are genes by cells and CSC."""
     parts = {part: members[_join(path, part)] for part in _PARTS}
-    counts = _compressed(parts, members[_join(path, "shape")].load(), name, by_rows=False)
+    counts = _compressed(parts, members[_join(path, "shape")].load(), (), name, by_rows=False)
     genes, cells = _first(members, path, "features/id", "genes"), _first(members, path, "barcodes")
     return with_names(counts.labelled(samples_in_columns=True), genes, cells)
 
@@ -173,7 +160,7 @@ def _index(members: Catalog, groups: Groups, frame: str) -> Any:
 
 
 def _look_up(categories: Variable, codes: Array) -> Array:
-    return read_all(categories).take(codes)
+    return variables.read_all(categories).take(codes)
 
 
 def _fields(records: Variable | None) -> dict[str, Variable]:
@@ -185,7 +172,6 @@ def _fields(records: Variable | None) -> dict[str, Variable]:
 
 
 def _first(members: Catalog, group: str, *names: str) -> Any:
-    """Return the first of these arrays that the group has, or None."""
     paths = (_join(group, name) for name in names)
     return next((members[path] for path in paths if path in members), None)
 

@@ -16,23 +16,10 @@ from zarr.storage import LocalStore, StorePath, ZipStore
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.labelled import PACKING_ATTRIBUTES
-from mvca_dask._formats.zarr_checks import (
-    Background,
-    CheckedStore,
-    KeyListing,
-    check_length,
-    with_checks,
-)
+from mvca_dask._formats.zarr_checks import Background, CheckedStore, check_length, with_checks
+from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import Location, changed, redact, retrying
-from mvca_dask._sources.variable import (
-    Box,
-    Variable,
-    as_labels,
-    box_shape,
-    boxes_in_chunks,
-    is_text,
-    whole_box,
-)
+from mvca_dask._sources.variable import Box, Variable
 
 # A listing holds every key in memory, so the absent chunks of a larger array are not counted.
 _MOST_LISTED = 50_000
@@ -59,10 +46,16 @@ class ZarrArray(Variable):
     def __init__(self, array: "zarr.Array[Any]", location: Location | None = None) -> None:
         self.location, self.scrub = location, location.scrub if location else redact
         self.name = "/".join(filter(None, (str(location or redact(str(array.store))), array.path)))
-        self.array = _with_absolute_path(array)
+        # A worker's current folder may be another.
+        store = array.store
+        if isinstance(store, LocalStore):
+            store = LocalStore(store.root.absolute(), read_only=True)
+        elif isinstance(store, ZipStore) and store.read_only and not store.path.is_absolute():
+            store = ZipStore(store.path.absolute(), mode="r")
+        self.array = moved(array, store)
         self.shape, self.chunks = array.shape, array.chunks
         self.dtype = np.dtype(array.dtype)
-        labels = is_text(self) or self.dtype.kind in "mM"
+        labels = variables.is_text(self) or self.dtype.kind in "mM"
         self.dtype = np.dtype(object) if labels else self.dtype.newbyteorder("=")
         self.attributes = dict(array.attrs)
         names = getattr(array.metadata, "dimension_names", None)
@@ -95,7 +88,7 @@ class ZarrArray(Variable):
         # A shard may lack some of its chunks, which only its values show.
         if self._background and (store.absent or self.array.shards):
             self._check_finished(self._background, box, values)
-        return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
+        return self.cast(values)
 
     def check_present(self) -> None:
         """Refuse an array that has been removed or rewritten since it was opened."""
@@ -111,10 +104,10 @@ class ZarrArray(Variable):
         count = math.prod(-(-size // max(1, side)) for size, side in sides)
         if count > _MOST_LISTED or not is_listable(self.array.store):
             return None
-        listing = KeyListing(self.array.store)
+        listing = CheckedStore(self.array.store, self.name, self.scrub)
         retrying(lambda: moved(self.array, listing).nchunks_initialized, self.name, self.scrub)
-        keys = (key for key, _ in self._objects(whole_box(self.shape))) if count else ()
-        return (key for key in keys if key not in listing.keys)
+        keys = (key for key, _ in self._objects(variables.whole_box(self.shape))) if count else ()
+        return (key for key in keys if key not in listing.listed)
 
     def check_chunks(
         self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
@@ -157,14 +150,23 @@ class ZarrArray(Variable):
 
     def _decode(self, box: Box, store: Store, fill: Any = None) -> Array:
         """Read a box through zarr, naming any corrupt chunk. `fill` replaces the fill value."""
-        if 0 in box_shape(box):
-            return np.empty(box_shape(box), self.dtype)
+        if 0 in variables.box_shape(box):
+            return np.empty(variables.box_shape(box), self.dtype)
         place = StorePath(store, self.array.path)
         metadata = self.array.metadata
         metadata = metadata if fill is None else replace(metadata, fill_value=fill)
         array = zarr.Array(zarr.AsyncArray(with_checks(metadata), place))
         try:
-            return self._read_halves(array, box)
+            sides = zip(box, array.chunks, strict=True)
+            spanned = tuple((side.stop - 1) // n - side.start // n + 1 for side, n in sides)
+            if math.prod(spanned) <= _CHUNKS_AT_ONCE:
+                return np.asarray(array[box])
+            values = np.empty(variables.box_shape(box), array.dtype)
+            counts = variables.contiguous_chunks(spanned, _CHUNKS_AT_ONCE)
+            batch = np.multiply(counts, array.chunks).tolist()
+            for _, part in variables.boxes_in_chunks(box, batch):
+                values[_relative(part, [side.start for side in box])] = array[part]
+            return values
         except InputError:
             raise
         except Exception as failure:  # noqa: BLE001  (the codecs share no base class)
@@ -176,28 +178,14 @@ class ZarrArray(Variable):
                     raise
                 except Exception as error:  # noqa: BLE001
                     reason = self.scrub(str(error)) or type(error).__name__
-                    raise InputError(
-                        f"The chunk {key} of {self.name} is corrupt: {reason}"
-                    ) from None
+                    message = f"The chunk {key} of {self.name} is corrupt: {reason}"
+                    raise InputError(message) from None
             # No chunk fails a second time, so the fault was temporary.
             raise OSError(self.scrub(str(failure))) from None
 
-    def _read_halves(self, array: "zarr.Array[Any]", box: Box) -> Array:
-        """Read a box, by halves if it has too many chunks."""
-        sides = list(zip(box, array.chunks, strict=True))
-        spanned = tuple((side.stop - 1) // size - side.start // size + 1 for side, size in sides)
-        if math.prod(spanned) <= _CHUNKS_AT_ONCE:
-            return np.asarray(array[box])
-        axis = int(np.argmax(spanned))
-        side, size = sides[axis]
-        middle = (side.start // size + spanned[axis] // 2) * size
-        halves = (slice(side.start, middle), slice(middle, side.stop))
-        parts = [self._read_halves(array, (*box[:axis], half, *box[axis + 1 :])) for half in halves]
-        return np.concatenate(parts, axis)
-
     def _objects(self, box: Box) -> Iterator[tuple[str, Box]]:
         """Yield the key of each stored object that a box touches, and the part that it holds."""
-        for index, part in boxes_in_chunks(box, self.array.shards or self.array.chunks):
+        for index, part in variables.boxes_in_chunks(box, self.array.shards or self.array.chunks):
             key = self.array.metadata.encode_chunk_key(index)
             yield f"{self.array.path}/{key}".lstrip("/"), part
 
@@ -218,16 +206,6 @@ def _layout(array: "zarr.Array[Any]") -> tuple[Any, ...]:
 def moved(array: Any, store: Store, config: Any = None) -> "zarr.Array[Any]":
     """Return an array with the same metadata and path, whose chunks are in another store."""
     return zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path), config))
-
-
-def _with_absolute_path(array: "zarr.Array[Any]") -> "zarr.Array[Any]":
-    """Return the array in a form that means the same to a worker, and that cannot write."""
-    store = array.store
-    if isinstance(store, LocalStore):
-        store = LocalStore(store.root.absolute(), read_only=True)
-    elif isinstance(store, ZipStore) and store.read_only and not store.path.is_absolute():
-        store = ZipStore(store.path.absolute(), mode="r")
-    return moved(array, store)
 
 
 @dataclass(frozen=True)
@@ -275,9 +253,9 @@ class ChunkFiles:
 
     def read(self, box: Box) -> Array | None:
         """Return a box, or None if a chunk is absent or corrupt or the array has changed."""
-        values = np.empty(box_shape(box), self.dtype)
+        values = np.empty(variables.box_shape(box), self.dtype)
         try:
-            for index, part in boxes_in_chunks(box, self.chunks):
+            for index, part in variables.boxes_in_chunks(box, self.chunks):
                 target = values[_relative(part, [side.start for side in box])]
                 in_place = target.shape == self.chunks and target.flags.c_contiguous
                 chunk = target if in_place else np.empty(self.chunks, self.dtype)

@@ -1,7 +1,6 @@
 """Checks that zarr does not make: for truncated chunks, and for a store that was never finished."""
 
 import asyncio
-import itertools
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -34,6 +33,8 @@ class CheckedStore(WrapperStore[Store]):
         super().__init__(store)
         self.inner, self.name, self.scrub = store, name, scrub
         self.absent: str | None = None
+        #: The keys that zarr has listed to count chunks: it has no public call that returns them.
+        self.listed: set[str] = set()
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         tries = 0
@@ -58,18 +59,9 @@ class CheckedStore(WrapperStore[Store]):
             raise ValueError("it is cut short")
         return value
 
-
-class KeyListing(WrapperStore[Store]):
-    """Notes the keys that zarr lists to count chunks: it has no public call that returns them."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__(store)
-        self.inner = store
-        self.keys: set[str] = set()
-
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
         async for key in self.inner.list_prefix(prefix):
-            self.keys.add(key)
+            self.listed.add(key)
             yield key
 
 
@@ -171,7 +163,10 @@ class Background:
         """
         rows = tuple(axis for axis in range(len(self.shape)) if axis not in self.columns)
         n_chunks = n_bytes = 0
-        for band in _outwards(start, math.prod(self._grid)):
+        reach = 2 * _MOST_CHUNKS
+        near = range(max(start - reach, 1), min(start + reach, math.prod(self._grid)))
+        # Band 0 comes first, since a writer begins there.
+        for band in (0, *sorted(near, key=lambda band: abs(band - start))):
             empty: Any = True
             for chunk in self._chunks_of(band):
                 if n_chunks > _MOST_CHUNKS or n_bytes > _MOST_BYTES:
@@ -211,10 +206,3 @@ class Background:
                 side = self.chunks[axis]
                 box[axis] = slice(place * side, min((place + 1) * side, self.shape[axis]))
         return (part for _, part in boxes_in_chunks(tuple(box), self.chunks))
-
-
-def _outwards(start: int, count: int) -> Iterator[int]:
-    """Yield 0, where a writer begins, and then the other numbers, nearest to `start` first."""
-    yield 0
-    for pair in itertools.zip_longest(range(start, 0, -1), range(start + 1, count)):
-        yield from filter(None, pair)

@@ -25,15 +25,9 @@ from mvca_dask._formats.raw import zip_members
 from mvca_dask._formats.single_cell import tree_catalog
 from mvca_dask._formats.zarr_array import ZarrArray, is_listable, moved
 from mvca_dask._formats.zarr_checks import CheckedStore
+from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import Location, redact, retrying
-from mvca_dask._sources.variable import (
-    Catalog,
-    Coordinate,
-    Unreadable,
-    Variable,
-    as_labels,
-    attempt,
-)
+from mvca_dask._sources.variable import Catalog, Coordinate, Unreadable, Variable
 
 # The files that mark an array or a group, and all that hold metadata.
 _METADATA = ("zarr.json", ".zarray", ".zgroup")
@@ -59,7 +53,6 @@ def read(location: Location) -> Catalog:
 
 
 def open_node(store: Store, path: str = "") -> "zarr.Array[Any] | zarr.Group | None":
-    """Return the array or group at a path, or None if there is neither."""
     with suppress(FileNotFoundError, zarr.errors.NodeTypeValidationError):
         return zarr.open_array(store, path=path, mode="r")
     try:
@@ -72,7 +65,6 @@ def open_node(store: Store, path: str = "") -> "zarr.Array[Any] | zarr.Group | N
 
 
 def read_node(node: "zarr.Array[Any] | zarr.Group", location: Location | None = None) -> Catalog:
-    """Return the variables of an open array or group."""
     name, scrub = (str(location), location.scrub) if location else ("the zarr store", redact)
     if isinstance(node, zarr.Array):
         catalog = labelled_catalog({"": _member(node, location)}, {}, name)
@@ -89,7 +81,7 @@ def read_node(node: "zarr.Array[Any] | zarr.Group", location: Location | None = 
             members[path] = member
         else:
             make = partial(_member, moved(member, node.store), location)
-            members[path] = attempt(make, f"{name} ({path})", member.shape)
+            members[path] = variables.attempt(make, f"{name} ({path})", member.shape)
     catalog = tree_catalog(members, groups, name)
     for path, variable in catalog.items():
         parent, _, leaf = path.rpartition("/")
@@ -176,7 +168,8 @@ def _as_image(variable: Variable, leaf: str, group: Mapping[str, Any]) -> Variab
     coordinates = dict(variable.coordinates) if variable.dims == tuple(names) else {}
     with suppress(LookupError, TypeError, ValueError):
         axis = kinds.index("channel")
-        labels = as_labels([str(channel["label"]) for channel in described["omero"]["channels"]])
+        channels = described["omero"]["channels"]
+        labels = variables.as_labels([str(channel["label"]) for channel in channels])
         if len(labels) == variable.shape[axis]:
             coordinates.setdefault(names[axis], Coordinate((names[axis],), labels))
     return variable.labelled(

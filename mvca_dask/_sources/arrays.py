@@ -23,7 +23,6 @@ from mvca_dask._sources.variable import Box, Variable, check_real
 
 
 def as_variable(array: Any) -> Variable:
-    """Return a NumPy, SciPy or Dask array as a variable with no labels."""
     return _DaskVariable(array) if isinstance(array, da.Array) else _MemoryVariable(array)
 
 
@@ -34,9 +33,6 @@ class _MemoryVariable(Variable):
 
     def read(self, box: Box) -> Array:
         return np.asarray(self.array[box])
-
-    def load(self) -> Rows:
-        return self.array
 
     def source(
         self, rows: Sequence[int], columns: Sequence[int], name: str, remedy: str = ""
@@ -50,12 +46,12 @@ class _MemoryVariable(Variable):
         return MemorySource(self.array.transpose(order).reshape(shape))
 
 
-class _DaskVariable(Variable):
+class _DaskVariable(_MemoryVariable):
     # Dask computes the chunks, so none is decoded here.
     chunk_bytes = 0
 
     def __init__(self, array: da.Array) -> None:
-        self.array, self.dtype, self.shape = array, array.dtype, tuple(map(int, array.shape))
+        super().__init__(array)
         self.chunks = tuple(map(int, array.chunksize))
 
     @cached_property
@@ -74,9 +70,6 @@ class _DaskVariable(Variable):
     def sparse(self) -> bool:
         return self._density is not None
 
-    def read(self, box: Box) -> Array:
-        return np.asarray(self.array[box])
-
     def source(
         self, rows: Sequence[int], columns: Sequence[int], name: str, remedy: str = ""
     ) -> Source:
@@ -91,7 +84,6 @@ class _DaskVariable(Variable):
 
 
 def matrix_shape(array: Variable, rows: Sequence[int], columns: Sequence[int]) -> tuple[int, int]:
-    """Return the shape of the matrix whose rows and columns run over these axes."""
     return math.prod(array.shape[i] for i in rows), math.prod(array.shape[i] for i in columns)
 
 
@@ -106,8 +98,6 @@ def _canonical_chunk(chunk: Any, *, transpose: bool) -> Rows:
 
 
 class MemorySource(Source):
-    """A NumPy array or a CSR array that the caller holds."""
-
     in_memory = True
 
     def __init__(self, array: Rows) -> None:
@@ -133,26 +123,23 @@ class DaskSource(Source):
     """A 2-D Dask array of known chunks. Its graph becomes part of each pass."""
 
     computed = True
+    entries_per_row = 0.0
 
     def __init__(self, array: da.Array, entries_per_row: float | None = None) -> None:
-        """`entries_per_row` is an estimate, given where the blocks are sparse."""
+        """`entries_per_row` is an estimate, given where the blocks are CSR arrays."""
         self.array = array
         self.shape = (int(array.shape[0]), int(array.shape[1]))
         self.dtype = array.dtype
         self.sparse = entries_per_row is not None
-        self._entries = self.shape[1] if entries_per_row is None else entries_per_row
+        self.entries_per_row = self.shape[1] if entries_per_row is None else entries_per_row
         self._edges = np.cumsum([0, *array.chunks[0]])
         self.grid = (max(*array.chunks[0], 1), 1)
         entry_bytes = max(self.dtype.itemsize, 4) + (4 if self.sparse else 0)
-        self.chunk_bytes = int(max(array.chunks[0]) * self._entries * entry_bytes)
+        self.chunk_bytes = int(max(array.chunks[0]) * self.entries_per_row * entry_bytes)
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
         bands = da.compute(*self.array[rows, columns].to_delayed().tolist())
         return stack_rows([_joined(band, self.sparse) for band in bands])
-
-    @property
-    def entries_per_row(self) -> float:
-        return self._entries
 
     def cuts(self, n_rows: int) -> Cuts:
         starts = [0]
@@ -213,15 +200,11 @@ def _bands(edges: Array, start: int, stop: int) -> slice:
 
 def _joined(chunks: Sequence[Rows], sparse: bool, rows: slice | None = None) -> Rows:
     """Return some rows of chunks that lie side by side."""
-    parts = [_as_csr(chunk) if sparse else as_dense(chunk) for chunk in chunks]
+    parts = chunks if sparse else [as_dense(chunk) for chunk in chunks]
     parts = parts if rows is None else [view_rows(part, rows) for part in parts]
     if len(parts) == 1:
         return parts[0]
     return sp.hstack(parts, format="csr") if sparse else np.hstack(parts)
-
-
-def _as_csr(chunk: Rows) -> Rows:
-    return chunk if isinstance(chunk, sp.csr_array) else sp.csr_array(chunk)
 
 
 def as_dense(array: Any) -> Array:
@@ -236,10 +219,7 @@ def index_dtype(largest: int) -> type[np.signedinteger[Any]]:
 
 
 def canonical(matrix: Any) -> Rows:
-    """Return a CSR array with sorted, distinct indices, in int32 if they fit.
-
-    The argument is unchanged.
-    """
+    """Return a new CSR array with sorted, distinct indices, in int32 if they fit."""
     rows = sp.csr_array(matrix)
     if not rows.has_canonical_format:
         rows = rows.copy()

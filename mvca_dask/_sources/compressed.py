@@ -33,10 +33,7 @@ class CompressedVariable(LoadedVariable):
         self.csr = CsrSource(data, indices, indptr, shape if by_rows else shape[::-1], name)
         super().__init__(shape, self.csr.dtype, data.shape[0])
         self.by_rows, self.chunks = by_rows, data.chunks
-
-    @property
-    def chunk_bytes(self) -> int:
-        return self.csr.chunk_bytes
+        self.chunk_bytes = self.csr.chunk_bytes
 
     def load(self) -> Rows:
         return self.csr.read(EVERY) if self.by_rows else self.csr.read(EVERY).T

@@ -41,7 +41,6 @@ class LoadedVariable(Variable):
         """Return all the values, as a NumPy or SciPy array."""
 
     def load_unchanged(self) -> Any:
-        """Return all the values, unless the file has changed since it was opened."""
         return self.load() if self.stamp is None else self.stamp.guard(self.load)
 
     @property
@@ -82,22 +81,21 @@ def check_loadable(nbytes: int, name: str, remedy: str) -> None:
 class _LoadedSource(Source):
     """Loads its variable when it is first read. A pickle or a copy leaves the values behind."""
 
+    entries_per_row = 0.0
+
     def __init__(
         self, variable: LoadedVariable, rows: Sequence[int], columns: Sequence[int], name: str
     ) -> None:
         self.shape, self.dtype = matrix_shape(variable, rows, columns), variable.dtype
         self.sparse, self.loaded_bytes = variable.sparse, variable.nbytes
         self._variable, self._axes, self._name = variable.unlabelled(), (rows, columns), name
+        stored = variable.n_entries
+        self.entries_per_row = self.shape[1] if stored is None else stored / max(self.shape[0], 1)
         self._key = uuid.uuid4().hex
         self._values: Source | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_values": None}
-
-    @property
-    def entries_per_row(self) -> float:
-        n_entries = self._variable.n_entries
-        return self.shape[1] if n_entries is None else n_entries / max(self.shape[0], 1)
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
         return self._loaded().read(rows, columns).astype(self.dtype, copy=False)

@@ -98,7 +98,6 @@ class Location:
         return Location(head + path.strip("/") + tail, self.storage_options)
 
     def store(self, *, read_only: bool) -> Any:
-        """Return the zarr store here."""
         from zarr.storage import FsspecStore, LocalStore
 
         if self.local:
@@ -220,10 +219,7 @@ class FileStamp:
     def __init__(self, path: str | Path, *, least_size: int | None = None) -> None:
         self.path, self.least_size = os.path.abspath(path), least_size
         self.host, self.status = platform.node(), os.stat(path)
-
-    @property
-    def size(self) -> int:
-        return self.status.st_size
+        self.size = self.status.st_size
 
     def open(self) -> Any:
         return open(self.path, "rb")
@@ -256,10 +252,7 @@ class RemoteStamp(FileStamp):
     def __init__(self, location: Location) -> None:
         self.path, self._location = str(location), location
         self._version = self._look()
-
-    @property
-    def size(self) -> int:
-        return int(self._version[0])
+        self.size = int(self._version[0])
 
     def open(self) -> Any:
         filesystem, path = self._location.filesystem()

@@ -12,16 +12,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import EVERY, Array, Cuts, Rows, Source, stack_rows
+from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import DaskSource, MemorySource
-from mvca_dask._sources.variable import (
-    Box,
-    Coordinate,
-    Variable,
-    bounds_of,
-    box_shape,
-    read_all,
-    read_box,
-)
+from mvca_dask._sources.variable import Box, Coordinate, Variable
 
 # How much of a source, or of its labels, is read at once to pick rows from.
 _BYTES_AT_ONCE = 2**21
@@ -30,8 +23,6 @@ _LABELS_AT_ONCE = 2**16
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One source of a stack."""
-
     source: Source
     #: For each of the stack's columns, its index in this source, or −1 if it is absent.
     #: None if the source has the stack's columns already.
@@ -41,6 +32,8 @@ class Part:
 class Stack(Source):
     """Sources one below another. A column that one lacks holds `fill`, or 0 if any is sparse."""
 
+    entries_per_row = 0.0
+
     def __init__(self, parts: Sequence[Part], n_columns: int, fill: float = 0.0) -> None:
         self._parts = [_unloaded(part) for part in parts]
         sources = [part.source for part in self._parts]
@@ -48,6 +41,8 @@ class Stack(Source):
         self._densities = [source.entries_per_row for source in sources]
         self.shape = (self._edges[-1], n_columns)
         self.sparse = any(source.sparse for source in sources)
+        stored = float(np.diff(self._edges) @ self._densities) / max(self.shape[0], 1)
+        self.entries_per_row = stored if self.sparse else max(stored, n_columns)
         self._fill = 0.0 if self.sparse else fill
         maps = {id(part.columns): part.columns for part in parts if part.columns is not None}
         gaps = math.isnan(self._fill) and any(columns.min() < 0 for columns in maps.values())
@@ -66,11 +61,6 @@ class Stack(Source):
         #: The index of the part that was read last, and the copy of it that holds its values.
         self._loaded: tuple[int, Part] | None = None
 
-    @property
-    def entries_per_row(self) -> float:
-        stored = float(np.diff(self._edges) @ self._densities) / max(self.shape[0], 1)
-        return stored if self.sparse else max(stored, self.shape[1])
-
     def cuts(self, n_rows: int) -> Cuts:
         # `filled` is the size of the open span, in average rows: a denser row weighs more.
         starts, filled, mean = [0], 0.0, self.entries_per_row
@@ -88,7 +78,7 @@ class Stack(Source):
         return Cuts.at(starts, self.shape[0])
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
-        start, stop = bounds_of(rows, self.shape[0])
+        start, stop = variables.bounds_of(rows, self.shape[0])
         pieces = list(_pieces(self._edges, start, stop)) or [(0, 0, 0)]
         return stack_rows([self._read(index, slice(a, b), columns) for index, a, b in pieces])
 
@@ -168,9 +158,9 @@ class Joined(Variable):
         self.shape, self.dtype = (self._edges[-1],), np.dtype(dtype)
 
     def read(self, box: Box) -> Array:
-        values, filled = np.empty(box_shape(box), self.dtype), 0
+        values, filled = np.empty(variables.box_shape(box), self.dtype), 0
         for index, a, b in _pieces(self._edges, box[0].start, box[0].stop):
-            own = read_box(self._vectors[index], (slice(a, b),))
+            own = variables.read_box(self._vectors[index], (slice(a, b),))
             as_text = self.dtype.kind == "O" and own.dtype.kind != "O"
             values[filled : filled + b - a] = own.astype(str) if as_text else own
             filled += b - a
@@ -201,8 +191,8 @@ class Spread(Variable):
     def read(self, box: Box) -> Array:
         places = np.unravel_index(np.arange(box[0].start, box[0].stop), [*self._sizes.values()])
         along = dict(zip(self._sizes, places, strict=True))
-        values = read_all(self._coordinate.values)[tuple(along[d] for d in self._coordinate.dims)]
-        return np.broadcast_to(values, places[0].shape)
+        index = tuple(along[dim] for dim in self._coordinate.dims)
+        return np.broadcast_to(variables.read_all(self._coordinate.values)[index], places[0].shape)
 
 
 def in_units_of(first: Coordinate, other: Coordinate) -> Coordinate:
@@ -213,7 +203,7 @@ def in_units_of(first: Coordinate, other: Coordinate) -> Coordinate:
     import xarray as xr
 
     coder = xr.coders.CFDatetimeCoder()
-    times = coder.decode(xr.Variable(other.dims, read_all(other.values), dict(other.attrs)))
+    times = coder.decode(xr.Variable(other.dims, other.loaded().values, dict(other.attrs)))
     encoding = {**times.encoding, "units": units[0], "dtype": np.dtype(np.float64)}
     numbers = coder.encode(xr.Variable(other.dims, times.to_numpy(), encoding=encoding))
     return replace(first, values=numbers.to_numpy())
@@ -229,17 +219,15 @@ def picked_rows(source: Source, index: Array) -> Source:
 
 
 class _PickedRows(Source):
+    entries_per_row = 0.0
+
     def __init__(self, source: Source, index: Array) -> None:
-        self._source, self._index, self._entries = source, index, source.entries_per_row
+        self._source, self._index, self.entries_per_row = source, index, source.entries_per_row
         self.shape, self.dtype = (len(index), source.shape[1]), source.dtype
         self.sparse, self.loaded_bytes = source.sparse, source.loaded_bytes
         self.chunk_bytes = max(source.chunk_bytes, _BYTES_AT_ONCE)
         self.grid = (1, source.shape[1])
-        self._starts = source.cuts(int(_BYTES_AT_ONCE / (12 * self._entries + 1)) + 1).starts
-
-    @property
-    def entries_per_row(self) -> float:
-        return self._entries
+        self._starts = source.cuts(int(_BYTES_AT_ONCE / (12 * self.entries_per_row + 1)) + 1).starts
 
     def cuts(self, n_rows: int) -> Cuts:
         return Cuts.every(n_rows, self.shape[0])
@@ -265,8 +253,7 @@ def _gathered(read: Callable[[slice], Rows], wanted: Array, starts: Any) -> Rows
     if not len(wanted):
         return read(slice(0, 0))
     distinct, order = np.unique(wanted, return_inverse=True)
-    groups = np.split(
-        distinct, np.flatnonzero(np.diff(np.searchsorted(starts, distinct, "right"))) + 1
-    )
+    spans = np.searchsorted(starts, distinct, "right")
+    groups = np.split(distinct, np.flatnonzero(np.diff(spans)) + 1)
     parts = [read(slice(int(rows[0]), int(rows[-1]) + 1))[rows - rows[0]] for rows in groups]
     return stack_rows(parts)[order]

@@ -25,36 +25,10 @@ Catalog: TypeAlias = dict[str, "Variable"]
 
 #: The attributes of a coordinate whose values are names, even if they are numbers.
 IDENTIFIERS = {"long_name": "identifier"}
-# The attributes of a `Variable` that describe its values and play no part in reading them.
-_LABELS = (
-    "dims",
-    "coordinates",
-    "attributes",
-    "auxiliary",
-    "feature_axes",
-    "samples_in_columns",
-    "geometry",
-    "dropped",
-    "logged",
-)
 
 
-class Variable(ABC):
-    """An N-dimensional array with named axes and labels, like xarray's, that is read on demand.
-
-    A format's subclass sets `shape`, `dtype` and `chunks`, and defines `read`. Its reader then
-    adds what the file says of the array, with `labelled`. A variable in a file holds nothing open,
-    and pickles as a small reference.
-    """
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    #: The shape of the pieces that are decoded as one, or None if any value can be read alone.
-    chunks: tuple[int, ...] | None = None
-    #: The number of stored entries of a sparse matrix, where that is known.
-    n_entries: int | None = None
-    #: Whether `shape` or `n_entries` is a guess, because the file is too large to count them.
-    estimated: bool = False
+class _Labels:
+    """The attributes of a `Variable` that describe its values, and play no part in reading them."""
 
     #: Labels along the axes, by name.
     coordinates: Mapping[str, "Coordinate"] = {}
@@ -73,9 +47,29 @@ class Variable(ABC):
     #: For the X of an AnnData, whether `uns` says that it holds logarithms. Otherwise None.
     logged: bool | None = None
 
+
+_LABELS = ("dims", *_Labels.__annotations__)
+
+
+class Variable(_Labels, ABC):
+    """An N-dimensional array with named axes and labels, like xarray's, that is read on demand.
+
+    A format's subclass sets `shape`, `dtype` and `chunks`, and defines `read`. Its reader then
+    adds what the file says of the array, with `labelled`. A variable in a file holds nothing open,
+    and pickles as a small reference.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    #: The shape of the pieces that are decoded as one, or None if any value can be read alone.
+    chunks: tuple[int, ...] | None = None
+    #: The number of stored entries of a sparse matrix, where that is known.
+    n_entries: int | None = None
+    #: Whether `shape` or `n_entries` is a guess, because the file is too large to count them.
+    estimated: bool = False
+
     @cached_property
     def dims(self) -> tuple[str, ...]:
-        """The name of each axis."""
         return unnamed_dims(len(self.shape))
 
     @property
@@ -103,7 +97,7 @@ class Variable(ABC):
     def sparse(self) -> bool:
         return self.n_entries is not None
 
-    @property
+    @cached_property
     def chunk_bytes(self) -> int:
         """The decoded size of one chunk, which even the smallest read must hold."""
         return 0 if self.chunks is None else math.prod(self.chunks) * self.dtype.itemsize
@@ -113,8 +107,12 @@ class Variable(ABC):
         """Return a box of dense values. Even an empty box fails if the file cannot be seen."""
 
     def load(self) -> Any:
-        """Return all the values, as a NumPy or SciPy array."""
+        """Return all the values of a dense variable."""
         return self.read(whole_box(self.shape))
+
+    def cast(self, values: Array) -> Array:
+        """Return what a library has read in this variable's type, with any text as `str`."""
+        return as_labels(values) if is_text(self) else values.astype(self.dtype, copy=False)
 
     def source(
         self, rows: Sequence[int], columns: Sequence[int], name: str, remedy: str = ""
@@ -146,7 +144,7 @@ class Variable(ABC):
         """Return the keys of the chunks that its store lacks, or None if they cannot be listed."""
         return None
 
-    def check_chunks(  # noqa: B027  (only zarr can lack chunks)
+    def check_chunks(
         self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
     ) -> None:
         """Say which absent chunks are an error from now on, and not the fill value.
@@ -394,7 +392,6 @@ def boxes_in_chunks(box: Box, chunks: Sequence[int]) -> Iterator[tuple[tuple[int
 
 
 def chunk_boxes(shape: tuple[int, ...], chunks: Sequence[int]) -> Iterator[Box]:
-    """Yield the box of each chunk, in C order."""
     return (box for _, box in boxes_in_chunks(whole_box(shape), chunks))
 
 
