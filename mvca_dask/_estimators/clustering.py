@@ -249,10 +249,8 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         The mean of a row's Σuᵢⱼ²: 1 if the clusters are crisp, and 1/k if they say nothing.
     labels_ : array of shape (n,)
         The cluster of each row's largest membership. Lazy unless X is in memory.
-    history_ : ndarray of shape (n_iter_,)
-        The objective after each iteration over all the rows.
-    converged_ : bool
-    n_iter_, n_passes_ : int
+    history_, converged_, n_iter_, n_passes_
+        As in :class:`KMeans`.
 
     Examples
     --------

@@ -217,8 +217,7 @@ class _Scoring:
             costs = self._costs.pop()
             if block.weights is not None:
                 costs[block.weights == 0] = 0
-            floor = -np.inf if self._worst is None else self._worst.floor
-            worst = WorstRows.among(block, costs, self._n_worst, floor)
+            worst = WorstRows.among(block, costs, self._n_worst)
             self._worst = worst if self._worst is None else self._worst + worst
 
     def summary(self) -> Totals:

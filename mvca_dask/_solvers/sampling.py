@@ -253,13 +253,6 @@ class WorstRows:
             worst = worst[: entries.searchsorted(WORST_ENTRIES) + 1]
         return cls(costs[worst], block.take(worst), limit)
 
-    @property
-    def floor(self) -> float:
-        """The weighted cost that a later row must exceed to be kept."""
-        rows = self.block.rows
-        full = len(self.costs) == self.limit or (sp.issparse(rows) and rows.nnz >= WORST_ENTRIES)
-        return float(self.costs[-1] * self.block.counts[-1]) if full else -np.inf
-
     def __add__(self, other: "WorstRows") -> "WorstRows":
         if not len(other.costs):
             return self

@@ -39,10 +39,8 @@ FEWEST_ROWS = 1024
 CHOICES = 4
 # Sweeps end once one gains less than this share of the objective: while growing, and at the end.
 ROUGH_TOL, FINE_TOL = 5e-3, 2e-5
-# A round is one sweep of all the rows, and a few of the share of them that came closest to moving.
-MOST_ROUNDS, CLOSE_SWEEPS, CLOSE_SHARE = 4, 6, 0.25
-# The most sweeps of one attempt to split a cluster.
-HALVING_SWEEPS = 3
+# The most sweeps over the rows: of all the clusters, and of one that is being split.
+MOST_SWEEPS, HALVING_SWEEPS = 8, 3
 # A split-and-merge cycle adds this share of clusters, and merges as many (Fritzke's "breathing").
 EXTRA_SHARE = 0.1
 # Gains below this share of what a cluster explains may be rounding.
@@ -137,23 +135,14 @@ def gather(sample: SampleRows, index: Array, labels: Array, clusters: Clusters) 
 
 @kernel
 def sweep(
-    sample: SampleRows,
-    index: Array,
-    choices: Array,
-    labels: Array,
-    clusters: Clusters,
-    margins: Array,
+    sample: SampleRows, index: Array, choices: Array, labels: Array, clusters: Clusters
 ) -> float:
-    """Move each row at `index` to the best of its `choices`, (c, n), and return the total gain.
-
-    `margins`, (n,), gets the difference between staying and the best move, per unit of weight.
-    """
+    """Move each row at `index` to the best of its `choices`, (c, n), and return the total gain."""
     rows, counts, lengths, cosine = sample
     sums, squares, weights, members = clusters
     total = 0.0
     for place, row in enumerate(index):
         old, count = np.int64(labels[place]), counts[row]
-        margins[place] = 0
         if members[old] == 1:
             continue
         own = count * count * lengths[row]
@@ -169,7 +158,6 @@ def sweep(
                 gain -= _explained(squares[other], weights[other], cosine)
                 if gain > best:
                     new, best, joined = other, gain, square
-        margins[place] = abs(best - loss) / count
         if best > loss + ROUNDING * before:
             for cluster, sign in ((old, -1), (new, 1)):
                 _add(rows, row, sign * count, sums, cluster)
@@ -305,27 +293,6 @@ def _recentred(rows: Rows) -> tuple[Rows, Array | float]:
     return rows - ones @ sp.csr_array(shift[None], dtype=rows.dtype), shift
 
 
-def _sweep(
-    sample: SampleRows,
-    index: Array,
-    choices: Array,
-    labels: Array,
-    clusters: Clusters,
-    enough: float,
-) -> None:
-    """Move rows until that gains no more than `enough`."""
-    margins = np.empty(len(index))
-    for _ in range(MOST_ROUNDS):
-        if sweep(sample, index, choices, labels, clusters, margins) <= enough:
-            return
-        close = np.flatnonzero(margins <= np.sort(margins)[int(CLOSE_SHARE * len(index))])
-        some, their_choices, their_labels = index[close], choices.take(close, 1), labels[close]
-        for _ in range(CLOSE_SWEEPS):
-            if sweep(sample, some, their_choices, their_labels, clusters, margins) <= enough / 4:
-                break
-        labels[close] = their_labels
-
-
 def _groups(index: Array, labels: Array, k: int) -> list[Array]:
     ends = np.cumsum(np.bincount(labels, minlength=k))
     return np.split(index[np.argsort(labels, kind="stable")], ends[:-1])
@@ -368,7 +335,9 @@ class _Grower:
         del search
         labels, objective = choices[0].copy(), distances[0] @ sample.counts[index]
         clusters = self._gathered(_groups(index, labels, k), centres)
-        _sweep(sample, index, choices, labels, clusters, tol * objective)
+        for _ in range(MOST_SWEEPS):
+            if sweep(sample, index, choices, labels, clusters) <= tol * objective:
+                break
         # A cluster's neighbour is the second choice of the row that is closest to its border.
         neighbours, second = np.arange(k), min(k - 1, 1)
         closest_last = np.argsort(distances[0] - distances[second], kind="stable")
@@ -428,17 +397,16 @@ class _Grower:
     def _tried(self, groups: list[Array], rng: np.random.Generator, tries: int) -> list[_Split]:
         draws = rng.random((len(groups), tries))
         draws[:, 1:2] = -1  # The second try starts from the farthest row.
-        tasks = list(zip(groups, draws, strict=True))
-        pieces = map_threads(self._halve, [tasks[piece] for piece in _pieces(len(tasks))])
-        return [split for piece in pieces for split in piece]
 
-    def _halve(self, tasks: list[tuple[Array, Array]]) -> list[_Split]:
-        one, splits = clusters_in(np.empty((1, self._rows.shape[1]))), []
-        for index, draws in tasks:
-            sides = np.zeros((2, len(index)), np.int32)
-            gain = halve(self._sample, index, draws, one, np.empty(sides.shape), sides)
-            splits.append(_Split(index, sides[1], gain))
-        return splits
+        def halve_piece(piece: slice) -> list[_Split]:
+            one, splits = clusters_in(np.empty((1, self._rows.shape[1]))), []
+            for index, its_draws in zip(groups[piece], draws[piece], strict=True):
+                sides = np.zeros((2, len(index)), np.int32)
+                gain = halve(self._sample, index, its_draws, one, np.empty(sides.shape), sides)
+                splits.append(_Split(index, sides[1], gain))
+            return splits
+
+        return [split for some in map_threads(halve_piece, _pieces(len(groups))) for split in some]
 
     def _gathered(self, groups: list[Array], sums: Array) -> Clusters:
         clusters = clusters_in(sums)

@@ -38,7 +38,6 @@ from mvca_dask._methods.cluster.packed import (
     direct_distance,
     fill,
     load,
-    nearest,
     rounding_error,
     squared_distances,
     tile_arrays,
@@ -51,8 +50,6 @@ from mvca_dask._solvers.method import Stopping, Totals
 ROWS_TO_KEEP_SUMS = 64
 # Kept sums whose cost has shrunk by this factor have lost too many digits, and are made anew.
 MOST_SHRINKAGE = 1e-4
-# A row's lower bound is loosened only by the moves of so many centres nearest to its own.
-NEIGHBOURS = 16
 
 
 @dataclass(frozen=True)
@@ -152,7 +149,8 @@ class _Lloyd:
             self._costs.append(np.square(state.bounds.upper) if keeps_sums else costs)
         # Bounds keep the centres that they were found for in memory. The first block pays for it.
         if memo and centres.values.size <= max(MANY_VALUES, rows.size):
-            memo.put(key, state, state.nbytes + centres.values.nbytes * self._is_first)
+            nbytes = 20 * len(block) + state.sums.offsets.nbytes
+            memo.put(key, state, nbytes + centres.values.nbytes * self._is_first)
         self._is_first = False
 
     def add_labelled(self, block: Block, labels: Array) -> Array:
@@ -241,10 +239,6 @@ class Assignment:
         self._peak_cost = 0.0
 
     @property
-    def nbytes(self) -> int:
-        return 20 * len(self.bounds.labels) + self.sums.offsets.nbytes
-
-    @property
     def accurate(self) -> bool:
         return bool(self.sums.costs.sum() >= MOST_SHRINKAGE * self._peak_cost)
 
@@ -254,7 +248,8 @@ class Assignment:
         # The rows whose label may have changed, which at first is all of them.
         stale = np.arange(len(self.bounds.labels))
         if self.bounds.labels[0] >= 0:
-            stale = stale[: _loosen(self.bounds, centres.since(before, _moves), stale)]
+            moves = np.empty(len(centres))
+            stale = stale[: _loosen(self.bounds, before, centres.values, moves, stale)]
             if len(self.sums.weights):
                 self._peak_cost = max(self._peak_cost, _restate(before, centres.values, self.sums))
         counts = read_only(np.empty(0) if weights is None else weights)
@@ -280,27 +275,6 @@ class Assignment:
                 array[self.sums.members == 0] = 0
 
 
-def _moves(before: Array, centres: Array) -> Array:
-    """Return four distances for each centre, (k, 4).
-
-    They are how far it moved, the most that any other did, the most that any of its neighbours
-    did, and how far away the nearest centre is that is no neighbour.
-    """
-    k, moves = len(centres), np.zeros((len(centres), 4))
-    moved = moves[:, 0]
-    # One at a time, since a copy of all the centres may not fit the budget.
-    for centre, step in enumerate(map(np.subtract, centres, before)):
-        moved[centre] = math.sqrt(step @ step)
-    second, most = np.sort(np.append(moved, 0))[-2:]
-    moves[:, 1] = moves[:, 2] = np.where(moved == most, second, most)
-    if k > 2 * NEIGHBOURS and centres.size <= MANY_VALUES:
-        # The nearest of all is the centre itself, or a copy of it.
-        near, squares = nearest(centres, centres, NEIGHBOURS + 2)
-        moves[:, 2] = np.where(near[:-1] == np.arange(k), 0, moved[near[:-1]]).max(axis=0)
-        moves[:, 3] = np.sqrt(squares[-1]) * (1 - 1e-8)
-    return moves
-
-
 @kernel
 def _restate(before: Array, centres: Array, sums: ClusterSums) -> float:
     """Move the sums to new centres. Return the size of the terms that cancel in the costs."""
@@ -319,17 +293,24 @@ def _restate(before: Array, centres: Array, sums: ClusterSums) -> float:
 
 
 @kernel
-def _loosen(bounds: Bounds, moves: Array, stale: Array) -> int:
-    """Widen the bounds by `_moves`. List in `stale` the rows whose bounds cross. Count them."""
+def _loosen(bounds: Bounds, before: Array, centres: Array, moves: Array, stale: Array) -> int:
+    """Widen the bounds by how far the centres moved. Count the rows whose bounds now cross.
+
+    Those rows are listed in `stale`. `moves`, (k,), is scratch.
+    """
+    most = second = 0.0
+    for centre in range(len(centres)):
+        square = 0.0
+        for column in range(centres.shape[1]):
+            square += (centres[centre, column] - before[centre, column]) ** 2
+        moves[centre] = move = math.sqrt(square)
+        most, second = max(most, move), max(second, min(most, move))
     labels, upper, lower = bounds
     n_stale = 0
     for row in range(len(labels)):
-        label = np.uint32(labels[row])
-        upper[row] += moves[label, 0]
-        to_all, to_near = lower[row] - moves[label, 1], lower[row] - moves[label, 2]
-        to_far = moves[label, 3] - upper[row]
-        to_either = to_near if to_near < to_far else to_far
-        lower[row] = to_either if to_either > to_all else to_all
+        move = moves[np.uint32(labels[row])]
+        upper[row] += move
+        lower[row] -= second if move == most else most
         stale[np.uint64(n_stale)] = row
         n_stale += upper[row] >= lower[row]
     return n_stale

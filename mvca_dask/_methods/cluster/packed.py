@@ -7,8 +7,6 @@ cancellation, that distance is computed again as Σ(xⱼ − cⱼ)² in float64:
 
 import math
 import threading
-import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +55,8 @@ CANCELLATION = 2.0**-16
 # A centre is an outlier if its squared length is this many times the median.
 OUTLIER_SQUARE = 1e4
 # Rows are projected on at most so many of the centres' principal axes, and only if those leave
-# under this share of the centres' variance. On image patches, more axes took longer.
+# under this share of the centres' variance. On image patches, more axes took longer, and
+# labelling by 1,024 centres took under a third of the time that it does with no projection.
 MOST_AXES, MOST_LEFT_OUT = 32, 0.1
 
 load = loader(SIMD_WIDTH)
@@ -94,7 +93,6 @@ class Centres:
         self.values = read_only(np.asarray(values, np.float64))
         self._packed: dict[tuple[bool, np.dtype[Any], bool], Packed] = {}
         self._projected: dict[np.dtype[Any], Packed | None] = {}
-        self._compared: dict[int, tuple[weakref.ref[Array], Array]] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[Array]]:
@@ -102,15 +100,6 @@ class Centres:
 
     def __len__(self) -> int:
         return len(self.values)
-
-    def since(self, before: Array, compare: Callable[[Array, Array], Array]) -> Array:
-        """Return ``compare(before, values)``, found once for all the blocks that last saw those."""
-        with self._lock:
-            known = self._compared.get(id(before))
-            if known is None or known[0]() is not before:
-                known = weakref.ref(before), compare(before, self.values)
-                self._compared[id(before)] = known
-            return known[1]
 
     def packed_for(self, rows: Rows, precision: Any) -> Packed:
         """Return the layout for products with such rows, in the wider of their type and this one.
@@ -432,7 +421,13 @@ def fill_distances(
 
 def squared_distances(rows: Rows, centres: Array | Centres, precision: Any = np.float64) -> Array:
     """Return (n, k) in Fortran order, in the wider of the rows' type and `precision`."""
-    return _search(rows, as_centres(centres), 0, precision, None)[1].T
+    return nearest(rows, centres, 0, precision)[1].T
+
+
+def two_nearest(rows: Rows, centres: Array | Centres) -> tuple[Array, Array, Array]:
+    """Return each row's nearest centre, its squared distance, and that of the next nearest."""
+    labels, (first, second) = nearest(rows, centres, 2)
+    return labels[0], first, second
 
 
 def nearest(
@@ -444,21 +439,10 @@ def nearest(
 ) -> tuple[Array, Array]:
     """Return the nearest centres of the rows at `index` and their squared distances, (count, n).
 
-    Where the centres run out, the distances are infinite.
+    Where the centres run out, the distances are infinite. A count of 0 gives those to all the
+    centres, (k, n). A `precision` of int16 says that rough distances will do.
     """
-    return _search(rows, as_centres(centres), count, precision, index)
-
-
-def two_nearest(rows: Rows, centres: Array | Centres) -> tuple[Array, Array, Array]:
-    """Return each row's nearest centre, its squared distance, and that of the next nearest."""
-    labels, (first, second) = nearest(rows, centres, 2)
-    return labels[0], first, second
-
-
-def _search(
-    rows: Rows, centres: Centres, count: int, precision: Any, index: Array | None
-) -> tuple[Array, Array]:
-    # 16-bit products are asked for only where a rough distance will do.
+    centres = as_centres(centres)
     projected = centres.projected_for(rows) if precision == np.int16 else None
     packed = projected or centres.packed_for(rows, precision)
     work, dtype = tile_arrays(packed), packed.squares.dtype
@@ -480,10 +464,6 @@ def _search_tiles(
     labels: Array,
     distances: Array,
 ) -> None:
-    """Fill `labels` and `distances`, (count, n), with each row's nearest centres.
-
-    With a count of 0, fill `distances`, (k, n), with those to all the centres.
-    """
     count, size = len(labels), len(work.tile)
     for first in range(0, len(index), size):
         fill_distances(rows, index, first, packed, work)
