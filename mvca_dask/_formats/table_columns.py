@@ -57,11 +57,9 @@ def assign_roles(
     dropped = dropped_positions(labels, options, source)
     dropped_before, kept_before = set(options.dropped_before), set(options.kept_before)
     before = {i for i, label in enumerate(labels) if label in dropped_before}
-    if options.row_names is True:
-        names = 0
-    elif options.row_names is not None and options.row_names is not False:
-        names = position_of(options.row_names, labels, source)
-    elif options.row_names is None and names is None and 0 in before - dropped:
+    if (given := options.row_names) is not None:
+        names = None if given is False else position_of(given, labels, source)
+    elif names is None and 0 in before - dropped:
         names = 0 if _is_identifier(labels[0], head(0), first=True) else None
     left_out = dropped | before | (set() if names is None else {names})
     numbers = tuple(i for i in range(len(labels)) if i not in left_out)
@@ -97,7 +95,8 @@ def dropped_positions(labels: Sequence[str], options: ReadOptions, source: str) 
 
 
 def position_of(column: str | int, labels: Sequence[str], source: str) -> int:
-    """Return where a column is, given its name or its position from 0."""
+    """Return where a column is, given its name or its position from 0. True is the first."""
+    column = 0 if column is True else column
     if isinstance(column, str) and column in labels:
         return labels.index(column)
     if str(column).removeprefix("-").isdecimal() and -len(labels) <= int(column) < len(labels):
@@ -129,6 +128,9 @@ def _is_identifier(label: str, cells: Iterable[Any], *, first: bool) -> bool:
         return distinct or 2 * sum(number > 1 for number in numbers) > len(numbers)
     if first and distinct and _FIRST.fullmatch(words):
         return True
+    # Excel stores the dates since 1955 as numbers above 20,000, which the days of a trial are not.
+    if first and words == "day" and min(numbers) > 20_000:
+        return True
     if _COUNTER.fullmatch(words) and set(_steps(sorted(numbers))) == {1}:
         return True
     # A later column under a number is a channel, such as a wavelength.
@@ -146,13 +148,8 @@ def _words(label: str) -> str:
 
 def _whole_numbers(cells: Iterable[Any]) -> list[int]:
     """Return the cells that are not missing, or none if any is not a whole number."""
-    numbers = []
-    for text in map(str, cells):
-        if (digits := text.removesuffix(".0")).isdecimal():
-            numbers.append(int(digits))
-        elif not is_missing(text):
-            return []
-    return numbers
+    texts = [text.removesuffix(".0") for text in map(str, cells) if not is_missing(text)]
+    return list(map(int, texts)) if all(map(str.isdecimal, texts)) else []
 
 
 def _is_serial(numbers: list[int]) -> bool:

@@ -18,14 +18,8 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats import ReadOptions
-from mvca_dask._formats.table_columns import (
-    HEAD_ROWS,
-    Roles,
-    assign_roles,
-    dropped_positions,
-    is_missing,
-)
+from mvca_dask._formats import ReadOptions, table_columns
+from mvca_dask._formats.table_columns import HEAD_ROWS, Roles, is_missing
 
 TRUTH = {"false": 0.0, "true": 1.0}
 # The layout is judged from 200 rows, or from as few as 16 if they hold this many cells.
@@ -55,7 +49,6 @@ class Row(NamedTuple):
 
 
 class TableLayout(NamedTuple):
-    #: The first row of data.
     first_row: Row
     #: The header's cells, or the columns' positions if there is none.
     labels: list[str]
@@ -77,9 +70,8 @@ def to_number(cell: str, decimal: str) -> float | None:
 
 def decimal_marks(cell: str) -> str:
     """Return the decimal marks with which a cell is a number, if it has a point or a comma."""
-    if "." not in cell and "," not in cell:
-        return ""
-    return "".join(mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell.strip()))
+    marks = ".," if "." in cell or "," in cell else ""
+    return "".join(mark for mark in marks if _NUMBER[mark].fullmatch(cell.strip()))
 
 
 def is_number(cell: str) -> bool:
@@ -120,7 +112,13 @@ def find_layout(
     margin, width = filled[0], min(filled[-1] + 1, max(width, len(first.cells)))
 
     above = rows[top - 1] if top else None
-    _check_one_header(source, above, first)
+    if above and above.line + 1 == first.line and _is_text(first):
+        headed = _filled([first])
+        if len(headed) > 1 and _filled([above])[-1:] == headed[-1:]:
+            raise InputError(
+                f"Either of lines {above.line} and {first.line} of {source} may be the header. "
+                f"Remove the other, or {_SKIP}."
+            )
     has_header = options.header
     if has_header is None:
         has_header = _is_header(source, first, rest, range(margin, width))
@@ -133,8 +131,8 @@ def find_layout(
     headings = [_cell(first, p).removeprefix("# ") if has_header else "" for p in range(width)]
     labels = [heading or str(position) for position, heading in enumerate(headings)]
     numeric = _numeric(body, width)
-    names = None
-    if options.row_names is None and margin not in dropped_positions(labels, options, source):
+    names, dropped = None, table_columns.dropped_positions(labels, options, source)
+    if options.row_names is None and margin not in dropped:
         cells = _column(body, margin)
         unnamed = has_header and headings[margin] in ("", "Unnamed: 0")
         if _holds_names(source, cells, numeric=numeric[margin], unnamed=unnamed):
@@ -146,8 +144,8 @@ def find_layout(
             f"If {delimiter!r} does not separate its cells, give `delimiter` (--delimiter)."
         )
     # Shuffled serial numbers show only among many rows.
-    sample = [*body, *head[_LAYOUT_ROWS:]][:HEAD_ROWS]
-    roles = assign_roles(labels, numeric, partial(_column, sample), options, source, names)
+    cells_of = partial(_column, [*body, *head[_LAYOUT_ROWS:]][:HEAD_ROWS])
+    roles = table_columns.assign_roles(labels, numeric, cells_of, options, source, names)
     if options.header is not False and None in (options.header, options.skip_rows):
         _check_no_labels(source, body, roles)
     if not has_header:
@@ -200,16 +198,6 @@ def _top(rows: Sequence[Row], later: Sequence[Row], width: int, delimiter: str) 
         if _is_text(row) and not_data:  # The header.
             break
     return top
-
-
-def _check_one_header(source: str, above: Row | None, first: Row) -> None:
-    filled = _filled([first])
-    touching = above is not None and above.line + 1 == first.line and _is_text(first)
-    if above and touching and len(filled) > 1 and _filled([above])[-1:] == filled[-1:]:
-        raise InputError(
-            f"Either of lines {above.line} and {first.line} of {source} may be the header. "
-            f"Remove the other, or {_SKIP}."
-        )
 
 
 def _check_first_row(source: str, delimiter: str, title: Row | None, first: Row) -> None:
@@ -275,12 +263,11 @@ def _is_header(source: str, first: Row, rest: Sequence[Row], columns: range) -> 
 
 def _stands_out(first: Row, rest: Sequence[Row], numeric: Sequence[int]) -> bool:
     """Return whether the first row alone looks like years, wavenumbers or 0, 1, 2."""
-    values = _values([first], numeric)[0]
-    if not rest or not _monotonic(values):
+    values = _values([first, *rest], numeric)
+    if not rest or not _monotonic(values[0]):
         return False
-    others = _values(rest, numeric)
     whole = [all(_cell(row, p).isdigit() for p in numeric) for row in (first, *rest)]
-    return any(_signs_of_labels(values, others, 1e-5)) or (whole[0] and not any(whole[1:]))
+    return any(_signs_of_labels(values[0], values[1:], 1e-5)) or (whole[0] and not any(whole[1:]))
 
 
 def _signs_of_labels(values: Array, others: Array, unevenness: float) -> tuple[bool, ...]:

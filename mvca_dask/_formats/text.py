@@ -14,9 +14,8 @@ import re
 import statistics
 import warnings
 import zipfile
-from bisect import bisect
-from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,20 +29,14 @@ from pyarrow.csv import ReadOptions as ArrowOptions
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
-from mvca_dask._formats import ReadOptions
+from mvca_dask._formats import ReadOptions, table_header
 from mvca_dask._formats.raw import RawArray, open_unpacked
 from mvca_dask._formats.table_columns import MISSING
-from mvca_dask._formats.table_header import (
-    TRUTH,
-    Row,
-    decimal_marks,
-    find_layout,
-    is_number,
-    to_number,
-)
+from mvca_dask._formats.table_header import Row, decimal_marks, is_number, to_number
 from mvca_dask._sources.arrays import as_variable
 from mvca_dask._sources.loaded import LoadedVariable, check_loadable
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.stack import Joined
 from mvca_dask._sources.variable import Box, Catalog, Coordinate, Variable, attempt, unnamed_dims
 
 # Commas and spaces come last, because they also occur inside numbers and names.
@@ -53,31 +46,11 @@ _MISSING = ["NaN", *(spell(word) for word in MISSING for spell in (str, str.uppe
 _TOTALS = ("total", "totals", "grand total", "sum")
 # The most that is read to find the delimiter, the decimal mark, and a quoted cell's end.
 _DELIMITER_LINES, _DECIMAL_CELLS, _CELL_LINES = 40, 2**20, 100
-# What a short name takes as a Python string in an array.
-_NAME_BYTES = 72
 
 
 def read(location: Location, options: ReadOptions) -> Catalog:
-    if location.url.lower().endswith((".xlsx", ".xlsm")):
-        return _read_workbook(location, options)
-    return {"": _read_text(location.path, str(location.path), options)}
-
-
-def _read_text(path: Path, name: str, options: ReadOptions) -> Variable:
-    if options.decimal not in (None, ".", ","):
-        raise InputError(f"decimal must be '.' or ',', not {options.decimal!r}.")
-    if (options.skip_rows or 0) < 0:
-        raise InputError(f"skip_rows must not be negative, as {options.skip_rows} is.")
-    file = _TextFile(path, name, options.encoding or "utf-8-sig", 1 + (options.skip_rows or 0))
-    if options.delimiter is None:
-        delimiter = file.likely_delimiter([m for m in _DELIMITERS if m != options.decimal])
-    elif len(delimiter := _SPELLINGS.get(options.delimiter, options.delimiter)) != 1:
-        raise InputError(f"delimiter must be one character, 'tab' or 'space', not {delimiter!r}.")
-    table = _TextTable(replace(file, delimiter=delimiter), options)
-    return table.with_labels(table, table.count_rows())
-
-
-def _read_workbook(location: Location, options: ReadOptions) -> Catalog:
+    if not location.url.lower().endswith((".xlsx", ".xlsm")):
+        return {"": _read_text(location.path, str(location.path), options)}
     import openpyxl  # An optional dependency.
 
     if unused := {"delimiter", "decimal", "encoding"} & options.given().keys():
@@ -88,19 +61,14 @@ def _read_workbook(location: Location, options: ReadOptions) -> Catalog:
     options = replace(options, delimiter="\t", decimal=".", streamed=False)
     with warnings.catch_warnings(action="ignore"):  # Of styles and extensions.
         book = openpyxl.load_workbook(location.url, read_only=True, data_only=True)
-    try:
-        sheets = [sheet for sheet in book.worksheets if _has_cells(sheet)]
-        if len(sheets) == 1:
-            return {sheets[0].title: _read_sheet(sheets[0], str(location), options)}
-        names = {sheet: f"{location} ({sheet.title})" for sheet in sheets}
-        return {s.title: attempt(partial(_read_sheet, s, n, options), n) for s, n in names.items()}
-    finally:
-        book.close()
-
-
-def _has_cells(sheet: Any) -> bool:
-    sheet.reset_dimensions()  # Some programs record them wrongly.
-    return any(cell is not None for row in sheet.values for cell in row)
+    with closing(book):
+        catalog = {}
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs record them wrongly.
+            if any(cell is not None for row in sheet.values for cell in row):
+                name = f"{location} ({sheet.title})"
+                catalog[sheet.title] = attempt(partial(_read_sheet, sheet, name, options), name)
+        return catalog
 
 
 def _read_sheet(sheet: Any, name: str, options: ReadOptions) -> Variable:
@@ -114,6 +82,22 @@ def _read_sheet(sheet: Any, name: str, options: ReadOptions) -> Variable:
             csv.writer(file, delimiter="\t").writerows(filled)
         table = _read_text(path, name, options)
         return as_variable(table.load()).labelled(**table.labels)
+
+
+def _read_text(path: Path, name: str, options: ReadOptions) -> Variable:
+    if options.decimal not in (None, ".", ","):
+        raise InputError(f"decimal must be '.' or ',', not {options.decimal!r}.")
+    if (options.skip_rows or 0) < 0:
+        raise InputError(f"skip_rows must not be negative, as {options.skip_rows} is.")
+    file = _TextFile(path, name, options.encoding or "utf-8-sig", 1 + (options.skip_rows or 0))
+    if options.delimiter is None:
+        delimiter = file.likely_delimiter([m for m in _DELIMITERS if m != options.decimal])
+    elif len(delimiter := _SPELLINGS.get(options.delimiter, options.delimiter)) != 1:
+        raise InputError(f"delimiter must be one character, 'tab' or 'space', not {delimiter!r}.")
+    table = _TextTable(replace(file, delimiter=delimiter), options)
+    row_bytes = 8 * table.shape[1] + table.bytes_per_name
+    names = table.gather(0 if options.streamed else memory_budget() // row_bytes)
+    return table.with_labels(table, names)
 
 
 @dataclass(frozen=True)
@@ -153,21 +137,18 @@ class _TextFile:
             reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
             line = first
             for cells in reader:
-                if first + reader.line_num > line + 1:
-                    self._check_quotes(cells, line)
+                # After a stray quote, one cell takes in the rest of its row and the rows below.
+                n_marks = max(1, len(cells) - 1)
+                broken = (cell.partition("\n")[0] for cell in cells if "\n" in cell)
+                if any(start.count(self.delimiter) >= n_marks for start in broken):
+                    raise InputError(
+                        f"A quote on line {line} of {self.name} is not closed on that line, and "
+                        "takes the rows below into one cell. Close it or remove it."
+                    )
                 # A lone pair of quotes is how a missing value is saved in a single column.
                 if any(map(str.strip, cells)) or cells == [""]:
                     yield Row(line, cells)
                 line = first + reader.line_num
-
-    def _check_quotes(self, cells: list[str], line: int) -> None:
-        """Refuse a cell over several lines that has swallowed rows, as after a stray quote."""
-        for start, newline, _ in (cell.partition("\n") for cell in cells):
-            if newline and start.count(self.delimiter) >= max(1, len(cells) - 1):
-                raise InputError(
-                    f"A quote on line {line} of {self.name} is not closed on that line, and "
-                    "takes the rows below into one cell. Close it or remove it."
-                )
 
     def likely_delimiter(self, marks: list[str]) -> str:
         """Return the first mark that most lines hold, preferring one with a constant count."""
@@ -194,13 +175,15 @@ class _TextFile:
 
 
 class _TextTable(LoadedVariable):
-    """The numbers of a text table. Its number of rows is 0 until `count_rows` is called."""
+    """The numbers of a text table. Its number of rows is 0 until `gather` is called."""
 
     def __init__(self, file: _TextFile, options: ReadOptions) -> None:
-        self.layout = find_layout(file.rows(), file.delimiter, options, file.name)
+        self.layout = table_header.find_layout(file.rows(), file.delimiter, options, file.name)
         self.file = replace(file, first_line=self.layout.first_row.line)
         self.options, self.roles = options, self.layout.roles
         super().__init__((0, len(self.roles.numbers)), np.float64)
+        #: What a short name takes as a Python string in an array.
+        self.bytes_per_name = 0 if self.roles.names is None else 72
         #: None until a cell shows the decimal mark.
         self.decimal = options.decimal
         #: Counting the rows parses them, so they are kept. Another process parses them again.
@@ -209,29 +192,22 @@ class _TextTable(LoadedVariable):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "values": None}
 
-    def count_rows(self) -> Array | None:
-        """Set the shape and return the rows' names. Past the budget, only estimate the shape."""
-        name_bytes = 0 if self.roles.names is None else _NAME_BYTES
-        most = 0 if self.options.streamed else memory_budget() // (8 * self.shape[1] + name_bytes)
-        n_rows, names = self._gather(most)
-        self.shape, self.name_bytes = (n_rows, self.shape[1]), n_rows * name_bytes
-        self.estimated = names is None
-        return names
-
     def load(self) -> Array | None:
         if self.values is None:
-            self._gather(math.inf)
+            self.gather(math.inf)
         return self.values
 
     def in_parts(self, scratch: Path) -> Variable:
         """Copy the numbers and the names to scratch files, in one pass."""
-        names = _SpilledNames(scratch / "names")
-        with (scratch / "values").open("wb") as file:
+        path, names, n_rows = scratch / "values", [], 0
+        with path.open("wb") as file:
             for rows, its_names, _ in self._parsed():
                 file.write(rows.tobytes())
-                names.append(its_names, len(rows))
-        shape = (*names.shape, self.shape[1])
-        return self.with_labels(RawArray(scratch / "values", 0, shape, "f8", fortran=False), names)
+                if its_names:
+                    names.append(_SavedNames(scratch / f"names-{n_rows}", its_names))
+                n_rows += len(rows)
+        values = RawArray(path, 0, (n_rows, self.shape[1]), "f8", fortran=False)
+        return self.with_labels(values, Joined(names, object))
 
     def with_labels(self, values: Variable, names: Array | Variable | None) -> Variable:
         (rows, columns), coordinates = unnamed_dims(2), {}
@@ -242,8 +218,8 @@ class _TextTable(LoadedVariable):
             coordinates[columns] = Coordinate((columns,), np.array(headings, object))
         return values.labelled(coordinates=coordinates, dropped=self.roles.dropped)
 
-    def _gather(self, most: float) -> tuple[int, Array | None]:
-        """Keep the values, and return their count and names. Past `most` rows, only estimate."""
+    def gather(self, most: float) -> Array | None:
+        """Keep the values and return the rows' names. Past `most` rows, only estimate the shape."""
         size = self.file.path.stat().st_size
         values, names, n_rows, n_characters = bytearray(), [], 0, 0
         for rows, its_names, length in self._parsed():
@@ -253,9 +229,12 @@ class _TextTable(LoadedVariable):
             # This is too low for a compressed file, which is then read up to the budget.
             projected = n_rows * max(size, n_characters) // n_characters
             if n_rows > most or (n_characters > 2**20 and projected > 2 * most):
-                return projected, None
-        self.values = np.frombuffer(values).reshape(n_rows, self.shape[1])
-        return n_rows, np.array(names, object)
+                n_rows, self.estimated = projected, True
+                break
+        else:
+            self.values = np.frombuffer(values).reshape(n_rows, self.shape[1])
+        self.shape, self.name_bytes = (n_rows, self.shape[1]), n_rows * self.bytes_per_name
+        return None if self.values is None else np.array(names, object)
 
     def _parsed(self) -> Iterator[tuple[Array, list[str], int]]:
         """Yield each piece's (rows, columns) values, its rows' names and its length as text."""
@@ -263,7 +242,6 @@ class _TextTable(LoadedVariable):
         # to 20 times the memory of the text.
         size = min(max(2**20, 2**11 * len(self.layout.labels)), max(2**12, memory_budget() // 64))
         sums, n_rows = np.zeros(self.shape[1]), 0
-        self.decimal = self.decimal or self._decimal_mark([self.layout.first_row])
         types = self._arrow_types()
         for piece in self.file.pieces(size):
             parsed = self._by_arrow(piece[1], types)
@@ -286,7 +264,7 @@ class _TextTable(LoadedVariable):
         if named or (telling and np.allclose(last, sums / 2, rtol=1e-6, atol=0)):
             column = self.roles.names
             raise InputError(
-                f"Line {deque(self.file.rows(last_piece), 1)[0].line} of {self.file.name} "
+                f"Line {list(self.file.rows(last_piece))[-1].line} of {self.file.name} "
                 f"{f'is named {name!r}' if named else 'adds up the rows above'}. Remove it if it "
                 "is a total. If it is a sample, confirm the layout with `row_names` "
                 f"(--row-names {'none' if column is None else column})."
@@ -295,7 +273,7 @@ class _TextTable(LoadedVariable):
     def _arrow_types(self) -> dict[str, Any]:
         """Return the type of each column that Arrow reads, by its position. Numbers come first."""
         first, layout = self.layout.first_row.cells, self.layout
-        truths = {position for position, cell in enumerate(first) if cell.lower() in TRUTH}
+        truths = {p for p, cell in enumerate(first) if cell.lower() in table_header.TRUTH}
         types = {p: pa.bool_() if p in truths else pa.float64() for p in self.roles.numbers}
         for position in (*range(layout.margin), *range(len(layout.labels), len(first))):
             types[position] = pa.null()  # Cells beside the table must be empty.
@@ -319,14 +297,12 @@ class _TextTable(LoadedVariable):
         splitting = ParseOptions(delimiter=self.file.delimiter)
         try:
             table = read_csv(pa.BufferReader(data), reading, splitting, converting, pool)
+            (numbers,) = table.select(range(self.shape[1])).combine_chunks(pool).to_batches()
         except ValueError:
             return None
-        if not table.num_rows:
-            return None
-        numbers = table.select(range(self.shape[1])).combine_chunks(pool)
         if pa.bool_() in types.values():
             numbers = numbers.cast(pa.schema(dict.fromkeys(numbers.column_names, pa.float64())))
-        values = numbers.to_batches()[0].to_tensor(null_to_nan=True, memory_pool=pool).to_numpy()
+        values = numbers.to_tensor(null_to_nan=True, memory_pool=pool).to_numpy()
         named = self.roles.names is not None
         names = list(map(str.strip, table[str(self.roles.names)].to_numpy())) if named else []
         # Arrow accepts a row of bare delimiters, a quote after a space, and an unclosed quote.
@@ -357,25 +333,22 @@ class _TextTable(LoadedVariable):
             )
         return [cells[position] for position in self.roles.numbers]
 
-    def _cells(self, rows: Iterable[Row]) -> Iterator[tuple[int, str]]:
-        return ((row.line, cell) for row in rows for cell in self._number_cells(row))
-
     def _decimal_mark(self, rows: Iterable[Row]) -> str | None:
         """Return the decimal mark, or None if no number in these rows has a point or a comma.
 
         1,234 is a number with either mark, so the search goes on below it for one that is not.
         """
-        line, doubt = next((c for c in self._cells(rows) if decimal_marks(c[1])), (0, ""))
+        cells = ((row.line, cell) for row in rows for cell in self._number_cells(row))
+        line, doubt = next((found for found in cells if decimal_marks(found[1])), (0, ""))
         if not doubt:
             return None
-        whole_numbers = False
-        below = replace(self.file, first_line=line).rows()
-        for _, cell in itertools.islice(self._cells(below), _DECIMAL_CELLS):
+        whole_numbers = line > self.file.first_line
+        below = map(self._number_cells, replace(self.file, first_line=line).rows())
+        for cell in itertools.islice(itertools.chain.from_iterable(below), _DECIMAL_CELLS):
             if len(marks := decimal_marks(cell)) == 1:
                 return marks
             whole_numbers = whole_numbers or cell.lstrip("-").isdigit()
         # A point groups thousands only between semicolons, or between tabs beside whole numbers.
-        whole_numbers = whole_numbers or line > self.file.first_line
         delimiter = self.file.delimiter
         if "." in doubt and delimiter != ";" and not (delimiter == "\t" and whole_numbers):
             return "."
@@ -399,25 +372,10 @@ class _TextTable(LoadedVariable):
         )
 
 
-class _SpilledNames(Variable):
-    """Names in a scratch file, with those of each piece as a JSON list on one line."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.shape, self.dtype = path, (0,), np.dtype(object)
-        #: The row and the byte at which each line starts.
-        self.starts: list[tuple[int, int]] = []
-
-    def append(self, names: list[str], n_rows: int) -> None:
-        with self.path.open("ab") as file:
-            self.starts.append((self.shape[0], file.tell()))
-            file.write(json.dumps(names).encode() + b"\n")
-        self.shape = (self.shape[0] + n_rows,)
+class _SavedNames(Variable):
+    def __init__(self, path: Path, names: list[str]) -> None:
+        path.write_text(json.dumps(names))
+        self.path, self.shape, self.dtype = path, (len(names),), np.dtype(object)
 
     def read(self, box: Box) -> Array:
-        row, offset = self.starts[bisect(self.starts, (box[0].start, math.inf)) - 1]
-        names: list[str] = []
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            while row + len(names) < box[0].stop:
-                names += json.loads(file.readline())
-        return np.array(names[box[0].start - row : box[0].stop - row], object)
+        return np.array(json.loads(self.path.read_text()), object)[box]

@@ -13,10 +13,10 @@ from mvca_dask._core.block import EVERY, Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._formats import ReadOptions
+from mvca_dask._matrix import pet
 from mvca_dask._matrix.axes import Axes, unflatten
 from mvca_dask._matrix.matching import check_aligned, label_match
 from mvca_dask._matrix.matrix import Matrix, open_variable
-from mvca_dask._matrix.pet import decayed_durations
 from mvca_dask._sources.arrays import MemorySource, as_variable
 from mvca_dask._sources.loaded import check_loadable
 from mvca_dask._sources.location import Location
@@ -48,9 +48,8 @@ def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | N
         raise InputError("The mask keeps nothing: all of its values are false.")
     origin = matrix._origin
     origin = replace(origin, locations=origin.locations + mask_origin.locations)
-    if axes is samples:
-        return Matrix(matrix._dataset.source, samples.narrowed(keep), matrix._recipe, origin)
-    recipe = replace(matrix._recipe, raw=features.narrowed(keep))
+    samples = samples.narrowed(keep) if axes is samples else samples
+    recipe = replace(matrix._recipe, raw=features.narrowed(keep) if axes is features else features)
     return Matrix(matrix._dataset.source, samples, recipe, origin)
 
 
@@ -58,15 +57,9 @@ def column_values(
     values: Any, matrix: Matrix, name: str, storage_options: Mapping[str, Any] | None = None
 ) -> Array:
     """Return (d,) floats from an array, a file, or a scan's "duration" or "decay" weights."""
-    if isinstance(values, str) and values == "decay":
-        return decayed_durations(matrix._recipe.features, matrix._origin.description)
-    if isinstance(values, str) and values in ("duration", "durations"):
-        if matrix.frame_durations is None:
-            raise InputError(
-                f"{name} asks for frame durations, but {matrix._origin.description} has none: "
-                "they come from FrameDuration in a BIDS sidecar."
-            )
-        return matrix.frame_durations.astype(np.float64)
+    if isinstance(values, str) and values in ("decay", "duration", "durations"):
+        weights = pet.decayed_durations if values == "decay" else pet.frame_durations
+        return weights(matrix._recipe.features, matrix._origin.description)
     variable, _ = open_variable(values, storage_options=storage_options)
     features = matrix._recipe.features
     found = _over_columns(_broadcast(variable, features, name), features, name, matrix._samples)
@@ -90,12 +83,9 @@ def match_columns(
         return [match_columns(row, features, name, storage_options) for row in values]
     if not (_may_have_labels(values) or isinstance(values, str | os.PathLike | Location)):
         return values
-    variable, _ = open_variable(
-        values, None, ReadOptions(kept_before=features.headings), storage_options
-    )
-    if (found := _over_columns(variable, features, name)) is None:
-        return load_array(values, storage_options)
-    return found
+    options = ReadOptions(kept_before=features.headings)
+    found = _over_columns(open_variable(values, None, options, storage_options)[0], features, name)
+    return load_array(values, storage_options) if found is None else found
 
 
 def load_array(source: Any, storage_options: Mapping[str, Any] | None = None) -> Array:
@@ -231,6 +221,5 @@ def _load(variable: Variable, order: list[int], name: str) -> Array:
     """Return all the values, flattened with their axes in this order."""
     check_loadable(math.prod(variable.shape) * variable.dtype.itemsize, name, "")
     rows, columns = (order[:1], order[1:]) if len(order) == 2 else (order, [])
-    source = variable.source(rows, columns, name)
-    values = source.read(EVERY)
+    values = variable.source(rows, columns, name).read(EVERY)
     return np.ravel(values.toarray() if sp.issparse(values) else values)

@@ -17,16 +17,9 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from mvca_dask._core.block import Array
+from mvca_dask._sources import variable as variables
 from mvca_dask._sources.stack import Picked
-from mvca_dask._sources.variable import (
-    IDENTIFIERS,
-    Coordinate,
-    Counting,
-    Variable,
-    contiguous_chunks,
-    is_text,
-    read_all,
-)
+from mvca_dask._sources.variable import Coordinate, Counting, Variable, is_text, read_all
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -60,13 +53,8 @@ class Axes:
         shape = tuple(variable.shape[axis] for axis in positions)
         counting = [c.values.shape for n, c in own.items() if n not in coordinates]
         geometry = variable.geometry if set(dims) & set(SPACE) else None
-        return cls(
-            dims,
-            shape,
-            coordinates,
-            affine=np.array(geometry["affine"]) if geometry else None,
-            counted=(math.prod(shape),) in counting,
-        )
+        affine = np.array(geometry["affine"]) if geometry else None
+        return cls(dims, shape, coordinates, affine=affine, counted=(math.prod(shape),) in counting)
 
     @property
     def size(self) -> int:
@@ -77,19 +65,23 @@ class Axes:
         return self.size if self.keep is None else int(np.count_nonzero(self.keep))
 
     @property
+    def own(self) -> Coordinate | None:
+        """The coordinate that has the name of the axis, if there is only one axis."""
+        return self.coordinates.get(self.dims[0]) if len(self.dims) == 1 else None
+
+    @property
     def names(self) -> Array | None:
         """The text that names each kept place of a single axis, as an object array."""
-        labels = self.labels(self.dims[0]) if len(self.dims) == 1 else None
-        if labels is None or is_text(labels):
-            return None if labels is None else labels.astype(object)
-        named = self.coordinates[self.dims[0]].attrs == IDENTIFIERS
-        return labels.astype(str).astype(object) if named else None
+        own = self.own
+        if own is None or not (is_text(own.values) or own.attrs == variables.IDENTIFIERS):
+            return None
+        labels = np.asarray(self.labels(self.dims[0]))
+        return (labels if is_text(labels) else labels.astype(str)).astype(object)
 
     @property
     def headings(self) -> list[str]:
         """The labels of every place of a single axis, as a table would spell them."""
-        labels = self.coordinates.get(self.dims[0]) if len(self.dims) == 1 else None
-        return [] if labels is None else list(map(str, read_all(labels.values)))
+        return [] if self.own is None else list(map(str, read_all(self.own.values)))
 
     def labels(self, name: str) -> Array | None:
         """Return a coordinate's value at each kept place, or None if there is no such one."""
@@ -113,9 +105,7 @@ class Axes:
 
     def narrowed(self, keep: Array) -> "Axes":
         """Keep only some of the places that are kept now: `keep` has a flag for each."""
-        if keep.all():
-            return self
-        return replace(self, keep=unflatten(keep, self).ravel())
+        return self if keep.all() else replace(self, keep=unflatten(keep, self).ravel())
 
     def chosen(self, places: Array) -> "Axes":
         """Return some of the kept places. If they are in order, the source's shape is kept."""
@@ -140,7 +130,6 @@ class Axes:
         return Axes((dim,), places.shape, coordinates)
 
     def loaded(self) -> "Axes":
-        """Return the axes with their labels in memory."""
         return replace(self, coordinates={n: c.loaded() for n, c in self.coordinates.items()})
 
     def renamed(self, names: Mapping[str, str]) -> "Axes":
@@ -177,21 +166,16 @@ def missing_value(dtype: np.dtype[Any]) -> Any:
     return {"f": np.nan, "b": False}.get(dtype.kind, -1)
 
 
-def folded_dtype(dtype: np.dtype[Any], axes: Axes) -> np.dtype[Any]:
-    """Return a type that holds both the values and their `missing_value`."""
-    needs_sign = dtype.kind == "u" and axes.keep is not None
-    return np.promote_types(dtype, np.int8) if needs_sign else dtype
-
-
 def unflatten(values: Array, axes: Axes, axis: int = 0) -> Array:
     """Replace one axis, which runs over the kept places, by the source's axes."""
+    before, after = values.shape[:axis], values.shape[axis + 1 :]
     if axes.keep is not None:
-        dtype = folded_dtype(values.dtype, axes)
-        shape = (*values.shape[:axis], axes.size, *values.shape[axis + 1 :])
-        spread = np.full(shape, missing_value(dtype), dtype)
+        # An unsigned type cannot hold the label -1.
+        dtype = np.result_type(values, np.int8) if values.dtype.kind == "u" else values.dtype
+        spread = np.full((*before, axes.size, *after), missing_value(dtype), dtype)
         spread[(slice(None),) * axis + (axes.keep,)] = values
         values = spread
-    return values.reshape(*values.shape[:axis], *axes.shape, *values.shape[axis + 1 :])
+    return values.reshape(*before, *axes.shape, *after)
 
 
 def flatten(values: Array, axes: Axes, axis: int = 0) -> Array:
@@ -205,50 +189,28 @@ def unflatten_lazily(rows: da.Array, axes: Axes) -> da.Array:
 
     Dask's own reshape cannot skip masked rows, and may give irregular chunks, which zarr refuses.
     """
-    rows = rows.rechunk(dict.fromkeys(range(1, rows.ndim), -1))
-    trailing = rows.shape[1:]
-    dtype = folded_dtype(rows.dtype, axes)
-    chunk_shape = contiguous_chunks(axes.shape, _chunk_length(rows))
-    chunks = da.core.normalize_chunks(chunk_shape, axes.shape)
-    edges = np.cumsum((0, *rows.chunks[0]))
-    name = f"fold-{tokenize(rows, axes.shape, axes.keep)}"
-    zeros = (0,) * len(trailing)
-
-    graph: dict[Any, Any] = {}
-    place = kept = 0  # How many places, and how many kept ones, come before this chunk.
-    for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
-        shape = tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True))
-        keep = None if axes.keep is None else axes.keep[place : place + math.prod(shape)]
-        part = Axes(axes.dims, shape, keep=keep)
-        first = int(np.searchsorted(edges, kept, side="right")) - 1
-        last = int(np.searchsorted(edges, kept + part.n_kept)) if part.n_kept else first
-        assemble = partial(_assemble, part, kept - int(edges[first]), trailing, dtype)
-        blocks = [(rows.name, block, *zeros) for block in range(first, last)]
-        graph[(name, *index, *zeros)] = (assemble, blocks)
-        place += part.size
-        kept += part.n_kept
-
-    layers = HighLevelGraph.from_collections(name, graph, [rows])  # type: ignore[list-item]
-    meta = np.empty((0,) * (len(axes.shape) + len(trailing)), dtype)
-    return da.Array(layers, name, (*chunks, *rows.chunks[1:]), meta=meta)
-
-
-def _chunk_length(rows: da.Array) -> int:
-    """Return a chunk's rows: a whole number of blocks, unless one block is too large."""
+    # A chunk is a whole number of the rows' blocks, unless one block is too large.
     row_bytes = max(1, math.prod(rows.shape[1:]) * rows.dtype.itemsize)
     block = max(1, *rows.chunks[0])
     length = block * max(1, SMALLEST_CHUNK_BYTES // (block * row_bytes))
-    return int(min(length, max(1, LARGEST_CHUNK_BYTES // row_bytes)))
+    length = int(min(length, max(1, LARGEST_CHUNK_BYTES // row_bytes)))
+    chunks = da.core.normalize_chunks(variables.contiguous_chunks(axes.shape, length), axes.shape)
+    parts, start = [], 0
+    for shape in itertools.product(*chunks):
+        keep = None if axes.keep is None else axes.keep[start : start + math.prod(shape)]
+        parts.append(Axes(axes.dims, shape, keep=keep))
+        start += math.prod(shape)
+    rows = rows.rechunk((tuple(part.n_kept for part in parts), *rows.shape[1:]), method="tasks")
 
-
-def _assemble(
-    part: Axes, skip: int, trailing: tuple[int, ...], dtype: np.dtype[Any], blocks: Sequence[Array]
-) -> Array:
-    """Return one chunk, whose rows start `skip` rows into the first of `blocks`."""
-    if not blocks:
-        return unflatten(np.empty((0, *trailing), dtype), part)
-    rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-    return unflatten(np.asarray(rows[skip : skip + part.n_kept], dtype), part)
+    name = f"fold-{tokenize(rows, axes.shape, axes.keep)}"
+    zeros = (0,) * (rows.ndim - 1)
+    graph: dict[Any, Any] = {
+        (name, *index, *zeros): (partial(unflatten, axes=parts[i]), (rows.name, i, *zeros))
+        for i, index in enumerate(np.ndindex(*map(len, chunks)))
+    }
+    layers = HighLevelGraph.from_collections(name, graph, [rows])  # type: ignore[list-item]
+    meta = unflatten(np.empty((parts[0].n_kept, *zeros), rows.dtype), parts[0])
+    return da.Array(layers, name, (*chunks, *rows.chunks[1:]), meta=meta)
 
 
 def labelled(

@@ -13,17 +13,8 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._matrix.axes import SPACE, Axes
-from mvca_dask._sources.variable import (
-    Coordinate,
-    Counting,
-    as_labels,
-    chunk_boxes,
-    contiguous_chunks,
-    is_text,
-    read_all,
-    read_box,
-    shape_text,
-)
+from mvca_dask._sources import variable
+from mvca_dask._sources.variable import Coordinate, Counting, as_labels, is_text, shape_text
 
 _LABELS_AT_ONCE = 2**16
 _DURATIONS = ("days", "hours", "minutes", "seconds", "milliseconds", "microseconds", "nanoseconds")
@@ -36,6 +27,7 @@ _LISTED = 5
 class _Difference(NamedTuple):
     """The first place, in C order, at which two coordinates differ."""
 
+    name: str
     place: int
     expected: Any
     found: Any
@@ -55,7 +47,8 @@ class _Pair(NamedTuple):
 
 def check_columns(fitted: Axes, given: Axes, owner: str) -> None:
     """Refuse new data whose columns, before any are left out, are not the fit's."""
-    _check_names(fitted, given)
+    if is_named(fitted) and is_named(given) and fitted.headings != given.headings:
+        raise InputError(_other_names(fitted.headings, given.headings))
     if given.size != fitted.size:
         raise InputError(
             f"X has {given.size} features, but {owner} is expecting {fitted.size} features "
@@ -79,18 +72,14 @@ def check_columns(fitted: Axes, given: Axes, owner: str) -> None:
             f"X's voxels do not overlay those that {owner} was fitted to: their affines differ. "
             "Reorient or resample X to the fit's grid."
         )
-    for pair in _pairs(fitted, given, same_source=True):
-        if (difference := _contradiction(pair)) is None:
-            continue
-        found = (
-            f"The coordinate {pair.name!r} differs from the fit's: its label {difference.place} "
-            f"is {difference.found!r}, where the fit had {difference.expected!r}."
+    for clash in _contradictions(fitted, given, same_source=True):
+        text = (
+            f"The coordinate {clash.name!r} differs from the fit's: its label {clash.place} "
+            f"is {_shown(clash.found)}, where the fit had {_shown(clash.expected)}."
         )
-        if difference.comparable:
-            raise InputError(
-                f"{found} Give X the fit's columns in their order, or pass bare values."
-            )
-        warnings.warn(f"{found} The columns are taken by position.", FitWarning, stacklevel=2)
+        if clash.comparable:
+            raise InputError(f"{text} Give X the fit's columns in order, or pass bare values.")
+        warnings.warn(f"{text} The columns are taken by position.", FitWarning, stacklevel=2)
 
 
 def check_aligned(own: Axes, given: Axes, name: str, across: Axes | None = None) -> None:
@@ -103,12 +92,12 @@ def check_aligned(own: Axes, given: Axes, name: str, across: Axes | None = None)
             f"{name} does not overlay the image: their affines differ. Resample it to the "
             "image's grid."
         )
-    for pair in _pairs(own, given, same_source=False):
-        if (difference := _contradiction(pair)) and difference.comparable:
+    for clash in _contradictions(own, given, same_source=False):
+        if clash.comparable:
             raise InputError(
-                f"{name} is not in the matrix's order: at place {difference.place} of "
-                f"{pair.name!r} it has {difference.found!r}, where the matrix has "
-                f"{difference.expected!r}. Reorder it, or pass bare values."
+                f"{name} is not in the matrix's order: at place {clash.place} of {clash.name!r} "
+                f"it has {_shown(clash.found)}, where the matrix has {_shown(clash.expected)}. "
+                "Reorder it, or pass bare values."
             )
     if across and not given.counted and label_match(across, given) and not label_match(own, given):
         raise InputError(
@@ -132,18 +121,10 @@ def label_match(own: Axes, given: Axes) -> int:
     return int(any(map(_related, pairs)))
 
 
-def _contradiction(pair: _Pair) -> _Difference | None:
-    difference = _first_difference(pair)
-    return difference if difference and (pair.must_agree or _related(pair)) else None
-
-
-def _related(pair: _Pair) -> bool:
-    """Return whether two coordinates share labels."""
-    # The default labels 0, 1, 2... overlap many others by chance, so only their permutation counts.
-    for one, other in ((pair.expected, pair.found), (pair.found, pair.expected)):
-        if isinstance(one.values, Counting):
-            return _are_positions(other)
-    return _overlap(pair.expected, pair.found)
+def _contradictions(own: Axes, given: Axes, *, same_source: bool) -> Iterator[_Difference]:
+    for pair in _pairs(own, given, same_source=same_source):
+        if (difference := _first_difference(pair)) and (pair.must_agree or _related(pair)):
+            yield difference
 
 
 def _pairs(own: Axes, given: Axes, *, same_source: bool) -> Iterator[_Pair]:
@@ -195,12 +176,8 @@ def _overlay(own: Axes, given: Axes, columns: list[int]) -> bool:
     return np.allclose(own.affine[:, columns], given.affine[:, columns], 0, _AFFINE_TOLERANCE)
 
 
-def _check_names(fitted: Axes, given: Axes) -> None:
-    """Refuse other names in scikit-learn's words, which its estimator checks look for."""
-    if not (is_named(fitted) and is_named(given)):
-        return
-    if (expected := fitted.headings) == (found := given.headings):
-        return
+def _other_names(expected: list[str], found: list[str]) -> str:
+    """Describe the difference in scikit-learn's words, which its estimator checks look for."""
     lines = ["The feature names should match those that were passed during fit."]
     for title, names in (
         ("Feature names unseen at fit time:", set(found) - set(expected)),
@@ -212,7 +189,7 @@ def _check_names(fitted: Axes, given: Axes) -> None:
             lines.append("- ...")
     if len(lines) == 1:
         lines.append("Feature names must be in the same order as they were in fit.")
-    raise InputError("\n".join(lines) + "\n")
+    return "\n".join(lines) + "\n"
 
 
 def _first_difference(pair: _Pair) -> _Difference | None:
@@ -222,25 +199,29 @@ def _first_difference(pair: _Pair) -> _Difference | None:
     start = 0
     for ours, theirs in zip(_runs(pair.expected, decode), _runs(pair.found, decode), strict=True):
         if (converted := _of_one_kind(ours, theirs)) is None:
-            return _Difference(start, _shown(ours[0]), _shown(theirs[0]), comparable=False)
+            return _Difference(pair.name, start, ours[0], theirs[0], comparable=False)
         if not (same := _same(*converted)).all():
             place = int(same.argmin())
-            return _Difference(start + place, _shown(ours[place]), _shown(theirs[place]))
+            return _Difference(pair.name, start + place, ours[place], theirs[place])
         start += len(ours)
     return None
 
 
-def _overlap(expected: Coordinate, found: Coordinate) -> bool:
+def _related(pair: _Pair) -> bool:
     """Return whether any of the first labels that were found is among the expected ones."""
     import pandas as pd
 
-    theirs = next(_runs(found, decode=True))
-    for ours in _runs(expected, decode=True):
-        if (pair := _of_one_kind(ours, theirs)) is None:
+    # The default labels 0, 1, 2... overlap many others by chance, so only their permutation counts.
+    for one, other in ((pair.expected, pair.found), (pair.found, pair.expected)):
+        if isinstance(one.values, Counting):
+            return _are_positions(other)
+    theirs = next(_runs(pair.found, decode=True))
+    for ours in _runs(pair.expected, decode=True):
+        if (both := _of_one_kind(ours, theirs)) is None:
             return False
-        if any(side.dtype == np.float32 for side in pair):
-            pair = pair[0].astype(np.float32), pair[1].astype(np.float32)
-        if pd.Index(pair[0]).dropna().isin(pair[1]).any():
+        if any(side.dtype == np.float32 for side in both):
+            both = both[0].astype(np.float32), both[1].astype(np.float32)
+        if pd.Index(both[0]).dropna().isin(both[1]).any():
             return True
     return False
 
@@ -265,8 +246,8 @@ def _time_units(coordinate: Coordinate) -> tuple[str, str] | None:
 def _runs(coordinate: Coordinate, decode: bool) -> Iterator[Array]:
     """Yield the labels in C order, some at a time."""
     shape, units = coordinate.values.shape, _time_units(coordinate) if decode else None
-    for box in chunk_boxes(shape, contiguous_chunks(shape, _LABELS_AT_ONCE)):
-        run = as_labels(read_box(coordinate.values, box)).ravel()
+    for box in variable.chunk_boxes(shape, variable.contiguous_chunks(shape, _LABELS_AT_ONCE)):
+        run = as_labels(variable.read_box(coordinate.values, box)).ravel()
         yield run if units is None else _decoded(run, *units)
 
 
@@ -327,25 +308,19 @@ def _same(ours: Array, theirs: Array) -> Array:
     return same
 
 
-def _shown(label: Any) -> Any:
-    if isinstance(label, np.datetime64 | np.timedelta64):
-        return str(label)
-    return label.item() if isinstance(label, np.generic) else label
+def _shown(label: Any) -> str:
+    return repr(str(label)) if isinstance(label, str) else str(label)
 
 
 def index_of(axes: Axes) -> Any:
     """Return the labels of every place of a single axis as a pandas index, or None."""
-    if len(axes.dims) > 1 or axes.dims[0] not in axes.coordinates:
-        return None
     import pandas as pd
 
-    return pd.Index(read_all(axes.coordinates[axes.dims[0]].values))
+    return None if axes.own is None else pd.Index(variable.read_all(axes.own.values))
 
 
 def is_named(axes: Axes) -> bool:
-    """Return whether this is a single axis whose labels are text."""
-    own = axes.coordinates.get(axes.dims[0]) if len(axes.dims) == 1 else None
-    return own is not None and is_text(own.values)
+    return axes.own is not None and is_text(axes.own.values)
 
 
 def places_of(wanted: Any, own: Any, source: str, needed: Array | None = None) -> Array | None:
@@ -369,11 +344,8 @@ def places_of(wanted: Any, own: Any, source: str, needed: Array | None = None) -
 
 
 def listed(names: Iterable[Any]) -> str:
-    """Return the first few names, for a message."""
     names = list(names)
-    shown = ", ".join(
-        repr(name if isinstance(name, str) else np.asarray(name).item()) for name in names[:_LISTED]
-    )
+    shown = ", ".join(map(_shown, names[:_LISTED]))
     return shown + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
 
 
@@ -382,18 +354,10 @@ def chosen_places(key: Any, axes: Axes, side: str) -> Array:
     size = axes.n_kept
     if isinstance(key, slice):
         try:
-            places = np.arange(*key.indices(size))
+            return np.arange(*key.indices(size))
         except TypeError:
             raise InputError(f"A slice of {side} takes positions. Give names in a list.") from None
-    else:
-        places = _listed_places(key, axes, side)
-    if not len(places):
-        raise InputError(f"This choice leaves no {side}.")
-    return places
-
-
-def _listed_places(key: Any, axes: Axes, side: str) -> Array:
-    given, size = np.atleast_1d(key), axes.n_kept
+    given = np.atleast_1d(key)
     if given.ndim > 1:
         raise InputError(f"The choice of {side} must be flat, not of the shape {given.shape}.")
     if given.dtype.kind == "b":

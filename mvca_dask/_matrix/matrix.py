@@ -17,21 +17,12 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import map_rows
 from mvca_dask._formats import ReadOptions, choose, read_source
+from mvca_dask._matrix import recipe as recipes
 from mvca_dask._matrix import statistics
 from mvca_dask._matrix.axes import Axes, labelled, unflatten, unflatten_lazily
 from mvca_dask._matrix.matching import check_aligned, chosen_places
 from mvca_dask._matrix.pet import blood_by_frame
-from mvca_dask._matrix.recipe import (
-    ChooseColumns,
-    Log1p,
-    Normalize,
-    Preparation,
-    Recipe,
-    ScaleColumns,
-    SparseStandardize,
-    Standardize,
-    Step,
-)
+from mvca_dask._matrix.recipe import ChooseColumns, Normalize, Recipe, Standardize, Step
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import picked_rows
 from mvca_dask._sources.variable import Variable
@@ -56,13 +47,10 @@ class File:
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Where a matrix came from."""
-
     #: Its name in a message or a report, with any storage key removed.
     description: str
     #: The files and stores that are read, which no output may replace. The source's is the first.
     locations: tuple[Location, ...] = ()
-    #: Where an image lies in space.
     geometry: Mapping[str, Any] | None = None
     #: The path and variable, which identify the data. None if an object was given, not a path.
     address: str | None = None
@@ -109,7 +97,7 @@ class Matrix:
             source,
             keep=samples.keep,
             columns=None if columns is None else np.flatnonzero(columns),
-            prepare=Preparation(recipe.steps) if recipe.steps else None,
+            prepare=recipes.Preparation(recipe.steps) if recipe.steps else None,
             address=origin.address,
             n_prepared=recipe.features.n_kept if recipe.has(ChooseColumns) else None,
             fills=source.sparse and any(step.fills for step in recipe.steps),
@@ -199,12 +187,12 @@ class Matrix:
 
     def log1p(self) -> "Matrix":
         """Take log(1 + x) of every value."""
-        return with_steps(self, Log1p())
+        return with_steps(self, recipes.Log1p())
 
     def tfidf(self) -> "Matrix":
         """Weigh counts as scikit-learn's ``TfidfTransformer()`` does."""
         idf = np.log((1 + self.shape[0]) / (1 + self._columns()["nonzero"])) + 1
-        return with_steps(self, ScaleColumns(idf), Normalize("l2"))
+        return with_steps(self, recipes.ScaleColumns(idf), Normalize("l2"))
 
     def highly_variable(self, n_top: int) -> "Matrix":
         """Keep the `n_top` most variable columns of logged counts.
@@ -288,18 +276,10 @@ class Matrix:
         return matrix
 
     def unflatten(self, rows: Any) -> "xr.DataArray":
-        """Fold per-row results back into the source's shape.
+        """Fold per-row results, of shape (n_rows,) or (n_rows, k), back into the source's shape.
 
-        Parameters
-        ----------
-        rows : array of shape (n_rows,) or (n_rows, k)
-            Scores, labels or memberships. A dask array stays lazy.
-
-        Returns
-        -------
-        xarray.DataArray
-            It has the source's row axes and their coordinates, then ``component``. Rows that
-            were left out hold NaN, or -1 in an array of integers.
+        The result has the source's row axes and their coordinates, then ``component``. Rows that
+        were left out hold NaN, or -1 in an array of integers. A dask array stays lazy.
         """
         lazy = isinstance(rows, da.Array)
         rows = rows if lazy else np.asarray(rows)
@@ -312,17 +292,10 @@ class Matrix:
         return labelled(folded, self._samples, after=("component",) * (rows.ndim - 1))
 
     def unflatten_features(self, components: Any) -> "xr.DataArray":
-        """Fold components or centres back into the source's shape.
+        """Fold components, of shape (n_columns,) or (k, n_columns), back into the source's shape.
 
-        Parameters
-        ----------
-        components : array of shape (n_columns,) or (k, n_columns)
-
-        Returns
-        -------
-        xarray.DataArray
-            It has ``component``, then the source's feature axes and their coordinates. Columns
-            that were left out hold NaN.
+        The result has ``component``, then the source's feature axes and their coordinates.
+        Columns that were left out hold NaN.
         """
         values = np.asarray(components)
         if values.ndim not in (1, 2) or values.shape[-1] != self.shape[1]:
@@ -348,7 +321,6 @@ class Matrix:
         return f"<div><strong>{html.escape(title)}</strong><table>{rows}</table></div>"
 
     def _summary(self) -> tuple[str, dict[str, str]]:
-        """Return a title and some facts, without reading any values."""
         n_rows, n_columns = self.shape
         kind = f"sparse {self.dtype}" if self._dataset.source.sparse else self.dtype
         facts = {
@@ -376,7 +348,6 @@ def with_steps(matrix: Matrix, *steps: Step) -> Matrix:
 
 
 def resolution(matrix: Matrix) -> float:
-    """Return the relative rounding of its values."""
     return resolution_of(matrix.dtype, matrix._dataset.source.dtype)
 
 
@@ -399,11 +370,10 @@ def unshifted(matrix: Matrix) -> tuple[Dataset, Array | float]:
     The offset is 0 unless the last step standardizes sparse rows.
     """
     dataset, steps = matrix._dataset, matrix._recipe.steps
-    if not dataset.fills or any(step.fills for step in steps[:-1]):
+    last = steps[-1] if dataset.fills else None
+    if not isinstance(last, Standardize) or any(step.fills for step in steps[:-1]):
         return dataset, 0.0
-    if not isinstance(last := steps[-1], Standardize):
-        return dataset, 0.0
-    prepare = Preparation((*steps[:-1], SparseStandardize(**vars(last))))
+    prepare = recipes.Preparation((*steps[:-1], recipes.SparseStandardize(**vars(last))))
     return replace(dataset, prepare=prepare, fills=False), last.scores(0.0)
 
 
@@ -411,7 +381,8 @@ def _places(key: Any, axes: Axes, side: str) -> Array | None:
     """Return the positions that one index of ``M[...]`` chooses, or None for all of them."""
     if key is Ellipsis or (isinstance(key, slice) and key == slice(None)):
         return None
-    places = chosen_places(key, axes, side)
+    if not len(places := chosen_places(key, axes, side)):
+        raise InputError(f"This choice leaves no {side}.")
     if (hasattr(key, "axes") or hasattr(key, "dims")) and key.dtype.kind == "b":
         check_aligned(axes.kept(), Axes.of(open_variable(key)[0], [0]), f"The choice of {side}")
     return places
@@ -443,7 +414,6 @@ def labelled_like(matrix: Matrix, results: T) -> T:
 
 
 def note_model(results: Any, digest: str) -> None:
-    """Note which model gave an array."""
     if isinstance(results, np.ndarray | da.Array):
         _MODELS[id(results)] = digest
         weakref.finalize(results, _MODELS.pop, id(results), None)
@@ -454,7 +424,7 @@ def model_of(results: Any) -> str | None:
     return _MODELS.get(id(results))
 
 
-def with_lineage(matrix: Matrix, source: Any) -> Matrix:
+def with_notes(matrix: Matrix, source: Any) -> Matrix:
     """Give a matrix what was noted about its source, if that is a model's result."""
     samples = _ROW_LABELS.get(source.name) if isinstance(source, da.Array) else None
     if (samples is None and model_of(source) is None) or matrix._recipe.positions != (-1,):

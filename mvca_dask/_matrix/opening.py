@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from numbers import Integral
@@ -12,28 +13,13 @@ import numpy as np
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import SUFFIXES, ReadOptions, listing
+from mvca_dask._matrix import recipe as recipes
 from mvca_dask._matrix import statistics
 from mvca_dask._matrix.aligned import apply_mask, column_values
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import index_of, is_named, listed
-from mvca_dask._matrix.matrix import (
-    Matrix,
-    Origin,
-    open_variable,
-    revised,
-    with_lineage,
-    with_steps,
-)
-from mvca_dask._matrix.recipe import (
-    CHOOSE_LAYER,
-    LOGGED,
-    History,
-    Log1p,
-    Normalize,
-    Recipe,
-    ScaleColumns,
-    Step,
-)
+from mvca_dask._matrix.matrix import Matrix, Origin, open_variable, revised, with_notes, with_steps
+from mvca_dask._matrix.recipe import Log1p, Normalize, Recipe, ScaleColumns
 from mvca_dask._matrix.stacking import in_columns_of, stack
 from mvca_dask._sources.location import Location, redact
 from mvca_dask._sources.variable import Variable, shape_text, unnamed_dims
@@ -42,8 +28,6 @@ Features: TypeAlias = int | str | Sequence[int | str] | None
 _PATH = (str, os.PathLike, Location)
 #: What may be done about the columns that new data lacks.
 MISSING = ("raise", "zero", "always-zero")
-# The rows that are read to tell counts from logarithms, which are never all whole numbers.
-_ROWS_LOOKED_AT = 16
 
 
 def open_matrix(
@@ -123,10 +107,6 @@ def open_matrix(
     drop_columns : sequence of str or int, optional
         The columns of a table to leave out, by name or position.
 
-    Returns
-    -------
-    Matrix
-
     Examples
     --------
     >>> import numpy as np
@@ -140,7 +120,7 @@ def open_matrix(
         raise InputError(f"join must be 'exact', 'inner' or 'outer', not {join!r}.")
     if dropna not in (None, "rows", "columns"):
         raise InputError(f"dropna must be 'rows' or 'columns', not {dropna!r}.")
-    steps: list[Step] = []
+    steps: list[recipes.Step] = []
     if normalize is not None:
         steps.append(Normalize(normalize, 1.0 if row_total is None else float(row_total)))
     elif row_total is not None:
@@ -158,11 +138,11 @@ def open_matrix(
         found, origin = open_variable(one, variable, options, storage_options)
         # Files that store genes × cells are transposed in a stack, so that it joins their cells.
         transposed = stacked and found.samples_in_columns and features is None
-        columns = feature_axes(found, origin, 0 if transposed else features)
-        matrix = _raw_matrix(found, origin, columns, options, strict)
+        matrix = _raw_matrix(found, origin, 0 if transposed else features, options, strict)
         if found.logged is not None and not variable:
-            matrix = revised(matrix, history=History(logged=_is_logged(found, matrix)))
-        return with_lineage(matrix, one)
+            logged = found.logged and not _holds_counts(matrix)
+            matrix = revised(matrix, history=recipes.History(logged=logged))
+        return with_notes(matrix, one)
 
     matrix = _without_missing(_open_all(source, open_one, join, mask, storage_options), dropna)
     if feature_scale is not None:
@@ -221,11 +201,10 @@ def open_like(
             one, variable, options, storage_options, preferred=recipe.variable
         )
         wanted = _features_like(found, recipe) if features is None else features
-        columns = feature_axes(found, origin, wanted)
-        matrix = _raw_matrix(found, origin, columns, options, strict)
+        matrix = _raw_matrix(found, origin, wanted, options, strict)
         if found.logged is not None and variable is None:
             _check_logs(recipe, found, matrix, owner)
-        return in_columns_of(recipe, with_lineage(matrix, one), owner, missing)
+        return in_columns_of(recipe, with_notes(matrix, one), owner, missing)
 
     if isinstance(source, Matrix):
         matrix = in_columns_of(recipe, source, owner, missing)
@@ -258,7 +237,6 @@ def _open_all(
     mask: Any,
     storage_options: Mapping[str, Any] | None,
 ) -> Matrix:
-    """Open one source or a stack of them, and apply the mask."""
     if (sources := sources_in(source, storage_options)) is None:
         try:
             matrix = open_one(source, False)
@@ -315,25 +293,19 @@ def sources_in(source: Any, storage_options: Mapping[str, Any] | None) -> list[A
 
 def _remote_folder(source: Any, storage_options: Mapping[str, Any] | None) -> list[Any]:
     """Return the files under a URL that could not be opened as a single source."""
-    if not isinstance(source, _PATH):
-        return []
-    location = source if isinstance(source, Location) else Location.of(source, storage_options)
-    if location.local or location.url.startswith("http") or ".zarr" in str(location):
-        return []
-    try:
-        return listing.contents(location, (".npy", ".parquet", ".pq"))
-    except InputError:
-        return []
+    if isinstance(source, _PATH):
+        location = source if isinstance(source, Location) else Location.of(source, storage_options)
+        if not (location.local or location.url.startswith("http") or ".zarr" in str(location)):
+            with suppress(InputError):
+                return listing.contents(location, (".npy", ".parquet", ".pq"))
+    return []
 
 
 def _raw_matrix(
-    variable: Variable,
-    origin: Origin,
-    columns: tuple[int, ...],
-    options: ReadOptions,
-    strict: bool | None,
+    variable: Variable, origin: Origin, wanted: Features, options: ReadOptions, strict: bool | None
 ) -> Matrix:
-    """Return a variable as a matrix of these column axes, with nothing left out or scaled."""
+    """Return a variable as a matrix with the `wanted` axes as columns, and nothing left out."""
+    columns = feature_axes(variable, origin, wanted)
     variable.check_chunks(strict, columns)
     ndim = len(variable.dims)
     remedy = ""
@@ -370,13 +342,9 @@ def _convert_command(path: str, options: Mapping[str, Any], headings: list[str])
     return shlex.join(words)
 
 
-def _is_logged(variable: Variable, matrix: Matrix) -> bool:
-    """Return whether an AnnData's X is logged. Its uns['log1p'] stays if counts are put back."""
-    return bool(variable.logged) and not _holds_counts(matrix)
-
-
 def _holds_counts(matrix: Matrix) -> bool:
-    rows = matrix._dataset.source.read(slice(0, min(_ROWS_LOOKED_AT, matrix.shape[0])))
+    """Look at a few rows, since an AnnData's uns['log1p'] stays when counts are put back in X."""
+    rows = matrix._dataset.source.read(slice(0, min(16, matrix.shape[0])))
     values = statistics.stored_values(rows)
     return not np.any(np.floor(values) < values)
 
@@ -384,11 +352,12 @@ def _holds_counts(matrix: Matrix) -> bool:
 def _check_logs(recipe: Recipe, variable: Variable, matrix: Matrix, owner: str) -> None:
     """Refuse an AnnData whose values are logged where the fit's were not, or the reverse."""
     expects_logs = False if recipe.has(Log1p) else recipe.history.logged
-    logged, source = _is_logged(variable, matrix), matrix._origin.description
-    if logged and expects_logs is False:
-        raise InputError(f"{source} {LOGGED}, but {owner} takes raw values. {CHOOSE_LAYER}")
+    source = matrix._origin.description
+    if variable.logged and expects_logs is False and not _holds_counts(matrix):
+        reason = f"{source} {recipes.LOGGED}, but {owner} takes raw values."
+        raise InputError(f"{reason} {recipes.CHOOSE_LAYER}")
     # Logged values that were copied to another AnnData have no uns['log1p'], so look at them.
-    if expects_logs and not logged and _holds_counts(matrix):
+    if expects_logs and _holds_counts(matrix):
         raise InputError(
             f"{source} holds counts, but {owner} was fitted to logged values. Prepare it as the "
             "fit's source was, or give variable='X' (--variable X) to take it as it is."
@@ -405,27 +374,24 @@ def feature_axes(variable: Variable, origin: Origin, features: Features) -> tupl
         )
     if features is None:
         return tuple(axis % ndim for axis in variable.feature_axes)
-    wanted = [features] if isinstance(features, Integral | int | str) else list(features)
-    axes = tuple(_position(axis, variable, origin) for axis in wanted)
+    dims, axes = variable.dims, []
+    for axis in [features] if isinstance(features, Integral | int | str) else features:
+        if axis in dims:
+            axes.append(dims.index(axis))
+        elif str(axis).removeprefix("-").isdecimal() and -ndim <= int(axis) < ndim:
+            axes.append(int(axis) % ndim)
+        else:
+            named = "" if dims == unnamed_dims(ndim) else f", and its axes are {', '.join(dims)}"
+            raise InputError(
+                f"features names the axis {axis!r}, which {origin.description} does not have. "
+                f"Its shape is {shape_text(variable.shape)}{named}."
+            )
     if not 0 < len(set(axes)) == len(axes) < ndim:
         raise InputError(
             f"features must name some of the {ndim} axes, each once, and leave at least one "
             f"for the rows, which {features!r} does not."
         )
-    return axes
-
-
-def _position(axis: Any, variable: Variable, origin: Origin) -> int:
-    dims = variable.dims
-    if axis in dims:
-        return dims.index(axis)
-    if str(axis).removeprefix("-").isdecimal() and -len(dims) <= int(axis) < len(dims):
-        return int(axis) % len(dims)
-    named = "" if dims == unnamed_dims(len(dims)) else f", and its axes are {', '.join(dims)}"
-    raise InputError(
-        f"features names the axis {axis!r}, which {origin.description} does not have. "
-        f"Its shape is {shape_text(variable.shape)}{named}."
-    )
+    return tuple(axes)
 
 
 def _features_like(variable: Variable, recipe: Recipe) -> Features:

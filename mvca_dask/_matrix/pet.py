@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 
 import numpy as np
 
@@ -20,15 +21,16 @@ _BECQUERELS = {"bq": 1, "ci": 3.7e10}
 _MILLILITRES = {"ml": 1, "cc": 1, "ccm": 1, "cm3": 1, "cm^3": 1, "cm³": 1, "l": 1e3}
 
 
-def _frames(features: Axes, source: str) -> tuple[Array, Array]:
-    """Return each frame's start and duration, in seconds."""
-    starts, durations = features.labels("frame_start"), features.labels("frame_duration")
-    if starts is None or durations is None:
+def _times(coordinate: str, features: Axes, source: str) -> Array:
+    if (seconds := features.labels(coordinate)) is None:
         raise InputError(
-            f"{source} has no frame times: they come from FrameTimesStart and FrameDuration in a "
-            "BIDS sidecar."
+            f"{source} has no frame times or frame durations: they come from FrameTimesStart and "
+            "FrameDuration in a BIDS sidecar."
         )
-    return starts.astype(np.float64), durations.astype(np.float64)
+    return seconds.astype(np.float64)
+
+
+frame_starts, frame_durations = partial(_times, "frame_start"), partial(_times, "frame_duration")
 
 
 def decayed_durations(features: Axes, source: str) -> Array:
@@ -37,7 +39,7 @@ def decayed_durations(features: Axes, source: str) -> Array:
     A frame's counts are proportional to this, so the variance of its decay-corrected values is
     inversely proportional to it.
     """
-    starts, durations = _frames(features, source)
+    starts, durations = frame_starts(features, source), frame_durations(features, source)
     if (half_life := features.coordinates["frame_duration"].attrs.get("half_life")) is None:
         raise InputError(
             f"The half-life for {source} is unknown. Give RadionuclideHalfLife, in seconds, in its "
@@ -51,7 +53,8 @@ def blood_by_frame(path: str | os.PathLike[str], recipe: Recipe, source: str) ->
     """Return each frame's mean sample, in the matrix's units if both sidecars declare theirs."""
     import pandas as pd
 
-    starts, durations = _frames(recipe.features, source)
+    starts = frame_starts(recipe.features, source)
+    stops = starts + frame_durations(recipe.features, source)
     location = Location.of(path)
     with location.explaining(f"read the columns time and {BLOOD} of"):
         samples = pd.read_csv(path, sep="\t", usecols=["time", BLOOD], dtype=float).dropna()
@@ -60,7 +63,7 @@ def blood_by_frame(path: str | os.PathLike[str], recipe: Recipe, source: str) ->
     if (seconds := _SECONDS.get(clock.lower().removesuffix("s") or "s")) is None:
         raise InputError(f"The times of {location} are in {clock!r}. Declare s, min or h.")
     times = samples["time"].to_numpy() * seconds
-    inside = (times >= starts[:, None]) & (times < (starts + durations)[:, None])
+    inside = (times >= starts[:, None]) & (times < stops[:, None])
     if not inside.any():
         raise InputError(f"No sample of {location} lies within a frame. Are its times in {clock}?")
     counts = inside.sum(axis=1)
@@ -70,7 +73,13 @@ def blood_by_frame(path: str | os.PathLike[str], recipe: Recipe, source: str) ->
         return means
     if units[BLOOD] != own:
         means *= _in_bq_per_ml(units[BLOOD], location) / _in_bq_per_ml(own, source)
-    return np.asarray(means * _column_factors(recipe))
+    factors = np.ones(recipe.raw.n_kept)  # What `feature_scale` has multiplied each column by.
+    for step in recipe.steps:
+        if isinstance(step, ChooseColumns):
+            factors = factors[step.columns]
+        elif isinstance(step, ScaleColumns):
+            factors = factors * step.feature_scale
+    return np.asarray(means * factors)
 
 
 def _declared_units(table: Location) -> dict[str, str]:
@@ -86,7 +95,6 @@ def _declared_units(table: Location) -> dict[str, str]:
 
 
 def _in_bq_per_ml(units: str, owner: object) -> float:
-    """Return how many Bq/mL one of these units is."""
     parts = re.fullmatch(r"(.?)((?i:bq|ci))/(.+)", units.replace(" ", ""))
     if not parts or parts[1] not in _PREFIXES or parts[3].lower() not in _MILLILITRES:
         raise InputError(
@@ -95,14 +103,3 @@ def _in_bq_per_ml(units: str, owner: object) -> float:
             "in the Units of their sidecars."
         )
     return _PREFIXES[parts[1]] * _BECQUERELS[parts[2].lower()] / _MILLILITRES[parts[3].lower()]
-
-
-def _column_factors(recipe: Recipe) -> Array:
-    """Return what `feature_scale` has multiplied each remaining column by."""
-    factors = np.ones(recipe.raw.n_kept)
-    for step in recipe.steps:
-        if isinstance(step, ChooseColumns):
-            factors = factors[step.columns]
-        elif isinstance(step, ScaleColumns):
-            factors = factors * step.feature_scale
-    return factors

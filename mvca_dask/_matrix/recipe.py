@@ -32,7 +32,7 @@ _TILE_VALUES = 2**16
 
 
 class Step(ABC):
-    """One operation on dense or CSR rows. Its fields are what it has learnt, and are saved."""
+    """One operation on dense or CSR rows. Its fields are saved, and its `str` is for reports."""
 
     #: Its name in a saved result.
     kind: ClassVar[str]
@@ -42,10 +42,6 @@ class Step(ABC):
     @abstractmethod
     def __call__(self, rows: Rows) -> Rows:
         """Return new rows of the same precision. NaN and infinity stay in their places."""
-
-    @abstractmethod
-    def __str__(self) -> str:
-        """Say what it does, for a report or a message."""
 
     def to_record(self) -> dict[str, Any]:
         """Return it as scalars and arrays, which `steps_from_records` reads."""
@@ -307,20 +303,17 @@ class Recipe:
         return any(isinstance(step, kind) for step in self.steps)
 
     def noting(self, **facts: Any) -> "Recipe":
-        """Return the recipe with more in its history."""
         return replace(self, history=replace(self.history, **facts))
 
     def check_prepared(self, other: "Recipe", owner: str) -> None:
-        """Refuse a matrix that was prepared in another way."""
         check_columns(self.raw, other.raw, owner)
         pairs = zip_longest(self.steps, other.steps)
-        unlike = [own or its for own, its in pairs if not (own and own.matches(its))]
-        different = [f"the step '{step}'" for step in unlike[:1]]
+        unlike = [f"the step '{a or b}'" for a, b in pairs if not (a and a.matches(b))]
         if not self.raw.keeps_same(other.raw):
-            different.insert(0, "the columns that are kept")
-        if different:
+            unlike = ["the columns that are kept"]
+        if unlike:
             raise InputError(
                 f"This Matrix was not prepared like the one that {owner} was fitted to: they "
-                f"differ in {' and '.join(different)}. Open it in the same way, or pass the raw "
-                "source, which is then prepared for you."
+                f"differ in {unlike[0]}. Open it in the same way, or pass the raw source, which "
+                "is then prepared for you."
             )

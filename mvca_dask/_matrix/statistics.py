@@ -37,8 +37,7 @@ class _ColumnSummary:
         rows, of_counts = block.rows, None
         if unlogged:
             with np.errstate(all="ignore"):
-                counts = np.expm1(stored_values(rows))
-                counts = with_values(rows, counts) if sp.issparse(rows) else counts
+                counts = _with_stored(rows, np.expm1(stored_values(rows)))
                 of_counts = column_moments(replace(block, rows=counts))
         moments, *ranges = column_statistics(rows)
         return cls(moments, of_counts, *ranges)
@@ -134,16 +133,11 @@ def most_variable(unlogged: Moments, n_top: int) -> Array:
 def complete(dataset: Dataset, side: str) -> Array:
     """Return a flag for each of the "rows" or "columns": True if it has no missing value."""
     n_rows, n_columns = dataset.shape
-    needs = Needs(summary=8 * n_columns, row=1 if dataset.source.sparse else n_columns)
-    find = _gaps_by_row if side == "rows" else _gaps_by_column
-    found = reduce_rows(
-        _any_values(dataset), Reduction(find, phase="finding missing values"), needs
-    )
-    if side == "rows":
-        keep = ~np.concatenate([np.unpackbits(bits, count=n).view(bool) for bits, n, _ in found])
-        n_gaps = sum(count for _, _, count in found)
-    else:
-        keep, n_gaps = found == 0, found.sum()
+    needs = Needs(summary=8 * n_columns, row=int(dataset.entries_per_row) + 16)
+    reduction = Reduction(partial(_gaps, side=side), phase="finding missing values")
+    found = reduce_rows(_any_values(dataset), reduction, needs)
+    gaps = np.concatenate(found) if side == "rows" else found
+    keep: Array = gaps == 0
     if not keep.any():
         other = "columns" if side == "rows" else "rows"
         raise InputError(
@@ -151,7 +145,7 @@ def complete(dataset: Dataset, side: str) -> Array:
             f"Try dropna={other!r}, or a mask. {_KEEP_GAPS}"
         )
     # Only known values count as lost: dropping the land from a map of the sea loses none.
-    if 2 * keep.mean() * n_rows * n_columns < n_rows * n_columns - n_gaps:
+    if 2 * keep.mean() * n_rows * n_columns < n_rows * n_columns - gaps.sum():
         warnings.warn(
             f"dropna={side!r} keeps only {keep.sum():,} of {len(keep):,} {side}, and so drops most "
             f"of the values that are known. {_KEEP_GAPS}",
@@ -161,19 +155,16 @@ def complete(dataset: Dataset, side: str) -> Array:
     return keep
 
 
-def _gaps_by_column(block: Block) -> Array:
-    rows = block.rows
-    if sp.issparse(rows):
-        return np.bincount(rows.indices[np.isnan(rows.data)], minlength=rows.shape[1])
-    return np.asarray(np.isnan(rows).sum(axis=0))
+def _gaps(block: Block, side: str) -> Array | list[Array]:
+    """Count the NaNs of each column, or of each row. Lists are concatenated, and arrays added."""
+    gaps = _with_stored(block.rows, np.isnan(stored_values(block.rows)))
+    if side == "rows":
+        return [gaps.sum(axis=1).astype(np.min_scalar_type(gaps.shape[1]))]
+    return np.asarray(gaps.sum(axis=0))
 
 
-def _gaps_by_row(block: Block) -> list[tuple[Array, int, int]]:
-    """Return a bit for each row, set if it has a NaN; the number of rows; and that of NaNs."""
-    rows = block.rows
-    gaps = np.isnan(stored_values(rows))
-    missing = np.isnan(rows.sum(axis=1)) if sp.issparse(rows) else gaps.any(axis=1)
-    return [(np.packbits(missing), len(block), int(gaps.sum()))]
+def _with_stored(rows: Rows, values: Array) -> Rows:
+    return with_values(rows, values) if sp.issparse(rows) else values
 
 
 def _any_values(dataset: Dataset) -> Dataset:

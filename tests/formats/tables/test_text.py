@@ -193,7 +193,7 @@ def test_row_names_count_against_the_budget(read):
             read(text)
 
 
-@pytest.mark.parametrize("heading", ["id", "Sample ID", "PatientID", "index", "date"])
+@pytest.mark.parametrize("heading", ["id", "Sample ID", "PatientID", "index", "date", "day"])
 def test_serial_numbers_are_not_taken_for_data_unasked(read, tmp_path, heading):
     text = f"{heading},a\n45293,5\n45294,1\n45366,2\n"
     with pytest.raises(InputError, match=f"'{heading}', may name the rows.*--row-names"):
@@ -203,6 +203,10 @@ def test_serial_numbers_are_not_taken_for_data_unasked(read, tmp_path, heading):
     assert read(text, row_names=heading) == ([[5], [1], [2]], ["45293", "45294", "45366"], ["a"])
     fitted = open_matrix(tmp_path / "t.csv", row_names=heading)._recipe
     assert as_matrix(tmp_path / "t.csv", fitted).row_names[0] == "45293"
+
+
+def test_the_days_of_a_trial_are_data(read):
+    assert read("day,a\n3,5\n7,1\n14,2\n") == ([[3, 5], [7, 1], [14, 2]], None, ["day", "a"])
 
 
 def test_dates_with_points_name_rows(read):
