@@ -45,16 +45,13 @@ class KernelECA(Estimator):
     entropy_values_ : ndarray of shape (k,)
         λᵢ(eᵢ·1)²/N² for the kernel matrix's eigenpairs that are kept, largest first. Over all the
         pairs they sum to the mean of the kernel matrix.
-    eigenvalues_, eigenvalue_ranks_ : ndarray of shape (k,)
-        Their eigenvalues over N, and the ranks of those, counted from 1.
-    spectrum_ : ndarray of shape (p, 2)
-        The eigenvalue and the entropy value of every pair.
+    eigenvalues_, eigenvalue_ranks_, spectrum_, relative_error_
+        As in :class:`MVCA`, for the part of the kernel's space that the landmarks span. The
+        eigenvalues are the kernel matrix's over N, and `spectrum_` has the entropy values.
     landmarks_ : array of shape (l, d)
         The landmark rows, or for a precomputed kernel their (l,) indices.
     coefficients_ : ndarray of shape (l, k)
         A row's scores are its kernel values with the landmarks, times these.
-    relative_error_ : float
-        As in :class:`MVCA`, for the part of the kernel's space that the landmarks span.
     gamma_ : float
         The `gamma` that the "rbf" kernel uses.
     n_components_, n_passes_ : int

@@ -30,8 +30,8 @@ class MVCA(Estimator):
         How many axes to keep, or, between 0 and 1, the share of ‖m‖² that they must hold.
     solver : {"auto", "tall", "wide", "krylov"}, default "auto"
         "tall" forms the d×d matrix in one pass and "wide" the N×N one. "krylov" forms neither,
-        and takes a pass or two a step until it has proved its choice. "auto" takes the one that
-        fits the budget and is expected to be fastest.
+        and takes a pass or two a step until it has proved its choice. "auto" chooses by the
+        matrix's shape and density, and by the budget.
     tol : float, optional
         The Krylov solver's bound on each residual, relative to its eigenvalue. By default 1e-8,
         or 1e-3 for a stored matrix of over 64 MiB, whose eigenvalues then have about five digits.
@@ -87,7 +87,7 @@ class MVCA(Estimator):
         "mean": ("feature",),
         "spectrum": ("eigenpair", "quantity"),
     }
-    _VALUES = ("n_components", "solver", "n_iter", "n_proved", "converged", "ranks_certain")
+    _VALUES = (*spectral.SAVED_VALUES, "n_proved", "ranks_certain")
 
     def __init__(
         self,
@@ -169,9 +169,7 @@ class MVCA(Estimator):
         self.n_proved_: int = min(self.n_proved_, k)
 
 
-def _describe(
-    problem: Problem, solution: Solution, n_rows: int
-) -> tuple[dict[str, Any], list[Warning]]:
+def _describe(problem: Problem, solution: Solution, n_rows: int) -> spectral.Described:
     mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
     fitted, notes = spectral.describe_ranking(problem, solution)
     fitted |= {

@@ -1,7 +1,6 @@
 """Principal component analysis."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -11,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from mvca_dask._core.block import Array, Block, rounding_of
 from mvca_dask._core.errors import InputError
-from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solver
+from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.session import Job, reduce_rows
@@ -21,6 +20,7 @@ from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
 from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Problem, Solution, gappy
+from mvca_dask._methods.spectral.choice import Candidate
 from mvca_dask._methods.spectral.rotation import ROTATIONS, rotation, variance_shares
 from mvca_dask._solvers.method import Schedule
 from mvca_dask._solvers.sampling import no_weight
@@ -73,22 +73,19 @@ class PCA(Estimator):
     mean_, scale_ : ndarray of shape (d,)
         What is subtracted from the columns, and what they are then divided by. Without `center`
         and `scale` these are zeros and ones.
-    truncation_error_ : float
-        The sum of the eigenvalues left out.
-    noise_variance_ : float
-        Their mean.
+    truncation_error_, noise_variance_ : float
+        The sum and the mean of the eigenvalues left out.
     relative_error_ : float
         The root of the share of the variance that is left out.
     fill_loadings_, fill_noise_ : ndarray of shape (at most k, d) and (d,), or None
         With ``missing="ignore"``: the loadings and the noise's deviations in the probabilistic
         model that fills the gaps, divided by `scale_`.
-    solver_ : str
-    residuals_ : ndarray of shape (k,)
-        ‖Au − λu‖ as a share of the largest eigenvalue. A rotated axis has the sum of those of
-        the eigenvectors in it, each times its coefficient.
+    solver_, residuals_, n_components_, n_iter_, n_passes_
+        As in :class:`MVCA`. A rotated axis's residual is the sum of those of the eigenvectors in
+        it, each times its coefficient.
     converged_ : bool
         Whether the solver, and any rotation, reached its tolerance.
-    n_components_, n_samples_, n_iter_, n_passes_ : int
+    n_samples_ : int
 
     Examples
     --------
@@ -111,15 +108,7 @@ class PCA(Estimator):
         "fill_loadings": ("factor", "feature"),
         "fill_noise": ("feature",),
     }
-    _VALUES = (
-        "n_components",
-        "solver",
-        "n_iter",
-        "converged",
-        "n_samples",
-        "truncation_error",
-        "noise_variance",
-    )
+    _VALUES = (*spectral.SAVED_VALUES, "n_samples", "truncation_error", "noise_variance")
 
     def __init__(
         self,
@@ -181,8 +170,7 @@ class PCA(Estimator):
 
     def score_samples(self, X: Any) -> PerRow:
         """Return each row's log-likelihood under probabilistic PCA."""
-        dataset = self._matrix_like_fit(X)._dataset
-        needs = self._scoring_needs()
+        dataset, needs = self._matrix_like_fit(X)._dataset, self._scoring_needs()
         return base.apply_to_rows(self, dataset, self._log_density(), None, needs=needs)
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
@@ -235,25 +223,18 @@ class PCA(Estimator):
             max_iter = parameters.count("max_iter", self.max_iter)
         size = int(max(min(gappy.SAMPLE_SIZE, memory_budget() / 8 // dataset.row_bytes), 4 * k))
         schedule = Schedule(1, tol, max_iter, size, default_tols=gappy.DEFAULT_TOLS)
-        seed, checkpoint = parameters.seed_from(self.random_state), parameters.checkpoint_of(self)
-        context = Context(shape, dataset.weights is not None, checkpoint)
-
-        def solving() -> Solver[Fitted]:
-            passes = PassCounter(shape[0])
-            with checkpoint or nullcontext():
-                solution, filling = yield from gappy.solve(context, problem, k, schedule, seed)
-            # The solution is in scaled units already. `filling` holds the true mean and scale.
-            unscaled = replace(problem, scaled=False)
-            fitted = spectral.as_fitted(unscaled, solution, shape, passes.spent, self._describe)
-            return replace(fitted, values={**fitted.values, **filling})
-
+        seed = parameters.seed_from(self.random_state)
+        solve = partial(gappy.solve, problem=problem, k=k, schedule=schedule, seed=seed)
         needs = gappy.fit_needs(k, shape[1])
         sample_bytes = int(2 * min(size, shape[0]) * dataset.row_bytes)
-        return Job("PCA", dataset, replace(needs, driver=needs.driver + sample_bytes), solving())
+        solver = Candidate(replace(needs, driver=needs.driver + sample_bytes), solve)
+        # The solution is in scaled units already.
+        unscaled = replace(problem, scaled=False)
+        fitted = partial(spectral.as_fitted, unscaled, self._describe, shape, 0.0)
+        return spectral.job(self, dataset, solver, fitted, parameters.checkpoint_of(self))
 
     def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
-        most = min(shape)
-        wanted: int | float = most
+        wanted: int | float = min(shape)
         if self.n_components is not None:
             wanted = parameters.count_or_share(self.n_components, shape)
         parameters.flag("whiten", self.whiten)
@@ -261,11 +242,9 @@ class PCA(Estimator):
             parameters.choice("rotation", self.rotation, ROTATIONS)
         centred = parameters.flag("center", self.center)
         scaled = parameters.flag("scale", self.scale)
-        return Problem(wanted, most, centred, scaled, resolution=resolution)
+        return Problem(wanted, min(shape), centred, scaled, resolution=resolution)
 
-    def _describe(
-        self, problem: Problem, solution: Solution, n_rows: int
-    ) -> tuple[dict[str, Any], list[Warning]]:
+    def _describe(self, problem: Problem, solution: Solution, n_rows: int) -> spectral.Described:
         columns, k, most = solution.columns, len(solution.chosen), problem.most
         n = columns.n_effective
         # The solvers divide by N, and a covariance by N − 1.

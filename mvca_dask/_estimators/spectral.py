@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,9 +23,11 @@ from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral import Problem, Solution, choice, exact
 
-#: Gives an estimator's own fitted values and warnings.
-Describe: TypeAlias = Callable[[Problem, Solution, int], tuple[dict[str, Any], list[Warning]]]
+#: An estimator's own fitted values and warnings, from the solution and the number of rows.
+Described: TypeAlias = tuple[dict[str, Any], list[Warning]]
+Describe: TypeAlias = Callable[[Problem, Solution, int], Described]
 
+SAVED_VALUES = ("n_components", "solver", "n_iter", "converged")
 #: A checkpoint identifies its fit with these in place of None, as they were in release 0.1.0.
 CHECKPOINT_DEFAULTS = {"tol": 1e-8, "max_iter": 100}
 #: About how many square matrices a direct solver holds.
@@ -52,20 +55,30 @@ def plan(
     if solver.iterates:
         unset = {name: v for name, v in CHECKPOINT_DEFAULTS.items() if getattr(model, name) is None}
         checkpoint = parameters.checkpoint_of(model, **unset)
-    context = Context(matrix.shape, dataset.weights is not None, checkpoint)
+    fitted = partial(as_fitted, problem, describe, matrix.shape, offset)
+    return job(model, dataset, solver, fitted, checkpoint, choice.moments_are_cheap(work))
+
+
+def job(
+    model: Estimator,
+    dataset: Dataset,
+    solver: choice.Candidate,
+    fitted: Callable[[Solution, int], Fitted],
+    checkpoint: Any = None,
+    keep_moments: bool = False,
+) -> Job[Fitted]:
+    """Return a job that runs the solver, and hands its solution and passes to `fitted`."""
 
     def solving() -> Solver[Fitted]:
-        passes = PassCounter(matrix.shape[0])
+        passes = PassCounter(dataset.shape[0])
+        context = Context(dataset.shape, dataset.weights is not None, checkpoint)
         with checkpoint or nullcontext():
             solution = yield from solver.solve(context)
-        n_passes, memory = passes.spent, solution.memory
-        if not memory and choice.moments_are_cheap(work, solver):
-            memory = exact.memory_of((yield from exact.accumulate(matrix.shape[1])))
-        columns = replace(solution.columns, mean=solution.columns.mean + offset)
-        if memory:
-            memory = memory | {"mean": columns.mean}
-        solution = replace(solution, columns=columns, memory=memory)
-        return as_fitted(problem, solution, matrix.shape, n_passes, describe)
+        n_passes = passes.spent
+        if keep_moments and not solution.memory:
+            moments = yield from exact.accumulate(dataset.shape[1], np.float64)
+            solution = replace(solution, memory=exact.memory_of(moments))
+        return fitted(solution, n_passes)
 
     return Job(type(model).__name__, dataset, solver.needs, solving(), solver.rereads)
 
@@ -86,19 +99,18 @@ def add_rows(
     shape = n_rows + int(memory.get("n_rows", 0)), n_columns
     problem = problem_for(shape, resolution(matrix))
     dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
-    context = Context(matrix.shape, dataset.weights is not None)
-    is_float32 = _workload(dataset).is_float32
-
-    def solving() -> Solver[Fitted]:
-        passes = PassCounter(n_rows)
-        solution = yield from exact.solve_tall(context, problem, is_float32, offset, memory)
-        return as_fitted(problem, solution, shape, passes.spent, describe)
-
+    solve = partial(
+        exact.solve_tall,
+        problem=problem,
+        is_dense_float32=_workload(dataset).is_dense_float32,
+        earlier=exact.remembered(memory, offset) if memory else None,
+    )
     needs = exact.tall_needs(n_columns)
     advice = f"partial_fit holds a few {n_columns}×{n_columns} matrices. Fit all the rows anew."
     needs = replace(needs, driver=needs.driver + needs.summary, advice=advice)
-    fitted = run_job(Job(type(model).__name__, dataset, needs, solving(), rereads=False))
-    model._set_fitted(fitted, matrix if is_new else None)
+    fitted = partial(as_fitted, problem, describe, shape, offset)
+    adding = job(model, dataset, choice.Candidate(needs, solve, rereads=False), fitted)
+    model._set_fitted(run_job(adding), matrix if is_new else None)
 
 
 def _rows_and_offset(
@@ -122,7 +134,7 @@ def _workload(dataset: Dataset) -> choice.Workload:
     return choice.Workload(
         dataset.shape,
         dataset.sparse,
-        is_float32=not dataset.sparse and itemsize == 4,
+        is_dense_float32=not dataset.sparse and itemsize == 4,
         nbytes=nbytes,
         entries=dataset.shape[0] * dataset.entries_per_row,
         stored=not dataset.in_memory,
@@ -158,10 +170,17 @@ def _choose_solver(
 
 
 def as_fitted(
-    problem: Problem, solution: Solution, shape: tuple[int, int], n_passes: int, describe: Describe
+    problem: Problem,
+    describe: Describe,
+    shape: tuple[int, int],
+    offset: Array | float,
+    solution: Solution,
+    n_passes: int,
 ) -> Fitted:
     """Return the fitted values that MVCA and PCA share, with those that `describe` gives."""
-    own, notes = describe(problem, solution, shape[0])
+    columns = replace(solution.columns, mean=solution.columns.mean + offset)
+    own, notes = describe(problem, replace(solution, columns=columns), shape[0])
+    kept = {"mean": columns.mean, "n_rows": np.array(shape[0])}
     if solution.shortfall:
         notes.append(NotConverged(_shortfall(solution, shape)))
     common = {
@@ -172,12 +191,12 @@ def as_fitted(
         "relative_error": relative_error(problem, solution),
         "n_iter": solution.n_steps,
         "converged": not solution.shortfall,
-        "memory": solution.memory and {**solution.memory, "n_rows": np.array(shape[0])},
+        "memory": solution.memory and solution.memory | kept,
     }
-    return Fitted(common | own, n_passes, notes)
+    return Fitted(common | own | solution.filling, n_passes, notes)
 
 
-def describe_ranking(problem: Problem, solution: Solution) -> tuple[dict[str, Any], list[Warning]]:
+def describe_ranking(problem: Problem, solution: Solution) -> Described:
     """Return the fitted values and warnings that MVCA and KernelECA share."""
     fitted = {
         "eigenvalues": solution.values[solution.chosen],
@@ -188,7 +207,6 @@ def describe_ranking(problem: Problem, solution: Solution) -> tuple[dict[str, An
 
 
 def _shortfall(solution: Solution, shape: tuple[int, int]) -> str:
-    """Say what the solver left unfinished, and what it would take to finish."""
     if solution.shortfall == "iterations":
         return f"PCA had not converged after {solution.n_steps} iterations. Raise max_iter, or tol."
     direct = "tall" if shape[1] <= shape[0] else "wide"

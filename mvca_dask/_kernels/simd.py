@@ -32,6 +32,7 @@ FAST_PAIRS = bool(_FEATURES.get("avx2"))
 STRIP_ROWS = 4
 STRIP_BYTES = 128 if _FEATURES.get("avx512f") else 64
 _FLAGS = ("contract", "nsz")
+_INT32 = ir.IntType(32)
 
 
 class _Vector(types.Type):
@@ -110,7 +111,7 @@ def _total(_: Any, kind: Any) -> Any:
         while half := vector.type.count // 2:
             halves = (list(range(first, first + half)) for first in (0, half))
             vector = add(*(_shuffle(builder, vector, vector, picks) for picks in halves))
-        return builder.extract_element(vector, ir.IntType(32)(0))
+        return builder.extract_element(vector, _INT32(0))
 
     return kind.dtype(kind), emit
 
@@ -157,10 +158,13 @@ def _parts(context: Any, builder: Any, value: Any, given: Any, kind: _Vector) ->
     """Return the parts of a vector, or of one that repeats a number."""
     if given == kind:
         return list(cgutils.unpack_tuple(builder, value))
-    parts, index = context.get_value_type(kind), ir.IntType(32)
-    blank = parts.element(ir.Undefined)
-    first = builder.insert_element(blank, context.cast(builder, value, given, kind.dtype), index(0))
-    return int(parts.count) * [_shuffle(builder, first, blank, [0] * kind.part)]
+    number = context.cast(builder, value, given, kind.dtype)
+    return kind.count // kind.part * [_repeated(builder, number, kind.part)]
+
+
+def _repeated(builder: Any, number: Any, count: int) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, count)(None), number, _INT32(0))
+    return _shuffle(builder, first, first, [0] * count)
 
 
 def _common(*kinds: Any) -> Any:
@@ -280,7 +284,7 @@ def _entry(builder: Any, array: Any, row: Any, column: Any, count: int = 0) -> A
 
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(picks))(picks))
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(picks))
 
 
 def _arrays(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
@@ -291,8 +295,7 @@ def _arrays(context: Any, builder: Any, signature: Any, arguments: Any) -> list[
 def _add_product(builder: Any, total: Any, number: Any, vector: Any) -> Any:
     """Emit total + number·vector."""
     count = vector.type.count
-    one = builder.insert_element(vector.type(None), number, ir.IntType(32)(0))
-    factors = _shuffle(builder, one, one, [0] * count), vector
+    factors = _repeated(builder, number, count), vector
     if not isinstance(number.type, ir.IntType):
         return builder.fadd(total, builder.fmul(*factors, flags=_FLAGS), flags=_FLAGS)
     # LLVM knows this pattern as one instruction, pmaddwd.
@@ -315,26 +318,16 @@ def _strip(count_for: Callable[[int], int]) -> Callable[..., None]:
         rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
 
         kind = ir.VectorType(a.data.type.pointee, count)
-        entry, loop, end = builder.block, builder.append_basic_block(), builder.append_basic_block()
-        builder.branch(loop)
-        builder.position_at_end(loop)
-        term, sums = builder.phi(index), [builder.phi(kind) for _ in rows]
-        vector = builder.load(_entry(builder, b, term, column, count), align=1)
-        totals = [
-            _add_product(builder, total, builder.load(_entry(builder, a, row, term)), vector)
-            for row, total in zip(rows, sums, strict=True)
-        ]
-        following = builder.add(term, index(1))
-        for phi, later in zip([term, *sums], [following, *totals], strict=True):
-            phi.add_incoming(phi.type(None), entry)
-            phi.add_incoming(later, loop)
-        n_terms = builder.extract_value(a.shape, 1)
-        builder.cbranch(builder.icmp_signed("<", following, n_terms), loop, end)
+        sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in rows]
+        with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
+            vector = builder.load(_entry(builder, b, loop.index, column, count), align=1)
+            for row, total in zip(rows, sums, strict=True):
+                number = builder.load(_entry(builder, a, row, loop.index))
+                builder.store(_add_product(builder, builder.load(total), number, vector), total)
 
-        builder.position_at_end(end)
         places = [_entry(builder, c, row, column, count) for row in rows]
         held = [builder.load(place, align=1) for place in places]
-        for total, before, place in zip(totals, held, places, strict=True):
+        for total, before, place in zip(map(builder.load, sums), held, places, strict=True):
             real = total if kind == before.type else builder.sitofp(total, before.type)
             builder.store(builder.select(keep, builder.fadd(before, real), real), place, align=1)
         return context.get_dummy_value()
@@ -354,12 +347,8 @@ def _square(_: Any, a: Any, out: Any, row: Any, column: Any) -> Any:
         a, out = _arrays(context, builder, signature, arguments[:2])
         row, column = arguments[2:]
         steps = [row.type(step) for step in range(WIDTH_MULTIPLE)]
-        vectors = [
-            builder.load(
-                _entry(builder, a, builder.add(row, step), column, WIDTH_MULTIPLE), align=1
-            )
-            for step in steps
-        ]
+        places = [_entry(builder, a, builder.add(row, i), column, WIDTH_MULTIPLE) for i in steps]
+        vectors = [builder.load(place, align=1) for place in places]
         # Each round swaps one bit of the row's number with that bit of the column's.
         for bit in (4, 2, 1):
             low = [i + WIDTH_MULTIPLE - bit if i & bit else i for i in range(WIDTH_MULTIPLE)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array, Rows, view_rows
 from mvca_dask._kernels.compiled import inlined, kernel
-from mvca_dask._kernels.simd import load_row, prefetch, prefetch_row, store, width_of
+from mvca_dask._kernels.simd import load_row, prefetch_row, store, width_of
 from mvca_dask._kernels.tiles import WIDTH_MULTIPLE, Csr, aligned, for_kernel, runs, with_values
 
 #: The most vectors that a kernel takes at once. In float64 they fill half of AVX2's registers.
@@ -158,19 +158,16 @@ def _add_rows(
 ) -> None:
     indptr, indices, values = rows
     last, extra = np.uint64(len(indices) - 1), len(vectors)
-    # Each prefetch brings 64 bytes: 16 values in float32, or all 8 that are used in float64.
     n_vectors = WIDTH_MULTIPLE * len(width)
     for row in range(len(counts)):
         start, stop = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
         scores = load_row(negated_centres, 0, width)
         for entry in range(start, stop):
-            for first in range(0, n_vectors, 16):
-                prefetch(vectors, indices[min(entry + GRAM_AHEAD, last)], first)
+            prefetch_row(vectors, indices[min(entry + GRAM_AHEAD, last)], width)
             scores += values[entry] * load_row(vectors, indices[entry], width)
         scores *= counts[row]
         for entry in range(start, stop):
-            for first in range(0, n_vectors, 16):
-                prefetch(recent, indices[min(entry + GRAM_AHEAD, last)], first)
+            prefetch_row(recent, indices[min(entry + GRAM_AHEAD, last)], width)
             column = np.uint32(indices[entry])
             store(recent, column, 0, load_row(recent, column, width) + values[entry] * scores)
             if n_recent is not None:

@@ -36,7 +36,6 @@ KernelRows = Any
 
 
 def tile_rows(row_bytes: float, least: int = 16, most: int = 8192) -> int:
-    """Return how many rows of this size make a tile."""
     return int(min(max(TILE_BYTES // row_bytes, least), most))
 
 
@@ -56,7 +55,6 @@ def runs(indptr: Array, n_entries: int) -> Iterator[slice]:
 
 
 def padded(size: int, multiple: int = WIDTH_MULTIPLE) -> int:
-    """Round a size up to a multiple."""
     return size + -size % multiple
 
 

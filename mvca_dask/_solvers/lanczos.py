@@ -34,7 +34,6 @@ class KrylovBasis:
 
     @classmethod
     def holding(cls, rows: Array, relation: Array, capacity: int) -> "KrylovBasis":
-        """Return the basis that had these `rows` and this `relation`."""
         basis = cls(max(capacity, len(rows)), rows.shape[1], rows.dtype)
         basis._rows[: len(rows)], basis.relation = rows, relation
         return basis
@@ -57,11 +56,6 @@ class KrylovBasis:
     def projected(self) -> Array:
         """H = VCVᵀ."""
         return self.relation[: len(self)]
-
-    @property
-    def coupling(self) -> Array:
-        """B = PCVᵀ."""
-        return self.relation[len(self) :]
 
     def has_room(self, n_rows: int) -> bool:
         return min(len(self.rows) + n_rows, self.dimension) <= self.capacity
@@ -110,7 +104,7 @@ class KrylovBasis:
                 rows[len(turn) : len(turn) + n_waiting] = rows[size : size + n_waiting]
 
         map_threads(rewrite, _strips(self.dimension))
-        self.relation = np.vstack([turn @ self.projected, self.coupling]) @ ritz.T
+        self.relation = np.vstack([turn @ self.projected, self.relation[size:]]) @ ritz.T
 
 
 def combine(factors: Array, rows: Array, out: Array, taken_from: Array | None = None) -> None:

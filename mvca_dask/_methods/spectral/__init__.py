@@ -26,12 +26,11 @@ FAINT = 1e-8
 
 @dataclass(frozen=True)
 class Columns:
-    """The total weight of the rows, and each column's mean and variance (divisor: that weight)."""
+    """Σw and Σw² over the rows, and each column's mean and variance, with the divisor Σw."""
 
     weight: float
     mean: Array
     variance: Array
-    #: The sum of the squares of the rows' weights.
     squared_weight: float
 
     @classmethod
@@ -78,7 +77,6 @@ class Problem:
 
     @property
     def count(self) -> int | None:
-        """The number of axes, or None if a share is asked for."""
         return self.n_components if isinstance(self.n_components, int) else None
 
     @property
@@ -123,8 +121,9 @@ class Problem:
         order = np.arange(len(merits))
         if self.follows_mean(columns):
             merits, total = pairs.along_mean[: self.most] ** 2, float(columns.mean @ columns.mean)
-            # Values that are equal but for rounding keep the order of their eigenvalues.
-            order = np.argsort(-_rounded(merits), kind="stable")
+            # Values that agree to 30 bits keep the order of their eigenvalues.
+            fractions, exponents = np.frexp(merits)
+            order = np.argsort(-np.ldexp(np.round(fractions * 2.0**30), exponents), kind="stable")
         count = self.count
         if count is None:
             reached = np.cumsum(merits[order]).searchsorted(self.n_components * total * (1 - 1e-12))
@@ -161,6 +160,8 @@ class Solution:
     n_steps: int = 1
     #: What `partial_fit` needs: the rows' weight, mean and d×d scatter, if the solver formed them.
     memory: State = field(default_factory=dict)
+    #: For PCA with gaps: the fitted values that fill them, and the mean and scale of the columns.
+    filling: State = field(default_factory=dict)
 
 
 def signed(axes: Array, along_mean: Array | None) -> Array:
@@ -172,12 +173,6 @@ def signed(axes: Array, along_mean: Array | None) -> Array:
     if along_mean is not None:
         signs = np.where(along_mean != 0, np.sign(along_mean), signs)
     return np.asarray(axes * signs[:, None])
-
-
-def _rounded(values: Array) -> Array:
-    """Round to 30 significant bits."""
-    fractions, exponents = np.frexp(values)
-    return np.asarray(np.ldexp(np.round(fractions * 2.0**30), exponents))
 
 
 def descending(matrix: Array, count: int | None = None) -> tuple[Array, Array]:
@@ -263,10 +258,8 @@ def _untied(values: Array, vectors: Array, along_mean: Array, spreads: Array) ->
     length = min(np.linalg.norm(along_mean), np.sqrt(spreads.max()))
     negligible = (np.abs(along_mean) <= 1e-13 * length) | (values <= noise)
     along_mean = np.where(negligible, 0.0, along_mean)
-    apart = (
-        np.flatnonzero(-np.diff(values) > TIE * values[1:] + np.maximum(noise[:-1], noise[1:])) + 1
-    )
-    for start, stop in pairwise([0, *apart, len(values)]):
+    is_apart = -np.diff(values) > TIE * values[1:] + np.maximum(noise[:-1], noise[1:])
+    for start, stop in pairwise([0, *np.flatnonzero(is_apart) + 1, len(values)]):
         shares = along_mean[start:stop]
         if stop - start > 1 and shares[1:].any():
             # Householder's reflection takes the shares to a multiple of the first axis.

@@ -1,8 +1,4 @@
-"""Which solver suits a matrix, and how the Krylov solver shares out the memory budget.
-
-The rule depends only on the matrix's shape, its number of entries and the budget. A direct solver
-comes first if its work is at most that of the steps that the Krylov solver is likely to take.
-"""
+"""Which solver suits a matrix's shape and density, and how the Krylov solver uses the budget."""
 
 import math
 from collections.abc import Callable
@@ -11,34 +7,27 @@ from functools import partial
 
 from mvca_dask._core.passes import Context, Needs, Solver
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
-from mvca_dask._methods.spectral import Problem, Solution, krylov
-from mvca_dask._methods.spectral.exact import solve_tall, solve_wide, tall_needs, wide_needs
+from mvca_dask._methods.spectral import Problem, Solution, exact, krylov
 from mvca_dask._methods.spectral.operators import PANEL
 from mvca_dask._solvers.sampling import SLACK
 
 SOLVERS = ("auto", "tall", "wide", "krylov")
-#: Up to this side, a direct solver takes over if the Krylov solver falls short. A dense
-#: eigenproblem of this side takes about ten seconds.
+#: A dense eigenproblem of the first side takes a tenth of a second, and of the second about ten.
+SMALL_DIRECT = 1024
 LARGEST_DIRECT = 4096
 #: The most columns for which a solver other than "tall" may keep the d×d matrix for `partial_fit`.
-LARGEST_KEPT = 2048
+LARGEST_KEPT = 1400
 #: For a stored matrix of more than this, the Krylov solver aims at few passes, not at few products.
 LARGE_STORE = 64 * MiB
 #: What the driver and each task hold for a column's mean, its spread and their temporaries.
 COLUMN_BYTES = 80
-#: The unit of work is a nanosecond on two cores, measured in fits to word counts, gene counts and
-#: images. This is the work of starting a pass. Reading a decoded byte is 1.
-PASS_WORK = 2e6
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The size and layout of a matrix, and the memory in which it is to be fitted."""
-
     shape: tuple[int, int]
     sparse: bool
-    #: Whether the rows are dense float32.
-    is_float32: bool
+    is_dense_float32: bool
     nbytes: float
     #: The number of stored values in the columns that are kept.
     entries: float
@@ -54,17 +43,6 @@ class Workload:
         """This sets the default tolerance, so it must not depend on the budget."""
         return self.stored and self.nbytes > LARGE_STORE
 
-    @property
-    def step_work(self) -> float:
-        """The work of one Krylov step."""
-        reading = 0 if self.cached else self.nbytes
-        return PASS_WORK + reading + self.entries * (15 if self.sparse else 3)
-
-    def product_work(self, side: int) -> float:
-        """Return the work of forming the d×d or the N×N matrix."""
-        n_products = self.entries**2 * side / math.prod(self.shape)
-        return n_products * (0.5 if self.sparse else 0.012)
-
 
 @dataclass(frozen=True)
 class Candidate:
@@ -72,8 +50,6 @@ class Candidate:
 
     needs: Needs
     solve: Callable[[Context], Solver[Solution]]
-    #: Its likely work, in Krylov steps.
-    n_steps: float
     #: Whether it makes several passes, and whether it has a state to checkpoint.
     rereads: bool = True
     iterates: bool = False
@@ -90,12 +66,18 @@ def candidates(
     checkpointed: bool = False,
 ) -> list[Candidate]:
     """Return the ways to solve, fastest first. The first that fits the budget is the one to use."""
-    tall, wide = _tall(problem, work), _wide(problem, work)
+    n_rows, n_columns = work.shape
+    solve = partial(exact.solve_tall, problem=problem, is_dense_float32=work.is_dense_float32)
+    tall = Candidate(exact.tall_needs(n_columns), solve, rereads=False)
+    n_slabs = min(int(work.nbytes // (work.budget / 8)) + 1, n_columns)
+    n_axes = problem.count or problem.most // 2
+    needs = exact.wide_needs(work.shape, n_axes, int(work.nbytes / n_slabs))
+    wide = Candidate(needs, partial(exact.solve_wide, problem=problem, n_slabs=n_slabs))
     if name in ("tall", "wide"):
         return [tall if name == "tall" else wide]
     # If N < d, vectors over the rows are shorter, but a step then takes two passes. That choice
     # depends on the budget, so it is not made for a checkpoint, which must resume under any.
-    try_rows = work.shape[0] < work.shape[1] and work.cached and not checkpointed
+    try_rows = n_rows < n_columns and work.cached and not checkpointed
     # In a small budget the engine's own needs count for more, so smaller bases are offered too.
     every = [
         _limits(problem, replace(work, budget=budget), over_rows, tol, max_iter)
@@ -105,43 +87,37 @@ def candidates(
     iterative = [_krylov(problem, work, limits, seed) for limits in every]
     if name == "krylov":
         return iterative
-    direct = sorted([tall, wide], key=lambda candidate: candidate.n_steps)
+    # "tall" takes one pass and "wide" at least two, so "tall" serves for somewhat wide data too.
+    is_tall = n_columns <= max(1.25 * n_rows, SMALL_DIRECT / 4)
+    direct = [tall, wide] if is_tall else [wide, tall]
     if min(work.shape) <= LARGEST_DIRECT:
-        iterative[:0] = [_krylov_then(direct[0], problem, work, limits, seed) for limits in every]
-    n_faster = sum(candidate.n_steps <= iterative[0].n_steps for candidate in direct)
-    return direct[:n_faster] + iterative + direct[n_faster:]
+        iterative = [_with_fallback(first, direct[0]) for first in iterative] + iterative
+    if _suits_tall(problem, work) if is_tall else _suits_wide(problem, work, n_slabs):
+        return [direct[0], *iterative, direct[1]]
+    return iterative + direct
 
 
-def moments_are_cheap(work: Workload, candidate: Candidate) -> bool:
-    """Whether also forming the d×d matrix, for `partial_fit`, adds under 10% or 20 ms to a fit."""
+def _suits_tall(problem: Problem, work: Workload) -> bool:
+    """Whether d is small, or many axes are wanted, or the entries far outweigh the d×d matrix."""
+    n_rows, side = work.shape
+    if side <= max(SMALL_DIRECT, 8 * problem.n_pairs):
+        return True
+    # A sparse row's outer product grows as the square of its entries, and is not left to BLAS.
+    has_long_rows = work.sparse and work.entries > 500 * n_rows
+    return side <= LARGEST_DIRECT and side**3 <= 1000 * work.entries and not has_long_rows
+
+
+def _suits_wide(problem: Problem, work: Workload, n_slabs: int) -> bool:
+    """Whether N is small or many axes are wanted, and its slabs take no more passes than Krylov."""
+    is_small = work.shape[0] <= max(SMALL_DIRECT, 8 * problem.n_pairs)
+    return is_small and n_slabs <= _krylov_steps(problem, 16)
+
+
+def moments_are_cheap(work: Workload) -> bool:
+    """Whether also forming the d×d matrix, for `partial_fit`, takes only hundredths of a second."""
     side = work.shape[1]
     has_room = work.cached and side <= LARGEST_KEPT and 400 * side**2 <= work.budget
-    # Each entry of the matrix is also cleared, mirrored and added up.
-    extra = 2 * work.product_work(side) + 10 * side**2
-    return has_room and extra <= max(0.1 * candidate.n_steps * work.step_work, 10 * PASS_WORK)
-
-
-def _tall(problem: Problem, work: Workload) -> Candidate:
-    solve = partial(solve_tall, problem=problem, is_float32=work.is_float32)
-    n_steps = _direct_steps(problem, work, work.shape[1])
-    return Candidate(tall_needs(work.shape[1]), solve, n_steps, rereads=False)
-
-
-def _wide(problem: Problem, work: Workload) -> Candidate:
-    n_slabs = min(int(work.nbytes // (work.budget / 8)) + 1, work.shape[1])
-    n_axes = problem.count or problem.most // 2
-    needs = wide_needs(work.shape, n_axes, int(work.nbytes / n_slabs))
-    # Each slab takes a pass, and is multiplied by one task. A last pass forms the axes.
-    n_steps = 2 * _direct_steps(problem, work, work.shape[0]) + n_slabs
-    return Candidate(needs, partial(solve_wide, problem=problem, n_slabs=n_slabs), n_steps)
-
-
-def _direct_steps(problem: Problem, work: Workload, side: int) -> float:
-    """Return the work of forming and decomposing a square matrix, in Krylov steps."""
-    # LAPACK finds a few eigenvectors in half the time.
-    is_few = not problem.by_mean and (problem.count or side) < side // 8
-    decomposing = side**3 * (0.05 if is_few else 0.1)
-    return (work.product_work(side) + decomposing) / work.step_work
+    return has_room and work.entries * side <= 2**30
 
 
 def _krylov_steps(problem: Problem, width: int) -> float:
@@ -186,8 +162,9 @@ def _limits(
     room = min(room - 2 * width * n_columns * _task_bytes(work, itemsize), work.budget * 3 // 5)
     capacity = _capacity(problem, width, dimension, itemsize, room - itemsize * width * n_columns)
     n_steps = _krylov_steps(problem, width)
-    # A step also sweeps the basis, and a convergence check takes 160 for each entry of H.
-    step_work = work.step_work + dimension * min(n_steps * width, capacity)
+    # A step sweeps the entries and the basis. These are nanoseconds, as measured on two cores.
+    step_time = 2e6 + (15 if work.sparse else 3) * work.entries
+    step_time += dimension * min(n_steps * width, capacity)
     limits = krylov.Limits(
         width,
         capacity,
@@ -195,7 +172,7 @@ def _limits(
         max_iter or int(max(100, 8 * n_steps, 0 if work.is_large else 4000 / width)),
         work.sparse,
         over_rows,
-        balanced_size=int(math.sqrt(step_work / 160)),
+        balanced_size=int(math.sqrt(step_time / 160)),
     )
     if work.is_large and not work.cached and max_iter is None:
         limits = replace(limits, patience=krylov.PATIENCE)
@@ -239,7 +216,7 @@ def _krylov(problem: Problem, work: Workload, limits: krylov.Limits, seed: int) 
     if limits.in_float64 is not None:
         needs = _larger(needs, _krylov_needs(problem, work, limits.in_float64))
     solve = partial(krylov.solve, problem=problem, limits=limits, seed=seed)
-    return Candidate(needs, solve, _krylov_steps(problem, limits.width), iterates=True)
+    return Candidate(needs, solve, iterates=True)
 
 
 def _krylov_needs(problem: Problem, work: Workload, limits: krylov.Limits) -> Needs:
@@ -269,14 +246,8 @@ def _krylov_needs(problem: Problem, work: Workload, limits: krylov.Limits) -> Ne
     )
 
 
-def _krylov_then(
-    direct: Candidate, problem: Problem, work: Workload, limits: krylov.Limits, seed: int
-) -> Candidate:
-    """Return the Krylov solver, which hands over to a direct one once it has cost as much."""
-    n_steps = max(direct.n_steps, 2 * _krylov_steps(problem, limits.width))
-    max_iter = min(limits.max_iter, int(n_steps))
-    in_float64 = limits.in_float64 and replace(limits.in_float64, max_iter=max_iter)
-    first = _krylov(problem, work, replace(limits, max_iter=max_iter, in_float64=in_float64), seed)
+def _with_fallback(first: Candidate, direct: Candidate) -> Candidate:
+    """Return a Krylov solver that hands over to a direct one if it falls short."""
 
     def solve(context: Context) -> Solver[Solution]:
         solution = yield from first.solve(context)

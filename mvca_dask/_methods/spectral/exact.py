@@ -30,10 +30,9 @@ FLOAT32_RANGE = 1e-2
 
 def tall_needs(n_columns: int) -> Needs:
     square = 8 * n_columns**2
+    tile = max(size * n_columns * _product_rows(n_columns, size) for size in (4, 8))
     return Needs(
-        task=SCRATCH_BYTES // 2
-        + 2 * square
-        + max(size * n_columns * _product_rows(n_columns, size) for size in (4, 8)),
+        task=SCRATCH_BYTES // 2 + 2 * square + tile,
         summary=square,
         accumulates=True,
         driver=5 * square,
@@ -43,28 +42,18 @@ def tall_needs(n_columns: int) -> Needs:
 
 
 def solve_tall(
-    context: Context,
-    problem: Problem,
-    is_float32: bool,
-    offset: Array | float = 0.0,
-    earlier: State | None = None,
+    context: Context, problem: Problem, is_dense_float32: bool, earlier: Moments | None = None
 ) -> Solver[Solution]:
     """Solve in one pass, or in two if float32 products turn out too coarse for the axes kept.
 
-    `is_float32` says whether the rows are dense float32. For `partial_fit`, `offset` is added to
-    the rows, and `earlier` is the `Solution.memory` of the rows before them.
+    For `partial_fit`, `earlier` is the moments of the rows that came before these.
     """
     n_rows, n_columns = context.shape
-
-    def all_moments(dtype: type) -> Solver[Moments]:
-        moments = yield from accumulate(n_columns, dtype)
-        moments = replace(moments, mean=moments.mean + offset)
-        return moments + _remembered(earlier) if earlier else moments
-
+    is_large = n_rows * n_columns**2 > LARGE_PRODUCT
     # The last eigenvalues are often too near zero for float32.
     is_few = (problem.count or 0) <= n_columns // 2
-    if is_float32 and is_few and not context.weighted and n_rows * n_columns**2 > LARGE_PRODUCT:
-        moments = yield from all_moments(np.float32)
+    if is_dense_float32 and is_large and is_few and not context.weighted:
+        moments = yield from accumulate(n_columns, np.float32, earlier)
         # Squares can leave float32's range.
         if 1e-20 < moments.scatter.diagonal().max() < np.inf:
             solution = from_moments(moments, problem)
@@ -72,14 +61,13 @@ def solve_tall(
                 return solution
             del solution
         del moments
-    return from_moments((yield from all_moments(np.float64)), problem)
+    return from_moments((yield from accumulate(n_columns, np.float64, earlier)), problem)
 
 
-def accumulate(n_columns: int, dtype: type = np.float64) -> Solver[Moments]:
-    """Return the rows' moments with the whole d×d scatter, from one pass."""
+def accumulate(n_columns: int, dtype: type, earlier: Moments | None = None) -> Solver[Moments]:
     accumulator = partial(ScatterSums, n_columns, dtype)
     moments: Moments = yield Reduction(accumulator=accumulator, phase="accumulating")
-    return moments
+    return moments + earlier if earlier else moments
 
 
 def memory_of(moments: Moments) -> State:
@@ -88,15 +76,15 @@ def memory_of(moments: Moments) -> State:
     return {name: np.asarray(getattr(moments, name)) for name in names}
 
 
-def _remembered(memory: State) -> Moments:
-    weight, mean = float(memory["weight"]), memory["mean"]
+def remembered(memory: State, offset: Array | float) -> Moments:
+    """Undo `memory_of`, and subtract an offset from the rows."""
+    weight, mean = float(memory["weight"]), memory["mean"] - offset
     # Release 0.1.0 saved no Σw², and took every weight as a number of repeats.
     squared_weight = float(memory.get("squared_weight", weight))
     return Moments(weight, squared_weight, np.full(len(mean), weight), mean, memory["scatter"])
 
 
 def _float32_resolves(solution: Solution, problem: Problem) -> bool:
-    """Whether float32 products were accurate enough for the axes that were kept."""
     columns, chosen = solution.columns, solution.chosen
     variances = columns.variance / problem.spreads(columns) ** 2
     if not (solution.values[chosen] >= FLOAT32_RANGE * (solution.axes**2 @ variances)).all():
@@ -111,7 +99,6 @@ def _float32_resolves(solution: Solution, problem: Problem) -> bool:
 
 
 def from_moments(moments: Moments, problem: Problem) -> Solution:
-    """Solve the problem, given the mean and the d×d scatter."""
     columns = Columns.of(moments)
     spreads = problem.spreads(columns)
     covariance = moments.scatter / (moments.weight * spreads)
@@ -172,12 +159,13 @@ class ScatterSums:
             shift = (some[0] + (some - some[0]).mean(axis=0, dtype=np.float64)).astype(dtype)
         else:
             shift = column_moments(block).mean.astype(dtype)
-        # With the shift repeated, NumPy's inner loop runs over many rows and not one short row.
-        shifts = np.tile(shift, max(2**14 // n_columns, 1))
+        # For short rows, repeat the shift, so that NumPy's inner loop runs over the whole tile.
+        shifts = np.tile(shift, (size if n_columns <= 16 else 1, 1))
         roots: Array = np.ones(size, dtype)
         sums = np.zeros(n_columns)
         for place in tiles(n_rows, size):
-            tile = _shifted(rows[place], shifts, self._buffer[: place.stop - place.start])
+            tile = self._buffer[: place.stop - place.start]
+            np.subtract(rows[place], shifts[: len(tile)], out=tile)
             if weights is not None:
                 roots = np.sqrt(weights[place])
                 tile *= roots[:, None]
@@ -200,15 +188,6 @@ def _product_rows(n_columns: int, itemsize: int) -> int:
     """Return the rows of a tile: enough that adding up its d×d product costs little beside it."""
     least = min(max((6 if itemsize == 4 else 2) * n_columns, 256), 4096)
     return tile_rows(itemsize * n_columns / 2, least, 2**14)
-
-
-def _shifted(rows: Array, shifts: Array, out: Array) -> Array:
-    """Fill `out` with rows − shift, where `shifts` is the shift repeated end to end."""
-    values, moved, step = rows.reshape(-1), out.reshape(-1), len(shifts)
-    whole = len(values) // step * step
-    np.subtract(values[:whole].reshape(-1, step), shifts, out=moved[:whole].reshape(-1, step))
-    np.subtract(values[whole:], shifts[: len(values) - whole], out=moved[whole:])
-    return out
 
 
 def _mirrored(matrix: Array) -> Array:
@@ -237,23 +216,16 @@ def solve_wide(context: Context, problem: Problem, n_slabs: int) -> Solver[Solut
     """Sum AAᵀ over slabs of columns, decompose it, and form the axes in one more pass."""
     n_rows, n_columns = context.shape
     gram = np.zeros((n_rows + 1, n_rows + 1))
-    parts = []
+    parts, finish = [], partial(_slab_gram, problem)
     for number, slab in enumerate(tiles(n_columns, -(-n_columns // n_slabs)), 1):
-        part, product = yield Reduction(
-            _keep,
-            phase=f"columns {number} of {n_slabs}",
-            finish=partial(_slab_gram, problem),
-            columns=None if n_slabs == 1 else slab,
-        )
+        phase, some = f"columns {number} of {n_slabs}", None if n_slabs == 1 else slab
+        part, product = yield Reduction(_keep, phase=phase, finish=finish, columns=some)
         parts.append(part)
         gram += product
         del product
-    columns = Columns(
-        parts[0].weight,
-        np.concatenate([part.mean for part in parts]),
-        np.concatenate([part.variance for part in parts]),
-        parts[0].squared_weight,
-    )
+    mean = np.concatenate([part.mean for part in parts])
+    variance = np.concatenate([part.variance for part in parts])
+    columns = replace(parts[0], mean=mean, variance=variance)
     count = None if problem.by_mean else problem.count
     pairs = spectral.of_projection(gram, np.ones(1), over_rows=True, count=count)
     chosen, _ = problem.choose(pairs, columns)

@@ -185,7 +185,7 @@ class Gappy(Method):
 
     def evaluate(self, model: State, phase: str, n_worst: int = 0) -> Solver[Totals]:
         totals = yield from super().evaluate(model, phase, n_worst)
-        exponent = min(totals.objective / self._divisor(totals) - 1, 300)
+        exponent = min(totals.objective / self._degrees_of_freedom(totals) - 1, 300)
         return replace(totals, objective=self._noise(model) * float(np.exp(exponent)))
 
     def update(self, model: State, totals: Totals) -> State:
@@ -201,7 +201,7 @@ class Gappy(Method):
         # (Liu, Rubin and Wu's parameter expansion).
         axes, centre = solved[:, :k].T, moments[:k, k] / totals.weight
         root = np.linalg.cholesky(moments[:k, :k] / totals.weight - np.outer(centre, centre))
-        noise = totals.sums["error"] / self._divisor(totals)
+        noise = totals.sums["error"] / self._degrees_of_freedom(totals)
         return self._model(root.T @ axes, solved[:, k] + centre @ axes, noise)
 
     def extrapolate(self, model: State, before: State, momentum: float) -> State | None:
@@ -224,7 +224,7 @@ class Gappy(Method):
 
     def solution(
         self, model: State, k: int, columns: Columns, spreads: Array, rng: np.random.Generator
-    ) -> Solver[tuple[Solution, State]]:
+    ) -> Solver[Solution]:
         """Return the axes of the filled rows divided by `spreads`, and what fills the gaps."""
         units = Units(self.units.origin + self.units.spreads * model["shift"], spreads)
         ratios = self.units.spreads / spreads
@@ -251,7 +251,7 @@ class Gappy(Method):
         residuals = np.abs(turn) @ residuals
         solution = Solution("em", columns, values, np.zeros(k), np.arange(k), axes, residuals, k)
         fitted = {"fill_loadings": loadings, "fill_noise": filling.noise}
-        return solution, fitted | {"mean": units.origin, "scale": spreads}
+        return replace(solution, filling=fitted | {"mean": units.origin, "scale": spreads})
 
     def _model(self, axes: Array, shift: Array, noise: float) -> State:
         noise = max(noise, RIDGE * self.variance)
@@ -262,8 +262,7 @@ class Gappy(Method):
         noise = np.exp(model["log_noise"]) if "log_noise" in model else self.variance / 100
         return float(max(noise, RIDGE * self.variance))
 
-    def _divisor(self, totals: Totals) -> float:
-        """Return the noise's degrees of freedom."""
+    def _degrees_of_freedom(self, totals: Totals) -> float:
         return float(totals.sums["n_known"] * (1 - self.parameter_share))
 
 
@@ -280,8 +279,7 @@ def fit_needs(k: int, n_columns: int) -> Needs:
 
 def solve(
     context: Context, problem: Problem, k: int, schedule: Schedule, seed: int
-) -> Solver[tuple[Solution, State]]:
-    """Return the axes, in scaled units, and the fitted values with which gaps are filled."""
+) -> Solver[Solution]:
     moments = yield Reduction(column_moments, phase="column means")
     if not moments.known.all():
         raise InputError(
@@ -289,41 +287,32 @@ def solve(
             "with a mask."
         )
     columns, known_share = Columns.of(moments), moments.known.mean() / moments.weight
-    method = yield from _choose_units(context, problem, k, columns, known_share, schedule)
+    method_in = partial(Gappy.of, k, columns, known_share, centred=problem.centred)
+    method, deviations = method_in(problem.spreads(columns)), np.sqrt(columns.variance)
+    # The model has the same noise in every column. That is wrong for columns in different units,
+    # and the factors would then fill a large column wildly to fit the noise of the next largest.
+    usual = np.quantile(deviations[deviations > 0], 0.5, method="lower") if deviations.any() else 1
+    if not problem.scaled and deviations.max() > UNEVEN * usual:
+        scaled_down = method_in(np.maximum(deviations, usual))
+        method = yield from _likeliest([method, scaled_down], context, k, schedule)
     run = yield from fitting.fit(context, method, schedule, np.random.default_rng(seed))
     if "log_noise" not in run.model:
         # Release 0.1.0 fitted by least squares, so even its finished checkpoint is only a start.
         run = yield from fitting.loop_of(context, method, schedule).converge(run.model)
     model, spreads = method.shrunk(run.model, run.totals, columns), problem.spreads(columns)
     rng = np.random.default_rng(seed)
-    solution, filling = yield from method.solution(model, k, columns, spreads, rng)
+    solution = yield from method.solution(model, k, columns, spreads, rng)
     shortfall = "" if run.converged or schedule.tol == 0 else "iterations"
-    return replace(solution, shortfall=shortfall, n_steps=len(run.history)), filling
+    return replace(solution, shortfall=shortfall, n_steps=len(run.history))
 
 
-def _choose_units(
-    context: Context,
-    problem: Problem,
-    k: int,
-    columns: Columns,
-    known_share: float,
-    schedule: Schedule,
-) -> Solver[Gappy]:
-    """Return the method, with the large columns scaled down if a sample is more likely that way.
-
-    The model has the same noise in every column. That is wrong for columns in different units, and
-    the factors would then fill a large column wildly in order to fit the noise of the next largest.
-    """
-    method_in = partial(Gappy.of, k, columns, known_share, centred=problem.centred)
-    plain, deviations = method_in(problem.spreads(columns)), np.sqrt(columns.variance)
-    usual = np.quantile(deviations[deviations > 0], 0.5, method="lower") if deviations.any() else 1
-    if problem.scaled or deviations.max() <= UNEVEN * usual:
-        return plain
+def _likeliest(methods: list[Gappy], context: Context, k: int, schedule: Schedule) -> Solver[Gappy]:
+    """Return the method in whose units a sample of the rows is most likely."""
     # A fixed seed, so that a fit that resumes makes the same choice.
     rng = np.random.default_rng(0)
     size = min(schedule.sample_size, max(TRIAL_ROWS, 10 * k))
     sample = (yield from draw(context, size, rng)).block
-    methods, objectives = [plain, method_in(np.maximum(deviations, usual))], []
+    objectives = []
     for method in methods:
         (start,) = method.starts(sample, rng, schedule)
         run = fitting.converge_on(sample, method, Stopping(1e-3, 30), start)

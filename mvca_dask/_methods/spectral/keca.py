@@ -4,9 +4,7 @@ Let k(x) be a row's kernel values with l landmark rows, and K those among the la
 features are k(x)ᵀK^(−½).
 """
 
-import operator
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 import scipy.linalg
@@ -98,14 +96,11 @@ def whitening(among_landmarks: Array) -> tuple[Array, float]:
 
 def feature_moments(kernel: Kernel, whitener: Array, block: Block) -> Moments:
     """Return the mean and the whole scatter matrix of the rows' features."""
-
-    def moments_of(part: Block) -> Moments:
-        sums = ScatterSums(whitener.shape[1])
+    sums = ScatterSums(whitener.shape[1])
+    for place in tiles(len(block), 2 * TILE_ROWS):
+        part = block.take(place)
         sums.add(replace(part, rows=kernel.scores(whitener, part)))
-        return sums.summary()
-
-    parts = (block.take(place) for place in tiles(len(block), 2 * TILE_ROWS))
-    return reduce(operator.add, map(moments_of, parts))
+    return sums.summary()
 
 
 def kernel_bytes(n_rows: int, row_bytes: float, n_landmarks: int) -> int:

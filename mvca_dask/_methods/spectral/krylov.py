@@ -100,8 +100,6 @@ class _Ritz:
 
 
 class _Search:
-    """A Krylov basis, with the matrix that it is for and the operations on both."""
-
     def __init__(self, problem: Problem, limits: Limits, columns: Columns, n_rows: int) -> None:
         self.problem, self.limits, self.columns = problem, limits, columns
         kind = OverRows if limits.over_rows else OverColumns
@@ -177,7 +175,6 @@ class _Search:
         return max(limits.width, min(self.problem.n_pairs + 12, limits.capacity // 4)) - has_mean
 
     def vectors(self, coordinates: Array) -> Array:
-        """Return the vectors that have these coordinates in the basis."""
         basis = self.basis
         vectors = np.empty((len(coordinates), basis.dimension), basis.rows.dtype)
         combine(coordinates, basis.rows[: len(basis)], vectors)
@@ -195,7 +192,7 @@ class _Search:
         """Solve the projected problem, and judge its pairs. `quick` is as in `count_proved`."""
         problem, basis, limits, tol = self.problem, self.basis, self.limits, self.limits.tol
         pairs = spectral.of_projection(basis.projected, self.mean, over_rows=limits.over_rows)
-        coupled = basis.coupling @ pairs.vectors.T
+        coupled = basis.relation[len(basis) :] @ pairs.vectors.T
         residuals = np.linalg.norm(coupled, axis=0)
         floor, rounding = SMALL_EIGENVALUE * self.variance, limits.rounding * pairs.values[0]
         allowed = np.maximum(tol * pairs.values, max(min(tol, STRICT_TOL) * floor, rounding))
@@ -276,14 +273,8 @@ class _Search:
         return replace(solution, n_proved=ritz.n_proved, shortfall=shortfall)
 
     def state(self, step: int, seed: int) -> State:
-        state = vars(self.columns) | {
-            "step": step,
-            "seed": seed,
-            "n_starts": self.n_starts,
-            "lead": self.mean,
-            "rows": self.basis.rows,
-            "relation": self.basis.relation,
-        }
+        state = vars(self.columns) | {"step": step, "seed": seed, "n_starts": self.n_starts}
+        state |= {"lead": self.mean, "rows": self.basis.rows, "relation": self.basis.relation}
         return {name: np.asarray(value) for name, value in state.items()}
 
     def restore(self, state: State, rng: np.random.Generator) -> None:

@@ -4,9 +4,6 @@ Let A be the (N + 1)×d matrix whose first row is the mean m, and whose others a
 √(w/Σw)·(x − m). Then AᵀA is the covariance plus mmᵀ, and its eigenvectors are the axes. AAᵀ has the
 same nonzero eigenvalues, and Aᵀ maps its eigenvectors to the axes. For a centred problem the first
 row is zero, and for a scaled one the columns are divided by their spreads.
-
-Sparse kernels are imported when first needed, because importing numba is slow and dense data does
-not need it.
 """
 
 from functools import partial
@@ -127,19 +124,13 @@ class OverRows(Operator):
     def axes(self, vectors: Array, values: Array) -> Solver[Array]:
         """Return the axes that belong to eigenpairs of AAᵀ."""
         axes = yield from self._combine(vectors, "forming the axes")
+        # An eigenvalue of zero gives no axis. QR then completes the others to an orthonormal set.
+        axes[values <= 1e-14 * np.sum(self._variance / self._spreads**2)] = 0
         order = np.argsort(-values, kind="stable")
-        # An eigenvalue of zero gives no axis, so let QR complete the others to an orthonormal set.
-        is_zero = values <= 1e-14 * np.sum(self._variance / self._spreads**2)
-        if is_zero.any():
-            axes[is_zero] = 0
-            basis, triangle = scipy.linalg.qr(axes[order].T, mode="economic", overwrite_a=True)
-            axes[order] = (basis * np.where(triangle.diagonal() < 0, -1, 1)).T
-            return axes
-        # The axes are nearly orthogonal, so Cholesky can orthonormalise them ten times as fast.
-        lower = np.linalg.cholesky((axes @ axes.T)[np.ix_(order, order)])
-        turn = np.empty(lower.shape)
-        turn[np.ix_(order, order)] = scipy.linalg.lapack.dtrtri(lower, lower=True)[0]
-        return np.asarray(turn @ axes)
+        basis, triangle = scipy.linalg.qr(axes[order].T, mode="economic", overwrite_a=True)
+        basis *= np.where(triangle.diagonal() < 0, -1, 1)
+        axes[order] = basis.T
+        return axes
 
     def _combine(self, rows: Array, phase: str) -> Solver[Array]:
         """Return rows @ A."""
@@ -173,7 +164,7 @@ class _Images:
                     totals[:-1] += tile.T @ (weights * (tile @ vectors))
             return
         if not self._sparse:
-            from mvca_dask._kernels.sparse_products import GramSums
+            from mvca_dask._kernels.sparse_products import GramSums  # numba is slow to import.
 
             parts = zip(self._panels, self._centres, self._totals, strict=True)
             self._sparse = [GramSums(*part) for part in parts]
@@ -192,32 +183,14 @@ def _sums(origin: Centring, factors: Array, block: Block) -> Array:
     rows, n_vectors = block.rows, factors.shape[1]
     factors = factors[block.start : block.stop] * np.sqrt(block.counts)[:, None]
     summary = np.zeros((rows.shape[1] + 1, n_vectors))
-    if not sp.issparse(rows):
-        for place, tile in origin.centred(rows, n_vectors):
-            summary[:-1] += tile.T @ factors[place]
-        return summary
-    from mvca_dask._kernels.sparse_products import SparseSums
-
-    for panel in tiles(n_vectors, PANEL[8]):
-        sums = SparseSums(*summary[:-1, panel].shape)
-        for place, tile in origin.shifted(rows):
-            sums.add(tile, factors[place, panel])
-        summary[:-1, panel] = sums.total
-    summary[-1] = factors.sum(axis=0)
+    is_sparse = sp.issparse(rows)
+    for place, tile in origin.shifted(rows) if is_sparse else origin.centred(rows, n_vectors):
+        summary[:-1] += tile.T @ factors[place]
+    if is_sparse:
+        summary[-1] = factors.sum(axis=0)
     return summary
 
 
 def _scores(origin: Centring, vectors: Array, block: Block) -> list[Array]:
     """Return √w·(x − m)ᵀV for each row, in a list so that the blocks' results concatenate."""
-    roots = np.sqrt(block.counts)[:, None]
-    if not sp.issparse(block.rows):
-        return [project(origin, vectors, block) * roots]
-    from mvca_dask._kernels.sparse_products import SparseFactors
-
-    scores = np.empty((len(block), vectors.shape[1]))
-    for panel in tiles(vectors.shape[1], PANEL[8]):
-        factors = SparseFactors(vectors[:, panel])
-        for place, tile in origin.shifted(block.rows):
-            scores[place, panel] = factors.times(tile)
-    scores -= origin.rest @ vectors
-    return [scores * roots]
+    return [project(origin, vectors, block) * np.sqrt(block.counts)[:, None]]
