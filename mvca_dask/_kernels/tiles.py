@@ -86,7 +86,6 @@ def least_precision(shape: tuple[int, int]) -> np.dtype[Any]:
 
 
 def dense(rows: Rows) -> Array:
-    """Return a few rows as a float64 array."""
     return np.asarray(rows.toarray() if sp.issparse(rows) else rows, dtype=np.float64)
 
 

@@ -66,8 +66,15 @@ class Centring:
         large = point**2 > MILD_MEAN * variance
         return cls(point, np.flatnonzero(large), np.where(large, 0, point))
 
-    def shifted(self, rows: Rows) -> Iterator[tuple[slice, Rows]]:
-        """Yield tiles of sparse rows from which only `rest` is still to be subtracted."""
+    def shifted(self, rows: Rows, n_vectors: int = 8) -> Iterator[tuple[slice, Rows]]:
+        """Yield tiles of the rows minus the point, to be multiplied by `n_vectors` vectors.
+
+        From sparse tiles, `rest` is still to be subtracted.
+        """
+        if not sp.issparse(rows):
+            for place in tiles(len(rows), tile_rows(8 * len(self.point), 2 * n_vectors)):
+                yield place, rows[place] - self.point
+            return
         n_rows, n_offset = rows.shape[0], len(self.offset)
         if not n_offset:
             yield slice(0, n_rows), rows
@@ -83,11 +90,6 @@ class Centring:
     def shifted_whole(self, rows: Rows) -> Rows:
         return stack_rows([tile for _, tile in self.shifted(rows)])
 
-    def centred(self, rows: Array, n_vectors: int) -> Iterator[tuple[slice, Array]]:
-        """Yield float64 tiles of dense rows minus the point, to be multiplied by `n_vectors`."""
-        for place in tiles(len(rows), tile_rows(8 * len(self.point), 2 * n_vectors)):
-            yield place, rows[place] - self.point
-
 
 def project(origin: Centring | None, axes: Array, block: Block) -> Array:
     """Return (rows − origin) @ axes in float64, with no float64 or dense copy of the block."""
@@ -99,18 +101,15 @@ def project(origin: Centring | None, axes: Array, block: Block) -> Array:
     if origin is None:
         for place in tiles(len(rows), tile_rows(8 * rows.shape[1])):
             np.matmul(rows[place], axes, out=scores[place])
-    elif sp.issparse(rows):
-        for place, tile in origin.shifted(rows):
-            scores[place] = tile @ axes
+        return scores
+    for place, tile in origin.shifted(rows, axes.shape[1]):
+        scores[place] = tile @ axes
+    if sp.issparse(rows):
         scores -= origin.rest @ axes
-    else:
-        for place, tile in origin.centred(rows, axes.shape[1]):
-            np.matmul(tile, axes, out=scores[place])
     return scores
 
 
 def expand(components: Array, origin: Array | None, block: Block) -> Array:
-    """Return scores @ components + origin."""
     rows = block.rows @ components
     if origin is not None:
         rows += origin
@@ -153,14 +152,13 @@ def log_density(
 def _squared_distances(block: Block, origin: Centring, spreads: Array) -> Array:
     """Return ‖(x − origin)/spreads‖² for each row."""
     rows, weights, rest = block.rows, spreads**-2, origin.rest
-    if sp.issparse(rows):
-        excess = (
-            with_values(tile, tile.data * (tile.data - 2 * rest[tile.indices])) @ weights
-            for _, tile in origin.shifted(rows)
-        )
-        return np.asarray(np.concatenate(list(excess)) + rest**2 @ weights)
-    places = tiles(len(rows), tile_rows(8 * len(spreads)))
-    return np.concatenate([np.square(rows[place] - origin.point) @ weights for place in places])
+    if not sp.issparse(rows):
+        return np.concatenate([np.square(tile) @ weights for _, tile in origin.shifted(rows)])
+    excess = [
+        with_values(tile, tile.data * (tile.data - 2 * rest[tile.indices])) @ weights
+        for _, tile in origin.shifted(rows)
+    ]
+    return np.asarray(np.concatenate(excess) + rest**2 @ weights)
 
 
 def weighted_sum(function: Callable[[Block], Array], block: Block) -> Array:

@@ -60,6 +60,11 @@ class KrylovBasis:
     def has_room(self, n_rows: int) -> bool:
         return min(len(self.rows) + n_rows, self.dimension) <= self.capacity
 
+    def vectors(self, coordinates: Array) -> Array:
+        vectors = np.empty((len(coordinates), self.dimension), self._rows.dtype)
+        _combine(coordinates, self._rows[: len(self)], vectors)
+        return vectors
+
     def add(self, directions: Array, rng: np.random.Generator) -> None:
         """Append the directions to P, made orthonormal to the basis and to each other."""
         n_rows = len(self.rows)
@@ -78,7 +83,7 @@ class KrylovBasis:
         # In exact arithmetic the images are orthogonal to the rows of V whose entry in B is zero.
         first = int(np.append(known.any(axis=0), True).argmax())
         products = _inner(images, self.rows[first:])
-        combine(products, self.rows[first:], images, taken_from=images)
+        _combine(products, self.rows[first:], images, subtract=True)
         self.add(images, rng)
         relation = np.pad(self.relation, ((0, 0), (0, len(images))))
         relation[:old, old:] = known.T
@@ -107,15 +112,15 @@ class KrylovBasis:
         self.relation = np.vstack([turn @ self.projected, self.relation[size:]]) @ ritz.T
 
 
-def combine(factors: Array, rows: Array, out: Array, taken_from: Array | None = None) -> None:
-    """Fill `out` with factors @ rows, or with taken_from − factors @ rows."""
+def _combine(factors: Array, rows: Array, out: Array, subtract: bool = False) -> None:
+    """Set `out` to factors @ rows, or subtract that from it."""
     factors = factors.astype(rows.dtype, copy=False)
 
     def fill(strip: slice) -> None:
-        if taken_from is None:
-            np.matmul(factors, rows[:, strip], out=out[:, strip])
+        if subtract:
+            out[:, strip] -= factors @ rows[:, strip]
         else:
-            np.subtract(taken_from[:, strip], factors @ rows[:, strip], out=out[:, strip])
+            np.matmul(factors, rows[:, strip], out=out[:, strip])
 
     map_threads(fill, _strips(rows.shape[1]))
 
@@ -139,7 +144,7 @@ def _orthonormalise(block: Array, against: Array, rng: np.random.Generator) -> N
     rounding = LOST * float(np.finfo(block.dtype).eps)
     for _ in range(10):
         overlaps = _inner(block, against)
-        combine(overlaps, against, block, taken_from=block)
+        _combine(overlaps, against, block, subtract=True)
         gram = _inner(block, block)
         squares = gram.diagonal() + np.vecdot(overlaps, overlaps)
         if (lost := gram.diagonal() <= rounding**2 * squares).any():
@@ -148,6 +153,6 @@ def _orthonormalise(block: Array, against: Array, rng: np.random.Generator) -> N
         lengths = np.sqrt(squares)
         values, turn = np.linalg.eigh(gram / np.outer(lengths, lengths))
         # Bounding the eigenvalues below leaves a weak direction too short. The next round mends it.
-        combine((turn / np.sqrt(np.maximum(values, rounding))).T / lengths, block, block)
+        _combine((turn / np.sqrt(np.maximum(values, rounding))).T / lengths, block, block)
         if values[0] > INDEPENDENT[block.itemsize]:
             return

@@ -124,7 +124,6 @@ class ScatterSums:
         self._squared_weight = 0.0
         #: Only the lower triangle is updated.
         self._scatter = np.zeros((n_columns, n_columns))
-        self._buffer = np.empty((0, n_columns))
 
     def add(self, block: Block) -> None:
         if not (weight := float(block.counts.sum())):
@@ -152,8 +151,7 @@ class ScatterSums:
         n_rows, n_columns = rows.shape
         dtype = self._dtype if rows.dtype == self._dtype else np.float64
         size = min(_product_rows(n_columns, np.dtype(dtype).itemsize), n_rows)
-        if len(self._buffer) < size or self._buffer.dtype != dtype:
-            self._buffer = aligned((size, n_columns), dtype)
+        buffer = aligned((size, n_columns), dtype)
         if weights is None:
             some = rows[:: max(1, n_rows // 128)]
             shift = (some[0] + (some - some[0]).mean(axis=0, dtype=np.float64)).astype(dtype)
@@ -164,7 +162,7 @@ class ScatterSums:
         roots: Array = np.ones(size, dtype)
         sums = np.zeros(n_columns)
         for place in tiles(n_rows, size):
-            tile = self._buffer[: place.stop - place.start]
+            tile = buffer[: place.stop - place.start]
             np.subtract(rows[place], shifts[: len(tile)], out=tile)
             if weights is not None:
                 roots = np.sqrt(weights[place])
@@ -231,7 +229,7 @@ def solve_wide(context: Context, problem: Problem, n_slabs: int) -> Solver[Solut
     chosen, _ = problem.choose(pairs, columns)
     vectors, values = pairs.vectors[chosen], pairs.values[chosen]
     residuals = np.linalg.norm(vectors @ gram - values[:, None] * vectors, axis=1)
-    axes = yield from OverRows(problem, columns, n_rows).axes(vectors, values)
+    axes = yield from OverRows(problem, columns, n_rows, sparse=False).axes(vectors, values)
     return problem.solution("wide", columns, pairs, chosen, axes, residuals)
 
 

@@ -329,7 +329,6 @@ def _grams(axes: Array, weights: Array, ridge: Array | float) -> Array:
 
 
 def _factors(axes: Array, grams: Array, values: Array) -> Array:
-    """Solve gram·f = axes·x for each row x, with its own Gram matrix."""
     return np.asarray(np.linalg.solve(grams, (values @ axes.T)[..., None])[..., 0])
 
 

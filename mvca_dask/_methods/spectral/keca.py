@@ -73,13 +73,12 @@ def median_gamma(landmarks: Rows, weights: Array) -> float:
 
 def _squared_distances(rows: Rows, landmarks: Rows) -> Array:
     # Distances are the same from any origin, and cancel least from the landmarks' mean.
+    centre = landmarks.mean(axis=0)
     if sp.issparse(rows) or sp.issparse(landmarks):
         rows, landmarks = sp.csr_array(rows), sp.csr_array(landmarks)
-        centre = landmarks.mean(axis=0)
         origin = Centring.at(centre, landmarks.power(2).mean(axis=0) - centre**2)
         rows, landmarks = origin.shifted_whole(rows), origin.shifted_whole(landmarks)
     else:
-        centre = landmarks.mean(axis=0)
         rows, landmarks = rows - centre, landmarks - centre
     products = dense(rows @ landmarks.T)
     distances = squared_lengths(rows)[:, None] - 2 * products + squared_lengths(landmarks)

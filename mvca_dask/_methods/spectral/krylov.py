@@ -24,7 +24,7 @@ from mvca_dask._methods import spectral
 from mvca_dask._methods.spectral import Columns, Eigenpairs, Problem, Solution, descending, proof
 from mvca_dask._methods.spectral.operators import OverColumns, OverRows
 from mvca_dask._solvers.fitting import resume
-from mvca_dask._solvers.lanczos import KrylovBasis, combine
+from mvca_dask._solvers.lanczos import KrylovBasis
 from mvca_dask._solvers.sampling import LengthSample, sample_by_length
 
 #: The default `tol`, and that for a large stored matrix. An eigenvalue's relative error is about
@@ -110,7 +110,11 @@ class _Search:
         sizes = np.append(spreads, np.sqrt([self.variance, problem.trace(columns)]))
         if not 1 / FLOAT32_SPREADS < sizes.min() <= sizes.max() < FLOAT32_SPREADS:
             self.use_float64()
-        self.basis = KrylovBasis(0, len(self.operator.mean))
+        #: The vector that the basis begins with: m, or over the rows the one that Aᵀ maps to m.
+        self.first = self.operator.mean
+        if limits.over_rows:
+            self.first = np.eye(1, n_rows + 1)[0] * self.first.any()
+        self.basis = KrylovBasis(0, len(self.first))
         #: The mean's coordinates in the first rows of the basis. Its others are zero.
         self.mean = np.zeros(0)
         self.n_starts = 0
@@ -126,7 +130,7 @@ class _Search:
         noise: float = NOISE,
     ) -> None:
         """Begin afresh, from the mean and from random vectors, or guesses at the leading axes."""
-        mean, limits = self.operator.mean, self.limits
+        mean, limits = self.first, self.limits
         self.basis = KrylovBasis(limits.capacity, len(mean), limits.dtype)
         if mean.any():
             self.basis.add(mean[None], rng)
@@ -166,19 +170,13 @@ class _Search:
 
     def start_again(self, ritz: Array, rng: np.random.Generator, noise: float = NOISE) -> None:
         """Begin afresh from the leading Ritz vectors, given by their coordinates."""
-        guesses = self.vectors(ritz[: self._n_guesses()])
+        guesses = self.basis.vectors(ritz[: self._n_guesses()])
         self.start(rng, len(guesses), guesses, noise)
 
     def _n_guesses(self) -> int:
         """A block, or all the pairs wanted and a few more if the basis has room for them."""
-        limits, has_mean = self.limits, int(self.operator.mean.any())
+        limits, has_mean = self.limits, int(self.first.any())
         return max(limits.width, min(self.problem.n_pairs + 12, limits.capacity // 4)) - has_mean
-
-    def vectors(self, coordinates: Array) -> Array:
-        basis = self.basis
-        vectors = np.empty((len(coordinates), basis.dimension), basis.rows.dtype)
-        combine(coordinates, basis.rows[: len(basis)], vectors)
-        return vectors
 
     def step(self, phase: str, rng: np.random.Generator) -> Solver[None]:
         """Multiply one block of the waiting rows, and extend the basis by their images."""
@@ -261,7 +259,7 @@ class _Search:
         problem = self.problem
         pairs = ritz.pairs.leading(min(max(ritz.n_converged, problem.count or 1), problem.most))
         chosen, _ = problem.choose(pairs, self.columns)
-        axes = self.vectors(pairs.vectors[chosen])
+        axes = self.basis.vectors(pairs.vectors[chosen])
         self.basis = KrylovBasis(0, self.basis.dimension)
         if isinstance(self.operator, OverRows):
             axes = yield from self.operator.axes(axes, pairs.values[chosen])
@@ -290,7 +288,7 @@ class _Search:
 
     def _from_images(self, vectors: Array, images: Array, rng: np.random.Generator) -> State:
         """Convert the state of release 0.1.0: a basis that begins with m, and its images."""
-        lead = vectors[:1] @ self.operator.mean
+        lead = vectors[:1] @ self.first
         projected = images @ vectors.T
         images -= projected @ vectors
         projected = (projected + projected.T) / 2

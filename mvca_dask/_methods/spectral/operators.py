@@ -27,14 +27,12 @@ PANEL = {4: 32, 8: 8}
 
 
 class Operator:
-    def __init__(
-        self, problem: Problem, columns: Columns, n_rows: int, sparse: bool = False
-    ) -> None:
+    def __init__(self, problem: Problem, columns: Columns, n_rows: int, sparse: bool) -> None:
         self._sparse, self._weight, self._n_rows = sparse, columns.weight, n_rows
         self._variance = columns.variance
         self._origin = Centring.at(columns.mean, columns.variance)
         self._spreads = problem.spreads(columns)
-        self._mean = problem.origin_to_mean(columns)
+        self.mean = problem.origin_to_mean(columns)
 
     def _centred_sums(self, summary: Array, out: Array) -> Array:
         """Fill `out`, (b, d), with Σf(x − m)ᵀ over the spreads, given a (d + 1, b) summary.
@@ -52,10 +50,6 @@ class Operator:
 
 class OverColumns(Operator):
     """AᵀA, d×d. A product takes one pass."""
-
-    @property
-    def mean(self) -> Array:
-        return self._mean
 
     def random(self, count: int, rng: np.random.Generator, dtype: type) -> Array:
         """Return starting vectors. Favouring columns that vary much saves about a step."""
@@ -90,10 +84,10 @@ class OverColumns(Operator):
         for summary, group in zip(summaries, groups, strict=True):
             summary /= self._n_rows
             self._centred_sums(summary, images[group])
-        if first or not self._mean.any():
-            return images, float(np.square(self._mean).sum())
-        for image, along in zip(images, np.einsum("ij,j->i", rows, self._mean), strict=True):
-            image += along * self._mean
+        if first or not self.mean.any():
+            return images, float(np.square(self.mean).sum())
+        for image, along in zip(images, np.einsum("ij,j->i", rows, self.mean), strict=True):
+            image += along * self.mean
         return images, 0.0
 
 
@@ -102,11 +96,6 @@ class OverRows(Operator):
 
     If N is much less than d, its short vectors let a far larger Krylov basis fit the budget.
     """
-
-    @property
-    def mean(self) -> Array:
-        """The vector that Aᵀ maps to the mean row: (1, 0, …, 0), or zero if there is no mean."""
-        return np.asarray(np.eye(1, self._n_rows + 1)[0] * self._mean.any())
 
     def random(self, count: int, rng: np.random.Generator, dtype: type) -> Array:
         return rng.standard_normal((count, self._n_rows + 1)).astype(dtype, copy=False)
@@ -117,7 +106,7 @@ class OverRows(Operator):
         vectors = np.divide(combined.T, self._spreads[:, None], order="C")
         parts = yield Reduction(partial(_scores, self._origin, vectors), phase=phase)
         images = np.empty(rows.shape)
-        images[:, 0] = np.einsum("ij,j->i", combined, self._mean)
+        images[:, 0] = np.einsum("ij,j->i", combined, self.mean)
         images[:, 1:] = np.concatenate(parts).T / np.sqrt(self._weight)
         return images, 0.0
 
@@ -136,9 +125,9 @@ class OverRows(Operator):
         """Return rows @ A."""
         factors = np.divide(rows[:, 1:].T, np.sqrt(self._weight), order="C")
         summary = yield Reduction(partial(_sums, self._origin, factors), absorb=iadd, phase=phase)
-        combined = self._centred_sums(summary, np.empty((len(rows), len(self._mean))))
-        if self._mean.any():
-            combined += np.outer(rows[:, 0], self._mean)
+        combined = self._centred_sums(summary, np.empty((len(rows), len(self.mean))))
+        if self.mean.any():
+            combined += np.outer(rows[:, 0], self.mean)
         return combined
 
 
@@ -158,7 +147,7 @@ class _Images:
     def add(self, block: Block) -> None:
         dtype, counts = self._panels.dtype, block.counts * self._scale
         if not sp.issparse(block.rows):
-            for place, centred in self._origin.centred(block.rows, self._panels.shape[2]):
+            for place, centred in self._origin.shifted(block.rows, self._panels.shape[2]):
                 tile, weights = centred.astype(dtype, copy=False), counts[place, None].astype(dtype)
                 for vectors, totals in zip(self._panels, self._totals, strict=True):
                     totals[:-1] += tile.T @ (weights * (tile @ vectors))
@@ -183,10 +172,9 @@ def _sums(origin: Centring, factors: Array, block: Block) -> Array:
     rows, n_vectors = block.rows, factors.shape[1]
     factors = factors[block.start : block.stop] * np.sqrt(block.counts)[:, None]
     summary = np.zeros((rows.shape[1] + 1, n_vectors))
-    is_sparse = sp.issparse(rows)
-    for place, tile in origin.shifted(rows) if is_sparse else origin.centred(rows, n_vectors):
+    for place, tile in origin.shifted(rows, n_vectors):
         summary[:-1] += tile.T @ factors[place]
-    if is_sparse:
+    if sp.issparse(rows):
         summary[-1] = factors.sum(axis=0)
     return summary
 
