@@ -38,11 +38,6 @@ def clustering_error(labels_true: Any, labels_pred: Any) -> float:
     labels_true, labels_pred : arrays of the same shape
         Numbers, text or any other labels, in memory or lazy. None may be missing.
 
-    Returns
-    -------
-    float
-        At least 0, and below 1.
-
     Examples
     --------
     >>> clustering_error(["cat", "cat", "dog", "dog"], [1, 1, 0, 1])
@@ -70,7 +65,8 @@ def clustering_error(labels_true: Any, labels_pred: Any) -> float:
 def fisher_ratio(X: Any, labels: Any) -> float:
     """Return how far apart two classes lie: ‖m₁ − m₂‖² / tr(S₁ + S₂).
 
-    mᵢ is a class's mean row, and Sᵢ its covariance with the divisor Nᵢ − 1.
+    mᵢ is a class's mean row, and Sᵢ its covariance with the divisor Nᵢ − 1. The ratio is
+    infinite if the classes are two distinct points.
 
     Parameters
     ----------
@@ -78,11 +74,6 @@ def fisher_ratio(X: Any, labels: Any) -> float:
         Whatever :func:`~mvca_dask.open_matrix` takes, or its result. Sparse input stays sparse.
     labels : array
         One of two labels, of any type, for each row of X or of its source. It may be lazy.
-
-    Returns
-    -------
-    float
-        Infinity if the classes are two distinct points.
 
     Examples
     --------

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,10 @@ from mvca_dask._cli import flags
 from mvca_dask._cli.program import Command, say, show_fit
 from mvca_dask._core.errors import InputError
 
-_STORE = flags.output_flag(
-    "-o", "--output", metavar="OUT.zarr", required=True, help="The zarr store to write."
-)
-_PAGE = flags.output_flag(
-    "-o", "--output", metavar="FILE.html", required=True, help="The page to write."
-)
-_FOLDER = flags.output_flag(
-    "-o",
-    "--output",
+_output = partial(flags.output_flag, "-o", "--output")
+_STORE = _output(metavar="OUT.zarr", required=True, help="The zarr store to write.")
+_PAGE = _output(metavar="FILE.html", required=True, help="The page to write.")
+_FOLDER = _output(
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
     help="A new or empty folder for the results. By default, a new temporary one.",
@@ -86,9 +82,8 @@ def demo(output: Path | None) -> None:
     store, digits = folder / "digits.zarr", load_digits()
     images = digits.images.astype("float32")
     with Location.of(store).explaining("write"):
-        zarr.create_array(
-            store, data=images, chunks=(256, 8, 8), dimension_names=("image", "y", "x")
-        )
+        dims = ("image", "y", "x")
+        zarr.create_array(store, data=images, chunks=(256, 8, 8), dimension_names=dims)
     say(f"Wrote scikit-learn's {len(images):,} handwritten digits to {store}")
     models: dict[str, Any] = {
         "mvca": md.MVCA(n_components=5),

@@ -16,12 +16,9 @@ from mvca_dask._formats import describe
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import sources_in
 from mvca_dask._sources.location import Location, retrying
-from mvca_dask._sources.variable import Catalog, Variable, shape_text
+from mvca_dask._sources.variable import Catalog, shape_text
 from mvca_dask._storage.group import KIND, read_root
 from mvca_dask._storage.result_reader import read_result
-
-#: How many sources of a stack are listed.
-MOST_SOURCES = 12
 
 
 def describe_input(options: Mapping[str, Any]) -> None:
@@ -35,9 +32,8 @@ def describe_input(options: Mapping[str, Any]) -> None:
         return
     if sources_in(location, None) is not None:
         matrix = md.open_matrix(options["input"], **opening)
-        parts = matrix.parts
-        say(f"{location} is a stack of {len(parts):,} sources")
-        show_table(parts.head(MOST_SOURCES).to_dict("list"))
+        say(f"{location} is a stack of {len(matrix.parts):,} sources")
+        show_table(matrix.parts.head(12).to_dict("list"))
         _describe_plan(matrix)
         return
     reading = flags.given(flags.READING, options)
@@ -55,28 +51,24 @@ def describe_input(options: Mapping[str, Any]) -> None:
 
 
 def _list_variables(catalog: Catalog) -> None:
-    def chunks(variable: Variable, n_absent: int) -> str:
+    rows, any_absent = [], False
+    for name, variable in catalog.items():
         if variable.chunks is None:
-            return "read whole" if variable.needs_loading() else "none"
-        return shape_text(variable.chunks) + (f", {n_absent:,} absent" if n_absent else "")
-
-    def size(variable: Variable) -> int:
-        if variable.n_entries is None:
-            return math.prod(variable.shape) * variable.dtype.itemsize
-        return variable.n_entries * (variable.dtype.itemsize + 4) + 4 * variable.shape[0]
-
-    variables = catalog.values()
-    absent = [sum(1 for _ in v.absent_chunks() or ()) for v in variables]
-    columns = {
-        "variable": list(catalog),
-        "axes": [", ".join(v.dims) for v in variables],
-        "shape": [("about " if v.estimated else "") + shape_text(v.shape) for v in variables],
-        "type": [f"sparse {v.dtype}" if v.sparse else str(v.dtype) for v in variables],
-        "chunks": list(map(chunks, variables, absent)),
-        "size": [format_bytes(size(v)) for v in variables],
-    }
+            chunks = "read whole" if variable.needs_loading() else "none"
+        else:
+            chunks = shape_text(variable.chunks)
+        if n_absent := sum(1 for _ in variable.absent_chunks() or ()):
+            chunks, any_absent = f"{chunks}, {n_absent:,} absent", True
+        size = math.prod(variable.shape) * variable.dtype.itemsize
+        if variable.n_entries is not None:
+            size = variable.n_entries * (variable.dtype.itemsize + 4) + 4 * variable.shape[0]
+        shape = ("about " if variable.estimated else "") + shape_text(variable.shape)
+        dtype = f"sparse {variable.dtype}" if variable.sparse else str(variable.dtype)
+        rows.append((name, ", ".join(variable.dims), shape, dtype, chunks, format_bytes(size)))
+    titles = ("variable", "axes", "shape", "type", "chunks", "size")
+    columns = dict(zip(titles, zip(*rows, strict=True), strict=True))
     show_table({title: cells for title, cells in columns.items() if any(cells)})
-    if any(absent):
+    if any_absent:
         say("An absent chunk is read as the fill value only if a stored row is all fill too.")
 
 
@@ -86,16 +78,14 @@ def _describe_plan(matrix: Matrix) -> None:
     n_rows, n_columns = matrix.shape
     reads = "the matrix fits" if plan.fits_cache else "the rest is read again in every pass"
     say("On this machine's threads, before a method takes its share:")
-    show_facts(
-        {
-            "matrix": f"{n_rows:,} rows × {n_columns:,} columns of {matrix.dtype}, "
-            + format_bytes(plan.matrix_bytes),
-            "blocks": f"{plan.n_blocks:,} of {plan.block_rows:,} rows, "
-            + format_bytes(plan.block_bytes),
-            "memory": format_bytes(plan.budget),
-            "cache": f"{format_bytes(plan.cache_bytes)}; {reads}",
-        }
-    )
+    size, block_size = format_bytes(plan.matrix_bytes), format_bytes(plan.block_bytes)
+    facts = {
+        "matrix": f"{n_rows:,} rows × {n_columns:,} columns of {matrix.dtype}, {size}",
+        "blocks": f"{plan.n_blocks:,} of {plan.block_rows:,} rows, {block_size}",
+        "memory": format_bytes(plan.budget),
+        "cache": f"{format_bytes(plan.cache_bytes)}; {reads}",
+    }
+    show_facts(facts)
 
 
 def _describe_result(location: Location) -> None:

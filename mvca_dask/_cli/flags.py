@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import click
+from click import Choice, Parameter
 
 from mvca_dask._cli.program import Flag
 
@@ -59,12 +59,9 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def number_or_auto(text: str) -> float | str:
-    return text if text == "auto" else float(text)
-
-
-def number_or_same(text: str) -> float | str:
-    return text if text == "same" else float(text)
+def number_or_word(text: str) -> float | str:
+    """Leave a word, such as auto, for the estimator to check."""
+    return text if text.isalpha() else float(text)
 
 
 _input = partial(Flag, section="Input")
@@ -84,16 +81,11 @@ STORAGE_OPTIONS = _input(
 #: The parameters of `open_matrix` that say how to read a file. `convert` takes them too.
 READING = (
     _table("--delimiter", metavar="CHAR", help="What separates cells: a character, tab or space."),
-    _table("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
+    _table("--decimal", type=Choice([".", ","]), help="The decimal mark."),
     _table("--header/--no-header", help="Whether the first row names the columns."),
     _table("--skip-rows", type=int, metavar="N", help="Lines before the header or the first row."),
     _table("--encoding", metavar="NAME", help="The text encoding, if it is not UTF-8."),
-    _table(
-        "--row-names",
-        type=column_or_none,
-        metavar="COLUMN",
-        help="The column that names the rows, by name or position, or 'none'.",
-    ),
+    _table("--row-names", type=column_or_none, metavar="COLUMN|none", help="What names the rows."),
     _table("--drop-columns", type=places, metavar="A,B", help="Columns to leave out."),
     _input("--variable", metavar="NAME", help="The array to read, where the input has several."),
     _input(
@@ -113,22 +105,18 @@ FEATURES = _input(
 CHOOSING = (
     FEATURES,
     _input("--mask", metavar="FILE", help="Keep the rows, or columns, where this is not zero."),
-    _input(
-        "--dropna",
-        type=click.Choice(["rows", "columns"]),
-        help="Leave out the rows, or the columns, that have a missing value.",
-    ),
+    _input("--dropna", type=Choice(["rows", "columns"]), help="Leave out those with a NaN."),
 )
 #: The parameters of `open_matrix` that scale the values. A saved model applies them again.
 SCALING = (
     _input("--feature-scale", metavar="FILE", help="A factor for each column."),
-    _input("--normalize", type=click.Choice(["l1", "l2"]), help="Scale rows to equal norm."),
+    _input("--normalize", type=Choice(["l1", "l2"]), help="Scale rows to equal norm."),
     _input("--row-total", type=float, help="The norm after --normalize, if it is not 1."),
     _input("--log1p", is_flag=True, help="Take log(1 + x) of every value, last of all."),
 )
 JOIN = _input(
     "--join",
-    type=click.Choice(["exact", "inner", "outer"]),
+    type=Choice(["exact", "inner", "outer"]),
     help="For several files: require the same columns, keep the shared ones, or keep all.",
 )
 OPENING = (JOIN, *READING, *CHOOSING, *SCALING)
@@ -151,7 +139,7 @@ AFTER = _step(
 ABSENT = _input(
     "--missing",
     "absent",
-    type=click.Choice(["raise", "zero", "always-zero"]),
+    type=Choice(["raise", "zero", "always-zero"]),
     help="Match columns by name, and say what to do about those that INPUT lacks. zero fills "
     "up to half of them.",
 )
@@ -180,7 +168,7 @@ DISTANCES = output_flag("--distances", is_flag=True, help="Add each row's distan
 SAVING = (EXPORT, EXPORT_COMPONENTS, OVERWRITE)
 
 
-def given(flags: Iterable[click.Parameter], options: Mapping[str, Any]) -> dict[str, Any]:
+def given(flags: Iterable[Parameter], options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values of the flags that were used, so that defaults live in the library alone."""
     names = (flag.name or "" for flag in flags)
     return {name: options[name] for name in names if options.get(name) is not None}

@@ -33,13 +33,10 @@ class Program(click.Group):
         def terminate(*_: Any) -> None:
             raise Terminated
 
-        def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-            click.echo(printable(f"Warning: {message}"), err=True)
-
         previous_handler = signal.signal(signal.SIGTERM, terminate)
         try:
             with warnings.catch_warnings(action="always", category=FitWarning):
-                warnings.showwarning = show_warning
+                warnings.showwarning = lambda text, *_, **__: say(f"Warning: {text}", err=True)
                 return super().invoke(ctx)
         except InputError as error:
             _leave(f"Error: {error}", BAD_INPUT)
@@ -91,41 +88,33 @@ def _refuse_empty(_: click.Context, flag: click.Parameter, value: Any) -> Any:
 
 
 def _leave(message: str, status: int) -> NoReturn:
-    click.echo(printable(message), err=True)
+    say(message, err=True)
     raise click.exceptions.Exit(status)
 
 
-def say(text: object) -> None:
-    click.echo(printable(text))
+def say(text: object, *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
 
 
 def show_facts(facts: Mapping[str, Any]) -> None:
     """Print each name beside its value."""
-    from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
 
-    table = Table.grid(padding=(0, 2), pad_edge=True)
-    table.add_column(style="dim", no_wrap=True)
-    table.add_column(overflow="fold")
-    for name, value in facts.items():
-        table.add_row(_cell(name), _cell(value))
-    Console().print(table)
+    columns = Column(style="dim", no_wrap=True), Column(overflow="fold")
+    _print(Table.grid(*columns, padding=(0, 2), pad_edge=True), facts.items())
 
 
 def show_table(columns: Mapping[str, Iterable[Any]]) -> None:
     """Print columns under their titles, with numbers aligned on the right."""
-    from rich import box
-    from rich.console import Console
+    from rich.box import SIMPLE_HEAD
     from rich.table import Table
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim")
+    table = Table(box=SIMPLE_HEAD, show_edge=False, header_style="dim")
     rows = list(zip(*columns.values(), strict=True))
     for title, first in zip(columns, rows[0], strict=True):
         justify: Any = "right" if re.fullmatch(r"[-+\d.,e%]+|nan", str(first)) else "left"
-        table.add_column(_cell(title), justify=justify, overflow="fold")
-    for row in rows:
-        table.add_row(*map(_cell, row))
-    Console().print(table)
+        table.add_column(printable(title), justify=justify, overflow="fold")
+    _print(table, rows)
 
 
 def show_fit(model: Any, matrix: Any, seconds: float) -> None:
@@ -154,9 +143,10 @@ def show_nearest(distances: Any, rows: Any, names: Any) -> None:
     )
 
 
-def _cell(value: Any) -> Any:
-    from rich.text import Text
+def _print(table: Any, rows: Iterable[Iterable[Any]]) -> None:
+    from rich.console import Console
 
-    if isinstance(value, float):
-        return Text(f"{value:.6g}")
-    return Text(printable(value).replace("\n", r"\n"))
+    for row in rows:
+        cells = (f"{value:.6g}" if isinstance(value, float) else printable(value) for value in row)
+        table.add_row(*(cell.replace("\n", r"\n") for cell in cells))
+    Console(markup=False, emoji=False).print(table)

@@ -30,6 +30,8 @@ def start_cluster(
 ) -> Client:
     """Start the cluster that a YAML file describes, and wait for its workers.
 
+    A wrong key or value raises `InputError`, and a cluster that is not up in time `ClusterError`.
+
     Parameters
     ----------
     config : path or mapping, optional
@@ -43,13 +45,6 @@ def start_cluster(
     distributed.Client
         The current client, which fits then use. Closing it, or leaving its ``with`` block,
         shuts down whatever was started. A scheduler that was already running is left running.
-
-    Raises
-    ------
-    InputError
-        If a key is unknown or a value is wrong.
-    ClusterError
-        If the cluster does not start, or its workers do not arrive in time.
 
     Examples
     --------
@@ -72,9 +67,8 @@ def start_cluster(
         resources.callback(Client.close, client)
         _wait_for_workers(client, settings)
         # If a fit loses all its workers, new batch jobs may queue as long as the first ones did.
-        resources.enter_context(
-            dask.config.set({WORKER_WAIT: max(worker_wait(), settings.timeout)})
-        )
+        wait = max(worker_wait(), settings.timeout)
+        resources.enter_context(dask.config.set({WORKER_WAIT: wait}))
         client.resources = resources.pop_all()
     return client
 
@@ -95,7 +89,7 @@ def _connect(settings: Settings, resources: ExitStack) -> _OwningClient:
     if settings.kind != "scheduler":
         return _OwningClient(LAUNCHERS[settings.kind](settings, resources))
     security = None
-    if settings.tls_ca_file and settings.tls_cert and settings.tls_key:
+    if settings.tls_key:
         security = security_from(settings.tls_ca_file, settings.tls_cert, settings.tls_key)
     _announce(settings, f"the scheduler at {settings.address}")
     try:
@@ -120,9 +114,8 @@ async def _probe(settings: Settings, security: Security) -> None:
 
 def _wait_for_workers(client: Client, settings: Settings) -> None:
     wanted = settings.min_workers or 1
-    if len(client.nthreads()) >= wanted:
-        return
-    _announce(settings, "1 worker" if wanted == 1 else f"{wanted} workers")
+    if len(client.nthreads()) < wanted:
+        _announce(settings, "1 worker" if wanted == 1 else f"{wanted} workers")
     try:
         client.wait_for_workers(wanted, timeout=settings.timeout)
     except TimeoutError:
@@ -132,7 +125,7 @@ def _wait_for_workers(client: Client, settings: Settings) -> None:
         )
         raise ClusterError(
             f"{len(client.nthreads())} of {wanted} workers arrived in "
-            f"{format_time(settings.timeout)}.{advice if settings.walltime else ''}"
+            f"{format_time(settings.timeout)}.{advice if settings.kind in ('slurm', 'pbs') else ''}"
         ) from None
 
 

@@ -144,7 +144,7 @@ def start_over_ssh(settings: Settings, resources: ExitStack) -> Any:
         **{f"distributed.comm.tls.{role}.key": str(settings.tls_key) for role in ROLES},
     }
     listen = {"protocol": "tls", "dashboard_address": "127.0.0.1:0"}
-    connect: dict[str, Any] = {"connect_timeout": settings.timeout}
+    connect = {"connect_timeout": settings.timeout}
     if settings.ssh_config:
         connect["config"] = [settings.ssh_config]
     try:

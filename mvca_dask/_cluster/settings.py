@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import yaml
@@ -28,45 +28,28 @@ KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     ),
     "scheduler": (("address",), _TLS),
 }
+#: Any other key that is left out is None.
+_DEFAULTS = {"timeout": 120.0, "directives": (), "prologue": (), "hosts": ()}
 
 
-@dataclass(frozen=True)
-class Settings:
-    """A cluster file's values. Sizes are in bytes and times in seconds."""
-
-    kind: str
-    timeout: float = 120.0
-    min_workers: int | None = None
-    workers: int | None = None
-    threads: int | None = None
-    memory: int | None = None
-    scratch: str | None = None
-    python: str | None = None
-    interface: str | None = None
-    # Batch queues.
-    walltime: float = 0.0
-    queue: str | None = None
-    account: str | None = None
-    directives: tuple[str, ...] = ()
-    prologue: tuple[str, ...] = ()
-    log_directory: Path | None = None
-    shared_directory: Path | None = None
-    # SSH.
-    scheduler_host: str = ""
-    hosts: tuple[str, ...] = ()
-    ssh_config: Path | None = None
-    # A running scheduler.
-    address: str = ""
-    tls_ca_file: Path | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
+class Settings(SimpleNamespace):
+    """The `kind` and a value for each of its keys. Sizes are in bytes and times in seconds."""
 
 
 def read_settings(
     config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> Settings:
     """Read a cluster file or a mapping, refusing whatever would have no effect."""
-    entries = {**(config if isinstance(config, Mapping) else _load(Path(config))), **overrides}
+    if not isinstance(config, Mapping):
+        path = Path(config)
+        try:
+            # This loader leaves every value as text: others read a walltime of 4:00:00 as 14400.
+            config = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        except (OSError, yaml.YAMLError) as error:
+            raise InputError(f"Cannot read the cluster file {path}: {error}") from error
+        if not isinstance(config, dict):
+            raise InputError(f"The cluster file {path} must hold lines of the form `key: value`.")
+    entries = {**config, **overrides}
     kind = entries.pop("kind", None)
     if not isinstance(kind, str) or kind not in KINDS:
         advice = " Submit a DaskJob with `kubectl apply -f`." if kind == "DaskJob" else ""
@@ -83,27 +66,15 @@ def read_settings(
         required = (*required, *_TLS)
     if missing := [key for key in dict.fromkeys(required) if key not in entries]:
         raise InputError(f"This cluster of kind {kind!r} also needs {', '.join(missing)}.")
-    settings = Settings(kind, **{key: _read(key, value) for key, value in entries.items()})
-    most = settings.workers or len(settings.hosts)
+    values = {key: _read(key, value) for key, value in entries.items()}
+    settings = Settings(kind=kind, **(dict.fromkeys(known) | _DEFAULTS | values))
+    most = values.get("workers") or len(settings.hosts)
     if most and (settings.min_workers or 0) > most:
         raise InputError(f"min_workers is {settings.min_workers}, but the cluster has {most}.")
     return settings
 
 
-def _load(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            # This loader leaves every value as text: others read a walltime of 4:00:00 as 14400.
-            entries = yaml.load(file, yaml.BaseLoader)
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read the cluster file {path}: {error}") from error
-    if not isinstance(entries, dict):
-        raise InputError(f"The cluster file {path} must hold lines of the form `key: value`.")
-    return entries
-
-
 def _read(key: str, value: Any) -> Any:
-    """Convert a key's value to the type that it has in `Settings`."""
     expected = "one value"
     try:
         match key:

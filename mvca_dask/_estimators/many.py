@@ -13,19 +13,8 @@ def fit_many(estimators: Iterable[Estimator], X: Any, *, sample_weight: Any = No
     """Fit several estimators to one matrix, in about as many reads as the slowest needs alone.
 
     Each becomes the model that its own `fit` gives. Those that the memory budget cannot hold
-    together take turns. If one fails, none is changed.
-
-    Parameters
-    ----------
-    estimators : iterable of estimators
-    X : matrix
-        Whatever :func:`open_matrix` takes, or its result.
-    sample_weight : of shape (n,), optional
-
-    Returns
-    -------
-    list
-        The same estimators, fitted. The ``n_passes_`` of each counts the reads that it used.
+    together take turns. If one fails, none is changed. `X` and `sample_weight` are as in `fit`.
+    The estimators are returned in a list. The ``n_passes_`` of each counts the reads that it used.
 
     Examples
     --------

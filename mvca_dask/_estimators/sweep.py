@@ -88,17 +88,8 @@ def sweep(estimator: Estimator, X: Any, ks: Iterable[int], **fit_params: Any) ->
     KernelECA    retained              the largest step in the eigenvalues that noise lacks
     ===========  ====================  ======================================================
 
-    The NMF family is NMF, ConsensusNMF and Unmixing.
-
-    Parameters
-    ----------
-    estimator : estimator
-        It is cloned, and supplies every other parameter.
-    X : matrix
-        Whatever :func:`open_matrix` takes, or its result.
-    ks : iterable of int
-    **fit_params
-        Passed on as to `fit`.
+    The NMF family is NMF, ConsensusNMF and Unmixing. `estimator` is cloned, and supplies every
+    parameter but k. `X` and `fit_params` are as in its `fit`.
     """
     if not isinstance(estimator, Spectral | Clustering | Factoring):
         raise InputError(f"sweep takes this package's estimators, not {estimator!r}.")
@@ -133,9 +124,7 @@ def _sweep_spectral(
 ) -> SweepResult:
     """Fit the largest k. The fit for any smaller k is its leading axes."""
     if isinstance(estimator, PCA) and (estimator.rotation or estimator.missing != "raise"):
-        raise InputError(
-            "sweep needs axes that do not change with k; leave rotation and missing out."
-        )
+        raise InputError("sweep needs the same axes for every k; leave rotation and missing out.")
     model = clone(estimator).set_params(n_components=ks[-1]).fit(matrix, **fit_params)
     left_over = model._left_over()
     table = pd.DataFrame(index=pd.Index(ks, name="k"))
@@ -150,7 +139,13 @@ def _sweep_spectral(
         # A kernel matrix has no columns to shuffle, nor rows to halve.
         n_axes = selection.count_before_step(selection.log_steps(model.spectrum_[:, 0], ks[-1]))
     else:
-        sample = _sample_of(matrix, fit_params.get("sample_weight"), ks[-1], rng)
+        dataset = weighted(matrix, fit_params.get("sample_weight"))
+        # Leave room for the sample's centred and shuffled copies, which are in float64.
+        affordable = memory_budget() / 2 // (8 * dataset.row_bytes)
+        size = int(min(max(selection.SUBSAMPLE_ROWS, 4 * ks[-1]), affordable)) + 1
+        drawing = draw(Context(matrix.shape, dataset.weights is not None), size, rng)
+        needs = Needs(driver=int(2 * size * dataset.row_bytes))
+        sample = run_job(Job("sweep", dataset, needs, drawing, rereads=False))
         with warnings.catch_warnings(action="ignore", category=FitWarning):
             n_axes = _axes_above_noise(model, sample.block, ks[-1], rng)
             stability = _stability_of_axes(estimator, sample, ks, rng)
@@ -162,25 +157,14 @@ def _sweep_spectral(
     return SweepResult(table, "retained", best_k, model)
 
 
-def _sample_of(matrix: Matrix, sample_weight: Any, k: int, rng: np.random.Generator) -> Sample:
-    dataset = weighted(matrix, sample_weight)
-    # Leave room for the sample's centred and shuffled copies, which are in float64.
-    affordable = memory_budget() / 2 // (8 * dataset.row_bytes)
-    size = int(min(max(selection.SUBSAMPLE_ROWS, 4 * k), affordable)) + 1
-    drawing = draw(Context(matrix.shape, dataset.weights is not None), size, rng)
-    needs = Needs(driver=int(2 * size * dataset.row_bytes))
-    return run_job(Job("sweep", dataset, needs, drawing, rereads=False))
-
-
 def _axes_above_noise(model: Spectral, sample: Block, most: int, rng: np.random.Generator) -> int:
     if isinstance(model, KernelECA) and model.kernel == "rbf":
         # The kernel of pure noise has steps in its spectrum too, so only the excess counts.
         copy = agreement.shuffled(sample, rng)
         of_noise = clone(model).set_params(n_components=1, gamma=model.gamma_)
         of_noise.fit(copy.rows, sample_weight=copy.weights)
-        own, by_chance = (
-            selection.log_steps(fit.spectrum_[:, 0], most) for fit in (model, of_noise)
-        )
+        own = selection.log_steps(model.spectrum_[:, 0], most)
+        by_chance = selection.log_steps(of_noise.spectrum_[:, 0], most)
         return selection.count_before_step(own - by_chance)
     rows = sample.rows
     if isinstance(model, PCA):
@@ -188,8 +172,8 @@ def _axes_above_noise(model: Spectral, sample: Block, most: int, rng: np.random.
     elif isinstance(model, KernelECA) and model.kernel == "cosine":
         rows = unit_rows(rows)
     rows = rows.tocsr() if sp.issparse(rows) else rows
-    rank = selection.rank_above_noise(Block(rows, weights=sample.weights), most, rng)
-    return rank.centred if isinstance(model, PCA) and model.center else rank.uncentred
+    centred, uncentred = selection.rank_above_noise(Block(rows, weights=sample.weights), most, rng)
+    return centred if isinstance(model, PCA) and model.center else uncentred
 
 
 def _stability_of_axes(
@@ -213,10 +197,9 @@ def _sweep_iterative(
 ) -> SweepResult:
     """Fit every k to one sample, score them all in one pass, and finish only the best."""
     given, n_rows = estimator.get_params(), matrix.shape[0]
-    if given["checkpoint"] is not None:
-        raise InputError("sweep makes too few passes to checkpoint; leave checkpoint out.")
-    if given.get("max_passes") is not None:
-        raise InputError("sweep sets its own passes; leave max_passes out.")
+    for name in ("checkpoint", "max_passes"):
+        if given.get(name) is not None:
+            raise InputError(f"sweep makes only a few passes, and plans them; leave {name} out.")
     if fit_params.get("W") is not None or not isinstance(given.get("init"), str | None):
         raise InputError("A given start has one k, so sweep cannot use it.")
     if isinstance(estimator, FuzzyCMeans) and ks == [1]:
@@ -226,7 +209,14 @@ def _sweep_iterative(
     models = {k: clone(estimator).set_params(**{size: k}) for k in tried}
     setups = {k: with_sample_in_memory(models[k]._setup(matrix, **fit_params)) for k in tried}
     largest = replace(setups[tried[-1]], start=None)
-    _check_sample_size(given.get("sample_size"), largest)
+    asked, room = min(given.get("sample_size") or 0, n_rows), largest.schedule.sample_size
+    if asked > room:
+        budget = int(4 * asked * largest.schedule.row_bytes)
+        raise BudgetError(
+            f"sweep holds its sample in a quarter of mvca.memory, which is room for {room:,} rows. "
+            f"sample_size={asked:,} needs a budget of {format_bytes(budget)}. "
+            "Raise mvca.memory, or lower sample_size."
+        )
     # The shared pass holds a summary for every k.
     needs, summaries = largest.total_needs, len(tried) * largest.needs.summary
     needs = replace(needs, task=needs.task + summaries, driver=needs.driver + 4 * summaries)
@@ -266,17 +256,6 @@ def _sweep_iterative(
     else:
         best._set_fitted(fitted, matrix)
     return replace(result, best_estimator=best)
-
-
-def _check_sample_size(asked: int | None, setup: Setup) -> None:
-    schedule = setup.schedule
-    if asked is not None and (wanted := min(asked, setup.matrix.shape[0])) > schedule.sample_size:
-        raise BudgetError(
-            f"sweep holds its sample in a quarter of mvca.memory, {format_bytes(memory_budget())}, "
-            f"which is room for {schedule.sample_size:,} rows. sample_size={asked:,} needs a "
-            f"budget of {format_bytes(int(4 * wanted * schedule.row_bytes))}. Raise mvca.memory, "
-            "or lower sample_size."
-        )
 
 
 def _with_one_fuzziness(
@@ -330,19 +309,18 @@ def _compare_factors(
     ks = list(setups)
     n_rows, n_columns = setups[ks[0]].matrix.shape
     objectives: dict[int, Objective] = {k: setups[k].method.objective for k in ks}  # type: ignore[attr-defined]
-    scorers = (
-        partial(selection.held_out_sums, objectives[k], fits[k].model["H"], seed, n_rows)
-        for k in ks
-    )
+    held_out_sums = partial(selection.held_out_sums, seed, n_rows)
+    scorers = (partial(held_out_sums, objectives[k], fits[k].model["H"]) for k in ks)
     weights, losses = yield from _sums(scorers, n_rows)
     errors = np.sqrt(2 * losses / np.maximum(weights * n_columns, np.finfo(float).tiny))
     rng = np.random.default_rng(seed)
     some = selection.subsample(sample, ks[-1], rng)
     some = Block(filled_and_scaled(some, objectives[ks[0]]), weights=some.weights)
-    rank = selection.rank_above_noise(some, max(ks[-1], 8) + selection.AXES_BEYOND, rng)
+    most = max(ks[-1], 8) + selection.AXES_BEYOND
+    centred, uncentred = selection.rank_above_noise(some, most, rng)
     table = pd.DataFrame({"held_out_error": errors}, pd.Index(ks, name="k"))
-    table["above_noise"] = table.index <= rank.uncentred
-    best_k = selection.enough_factors(ks, errors, rank.centred) if rank.centred else None
+    table["above_noise"] = table.index <= uncentred
+    best_k = selection.enough_factors(ks, errors, centred) if centred else None
     return SweepResult(table, "held_out_error", best_k, None)
 
 

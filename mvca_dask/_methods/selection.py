@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -85,7 +85,7 @@ def is_held_out(index: Array, seed: int) -> Array:
     return uniform_by_index(index, seed) <= HELD_OUT_ROWS
 
 
-def held_out_sums(objective: Objective, H: Array, seed: int, n_rows: int, block: Block) -> Array:
+def held_out_sums(seed: int, n_rows: int, objective: Objective, H: Array, block: Block) -> Array:
     """Return the weight of the held-out rows, and the loss on entries that no fit has seen.
 
     This is Owen and Perry's bi-cross-validation. H was fitted without these rows, and each row's
@@ -102,10 +102,8 @@ def held_out_sums(objective: Objective, H: Array, seed: int, n_rows: int, block:
     for fold in range(min(N_FOLDS, len(counted))):
         rows = block.take(np.flatnonzero(held & ((index % N_FOLDS == fold) | (not one_fold_each))))
         if len(rows):
-            seen, hidden = (
-                replace(objective, feature_weight=weights * part)
-                for part in (folds != fold, folds == fold)
-            )
+            seen = replace(objective, feature_weight=weights * (folds != fold))
+            hidden = replace(objective, feature_weight=weights * (folds == fold))
             sums = FactorSums(hidden, H)
             sums.add(rows, given=Scorer(seen, H)(rows))
             loss += sums.summary().sums["error"]
@@ -154,7 +152,13 @@ def are_clusters(sample: Block, models: list[Array], rng: np.random.Generator) -
     noise is uniform, which of all unimodal shapes is the easiest to divide. It has the sample's
     variance along each axis, so that correlation alone does not pass for clusters.
     """
-    some = _of_every_cluster(sample, max(models, key=len), rng)
+    # Take a reweighted subsample with about 16 rows or more of every cluster, however rare.
+    labels, counts = two_nearest(sample.rows, max(models, key=len))[0], sample.counts
+    sizes = np.bincount(labels, counts > 0)[labels]
+    chances = np.maximum(GAP_ROWS / np.count_nonzero(counts), 16 / np.maximum(sizes, 1))
+    kept = np.flatnonzero((rng.random(len(sample)) < chances) & (counts > 0))
+    some = Block(sample.rows[kept], weights=counts[kept] / np.minimum(chances[kept], 1))
+
     data = _Centred(some)
     variances, axes = data.axes(min(max(map(len, models)), GAP_AXES), rng)
     scores = some.rows @ axes - data.mean @ axes
@@ -191,15 +195,6 @@ def _within_variance(block: Block, k: int, rng: np.random.Generator) -> float:
     best = fit_sample(method, schedule, sample, starts)
     assert best.run is not None
     return best.run.totals.objective / best.run.totals.weight
-
-
-def _of_every_cluster(sample: Block, centres: Array, rng: np.random.Generator) -> Block:
-    """Return a reweighted subsample with about 16 rows or more of every cluster, however rare."""
-    labels, counts = two_nearest(sample.rows, centres)[0], sample.counts
-    sizes = np.bincount(labels, counts > 0)[labels]
-    chances = np.maximum(GAP_ROWS / np.count_nonzero(counts), 16 / np.maximum(sizes, 1))
-    kept = np.flatnonzero((rng.random(len(sample)) < chances) & (counts > 0))
-    return Block(sample.rows[kept], weights=counts[kept] / np.minimum(chances[kept], 1))
 
 
 def bends(ks: Sequence[int], errors: Array, eligible: Sequence[int]) -> Array:
@@ -244,19 +239,13 @@ def shared_span(first: Array, second: Array) -> float:
     return float(np.square(bases[0].T @ bases[1]).sum() / first.shape[1])
 
 
-class Rank(NamedTuple):
-    #: How many axes about the mean stand above noise.
-    centred: int
-    #: The same about the origin: one more if the mean lies off those axes, but 0 if there are none.
-    uncentred: int
-
-
-def rank_above_noise(block: Block, most: int, rng: np.random.Generator) -> Rank:
-    """Count the axes that stand above noise, up to `most`, by deflated parallel analysis.
+def rank_above_noise(block: Block, most: int, rng: np.random.Generator) -> tuple[int, int]:
+    """Count the axes that stand above noise, up to `most`, about the mean and about the origin.
 
     An axis counts if its variance exceeds that of the first axis of a shuffled copy. The copy's
     columns are scaled to what the earlier axes leave, or a dominant axis would pass for noise and
-    hide the rest (Dobriban and Owen, 2019).
+    hide the rest (deflated parallel analysis: Dobriban and Owen, 2019). The second count is one
+    more if the mean lies off those axes.
     """
     block = block.take(np.flatnonzero(block.counts))
     (n_rows, n_columns), data = block.rows.shape, _Centred(block)
@@ -278,27 +267,23 @@ def rank_above_noise(block: Block, most: int, rng: np.random.Generator) -> Rank:
     noise = ROUNDING * values.max(initial=0)
     # Find the last axis that stands above noise.
     for j in reversed(range(min(most, len(values)))):
-        if _steps_down_to_floor(values, j, margin) and j < n_columns / 2:
-            break  # Shuffling would not show these axes if each were a single column.
+        # Shuffling cannot show axes that are single columns, but a step down to a level floor does.
+        floor = values[j + 1 : j + 4]
+        if len(floor) > 1 and floor[-1] > ROUNDING * values[0] and j < n_columns / 2:
+            is_level = floor[0] < margin**2 * floor[-1]
+            if is_level and values[j] > STEP * margin * floor[0]:
+                break
         # The noise level only grows as j falls, so compute it anew only if the last one is beaten.
         if values[j] > margin * noise:
             noise = noise_after(j)
             if values[j] > margin * noise:
                 break
     else:
-        return Rank(0, 0)
+        return 0, 0
     off_axes = data.mean - axes[:, : j + 1] @ (data.mean @ axes[:, : j + 1])
     next_value = values[j + 1] if j + 1 < len(values) else 0
     is_off = off_axes @ off_axes > max(STEP * next_value, ROUNDING * data.mean @ data.mean)
-    return Rank(j + 1, j + 1 + bool(is_off))
-
-
-def _steps_down_to_floor(values: Array, j: int, margin: float) -> bool:
-    """Whether eigenvalue j is far above the next few, and those are level, as noise's are."""
-    floor = values[j + 1 : j + 4]
-    if len(floor) < 2 or floor[-1] <= ROUNDING * values[0]:
-        return False
-    return bool(values[j] > STEP * margin * floor[0] and floor[0] < margin**2 * floor[-1])
+    return j + 1, j + 1 + bool(is_off)
 
 
 def log_steps(eigenvalues: Array, count: int) -> Array:

@@ -1,57 +1,37 @@
 """One self-contained HTML page about a saved result, made from the template `page.html`."""
 
-from collections.abc import Mapping
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
 
+from mvca_dask import plot
 from mvca_dask._core.errors import InputError
 from mvca_dask._estimators import display
 from mvca_dask._estimators.base import PathLike
 from mvca_dask._estimators.loading import estimator_of
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._report.figures import figures_of
+from mvca_dask._matrix.axes import Axes, labelled, unflatten_lazily
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import shape_text
 from mvca_dask._storage.result_reader import read_result
 from mvca_dask._storage.results import Result
 from mvca_dask._storage.staging import check_file, writing_file
-from mvca_dask.plot._canvas import require
+from mvca_dask.plot._canvas import MOST_PANELS, require
+from mvca_dask.plot._components import fullest_cuts, natural_kind
 
 #: How many components or clusters the table lists.
 MOST_ROWS = 30
-#: Each method's name, and what it does in a sentence.
-_METHODS = {
-    "MVCA": (
-        "Mean vector component analysis",
-        "It keeps the axes that preserve most of the mean row's length and direction. These need "
-        "not be the axes of most variance, and the scores are not centred.",
-    ),
-    "PCA": ("Principal component analysis", "It keeps the axes along which the rows vary most."),
-    "KernelECA": (
-        "Kernel entropy component analysis",
-        "It keeps the axes of a kernel's feature space that preserve most of the entropy estimate.",
-    ),
-    "NMF": (
-        "Non-negative matrix factorisation",
-        "It writes each row as a sum of non-negative components. A row's scores are the amounts.",
-    ),
-    "ConsensusNMF": (
-        "Consensus NMF",
-        "It writes each row as a sum of the non-negative components that recur over many starts. "
-        "A stability near 1 marks a component that every start finds.",
-    ),
-    "Unmixing": (
-        "Unmixing",
-        "It finds the pure sources of which the rows are mixtures. A row's scores are the amounts.",
-    ),
-    "KMeans": ("k-means", "It puts each row in the cluster whose centre is nearest."),
-    "FuzzyCMeans": (
-        "Fuzzy c-means",
-        "It gives each row a membership of every cluster. These sum to 1, and the largest is the "
-        "row's label.",
-    ),
+# Text stays text, so that the browser's fonts draw names in any script. The fixed salt makes the
+# SVG's identifiers, and so the page, the same on every run.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "mvca-dask", "savefig.dpi": 160}
+_CAPTIONS = {
+    "curves": "Each is a curve over the columns.",
+    "images": "Each is drawn in the source's shape, on a colour scale of its own.",
+    "words": "The columns that weigh most in each.",
 }
 
 
@@ -69,6 +49,7 @@ def write_report(
     require("matplotlib")
     require("jinja2")
     import jinja2
+    from matplotlib import pyplot
 
     source, target = Location.of(result_path, storage_options), Location.of(output)
     # Requiring the suffix also stops a mistyped command from overwriting the data.
@@ -77,7 +58,14 @@ def write_report(
     check_file(target.path, overwrite=overwrite, inputs=[source])
     result = read_result(result_path, storage_options)
     model = estimator_of(result)
-    title, explanation = _METHODS[result.method]
+    pyplot.switch_backend("agg")  # No window opens, and no display is needed.
+    with pyplot.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figures = [
+            {"title": title, "caption": caption, "image": _data_url(axes, step)}
+            for step in (*result.earlier, result)
+            for title, caption, axes in _figures(step)
+        ]
     table, n_more = display.per_component(model, MOST_ROWS)
     template = jinja2.Template(
         files(__package__).joinpath("page.html").read_text("utf-8"),
@@ -86,8 +74,7 @@ def write_report(
         trim_blocks=True,
     )
     page = template.render(
-        title=title,
-        explanation=explanation,
+        method=result.method,
         location=str(source),
         version=result.package_version,
         warnings=model.warnings_,
@@ -98,7 +85,7 @@ def write_report(
         },
         table=table,
         n_more=n_more,
-        figures=[figure for step in (*result.earlier, result) for figure in figures_of(step)],
+        figures=figures,
         has_rows=bool(result.rows),
     )
     with writing_file(target.path, overwrite=overwrite) as path:
@@ -135,3 +122,81 @@ def shown_parameters(result: Result) -> dict[str, Any]:
         for name, value in result.parameters.items()
         if value is not None
     }
+
+
+def _figures(result: Result) -> Iterator[tuple[str, str, Any]]:
+    """Draw one model and the rows saved with it. Yield each figure's title, caption and axes."""
+    model: Any = estimator_of(result)
+    if hasattr(model, "spectrum_"):
+        caption = (
+            "PCA would keep the axes from left to right, in the order of their eigenvalues (the "
+            "line). This method keeps those with the tallest bars, which bear the numbers of "
+            "their components."
+        )
+        yield "Spectrum", caption, plot.spectrum(model)
+    elif hasattr(model, "explained_variance_"):
+        yield "Spectrum", "How much of the variance the components hold.", plot.spectrum(model)
+
+    clusters = hasattr(model, "cluster_centers_")
+    values = model.cluster_centers_ if clusters else getattr(model, "components_", None)
+    if values is not None:
+        kind = natural_kind(values, result.recipe.features)
+        title, caption = "Centres" if clusters else "Components", _CAPTIONS[kind]
+        if clusters and kind == "words" and len(values) > 1:
+            caption = "The columns in which each differs most from the mean of the centres."
+        yield title, caption + _first_of(len(values)), plot.components(model)
+    for index, misfit in enumerate(getattr(model, "misfits_", ())):
+        if np.isfinite(misfit):
+            caption = f"Component {index} is scaled to the samples (rings), {misfit:.1%} off them."
+            axes = plot.components(model, kind="curves", which=[index])
+            yield "Scaling to a curve", caption, axes
+
+    rows, samples = result.rows, result.samples
+    if samples is not None and sum(size > 1 for size in samples.shape) > 1:
+        yield from _maps(rows, samples)
+    if "labels" in rows:
+        yield "Cluster sizes", "How many rows have each label.", plot.sizes(rows["labels"])
+    if "scores" in rows and rows["scores"].shape[1] > 1:
+        caption = "The rows along each pair of the leading components."
+        if hasattr(model, "spectrum_"):
+            caption += " Rows that differ only in size lie on one ray from the origin."
+        yield "Scores", caption, plot.pairs(rows["scores"], max_points=5000)
+    if len(getattr(model, "history_", ())) > 1:
+        caption = "What the method minimises. Iterations on a sample, if any, came before these."
+        yield "Convergence", caption, plot.convergence(model)
+
+
+def _maps(results: Mapping[str, Any], samples: Axes) -> Iterator[tuple[str, str, Any]]:
+    """Draw the rows' results as images, for rows that are the pixels or voxels of one."""
+    at = fullest_cuts(samples)
+    masked = "" if samples.keep is None else " Places that were left out are {}."
+    for name, rows in results.items():
+        values = unflatten_lazily(rows, samples)
+        if name == "labels":
+            caption = "Each place's cluster." + masked.format("white")
+            yield "Label map", caption, plot.label_map(labelled(values, samples), at=at)
+        else:
+            image = labelled(values, samples, after=("component",)).rename(name)
+            title = f"{name.removesuffix('s').capitalize()} maps"
+            caption = f"Each place's {name}, on a colour scale for each map."
+            caption += masked.format("grey") + _first_of(rows.shape[1])
+            yield title, caption, plot.component_maps(image, at=at)
+
+
+def _first_of(count: int) -> str:
+    return f" These are the first {MOST_PANELS} of {count:,}." if count > MOST_PANELS else ""
+
+
+def _data_url(axes: Any, result: Result) -> str:
+    """Encode the figure of these axes as SVG, and close it. A scan's maps get its voxels' shape."""
+    from matplotlib import pyplot
+
+    geometry = result.origin and result.origin.geometry
+    for panel in np.ravel(axes):
+        if geometry and panel.get_xlabel() == "x" and panel.get_ylabel() in ("y", ""):
+            width, height = np.linalg.norm(np.array(geometry["affine"])[:3, :2], axis=0)
+            panel.set_aspect(height / width if width and height else 1)
+    svg = io.BytesIO()
+    panel.figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None})
+    pyplot.close(panel.figure)
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -27,22 +26,12 @@ LIGHT_GREY = (0.82, 0.82, 0.82)
 VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 LONGEST_NAME = 32
 MOST_PANELS = 10
-#: Pass as `ax` for a new figure that pyplot does not track, so that no window or notebook shows it.
-DETACHED: Any = object()
 
 
-@dataclass(frozen=True)
 class Key:
     """A colour and a name for each label. If there are too many, the rarest share a last entry."""
 
-    #: The labels that have an entry of their own, in ascending order.
-    labels: Array
-    names: list[str]
-    #: (entries, 3)
-    colours: Array
-
-    @classmethod
-    def of(cls, counts: Mapping[int, int], names: Sequence[str] | None = None) -> "Key":
+    def __init__(self, counts: Mapping[int, int], names: Sequence[str] | None = None) -> None:
         """`counts` is the number of rows with each label. `names[label]` is its text, if any."""
         if not counts:
             raise InputError("Every row has a missing value, so there is nothing to draw.")
@@ -50,13 +39,14 @@ class Key:
         if len(labels) > len(PALETTE):
             commonest = np.argsort([-counts[label] for label in labels], kind="stable")
             labels = np.sort(labels[commonest[: len(PALETTE) - 1]])
+        self.labels = labels
+        self.names = [str(label if names is None else names[label]) for label in labels]
         # A cluster keeps its colour from plot to plot, even where another is absent.
         by_number = ((labels >= 0) & (labels < len(PALETTE))).all()
-        colours = PALETTE[labels] if by_number else PALETTE[: len(labels)]
-        texts = [str(label if names is None else names[label]) for label in labels]
+        self.colours = PALETTE[labels] if by_number else PALETTE[: len(labels)]
         if n_others := len(counts) - len(labels):
-            return cls(labels, [*texts, f"{n_others:,} others"], np.vstack([colours, LIGHT_GREY]))
-        return cls(labels, texts, colours)
+            self.names.append(f"{n_others:,} others")
+            self.colours = np.vstack([self.colours, LIGHT_GREY])
 
     def entries(self, labels: Array) -> Array:
         """Return each label's index into `names` and `colours`."""
@@ -69,16 +59,6 @@ class Key:
         return [Patch(color=tuple(colour)) for colour in self.colours]
 
 
-def colour_scale(values: Array) -> dict[str, Any]:
-    """Return a sequential scale for values of one sign, and otherwise one that is white at zero."""
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
-    reach = max(-low, high)
-    if min(-low, high) > 0.02 * reach:
-        return {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
-    return {"cmap": "viridis", "vmin": low, "vmax": high if high > low else low + 1}
-
-
 def require(library: str) -> None:
     if find_spec(library) is None:
         raise InputError(
@@ -89,8 +69,8 @@ def require(library: str) -> None:
 
 def one_axes(ax: "Axes | None", size: tuple[float, float] = (6.4, 4.2)) -> "Axes":
     """Return the axes given, or those of a new figure of this size in inches."""
-    if ax is None or ax is DETACHED:
-        return _new_figure(ax, size).add_subplot()
+    if ax is None:
+        return _new_figure(size).add_subplot()
     if not hasattr(ax, "plot"):
         raise InputError(f"ax must be one matplotlib Axes, not a {type(ax).__name__}.")
     return ax
@@ -101,13 +81,12 @@ def panels(ax: Any, count: int, n_columns: int, size: tuple[float, float]) -> Ar
 
     `size` is that of one panel of a new figure, in inches.
     """
-    new = ax is None or ax is DETACHED
-    if not new and np.size(ax) >= count:
-        return np.array([one_axes(one) for one in np.ravel(ax)[:count]])
     n_rows = math.ceil(count / n_columns)
-    if new:
-        figure = _new_figure(ax, (size[0] * n_columns + 0.6, size[1] * n_rows + 0.2))
+    if ax is None:
+        figure = _new_figure((size[0] * n_columns + 0.6, size[1] * n_rows + 0.2))
         grid: Any = figure.add_gridspec(n_rows, n_columns)
+    elif np.size(ax) >= count:
+        return np.array([one_axes(one) for one in np.ravel(ax)[:count]])
     elif np.ndim(ax) == 0 and one_axes(ax).get_subplotspec() is not None:
         figure, grid = ax.figure, ax.get_subplotspec().subgridspec(n_rows, n_columns)
         ax.remove()
@@ -161,13 +140,9 @@ def shown(name: object) -> str:
 
 def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str], **options: Any) -> None:
     """Put a legend beside the axes, where it hides nothing."""
-    place: dict[str, Any] = {
-        "loc": "upper left",
-        "bbox_to_anchor": (1, 1),
-        "ncols": math.ceil(len(names) / 11),
-    }
+    options = {"bbox_to_anchor": (1, 1), "ncols": math.ceil(len(names) / 11), **options}
     # The names are set afterwards, as matplotlib would drop one that starts with an underscore.
-    key = ax.legend(handles, ["name"] * len(names), frameon=False, **(place | options))
+    key = ax.legend(handles, ["name"] * len(names), loc="upper left", frameon=False, **options)
     for text, name in zip(key.get_texts(), names, strict=True):
         text.set(text=shown(name), **VERBATIM)
 
@@ -178,12 +153,8 @@ def whole_ticks(axis: Any) -> None:
     axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
-def _new_figure(ax: Any, size: tuple[float, float]) -> "Figure":
+def _new_figure(size: tuple[float, float]) -> "Figure":
     require("matplotlib")
-    if ax is DETACHED:
-        from matplotlib.figure import Figure
-
-        return Figure(size, layout="constrained")
     from matplotlib import pyplot
 
     return pyplot.figure(figsize=size, layout="constrained")

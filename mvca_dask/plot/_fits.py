@@ -6,16 +6,8 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask.plot._canvas import (
-    BLUE,
-    GREY,
-    ORANGE,
-    RED,
-    check_count,
-    fitted,
-    one_axes,
-    whole_ticks,
-)
+from mvca_dask.plot import _canvas as canvas
+from mvca_dask.plot._canvas import BLUE, GREY, ORANGE, RED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,18 +29,13 @@ def spectrum(model: Any, *, n_ranks: int | None = None, ax: "Axes | None" = None
 
     For MVCA and kernel ECA both are relative to their largest, on a logarithmic scale, and each
     chosen axis bears its component's number. For PCA it draws each component's share of the
-    variance, and their running total.
-
-    Parameters
-    ----------
-    model : fitted MVCA, KernelECA or PCA
-    n_ranks : int, optional
-        How many eigenvalues to draw. By default, enough to pass every chosen one.
+    variance, and their running total. `n_ranks` is how many eigenvalues to draw: by default,
+    enough to pass every chosen one.
     """
-    values = fitted(model, "spectrum_", "explained_variance_ratio_", need="spectrum")
+    values = canvas.fitted(model, "spectrum_", "explained_variance_ratio_", need="spectrum")
     if n_ranks is not None:
-        check_count("n_ranks", n_ranks)
-    ax = one_axes(ax)
+        canvas.check_count("n_ranks", n_ranks)
+    ax = canvas.one_axes(ax)
     if values.ndim == 1:
         shares = values[:n_ranks]
         every = np.arange(len(shares))
@@ -61,7 +48,7 @@ def spectrum(model: Any, *, n_ranks: int | None = None, ax: "Axes | None" = None
         relative = values / np.where(values.max(axis=0) > 0, values.max(axis=0), 1)
         count = n_ranks or max(FEWEST_RANKS, int(1.25 * ranks.max()))
         _draw_choice(ax, relative[:count], ranks, name)
-    whole_ticks(ax.xaxis)
+    canvas.whole_ticks(ax.xaxis)
     # A tight legend is no wider than a panel of half a page.
     tight: dict[str, Any] = {"handlelength": 1.2, "handletextpad": 0.4, "columnspacing": 1}
     above: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
@@ -71,46 +58,41 @@ def spectrum(model: Any, *, n_ranks: int | None = None, ax: "Axes | None" = None
 
 def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Draw a fitted KMeans, FuzzyCMeans or NMF's objective after each iteration on all rows."""
-    history = fitted(model, "history_", need="history of an objective")
-    ax = one_axes(ax)
-    marker = "o" if len(history) <= 50 else ""
-    ax.plot(np.arange(1, len(history) + 1), history, color=BLUE, marker=marker, markersize=4)
-    if len(history) and history.max() > 100 * history.min() > 0:
-        ax.set_yscale("log")
-    else:
-        ax.ticklabel_format(axis="y", useOffset=False)
+    history = canvas.fitted(model, "history_", need="history of an objective")
+    ax = _draw_curve(ax, np.arange(1, len(history) + 1), history)
     ending = "Converged" if model.converged_ else "Stopped without converging"
     iterations = "1 iteration" if len(history) == 1 else f"{len(history):,} iterations"
-    ax.set(
-        title=f"{ending} after {iterations}",
-        xlabel="iteration over all the rows",
-        ylabel="inertia" if hasattr(model, "inertia_") else "objective",
-    )
-    whole_ticks(ax.xaxis)
+    ax.set(title=f"{ending} after {iterations}", xlabel="iteration over all the rows")
+    ax.set_ylabel("inertia" if hasattr(model, "inertia_") else "objective")
     return ax
 
 
 def sweep(result: Any, ax: "Axes | None" = None) -> "Axes":
     """Draw a SweepResult's criterion against k, with the best k marked if there is one."""
-    if not hasattr(result, "criterion") or not hasattr(result, "table"):
+    if not hasattr(result, "criterion"):
         raise InputError(f"This plot takes what sweep returns, not a {type(result).__name__}.")
     values = result.table[result.criterion]
-    ax = one_axes(ax)
-    ax.plot(values.index, values.to_numpy(), "o-", color=BLUE, markersize=4)
-    ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "markeredgewidth": 2}
+    ax = _draw_curve(ax, values.index, values.to_numpy())
     if (best := result.best_k) is None:
         ax.set_title("No k stands out")
     else:
-        ax.plot([best], [values[best]], "o", color=RED, label=f"best k = {best}", **ring)
+        ax.plot(best, values[best], "o", c=RED, ms=13, mfc="none", mew=2, label=f"best k = {best}")
         ax.legend(borderpad=0.7)  # The frame keeps the legend's ring from looking like data.
-    finite = values[np.isfinite(values)]
-    if finite.max() > 100 * finite.min() > 0 and result.criterion == "xie_beni":
+    what = "clusters" if result.criterion in ("within_variance", "xie_beni") else "components"
+    ax.set(xlabel=f"number of {what}, k", ylabel=_CRITERIA[result.criterion])
+    return ax
+
+
+def _draw_curve(ax: "Axes | None", x: Array, y: Array) -> "Axes":
+    """Draw y against whole numbers, on a logarithmic scale if it spans a factor of 100."""
+    ax = canvas.one_axes(ax)
+    ax.plot(x, y, color=BLUE, marker="o" if len(y) <= 50 else "", markersize=4)
+    finite = y[np.isfinite(y)]
+    if finite.size and finite.max() > 100 * finite.min() > 0:
         ax.set_yscale("log")
     else:
         ax.ticklabel_format(axis="y", useOffset=False)
-    what = "clusters" if result.criterion in ("within_variance", "xie_beni") else "components"
-    ax.set(xlabel=f"number of {what}, k", ylabel=_CRITERIA.get(result.criterion, result.criterion))
-    whole_ticks(ax.xaxis)
+    canvas.whole_ticks(ax.xaxis)
     return ax
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from dask.base import is_dask_collection
@@ -60,15 +60,10 @@ def scatter(
     bins : int, default 200
         The cells along each side of a density.
     """
-    matrix = _scores(scores)
-    pair = canvas.chosen(which, matrix.shape[1], 2)
-    if len(pair) != 2:
+    if np.size(which) != 2:
         raise InputError(f"which must name two components, not {which!r}.")
-    plot = _Plot(matrix, labels, [(pair[0], pair[1])], max_points, bins)
-    ax = canvas.one_axes(ax)
-    plot.draw([ax])
-    plot.add_legend(ax)
-    return ax
+    grid = pairs(scores, labels, which=which, max_points=max_points, bins=bins, ax=ax)
+    return cast("Axes", grid.item())
 
 
 def pairs(
@@ -89,49 +84,61 @@ def pairs(
     which : iterable of int, optional
         The components to pair. By default the first four.
     ax : Axes or array of Axes, optional
-        One to divide, or a square grid with a side one less than the number of components.
-
-    Returns
-    -------
-    ndarray of Axes
-        That grid. The panels above its diagonal are blank.
+        One to divide, or a square grid with a side one less than the number of components. The
+        grid is returned, with the panels above its diagonal blank.
     """
-    matrix = _scores(scores)
+    if hasattr(scores, "get_params"):
+        raise InputError("This plot takes scores, such as model.transform(X), not the model.")
+    matrix = as_matrix(scores)
+    if matrix.shape[1] < 2:
+        raise InputError("A scatter needs two columns of scores, but these have one.")
     columns = canvas.chosen(which, matrix.shape[1], 4)
     if (side := len(columns) - 1) < 1:
         raise InputError(f"which must name at least two components, not {which!r}.")
-    rows, across = np.tril_indices(side)
-    wanted = [(columns[x], columns[y + 1]) for y, x in zip(rows, across, strict=True)]
-    plot = _Plot(matrix, labels, wanted, max_points, bins)
+    canvas.check_count("max_points", max_points, 0)
+    canvas.check_count("bins", bins)
+    read, places = np.unique(columns, return_inverse=True)
+    down, across = np.tril_indices(side)
+    wanted = list(zip(places[across], places[down + 1], strict=True))
+    numbers, names = _numbered(labels)
+    dataset = _dataset(matrix[:, read], numbers)
+    # The rows are surveyed before any figure is made, so that bad ones leave no empty figure.
+    extent = _one_pass(dataset, _extent, "surveying the rows")
+    key = Key(extent.counts, names)
+
     size = max(2.3, 4.2 / side)
     grid = canvas.panels(ax, side**2, side, (size * 1.1, size)).reshape(side, side)
-    plot.draw(list(grid[rows, across]))
-    for row, column in np.ndindex(grid.shape):
-        panel: Any = grid[row, column]
-        if column > row:
-            panel.set_axis_off()
-        if row < side - 1:
-            panel.set_xlabel("")
-        if column:
-            panel.set_ylabel("")
-    plot.add_legend(grid[0, -1], inside=side > 1)
+    if matrix.shape[0] <= max_points:
+        handles, title = _draw_points(grid[down, across], wanted, dataset, key), None
+    else:
+        image = _draw_densities(grid[down, across], wanted, dataset, key, extent, bins)
+        handles, title = key.patches(), "deeper colour,\nmore rows"
+    own = matrix.feature_names
+    titles = [f"component {c}" if own is None else shown(own[c]) for c in columns]
+    for index in range(side):
+        grid[-1, index].set_xlabel(titles[index], **VERBATIM)
+        grid[index, 0].set_ylabel(titles[index + 1], **VERBATIM)
+    for panel in grid[np.triu_indices(side, 1)]:
+        panel.set_axis_off()
+    # The legend or colour bar goes in the blank corner, or else beside the only panel.
+    corner = grid[0, -1]
+    if labels is not None:
+        place = {"bbox_to_anchor": (0, 1), "ncols": 1 + len(handles) // 7} if side > 1 else {}
+        canvas.legend(corner, handles, key.names, title=title, **place)
+    elif matrix.shape[0] > max_points:
+        bar = corner.inset_axes((0.1 if side > 1 else 1.03, 0, 0.04, 1))
+        corner.figure.colorbar(image, cax=bar, label="rows in a cell")
     return grid
 
 
 def sizes(labels: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw how many rows have each label, counted in one pass.
-
-    Parameters
-    ----------
-    labels : array of shape (n,)
-        Whole numbers, which may be lazy, or text.
-    """
+    """Draw how many rows have each label, in one pass. `labels` are as in :func:`scatter`."""
     numbers, names = _numbered(labels)
     if not hasattr(numbers, "shape"):
         raise InputError("labels must be an array, with a label for each row.")
     column = as_matrix(numbers[..., None])
     by_label = _one_pass(_dataset(column, column), _extent, "surveying the rows").counts
-    key = Key.of(by_label, names)
+    key = Key(by_label, names)
     counts = np.bincount(key.entries(np.array(list(by_label))), list(by_label.values()))
     ax = canvas.one_axes(ax, (6.4, 1 + 0.28 * len(counts)))
     bars = ax.barh(range(len(counts)), counts, color=key.colours)
@@ -144,106 +151,53 @@ def sizes(labels: Any, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def _scores(scores: Any) -> Matrix:
-    if hasattr(scores, "get_params"):
-        raise InputError("This plot takes scores, such as model.transform(X), not the model.")
-    matrix = as_matrix(scores)
-    if matrix.shape[1] < 2:
-        raise InputError("A scatter needs two columns of scores, but these have one.")
-    return matrix
+def _draw_points(axes: Array, wanted: Pairs, dataset: Dataset, key: Key) -> list[Any]:
+    """Draw every row in each panel, and return the handles for a legend."""
+    from matplotlib.lines import Line2D
+
+    parts = _one_pass(dataset, lambda *part: [part], "reading the scores")
+    rows, labels = (np.concatenate(part) for part in zip(*parts, strict=True))
+    entries = key.entries(labels)
+    markers = [MARKERS[entry % len(MARKERS)] for entry in range(len(key.names))]
+    area = np.clip(12_000 / len(rows) / len(wanted) ** 0.5, 2.5, 30)
+    style = {"alpha": 0.8 if len(rows) < 5000 else 0.4, "lw": 0, "rasterized": len(rows) > 500}
+    # The rarest go last, so that they are not buried.
+    for entry in np.argsort(-np.bincount(entries), kind="stable"):
+        own, colour = rows[entries == entry], tuple(key.colours[entry])
+        for ax, (x, y) in zip(axes, wanted, strict=True):
+            ax.scatter(own[:, x], own[:, y], area, color=colour, marker=markers[entry], **style)
+    return [Line2D([], [], ls="", c=c, marker=m) for c, m in zip(key.colours, markers, strict=True)]
 
 
-class _Plot:
-    """Pairs of columns, as points or as densities.
+def _draw_densities(
+    axes: Array, wanted: Pairs, dataset: Dataset, key: Key, extent: "_Extent", bins: int
+) -> Any:
+    """Count the rows into cells in one pass, draw them, and return an image for a colour bar."""
+    from matplotlib.colors import LogNorm
 
-    The rows are read before any figure is made, so that bad input leaves no empty figure.
-    """
-
-    def __init__(
-        self, matrix: Matrix, labels: Any, wanted: Pairs, max_points: int, bins: int
-    ) -> None:
-        canvas.check_count("max_points", max_points, 0)
-        canvas.check_count("bins", bins)
-        columns = sorted({column for pair in wanted for column in pair})
-        names = matrix.feature_names
-        self.titles = [f"component {c}" if names is None else shown(names[c]) for c in columns]
-        self.pairs = [(columns.index(x), columns.index(y)) for x, y in wanted]
-        self.labelled = labels is not None
-        self.as_points = matrix.shape[0] <= max_points
-        numbers, label_names = (None, None) if labels is None else _numbered(labels)
-        dataset = _dataset(matrix[:, columns], numbers)
-        if self.as_points:
-            parts = _one_pass(dataset, lambda *part: [part], "reading the scores")
-            self.rows, numbers = (np.concatenate(part) for part in zip(*parts, strict=True))
-            self.key = Key.of(_extent(self.rows, numbers).counts, label_names)
-            self.entries = self.key.entries(numbers)
-            return
-        extent = _one_pass(dataset, _extent, "surveying the rows")
-        self.key = Key.of(extent.counts, label_names)
-        low, high = extent.low.astype(float), extent.high.astype(float)
-        margin = np.where(high > low, 0.02 * (high - low), np.maximum(0.02 * abs(low), 0.5))
-        self.edges = np.array([low - margin, high + margin])
-        size = 8 * len(self.pairs) * len(self.key.names) * bins**2
-        needs = Needs(task=2 * size, summary=size, driver=2 * size, advice="Try fewer bins.")
-        count = partial(_histograms, self.edges, self.key, self.pairs, bins)
-        self.counts = _one_pass(dataset, count, "counting the rows", needs)
-        self.fullest = max(int(self.counts.sum(axis=1).max()), 2)
-
-    def draw(self, axes: "list[Axes]") -> None:
-        for index, (ax, (x, y)) in enumerate(zip(axes, self.pairs, strict=True)):
-            if self.as_points:
-                self._draw_points(ax, x, y)
-            else:
-                self._draw_density(ax, x, y, self.counts[index])
-            ax.set_xlabel(self.titles[x], **VERBATIM)
-            ax.set_ylabel(self.titles[y], **VERBATIM)
-
-    def add_legend(self, ax: "Axes", inside: bool = False) -> None:
-        """Add the labels' legend or a colour bar, beside the axes or inside blank ones."""
-        from matplotlib.lines import Line2D
-
-        if self.labelled:
-            handles = self.key.patches()
-            if self.as_points:
-                handles = [Line2D([], [], ls="", **self._style(i)) for i in range(len(handles))]
-            title = None if self.as_points else "deeper colour,\nmore rows"
-            place = {"bbox_to_anchor": (0, 1), "ncols": 1 + len(handles) // 7} if inside else {}
-            canvas.legend(ax, handles, self.key.names, title=title, **place)
-        elif not self.as_points:
-            bar = ax.inset_axes((0.1 if inside else 1.03, 0, 0.04, 1))
-            ax.figure.colorbar(self.image, cax=bar, label="rows in a cell")
-
-    def _style(self, entry: int) -> dict[str, Any]:
-        return {"color": tuple(self.key.colours[entry]), "marker": MARKERS[entry % len(MARKERS)]}
-
-    def _draw_points(self, ax: "Axes", x: int, y: int) -> None:
-        area = float(np.clip(12_000 / len(self.rows) / len(self.pairs) ** 0.5, 2.5, 30))
-        opacity = 0.8 if len(self.rows) < 5000 else 0.4
-        counts = np.bincount(self.entries, minlength=len(self.key.names))
-        # The rarest go last, so that they are not buried.
-        for entry in np.argsort(-counts, kind="stable"):
-            rows = self.rows[self.entries == entry]
-            style: dict[str, Any] = self._style(int(entry)) | {"alpha": opacity, "linewidths": 0}
-            ax.scatter(rows[:, x], rows[:, y], area, rasterized=len(self.rows) > 500, **style)
-
-    def _draw_density(self, ax: "Axes", x: int, y: int, counts: Array) -> None:
-        from matplotlib.colors import LogNorm
-
+    low, high = extent.low.astype(float), extent.high.astype(float)
+    margin = np.where(high > low, 0.02 * (high - low), np.maximum(0.02 * abs(low), 0.5))
+    edges = np.array([low - margin, high + margin])
+    size = 8 * len(wanted) * len(key.names) * bins**2
+    needs = Needs(task=2 * size, summary=size, driver=2 * size, advice="Try fewer bins.")
+    count = partial(_histograms, edges, key, wanted, bins)
+    histograms = _one_pass(dataset, count, "counting the rows", needs)
+    fullest = max(histograms.sum(axis=1).max(), 2)
+    for ax, (x, y), counts in zip(axes, wanted, histograms, strict=True):
         total = counts.sum(axis=0)
-        extent = (*self.edges[:, x], *self.edges[:, y])
-        place: dict[str, Any] = {"extent": extent, "origin": "lower", "aspect": "auto"}
-        if self.labelled:
-            depth = np.log(total.clip(1)) / np.log(self.fullest)
+        picture: Array = np.ma.masked_equal(total, 0)
+        norm = None if dataset.aligned else LogNorm(1, fullest)
+        if dataset.aligned:
+            depth = np.log(total.clip(1)) / np.log(fullest)
             opacity = (total > 0) * (FAINTEST + (1 - FAINTEST) * depth)
             # Colour each cell by a random one of its rows. Its commonest label would draw a sharp
             # border between groups that overlap.
             drawn = total * np.random.default_rng(0).random(total.shape)
             entries = (counts.cumsum(axis=0) > drawn).argmax(axis=0)
-            picture = np.dstack([self.key.colours[entries], opacity.clip(max=1)])
-            ax.imshow(picture, interpolation="nearest", **place)
-        else:
-            filled, norm = np.ma.masked_equal(total, 0), LogNorm(1, self.fullest)
-            self.image = ax.imshow(filled, "viridis", norm, interpolation="nearest", **place)
+            picture = np.dstack([key.colours[entries], opacity.clip(max=1)])
+        place = {"extent": (*edges[:, x], *edges[:, y]), "origin": "lower", "aspect": "auto"}
+        image = ax.imshow(picture, "viridis", norm, interpolation="nearest", **place)
+    return image
 
 
 def _dataset(matrix: Matrix, labels: Any) -> Dataset:
@@ -257,12 +211,12 @@ def _dataset(matrix: Matrix, labels: Any) -> Dataset:
 
 def _numbered(labels: Any) -> tuple[Any, list[str] | None]:
     """Return labels as numbers, with the text that each stands for. Lazy ones stay unread."""
-    if isinstance(labels, str | os.PathLike | Matrix):
+    if isinstance(labels, str | os.PathLike | Matrix | None):
         return labels, None
     dtype = getattr(labels, "dtype", None)
     numeric = isinstance(dtype, np.dtype) and dtype.kind in "iuf"
     if is_dask_collection(labels) or (numeric and not hasattr(labels, "iloc")):
-        return getattr(labels, "data", labels) if hasattr(labels, "dims") else labels, None
+        return labels.data if hasattr(labels, "dims") else labels, None
     values = np.asarray(labels)
     if values.dtype.kind in "iuf":
         return values, None
@@ -273,9 +227,8 @@ def _numbered(labels: Any) -> tuple[Any, list[str] | None]:
 def _one_pass(dataset: Dataset, summarise: Any, phase: str, needs: Needs | None = None) -> Any:
     """Return the sum of `summarise(rows, labels)` over all the blocks."""
     needs = replace(needs or Needs(), row=64 + 32 * dataset.shape[1])
-    return reduce_rows(
-        dataset, Reduction(partial(_on_complete, summarise), phase=phase), needs, "plot"
-    )
+    reduction = Reduction(partial(_on_complete, summarise), phase=phase)
+    return reduce_rows(dataset, reduction, needs, "plot")
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def test_the_planted_rank_with_any_shape_weights_and_container(seed):
     weights = rng.integers(0, 4, len(X)).astype(float)
     X[weights == 0] = 1e3 * rng.normal(size=X[weights == 0].shape)
     rows = sp.csr_array(X) if seed % 3 == 0 else X.astype(np.float32)
-    assert selection.rank_above_noise(Block(rows, weights=weights), 9, rng).centred == k
+    assert selection.rank_above_noise(Block(rows, weights=weights), 9, rng)[0] == k
 
 
 @pytest.mark.parametrize("shape", [(40, 3), (60, 200), (1500, 12)])
