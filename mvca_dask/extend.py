@@ -23,17 +23,11 @@ class Passes:
     """Passes over one matrix. :func:`open_passes` makes this."""
 
     def __init__(self, session: Session, shape: tuple[int, int]) -> None:
-        self._session, self._shape, self._n_passes = session, shape, 0
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The rows and columns of the matrix."""
-        return self._shape
-
-    @property
-    def n_passes(self) -> int:
-        """How many passes have been made."""
-        return self._n_passes
+        self._session = session
+        #: The rows and columns of the matrix.
+        self.shape = shape
+        #: How many passes have been made.
+        self.n_passes = 0
 
     def fold(
         self,
@@ -47,7 +41,7 @@ class Passes:
         Both functions must pickle and leave their arguments alone, since a task may run twice.
         `phase` names the pass in the progress display and on Dask's dashboard.
         """
-        self._n_passes += 1
+        self.n_passes += 1
         with self._session.working():
             summary: Summary = self._session.run(Reduction(summarise, merge, phase=phase))
         return summary

@@ -57,7 +57,6 @@ class Block:
         return size_of(self.rows) + weights + sum(map(size_of, self.sides.values()))
 
     def take(self, index: Array | slice) -> "Block":
-        """Return some of the rows, with their weights and sides."""
         return Block(
             self.rows[index],
             self.start + (index.start or 0) if isinstance(index, slice) else 0,
@@ -190,14 +189,12 @@ def view_rows(rows: Rows, place: slice) -> Rows:
 
 
 def stack_rows(parts: Sequence[Rows]) -> Rows:
-    """Stack dense or sparse rows."""
     if len(parts) == 1:
         return parts[0]
     return sp.vstack(parts, format="csr") if sp.issparse(parts[0]) else np.concatenate(parts)
 
 
 def stack_blocks(blocks: Sequence[Block]) -> Block:
-    """Stack blocks into one."""
     weighted = any(block.weights is not None for block in blocks)
     return Block(
         stack_rows([block.rows for block in blocks]),
@@ -207,7 +204,6 @@ def stack_blocks(blocks: Sequence[Block]) -> Block:
 
 
 def size_of(rows: Rows) -> int:
-    """Return the bytes that dense or sparse rows hold."""
     if sp.issparse(rows):
         return int(rows.data.nbytes + rows.indices.nbytes + rows.indptr.nbytes)
     return int(rows.nbytes)

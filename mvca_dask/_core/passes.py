@@ -21,16 +21,9 @@ from typing import IO, Any, Generic, Protocol, Self, TypeAlias, TypeVar
 import numpy as np
 import scipy.sparse as sp
 
+from mvca_dask._core import process
 from mvca_dask._core.block import Array, Block, State, canonical, size_of, view_rows
-from mvca_dask._core.process import (
-    CACHE_SHARE,
-    Cache,
-    Memo,
-    map_threads,
-    release_memory,
-    set_to,
-    workspace,
-)
+from mvca_dask._core.process import Cache, Memo
 
 T = TypeVar("T")
 
@@ -56,7 +49,6 @@ class Needs:
 
     #: What a task holds while it summarises a block: a summary, the model, and work arrays.
     task: int = 0
-    #: The size of one summary.
     summary: int = 0
     #: What a task holds for each row of its block: results and temporary arrays.
     row: int = 0
@@ -153,7 +145,6 @@ class Reduction:
     absorb: Callable[[Any, Any], Any] | None = None
     #: In place of `summarise`, where a summary is too large to make one for every block.
     accumulator: Callable[[], Accumulator] | None = None
-    #: What the progress display says meanwhile.
     phase: str = "pass"
     #: The part of the matrix to read, if not all.
     rows: range | None = None
@@ -161,7 +152,6 @@ class Reduction:
 
     @property
     def new_accumulator(self) -> Callable[[], Accumulator]:
-        """What each task calls before its first block."""
         if self.accumulator is not None:
             return self.accumulator
         assert self.summarise is not None
@@ -178,11 +168,9 @@ class CheckpointStore(Protocol):
 
     def __exit__(self, *error: object) -> None: ...
 
-    def open(self, data: str) -> State | None:
-        """Return the newest state of this fit, given a digest that identifies the data."""
+    def open(self, data: str) -> State | None: ...
 
-    def due(self) -> bool:
-        """Whether enough work has been done since the last save to be worth another."""
+    def due(self) -> bool: ...
 
     def save(self, state: State) -> None: ...
 
@@ -192,13 +180,11 @@ class Context:
     """What a solver knows before it reads."""
 
     shape: tuple[int, int]
-    #: Whether the rows have sample weights.
     weighted: bool = False
     checkpoint: CheckpointStore | None = None
     #: ``cuts(n)`` gives the first rows of ranges of about n rows, which are cheap to read one by
     #: one. It is None where tasks run in the driver's process, and need send no rows back.
     cuts: Callable[[int], Sequence[int]] | None = None
-    #: Opens a scratch file, which is deleted when it is closed.
     scratch_file: Callable[[], IO[bytes]] = tempfile.TemporaryFile
     #: Given the final model before the last pass, it returns other work to share that pass.
     last_pass: Callable[[State], Solver[Any]] | None = None
@@ -214,7 +200,6 @@ class Context:
 
 
 def once(reduction: Reduction) -> Solver[Any]:
-    """Return the solver that makes a single pass."""
     return (yield reduction)
 
 
@@ -225,18 +210,15 @@ class PassCounter:
     """
 
     def __init__(self, n_rows: int = 1, limit: int | None = None) -> None:
-        self._n_rows, self._limit, self._n_read = n_rows, limit, 0
+        self.n_rows, self._limit, self.n_read = n_rows, limit, 0
         if (counters := _counters.get()) is not None:
             counters.append(self)
         elif limit is not None:
             raise RuntimeError("A counter with a limit must be created by a running solver.")
 
-    def count(self, reduction: Reduction) -> None:
-        self._n_read += self._n_rows if reduction.rows is None else len(reduction.rows)
-
     @property
     def spent(self) -> int:
-        return math.ceil(self._n_read / self._n_rows)
+        return math.ceil(self.n_read / self.n_rows)
 
     @property
     def left(self) -> float:
@@ -250,68 +232,48 @@ _solver_numbers = itertools.count()
 
 def drive(solver: Solver[T], run: Callable[[Reduction], Any]) -> T:
     """Run a solver to its end, given a function that makes one pass."""
-    counters: list[PassCounter] = []
-    summary = None
-    with closing(solver), set_to(_counters, counters):
-        while True:
-            try:
-                reduction = solver.send(summary)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            for counter in counters:
-                counter.count(reduction)
-            # A summary or a model can be large, so neither is kept longer than it is needed.
-            del summary
-            summary = run(reduction)
-            del reduction
+    with closing(solver):
+        running = _Running(solver)
+        while running.wanted is not None:
+            running.send([run(running.wanted)])
+    return running.result
 
 
 class _Running(Generic[T]):
-    """One of `together`'s solvers. `wanted` is its next pass, or None once it has a `result`."""
+    """A solver that has begun. `wanted` is its next pass, or None once it has a `result`."""
 
     result: T
+    wanted: Any
 
     def __init__(self, solver: Solver[T], adapt: Callable[[Block], Block] | None = None) -> None:
-        self._solver = solver
+        self._solver, self.name, self.adapt = solver, str(next(_solver_numbers)), adapt
         self._counters: list[PassCounter] = []
-        self.name, self.adapt = str(next(_solver_numbers)), adapt
-        self.wanted: Reduction | None = None
-        # The wanted pass may be made in parts. This summarises the rows before `_reached`.
-        self._summary: Any = None
-        self._reached: int | None = None
+        self.send([None])
 
-    def send(self, result: Any) -> None:
-        """Give the solver the result of its pass, or None to start it, and run it to the next."""
-        self.wanted = self._summary = self._reached = None
+    def send(self, result: list[Any]) -> None:
+        """Resume the solver. The result comes in a list, so that no caller keeps it alive."""
+        # A pass may be made in parts. `_summary` is of the rows before `_reached`.
+        self.wanted, self._summary, self._reached = None, None, 0
         try:
-            with set_to(_counters, self._counters):
-                self.wanted = self._solver.send(result)
+            with process.set_to(_counters, self._counters):
+                self.wanted = self._solver.send(result.pop())
         except StopIteration as end:
             self.result = end.value
         else:
             for counter in self._counters:
-                counter.count(self.wanted)
-
-    @property
-    def reduction(self) -> Reduction:
-        assert self.wanted is not None
-        return self.wanted
+                counter.n_read += len(self.wanted.rows or range(counter.n_rows))
 
     def rows_left(self, n_rows: int) -> range:
-        rows = self.reduction.rows or range(n_rows)
+        rows = self.wanted.rows or range(n_rows)
         return range(self._reached or rows.start, rows.stop)
 
-    def add(self, summary: Any, stop: int, n_rows: int) -> bool:
-        """Take the summary of the next rows, up to `stop`. Return whether the pass is complete."""
-        if self._reached is not None:
-            summary = self.reduction.merge(self._summary, summary)
-        self._summary, self._reached = summary, stop
-        return not self.rows_left(n_rows)
-
-    def finished(self) -> Any:
-        finish = self.reduction.finish
-        return self._summary if finish is None else finish(self._summary)
+    def add(self, summary: Any, stop: int, n_rows: int) -> None:
+        """Take the summary of the next rows, up to `stop`, and go on if that completes the pass."""
+        self._summary = self.wanted.merge(self._summary, summary) if self._reached else summary
+        self._reached = stop
+        if not self.rows_left(n_rows):
+            finish = self.wanted.finish
+            self.send([self._summary if finish is None else finish(self._summary)])
 
 
 def together(
@@ -327,27 +289,25 @@ def together(
         everyone = []
         for solver, adapt in zip(solvers, adapters or itertools.repeat(None), strict=False):
             everyone.append(_Running(stack.enter_context(closing(solver)), adapt))
-            everyone[-1].send(None)
         while waiting := [one for one in everyone if one.wanted is not None]:
             # Whoever is furthest behind reads next, with all who want the same rows and columns.
             first = min(waiting, key=lambda one: one.rows_left(n_rows).start)
             start = first.rows_left(n_rows).start
-            alike = [one for one in waiting if one.reduction.columns == first.reduction.columns]
+            alike = [one for one in waiting if one.wanted.columns == first.wanted.columns]
             left = {one: one.rows_left(n_rows) for one in alike}
             sharing = [one for one, rows in left.items() if rows.start == start]
             # The read ends where one of them is done, or where another solver can join in.
             stop = min(rows.stop if rows.start == start else rows.start for rows in left.values())
             summaries = yield _joint_pass(sharing, range(start, stop), n_rows)
             for one in sharing:
-                if one.add(summaries.pop(0), stop, n_rows):
-                    one.send(one.finished())
+                one.add(summaries.pop(0), stop, n_rows)
     return [one.result for one in everyone]
 
 
 def _joint_pass(sharing: list[_Running[T]], rows: range, n_rows: int) -> Reduction:
     """Return the pass whose summary is the list of these solvers' summaries."""
-    wanted = [one.reduction for one in sharing]
-    members = [(one.name, one.adapt, one.reduction.new_accumulator) for one in sharing]
+    wanted = [one.wanted for one in sharing]
+    members = [(one.name, one.adapt, one.wanted.new_accumulator) for one in sharing]
     return replace(
         wanted[0],
         accumulator=partial(_Several, members),
@@ -393,20 +353,16 @@ class SpilledBlock:
         return self.n_rows
 
 
-def solve_on(
-    sample: Block | Sequence[SpilledBlock], solver: Solver[T], needs: Needs | None = None
-) -> T:
+def solve_on(sample: Block | Sequence[SpilledBlock], solver: Solver[T]) -> T:
     """Run a solver over rows that this process holds, on the fit's threads and within its budget.
 
     Each of its passes goes over all of the sample. Blocks keep their memos until this returns.
-    `needs` is the solver's memory, if that is not what the fit was planned for.
     """
-    space = workspace.get()
-    in_memory = isinstance(sample, Block)
+    space = process.workspace.get()
     parts = [sample] if isinstance(sample, Block) else sample
     n_rows, nbytes = sum(map(len, parts)), sum(part.nbytes for part in parts)
     held = size_of(sample.rows) if isinstance(sample, Block) else 0
-    n_tasks, block_rows, cache_bytes = _plan_sample(n_rows, max(nbytes / n_rows, 1), held, needs)
+    n_tasks, block_rows, cache_bytes = _plan_sample(n_rows, max(nbytes / n_rows, 1), held)
     folder = space.scratch and Path(f"{space.scratch}-{uuid.uuid4().hex}")
     cache = Cache(cache_bytes, space.budget, folder)
     # Each task takes a run of neighbouring pieces: views of the sample, or spilled blocks.
@@ -433,36 +389,30 @@ def solve_on(
     def run(reduction: Reduction) -> Any:
         assert reduction.rows is None
         advance = space.start_phase(reduction.phase, n_rows)
-        summaries = map_threads(partial(summarise, reduction, advance), batches)
+        summaries = process.map_threads(partial(summarise, reduction, advance), batches)
         summary = reduce(reduction.absorb or reduction.merge, summaries)
         return summary if reduction.finish is None else reduction.finish(summary)
 
     # The allocator still holds the freed pieces that a sample was stacked from, or loaded into.
     is_large = nbytes > space.budget // 64
     if is_large:
-        release_memory()
+        process.release_memory()
     try:
         return drive(solver, run)
     finally:
         cache.clear()
-        if is_large and not in_memory:
-            release_memory()
+        if is_large and not held:
+            process.release_memory()
 
 
-def _plan_sample(
-    n_rows: int, row_bytes: float, held: int, needs: Needs | None
-) -> tuple[int, int, int]:
-    """Return the number of tasks, the rows of a block and the cache's bytes, for a sample.
-
-    `held` is the memory that the sample itself takes.
-    """
-    space = workspace.get()
-    planned = space.needs or Needs()
-    needs = needs or planned
+def _plan_sample(n_rows: int, row_bytes: float, held: int) -> tuple[int, int, int]:
+    """Return the tasks, a block's rows and the cache's bytes, for a sample of `held` bytes."""
+    space = process.workspace.get()
+    needs = space.needs or Needs()
     # Tasks get what the driver and the sample leave. But the fit's plan may have counted the
     # sample already, so they get at least room for two of them, and a quarter of the budget.
     two_tasks = 2 * (needs.task + TASKS_PER_THREAD * min(needs.summary, LARGE_SUMMARY))
-    left = space.budget - planned.driver
+    left = space.budget - needs.driver
     room = max(left - held, min(two_tasks, left), space.budget // 4)
     fixed = fixed_task_bytes(needs, local=True)
     row_cost = READ_COPIES * row_bytes + needs.row
@@ -471,7 +421,7 @@ def _plan_sample(
     wanted = min(per_thread, max(LARGEST_BLOCK, 0 if needs.accumulates else 4 * needs.summary))
     block_rows = max(1, min(int(allowed / row_cost), math.ceil(wanted / row_bytes), n_rows))
     spare = room - n_tasks * (fixed + block_rows * row_cost)
-    return n_tasks, block_rows, int(CACHE_SHARE * max(spare, 0))
+    return n_tasks, block_rows, int(process.CACHE_SHARE * max(spare, 0))
 
 
 def _cut(block: Block, first_row: int, n_rows: int) -> Iterator[Block]:

@@ -34,7 +34,6 @@ class Workspace:
     """What a solver may use of this process between its passes. The default serves outside fits."""
 
     n_threads: int = 1
-    #: ``mvca.memory`` in bytes.
     budget: int = 2**32
     #: The `Needs` that the fit was planned for.
     needs: Any = None
@@ -59,7 +58,6 @@ def set_to(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 def show_objective(value: float) -> None:
-    """Show the objective of the current iteration in the fit's progress display."""
     workspace.get().show_objective(value)
 
 
@@ -169,7 +167,7 @@ class _Ledger:
     @contextmanager
     def holding(self, nbytes: int, room: Callable[[], int]) -> Iterator[None]:
         # Work inside a task, or inside other work on this ledger, would wait for itself.
-        nested = self.inside.get() or inside_task()
+        nested = self.inside.get() or tasks.inside.get()
         with self.changed:
             self.n_waiting += 1
             try:
@@ -188,11 +186,7 @@ class _Ledger:
                 self.changed.notify_all()
 
 
-_fits, _tasks = _Ledger("fit"), _Ledger("task")
-
-
-def inside_task() -> bool:
-    return _tasks.inside.get()
+_fits, tasks = _Ledger("fit"), _Ledger("task")
 
 
 @contextmanager
@@ -204,13 +198,6 @@ def reserve_for_fit(nbytes: int, budget: int) -> Iterator[None]:
         finally:
             if _fits.n_waiting:
                 release_memory()
-
-
-@contextmanager
-def reserve_for_task(nbytes: int, limit: int) -> Iterator[None]:
-    """Wait until a task's memory fits in the limit, beside the running tasks."""
-    with _tasks.holding(nbytes, lambda: limit), one_blas_thread():
-        yield
 
 
 class Cache:
@@ -252,28 +239,7 @@ class Cache:
             Cache.total_bytes -= nbytes
             return item
 
-    def write(self, name: str, array: NDArray[Any]) -> None:
-        """Save an array in the scratch folder, where other processes on this disk can find it."""
-        if self.cleared or self.folder is None:
-            return
-        try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                np.save(file, array)
-            Path(file.name).replace(self.folder / name)
-        except FileNotFoundError:
-            pass  # The folder was deleted meanwhile. What it held can be computed again.
-        except OSError as error:
-            raise InputError(
-                f"Cannot write scratch files in {self.folder.parent}: {error}. Set Dask's "
-                "temporary-directory to a folder with more room."
-            ) from error
-        finally:
-            if self.cleared:  # The fit ended during the write.
-                self.clear()
-
     def clear(self) -> None:
-        """Drop everything, and accept nothing more."""
         with self.lock:
             self.cleared = True
             for name in list(self._items):
@@ -319,7 +285,24 @@ class Memo:
         cache, name = self.cache, self.name
         was_in_memory = cache.pop((name, step - 2)) is not None
         # A worker's memory is lost if the worker dies, but its files may survive.
-        if cache.on_worker or not cache.put((name, step), state, state.nbytes):
-            cache.write(f"{name}-{step}.npy", state)
-        if not was_in_memory and cache.folder is not None:
-            (cache.folder / f"{name}-{step - 2}.npy").unlink(missing_ok=True)
+        in_memory = not cache.on_worker and cache.put((name, step), state, state.nbytes)
+        if cache.cleared or cache.folder is None:
+            return
+        try:
+            if not in_memory:
+                cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile(dir=cache.folder, delete=False) as file:
+                    np.save(file, state)
+                Path(file.name).replace(cache.folder / f"{name}-{step}.npy")
+            if not was_in_memory:
+                (cache.folder / f"{name}-{step - 2}.npy").unlink()
+        except FileNotFoundError:
+            pass  # There was no such step, or the folder was deleted meanwhile.
+        except OSError as error:
+            raise InputError(
+                f"Cannot write scratch files in {cache.folder.parent}: {error}. Set Dask's "
+                "temporary-directory to a folder with more room."
+            ) from error
+        finally:
+            if cache.cleared:  # The fit ended during the write.
+                cache.clear()

@@ -45,18 +45,15 @@ def memory_budget(process_limit: int = MEMORY_LIMIT) -> int:
 
 
 def progress_wanted() -> bool:
-    """Return ``mvca.progress``, which is on by default."""
     return bool(dask.config.get("mvca.progress", True))
 
 
 def temporary_directory() -> str | None:
-    """Return Dask's folder for scratch files, if one is set."""
     folder = dask.config.get("temporary-directory", None)
     return None if folder is None else str(folder)
 
 
 def current_worker() -> Worker | None:
-    """Return the worker whose task this thread is running, if any."""
     with suppress(ValueError):
         return get_worker()
     return None
@@ -73,7 +70,6 @@ def scratch_root(configured: str | None = None, worker: Worker | None = None) ->
 
 
 def scratch_name() -> str:
-    """Return a new name for a scratch folder of this process."""
     return f"mvca-{_HOST}-{os.getpid()}-{uuid.uuid4().hex}"
 
 

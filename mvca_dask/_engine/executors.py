@@ -26,15 +26,9 @@ from distributed import Client, Future, KilledWorker, Worker, worker_client
 from distributed.comm.core import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
+from mvca_dask._core import process
 from mvca_dask._core.block import Source
 from mvca_dask._core.errors import ClusterError, FitWarning
-from mvca_dask._core.process import (
-    THREAD_NAME,
-    SharedSetting,
-    inside_task,
-    one_blas_thread,
-    thread_pool,
-)
 from mvca_dask._core.settings import clear_dead_scratch, current_worker, memory_budget, scratch_root
 from mvca_dask._engine.cache import CacheKey, clear_abandoned, clear_cache
 from mvca_dask._version import __version__
@@ -85,13 +79,13 @@ class Threads:
     def __init__(self) -> None:
         # A fit inside a task has only the one thread that the task was given.
         serial = (
-            inside_task()
+            process.tasks.inside.get()
             or current_worker() is not None
-            or threading.current_thread().name.startswith(THREAD_NAME)
+            or threading.current_thread().name.startswith(process.THREAD_NAME)
             or dask.config.get("scheduler", None) in SERIAL
         )
         self.count: int = 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT
-        self._pool = dask.config.get("pool", None) or thread_pool(self.count, os.getpid())
+        self._pool = dask.config.get("pool", None) or process.thread_pool(self.count, os.getpid())
 
     def driving(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -111,7 +105,7 @@ class Threads:
     def run(
         self, graph: Graph, result: Any, batches: Mapping[Any, int], advance: Callable[[int], None]
     ) -> Any:
-        with one_blas_thread():
+        with process.one_blas_thread():
             return self._get(graph, result, lambda key: advance(batches.get(key, 0)))
 
     def get(self, graph: Graph, keys: list[Any], finished: Callable[[], None]) -> Any:
@@ -160,16 +154,13 @@ class Cluster:
     def check(self, sources: Sequence[Source], scratch: str | None) -> None:
         """Raise if a worker lacks this version of the package, or cannot open the input."""
 
-        # Nested functions are pickled by value, so these run even where the package is missing.
         def version() -> str | None:
-            try:
+            # A nested function is pickled by value, so it runs even without the package.
+            with suppress(ImportError):
                 from mvca_dask._version import __version__ as found
-            except ImportError:
-                return None
-            return found
 
-        def connected(dask_scheduler: Any) -> list[str]:
-            return list(dask_scheduler.clients)
+                return found
+            return None
 
         for address, found in self._run(version).items():
             if found != __version__:
@@ -177,7 +168,7 @@ class Cluster:
                 raise ClusterError(
                     f"The worker at {address} {has}. Install version {__version__} on every worker."
                 )
-        clients = self._client.run_on_scheduler(connected)
+        clients = self._client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.clients))
         problems = self._run(_prepare_worker, cloudpickle.dumps(sources), clients, scratch)
         for address, problem in problems.items():
             if problem is not None:
@@ -217,10 +208,12 @@ class Cluster:
         homes = dict(zip(batches, self._place(len(batches)), strict=True))
         placed = {key: graph[key] for key in batches}
         others = {key: task for key, task in graph.items() if key not in batches}
-        layers = {"others": MaterializedLayer(others)}
         # Only a preference, so that another worker can take over from one that is dead or slow.
         annotations = {"workers": lambda key: [homes[key]], "allow_other_workers": True}
-        layers["batches"] = MaterializedLayer(placed, annotations=annotations)
+        layers = {
+            "others": MaterializedLayer(others),
+            "batches": MaterializedLayer(placed, annotations),
+        }
         layered = HighLevelGraph(layers, {"others": set(), "batches": set()})
         futures: list[Future[Any]] = []
         try:
@@ -288,7 +281,13 @@ class Cluster:
 
     def _workers(self) -> dict[str, int]:
         """Return each worker's number of threads, waiting until there is at least one worker."""
-        while not (workers := self._threads()):
+        while self._client.status == "running":
+            try:
+                workers = self._client.nthreads()
+            except OSError:
+                break
+            if workers:
+                return dict(sorted(workers.items()))
             # An adaptive cluster starts workers only for the tasks that it knows of.
             demand = self._client.submit(int, key=f"mvca-waiting-{uuid.uuid4().hex}")
             try:
@@ -300,12 +299,6 @@ class Cluster:
                 ) from None
             finally:
                 demand.release()
-        return dict(sorted(workers.items()))
-
-    def _threads(self) -> dict[str, int]:
-        if self._client.status == "running":
-            with suppress(OSError):
-                return dict(self._client.nthreads())
         raise ClusterError("The connection to the scheduler was lost, or the client was closed.")
 
     def _place(self, n_batches: int) -> list[str]:
@@ -364,7 +357,7 @@ def current_executor(in_memory: bool = False) -> Executor:
     return Threads()
 
 
-@SharedSetting
+@process.SharedSetting
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """Let a worker reuse the memory of one block for the next, and restore its settings after.

@@ -135,22 +135,16 @@ def write_chunks(pairs: Sequence[tuple[da.Array, ChunkWrite]], name: str, n_rows
     keys = sorted(places, key=places.__getitem__)
     # For the progress display, each chunk stands for an equal share of the rows.
     shares = iter([(n_rows + index) // len(keys) for index in range(len(keys))])
+    executor, start = current_executor(), 0
     with closing(Progress(name)) as progress:
         advance = progress.start("writing the results", n_rows)
-        _compute_in_rounds(graph, keys, lambda: advance(next(shares)))
-
-
-def _compute_in_rounds(graph: Graph, keys: list[Any], finished: Callable[[], None]) -> None:
-    executor, start = current_executor(), 0
-    while start < len(keys):
-        some = keys[start : start + KEYS_PER_THREAD * executor.capacity().threads]
-        needed = cull(graph, some)[0]
-        if len(needed) > 2 * len(graph) * len(some) / len(keys):
-            # Each round would repeat shared work, such as the mean that an array is centred on.
-            some = keys[start:]
-            needed = cull(graph, some)[0]
-        executor.get(needed, some, finished)
-        start += len(some)
+        while start < len(keys):
+            some = keys[start : start + KEYS_PER_THREAD * executor.capacity().threads]
+            if len(cull(graph, some)[0]) > 2 * len(graph) * len(some) / len(keys):
+                # Each round would repeat shared work, such as the mean that an array is centred on.
+                some = keys[start:]
+            executor.get(cull(graph, some)[0], some, lambda: advance(next(shares)))
+            start += len(some)
 
 
 class RowStream:

@@ -14,26 +14,17 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
+from mvca_dask._core import passes
 from mvca_dask._core.block import Cuts
 from mvca_dask._core.errors import BudgetError, InputError
-from mvca_dask._core.passes import (
-    LARGE_SUMMARY,
-    LARGEST_BLOCK,
-    READ_COPIES,
-    SMALLEST_BLOCK,
-    TASKS_PER_THREAD,
-    MiB,
-    Needs,
-    fixed_task_bytes,
-    share_memory,
-)
+from mvca_dask._core.passes import Needs
 from mvca_dask._core.process import CACHE_SHARE
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Capacity, current_executor
 
 #: A sparse block of this size is still in the CPU's last cache when it is decoded and checked.
-LARGEST_DECODED = 8 * MiB
+LARGEST_DECODED = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -58,7 +49,7 @@ class Plan:
 
     @property
     def n_blocks(self) -> int:
-        return len(self.cuts.starts) * -(-self.cuts.longest // self.block_rows)
+        return len(self.cuts.starts) * math.ceil(self.cuts.longest / self.block_rows)
 
 
 def make_plan(
@@ -80,15 +71,15 @@ def make_plan(
     room = capacity.budget - taken
 
     # A task takes fixed + buffers + block_rows * row_cost bytes.
-    fixed = fixed_task_bytes(needs, capacity.local)
-    row_cost = READ_COPIES * row_bytes + needs.row + output_row
+    fixed = passes.fixed_task_bytes(needs, capacity.local)
+    row_cost = passes.READ_COPIES * row_bytes + needs.row + output_row
     if fixed + row_cost > room:
         raise _refusal(taken + fixed + row_cost, capacity.budget, needs.advice)
     chunk = max(part.source.chunk_bytes for part in dataset.parts.values())
     # Sparse blocks are cut from decoded chunks, which a task keeps until it has passed them.
-    buffers: float = READ_COPIES * chunk if source.sparse and not source.computed else 0
+    buffers: float = passes.READ_COPIES * chunk if source.sparse and not source.computed else 0
     n_threads = capacity.threads_per_process
-    n_tasks, allowed = share_memory(room, fixed + buffers, row_bytes, row_cost, n_threads)
+    n_tasks, allowed = passes.share_memory(room, fixed + buffers, row_bytes, row_cost, n_threads)
     wanted_rows = math.ceil(_wanted_block_bytes(dataset, needs, capacity) / row_bytes)
     block_rows = max(1, min(int(allowed / row_cost), wanted_rows, n_rows))
 
@@ -112,7 +103,7 @@ def make_plan(
     else:
         # Decode a span's chunks a few at a time into a scratch file, and read blocks from that.
         stage_columns = min(source.grid[1] * max(1, int(allowed / 6 // chunk)), n_columns)
-        buffers = READ_COPIES * chunk * math.ceil(stage_columns / source.grid[1])
+        buffers = passes.READ_COPIES * chunk * math.ceil(stage_columns / source.grid[1])
         block_rows = max(1, min(block_rows, int((room - fixed - buffers) / (2 * row_cost))))
         if fixed + buffers + block_rows * row_cost + 2 * span_output <= room:
             buffers += 2 * span_output
@@ -153,10 +144,10 @@ def _wanted_block_bytes(dataset: Dataset, needs: Needs, capacity: Capacity) -> f
     # Where every block makes a summary of its own, blocks should be large beside a summary.
     summary = 0 if needs.accumulates else needs.summary
     if source.in_memory and capacity.local:
-        wanted = max(per_thread, SMALLEST_BLOCK)
+        wanted = max(per_thread, passes.SMALLEST_BLOCK)
     else:  # Reads take uneven times, so each thread gets several blocks.
-        wanted = max(per_thread / 4, SMALLEST_BLOCK, summary)
-    largest = LARGEST_DECODED if source.sparse and not source.in_memory else LARGEST_BLOCK
+        wanted = max(per_thread / 4, passes.SMALLEST_BLOCK, summary)
+    largest = LARGEST_DECODED if source.sparse and not source.in_memory else passes.LARGEST_BLOCK
     return min(wanted, max(largest, 4 * summary))
 
 
@@ -167,7 +158,7 @@ def count_batches(
     source, threads = dataset.source, capacity.threads
     if any(part.source.computed for part in dataset.parts.values()):
         return n_spans  # A task holds all its chunks of a dask array at once.
-    if needs.summary > LARGE_SUMMARY:
+    if needs.summary > passes.LARGE_SUMMARY:
         # A finished task's summary waits for the others, so start no more than can run at once.
         return min(threads, plan.work_bytes // plan.task_bytes) if capacity.local else threads
     if needs.sticky and not capacity.local:
@@ -181,7 +172,7 @@ def count_batches(
             # Two tasks both decode the chunk where they meet, so give each at least 32 chunks.
             n_chunks = plan.matrix_bytes // source.chunk_bytes
             per_thread = min(per_thread, max(n_chunks // (32 * threads), 1))
-    return threads * min(per_thread, TASKS_PER_THREAD)
+    return threads * min(per_thread, passes.TASKS_PER_THREAD)
 
 
 def _refusal(needed: float, budget: int, advice: str) -> BudgetError:
@@ -214,22 +205,15 @@ def graph_of(dataset: Dataset) -> dict[Any, Any]:
     return {key: task for p in dataset.parts.values() for key, task in p.source.graph().items()}
 
 
-def span_bounds(dataset: Dataset, plan: Plan, rows: range | None, least: int = 1) -> list[int]:
-    """Return the source rows at which the spans of the kept `rows` start, and the last one's end.
-
-    `rows` is None for all. A range of rows in memory is cut into at least `least` spans.
-    """
+def span_bounds(dataset: Dataset, plan: Plan, rows: range | None) -> list[int]:
+    """Return the source rows that bound the spans of the kept `rows`. None means all."""
     starts, keep = plan.cuts.starts, dataset.keep
     if rows is None:
         return [*starts, dataset.source.shape[0]]
     start, stop = rows.start, rows.stop
     if keep is not None:
         start, stop = (np.flatnonzero(keep)[[start, stop - 1]] + [0, 1]).tolist()
-    bounds = [start, *starts[bisect_right(starts, start) : bisect_left(starts, stop)], stop]
-    if len(bounds) <= least and dataset.in_memory:
-        even = [start + (stop - start) * index // least for index in range(least)]
-        return sorted({*bounds, *even})
-    return bounds
+    return [start, *starts[bisect_right(starts, start) : bisect_left(starts, stop)], stop]
 
 
 def deal(dataset: Dataset, bounds: Sequence[int], count: int) -> list[Loaded]:

@@ -23,15 +23,14 @@ REDRAW_SECONDS = 0.2
 LOG_SECONDS = 15.0
 BAR_WIDTH = 20
 
-_logger = logging.getLogger("mvca_dask.progress")
+#: A title, the share of the pass that is done if known, and figures.
+Report = tuple[str, float | None, str]
 # Two bars would overwrite each other, so only the last of these is shown.
 _under_way: list["Progress"] = []
 
 
 @dataclass
 class _Pass:
-    """How far the current pass has come."""
-
     phase: str
     #: None for work whose rows are not counted.
     n_rows: int | None
@@ -89,20 +88,22 @@ class Progress:
         if self._closed.wait(QUIET_SECONDS):
             return
         console = Console(stderr=True)
-        kind = _Cell if console.is_jupyter else _Terminal if console.is_interactive else _Log
-        with closing(kind(console)) as display:
-            while True:
-                if _under_way[-1:] == [self]:
-                    now = self._pass
-                    share = now.done / now.n_rows if now.n_rows else None
-                    facts = now.pace()
-                    if self.objective is not None:
-                        facts += f", objective {self.objective:.6g}"
-                    display.show(f"{self._name}: {now.phase}", share, facts)
-                else:
-                    display.close()
-                if self._closed.wait(LOG_SECONDS if kind is _Log else REDRAW_SECONDS):
-                    return
+        show = _in_cell if console.is_jupyter else _on_terminal if console.is_interactive else _log
+        seconds = LOG_SECONDS if show is _log else REDRAW_SECONDS
+        while not self._closed.is_set():
+            if _under_way[-1:] == [self]:
+                show(console, self._reports(seconds))
+            self._closed.wait(seconds)
+
+    def _reports(self, seconds: float) -> Iterator[Report]:
+        """Yield a report every so many seconds, until the work ends or other work is shown."""
+        while _under_way[-1:] == [self] and not self._closed.is_set():
+            now = self._pass
+            facts = now.pace()
+            if self.objective is not None:
+                facts += f", objective {self.objective:.6g}"
+            yield f"{self._name}: {now.phase}", now.done / now.n_rows if now.n_rows else None, facts
+            self._closed.wait(seconds)
 
 
 @contextmanager
@@ -120,58 +121,34 @@ def _picture(title: str, share: float | None, facts: str) -> Group:
     return Group(line.get_renderable(), Text(facts, style="dim"))
 
 
-class _Log:
-    """Logs lines: to the program's own handlers if it logs at INFO, and otherwise to stderr."""
-
-    def __init__(self, console: Console) -> None:
-        self._logger = _logger
-        if not _logger.isEnabledFor(logging.INFO):
-            handler = logging.StreamHandler(console.file)
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-            self._logger = logging.Logger(_logger.name)
-            self._logger.addHandler(handler)
-
-    def show(self, title: str, share: float | None, facts: str) -> None:
-        self._logger.info("%s: %s%s", title, "" if share is None else f"{share:.0%}, ", facts)
-
-    def close(self) -> None:
-        """Log lines cannot be erased."""
+def _log(console: Console, reports: Iterator[Report]) -> None:
+    """Log to the program's own handlers if it logs at INFO, and otherwise to stderr."""
+    logger = logging.getLogger("mvca_dask.progress")
+    if not logger.isEnabledFor(logging.INFO):
+        handler = logging.StreamHandler(console.file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+        logger = logging.Logger(logger.name)
+        logger.addHandler(handler)
+    for title, share, facts in reports:
+        logger.info("%s: %s%s", title, "" if share is None else f"{share:.0%}, ", facts)
 
 
-class _Terminal:
-    def __init__(self, console: Console) -> None:
-        # Rich would send standard output to the terminal, even if it was meant for a file.
-        redirect = sys.stdout.isatty()
-        self._live = Live(
-            console=console, transient=True, auto_refresh=False, redirect_stdout=redirect
-        )
-
-    def show(self, title: str, share: float | None, facts: str) -> None:
-        self._live.start()
-        self._live.update(_picture(title, share, facts), refresh=True)
-
-    def close(self) -> None:
-        self._live.stop()
+def _on_terminal(console: Console, reports: Iterator[Report]) -> None:
+    # Rich would send standard output to the terminal, even if it was meant for a file.
+    tty = sys.stdout.isatty()
+    with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=tty) as live:
+        for report in reports:
+            live.update(_picture(*report), refresh=True)
 
 
-class _Cell:
-    """Updates a notebook cell's output. rich's own live display would need ipywidgets."""
+def _in_cell(_: Console, reports: Iterator[Report]) -> None:
+    """Update a notebook cell's output. rich's own live display would need ipywidgets."""
+    from IPython.display import display
 
-    def __init__(self, _: Console) -> None:
-        self._handle: Any = None
-
-    def show(self, title: str, share: float | None, facts: str) -> None:
-        from IPython.display import display
-
-        console = Console(force_jupyter=False, force_terminal=True, color_system="standard")
+    console = Console(force_jupyter=False, force_terminal=True, color_system="standard")
+    handle: Any = display({"text/plain": ""}, raw=True, display_id=True)
+    for report in reports:
         with console.capture() as capture:
-            console.print(_picture(title, share, facts))
-        content = {"text/plain": capture.get()}
-        if self._handle is None:
-            self._handle = display(content, raw=True, display_id=True)
-        else:
-            self._handle.update(content, raw=True)
-
-    def close(self) -> None:
-        if self._handle is not None:
-            self._handle.update({"text/plain": ""}, raw=True)
+            console.print(_picture(*report))
+        handle.update({"text/plain": capture.get()}, raw=True)
+    handle.update({"text/plain": ""}, raw=True)

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import EVERY, Array, Block, Rows, Source, canonical, size_of
-from mvca_dask._core.process import Memo, reserve_for_task
+from mvca_dask._core.process import Memo, one_blas_thread, tasks
 from mvca_dask._core.settings import scratch_file, temporary_directory
 from mvca_dask._engine.cache import FitCache
 from mvca_dask._engine.dataset import MAIN, WEIGHTS, Dataset, checked
@@ -56,7 +56,8 @@ class Reader:
     @contextmanager
     def task_memory(self) -> Iterator[None]:
         """Wait until the process has room for one more task, and hold that room."""
-        with reserve_for_task(self._task_bytes, self._work_bytes), reusing_memory:
+        reserved = tasks.holding(self._task_bytes, lambda: self._work_bytes)
+        with reserved, one_blas_thread(), reusing_memory:
             yield
 
     def blocks(

@@ -6,51 +6,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add, call
-from typing import Any, Generic, Self
+from typing import Any, Generic
 
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
+from mvca_dask._core import passes, process
 from mvca_dask._core.errors import BudgetError, ClusterError
-from mvca_dask._core.passes import (
-    LARGE_SUMMARY,
-    Accumulator,
-    Needs,
-    Reduction,
-    Solver,
-    T,
-    drive,
-    once,
-    together,
-)
-from mvca_dask._core.process import (
-    Workspace,
-    map_threads,
-    release_memory,
-    reserve_for_fit,
-    set_to,
-    workspace,
-)
+from mvca_dask._core.passes import Accumulator, Needs, Reduction, Solver, T
 from mvca_dask._core.settings import memory_budget, scratch_name, scratch_root, temporary_directory
+from mvca_dask._engine import executors, plan
 from mvca_dask._engine.cache import CacheKey, Place, open_cache, refuse_changes
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.executors import (
-    Executor,
-    Graph,
-    InputsLost,
-    Threads,
-    current_executor,
-    reusing_memory,
-)
-from mvca_dask._engine.plan import (
-    Batch,
-    Loaded,
-    count_batches,
-    deal,
-    graph_of,
-    make_plan,
-    span_bounds,
-)
+from mvca_dask._engine.executors import Executor, Graph, InputsLost, Threads
+from mvca_dask._engine.plan import Batch, Loaded
 from mvca_dask._engine.progress import Progress
 from mvca_dask._engine.reading import Reader
 
@@ -90,7 +59,7 @@ def merge_summaries(
 
 
 class Session(ExitStack):
-    """Passes over one dataset. Entering it makes the plan, and leaving it frees what they kept.
+    """Passes over one dataset. Use it in a ``with`` block, which frees what they kept.
 
     Without `rereads` no block is cached, which suits a single pass.
     """
@@ -105,48 +74,47 @@ class Session(ExitStack):
         executor: Executor | None = None,
     ) -> None:
         super().__init__()
-        self._dataset, self._needs, self._name, self._rereads = dataset, needs, name, rereads
+        self._dataset, self._needs, self._name = dataset, needs, name
         self._progress = Progress(name)
-        self._executor = executor or current_executor(dataset.in_memory)
+        self._executor = executor or executors.current_executor(dataset.in_memory)
         # The batches of each range of rows that a pass has asked for. None is all the rows.
         self._dealt: dict[range | None, list[Loaded]] = {}
         self._checksums: dict[Place, int] = {}
-
-    def __enter__(self) -> Self:
+        # The graph is empty unless the dataset is a dask array. Then Dask keeps its chunks, in
+        # `_held`, and our cache is only for the method's memos.
+        self._graph = plan.graph_of(dataset)
+        self._held: dict[Any, Any] = {}
+        self._must_hold = bool(self._graph) and rereads
         with ExitStack() as undo:
             undo.push(self)
             self.enter_context(self._executor.driving())
-            self._capacity = self._executor.capacity()
-            plan = self._plan = make_plan(self._dataset, self._needs, self._capacity)
-            # The graph is empty unless the dataset is a dask array. Then Dask keeps its chunks, in
-            # `_held` (None until the first pass), and our cache is only for the method's memos.
-            self._graph, scratch = graph_of(self._dataset), temporary_directory()
-            self._held: dict[Any, Any] | None = None if self._graph and self._rereads else {}
-            self._reader = Reader(self._dataset, plan)
+            self._capacity, scratch = self._executor.capacity(), temporary_directory()
+            self._plan = plan.make_plan(dataset, needs, self._capacity)
+            self._reader = Reader(dataset, self._plan)
             self._cache = CacheKey(
                 name=scratch_name(),
-                capacity=plan.cache_bytes // 10 if self._graph else plan.cache_bytes,
-                budget=plan.budget,
-                rereads=self._rereads,
-                keeps_blocks=self._rereads and not self._graph,
+                capacity=self._plan.cache_bytes // 10 if self._graph else self._plan.cache_bytes,
+                budget=self._plan.budget,
+                rereads=rereads,
+                keeps_blocks=rereads and not self._graph,
                 client=self._executor.client_id,
                 temporary_directory=scratch,
             )
-            self._workspace = Workspace(
+            self._workspace = process.Workspace(
                 n_threads=Threads().count,
                 budget=memory_budget(),
-                needs=self._needs,
+                needs=needs,
                 scratch=scratch_root(scratch) / self._cache.name,
                 start_phase=self._progress.start,
                 show_objective=self.report,
             )
             self.callback(self._executor.clear, self._cache)
-            self.callback(self._forget_rows)
+            # A traceback keeps the session alive, and would keep these rows with it.
+            self.callback(self._dealt.clear)
+            self.callback(self._held.clear)
             self.callback(self._progress.close)
-            parts = self._reader.dataset.parts.values()
-            self._executor.check([part.source for part in parts], scratch)
+            self._executor.check([p.source for p in self._reader.dataset.parts.values()], scratch)
             undo.pop_all()
-        return self
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -155,16 +123,15 @@ class Session(ExitStack):
         if self._executor.shares_process:
             nbytes, budget = nbytes + self._plan.work_bytes, self._plan.budget
         with (
-            reserve_for_fit(max(nbytes, self._needs.peak), budget),
-            set_to(workspace, self._workspace),
-            reusing_memory,
+            process.reserve_for_fit(max(nbytes, self._needs.peak), budget),
+            process.set_to(process.workspace, self._workspace),
+            executors.reusing_memory,
         ):
             yield
 
     def run(self, reduction: Reduction) -> Any:
-        """Make one pass."""
-        if self._needs.summary > 8 * LARGE_SUMMARY:
-            release_memory()  # The arrays of the pass before.
+        if self._needs.summary > 8 * passes.LARGE_SUMMARY:
+            process.release_memory()  # The arrays of the pass before.
         for _ in range(TRIES):
             try:
                 summary, checksums = self._attempt(reduction)
@@ -176,12 +143,7 @@ class Session(ExitStack):
         raise ClusterError(f"A pass lost its workers {TRIES} times in a row.")
 
     def report(self, objective: float) -> None:
-        """Show the objective in the progress display."""
         self._progress.objective = objective
-
-    def _forget_rows(self) -> None:
-        # A traceback keeps the session alive, and would keep these rows with it.
-        self._dealt, self._held = {}, {}
 
     def _attempt(self, reduction: Reduction) -> Outcome:
         """Run a task for each batch, and a tree of tasks that merge their summaries."""
@@ -197,7 +159,7 @@ class Session(ExitStack):
             # With a thread for each batch there is nothing to schedule, and a small fit makes
             # many passes that take less time than starting Dask's scheduler.
             calls = [partial(task, batch, *inputs) for batch, inputs in batches]
-            return merge_summaries(merge, reduction.finish, *map_threads(call, calls))
+            return merge_summaries(merge, reduction.finish, *process.map_threads(call, calls))
         # Dask's dashboard groups tasks by the words before the token.
         words = (word for word in reduction.phase.split() if word.isalpha())
         label, token = "-".join([self._name, *words]).lower(), uuid.uuid4().hex
@@ -210,7 +172,7 @@ class Session(ExitStack):
         if reduction.rows is not None and self._graph:
             graph = cull(graph, list(n_rows))[0]
         level: list[Any] = list(n_rows)
-        fan_in = 2 if self._needs.summary > LARGE_SUMMARY else 16
+        fan_in = 2 if self._needs.summary > passes.LARGE_SUMMARY else 16
         while True:
             groups = [level[start : start + fan_in] for start in range(0, len(level), fan_in)]
             level = [(f"{label}-merge-{token}", len(graph) + i) for i in range(len(groups))]
@@ -228,31 +190,32 @@ class Session(ExitStack):
             if self._capacity.threads > before:
                 self._dealt.clear()
         if rows not in self._dealt:
-            if self._held is None:
+            if self._must_hold:
                 self._hold_chunks()
             dataset, capacity = self._dataset, self._capacity
-            bounds = span_bounds(dataset, self._plan, rows, capacity.threads)
-            count = count_batches(dataset, self._needs, capacity, self._plan, len(bounds) - 1)
+            bounds = plan.span_bounds(dataset, self._plan, rows)
+            count = plan.count_batches(dataset, self._needs, capacity, self._plan, len(bounds) - 1)
             self._dealt[rows] = [
                 (batch, tuple(self._argument(item, slot) for item in inputs))
-                for slot, (batch, inputs) in enumerate(deal(dataset, bounds, count))
+                for slot, (batch, inputs) in enumerate(plan.deal(dataset, bounds, count))
             ]
         return self._dealt[rows]
 
     def _argument(self, item: Any, slot: int) -> Any:
         """Return what stands for one input of batch number `slot` in the graph of every pass."""
         if isinstance(item, TaskRef):
-            return (self._held or {}).get(item.key, item)
+            return self._held.get(item.key, item)
         return self._executor.send(item, slot)
 
     def _hold_chunks(self) -> None:
         """Have Dask keep as many of a dask array's chunks as fit in the cache's memory."""
-        bounds = span_bounds(self._dataset, self._plan, None)
-        batches = deal(self._dataset, bounds, len(bounds))
+        bounds = plan.span_bounds(self._dataset, self._plan, None)
+        batches = plan.deal(self._dataset, bounds, len(bounds))
         room = self._plan.cache_bytes * self._capacity.processes * 0.9
         keys = _referenced(batches[: int(len(batches) * room / max(self._plan.matrix_bytes, 1))])
         held = self._executor.hold(self._graph, keys) if keys else []
-        self._held = dict(zip(keys, held, strict=True))
+        self._held.update(zip(keys, held, strict=True))
+        self._must_hold = False
         wanted = [key for key in _referenced(batches) if key not in self._held]
         self._graph = cull(self._graph, wanted)[0]
 
@@ -277,12 +240,11 @@ class Job(Generic[T]):
 def run_job(job: Job[T]) -> T:
     session = Session(job.dataset, job.needs, name=job.name, rereads=job.rereads)
     with session, session.working():
-        return drive(job.solver, session.run)
+        return passes.drive(job.solver, session.run)
 
 
 def reduce_rows(dataset: Dataset, reduction: Reduction, needs: Needs, name: str = "mvca") -> Any:
-    """Make a single pass."""
-    return run_job(Job(name, dataset, needs, once(reduction), rereads=False))
+    return run_job(Job(name, dataset, needs, passes.once(reduction), rereads=False))
 
 
 def run_jobs(jobs: Sequence[Job[T]]) -> list[T]:
@@ -292,7 +254,7 @@ def run_jobs(jobs: Sequence[Job[T]]) -> list[T]:
     """
     groups: list[dict[int, Job[T]]] = []
     for index, job in enumerate(jobs):
-        make_plan(job.dataset, job.needs)  # What cannot run alone is refused before any read.
+        plan.make_plan(job.dataset, job.needs)  # What cannot run alone is refused before any read.
         for group in groups:
             if _can_share([job, *group.values()]):
                 group[index] = job
@@ -310,7 +272,7 @@ def _can_share(jobs: list[Job[T]]) -> bool:
         return False  # Some want their blocks sparse, and others dense.
     joined = _joined(jobs)
     try:
-        make_plan(joined.dataset, joined.needs)
+        plan.make_plan(joined.dataset, joined.needs)
     except BudgetError:
         return False
     return True
@@ -328,5 +290,5 @@ def _joined(jobs: list[Job[T]]) -> Job[list[T]]:
         dataset, adapters = replace(dataset, adapt=None), [job.dataset.adapt for job in jobs]
         needs = replace(needs, row=needs.row + int(first.row_bytes))
     name = "+".join(dict.fromkeys(job.name for job in jobs))
-    solver = together([job.solver for job in jobs], dataset.shape[0], adapters)
+    solver = passes.together([job.solver for job in jobs], dataset.shape[0], adapters)
     return Job(name, dataset, needs, solver, any(job.rereads for job in jobs))

@@ -40,7 +40,8 @@ def in_memory(rows):
 @pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
 def test_blocks_come_in_order_and_fit_the_budget(form, container):
     needs = Needs(row=5000)
-    blocks = solve_on(form(container(X)), once(Reduction(lambda block: [block])), needs)
+    with set_to(workspace, Workspace(n_threads=2, budget=BUDGET, needs=needs)):
+        blocks = solve_on(form(container(X)), once(Reduction(lambda block: [block])))
     assert [block.start for block in blocks] == [0, *(block.stop for block in blocks[:-1])]
     assert 2 * needs.row * max(map(len, blocks)) <= BUDGET
     np.testing.assert_array_equal(np.concatenate([block.counts for block in blocks]), WEIGHTS)

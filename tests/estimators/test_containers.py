@@ -41,7 +41,7 @@ def test_chunks_do_not_matter(estimator, chunks):
 @estimators
 @pytest.mark.slow
 def test_many_blocks_of_a_sharded_integer_store(estimator, tmp_path, scheduler, monkeypatch):
-    monkeypatch.setattr("mvca_dask._engine.plan.SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("mvca_dask._core.passes.SMALLEST_BLOCK", 1)
     path = simulated.store(tmp_path, X.astype("uint8"), (20, 8), shards=(60, 16))
     assert_same_model(estimator, path)
 
@@ -51,7 +51,7 @@ def test_many_blocks_of_a_sharded_integer_store(estimator, tmp_path, scheduler, 
     "form", ["csr", "coo matrix", "blocks", "blocks under a dense meta", "store"]
 )
 def test_sparse_input_gives_the_dense_answer(estimator, form, tmp_path, monkeypatch):
-    monkeypatch.setattr("mvca_dask._engine.plan.SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("mvca_dask._core.passes.SMALLEST_BLOCK", 1)
     forms = {
         "csr": lambda: sp.csr_array(X),
         "coo matrix": lambda: sp.coo_matrix(X.astype("int16")),
@@ -64,7 +64,7 @@ def test_sparse_input_gives_the_dense_answer(estimator, form, tmp_path, monkeypa
 
 @estimators
 def test_a_block_that_is_wholly_masked(estimator, tmp_path, monkeypatch):
-    monkeypatch.setattr("mvca_dask._engine.plan.SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("mvca_dask._core.passes.SMALLEST_BLOCK", 1)
     kept = (np.arange(300) // 100 != 1) & (np.arange(300) % 7 > 0)
     matrix = md.open_matrix(simulated.store(tmp_path, X, (20, 40)), mask=kept)
     assert_same_model(estimator, matrix, X[kept])
@@ -117,7 +117,7 @@ def test_a_weight_counts_repeats(estimator, container):
 
 @estimators
 def test_lazy_input_gives_lazy_output_in_regular_chunks(estimator, monkeypatch):
-    monkeypatch.setattr("mvca_dask._engine.plan.SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("mvca_dask._core.passes.SMALLEST_BLOCK", 1)
     result = clone(estimator).fit_transform(da.from_array(X, ((110, 20, 169, 1), 40)))
     assert isinstance(result, da.Array)
     *whole, last = result.chunks[0]
