@@ -306,7 +306,7 @@ def together(
 
 def _joint_pass(sharing: list[_Running[T]], rows: range, n_rows: int) -> Reduction:
     """Return the pass whose summary is the list of these solvers' summaries."""
-    wanted = [one.wanted for one in sharing]
+    wanted: list[Reduction] = [one.wanted for one in sharing]
     members = [(one.name, one.adapt, one.wanted.new_accumulator) for one in sharing]
     return replace(
         wanted[0],
