@@ -18,27 +18,20 @@ from mvca_dask._core.block import Array, State
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Needs, PassCounter, Solver
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
-from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import (
-    Estimator,
-    Fitted,
-    PerRow,
-    apply_to_rows,
-    reconstruct,
-    weighted,
-)
+from mvca_dask._estimators import base, parameters
+from mvca_dask._estimators.base import Estimator, Fitted, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup, cheap_rows, make_schedule, score_rows
 from mvca_dask._kernels.tiles import least_precision
 from mvca_dask._matrix.aligned import column_values, match_columns, open_aligned
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matrix import Matrix, labelled_like
 from mvca_dask._methods import linear, nmf
-from mvca_dask._methods.nmf import ENTRY_WEIGHT, GIVEN_W, Objective
+from mvca_dask._methods.nmf import ENTRY_WEIGHT, Objective
 from mvca_dask._methods.nmf.alternating import Alternating
 from mvca_dask._methods.nmf.scoring import Scorer, pass_needs, relative_error
 from mvca_dask._methods.nmf.starts import FactorMethod
 from mvca_dask._solvers.fitting import Run
-from mvca_dask._solvers.method import Schedule, Totals
+from mvca_dask._solvers.method import Schedule
 from mvca_dask._storage.results import RowResults
 
 LOSSES = ("frobenius", "kullback-leibler")
@@ -62,11 +55,11 @@ Model = TypeVar("Model", bound=Estimator)
 def checked_objective(
     shape: tuple[int, int],
     feature_weight: Array,
-    *,
     negative: str,
     beta_loss: Any = "frobenius",
     missing: str = "raise",
     sum_to_one: bool = False,
+    solver: str = "auto",
 ) -> Objective:
     """Check the parameters that choose the loss, and return it without penalties."""
     if isinstance(beta_loss, Real) and beta_loss in (1, 2):
@@ -80,18 +73,13 @@ def checked_objective(
         negatives=parameters.choice("negative", negative, ("raise", "allow")) == "allow",
         sum_to_one=parameters.flag("sum_to_one", sum_to_one),
     )
-    if divergence:
-        refuse_least_squares_options(objective, "The Kullback–Leibler loss")
-    return objective
-
-
-def refuse_least_squares_options(objective: Objective, unable: str) -> None:
-    """Refuse what only the exact least-squares solver can do. `unable` names what was chosen."""
-    if objective.negatives or objective.sum_to_one:
+    if (divergence or solver == "mu") and (objective.negatives or objective.sum_to_one):
+        unable = "The Kullback–Leibler loss" if divergence else "solver='mu'"
         option = "negative='allow'" if objective.negatives else "sum_to_one"
         raise InputError(
             f"{unable} cannot honour {option}; solver='auto' with beta_loss='frobenius' can."
         )
+    return objective
 
 
 def feature_weights(values: Any, matrix: Matrix) -> Array:
@@ -108,21 +96,10 @@ def feature_weights(values: Any, matrix: Matrix) -> Array:
     return weights
 
 
-def dataset_of(
-    objective: Objective,
-    matrix: Matrix,
-    sample_weight: Any = None,
-    entry_weight: Any = None,
-    W: Any = None,
-    k: int = 0,
-) -> Dataset:
-    """Return X with what is read beside it, and the values that it may hold. W has k columns."""
-    given = {ENTRY_WEIGHT: (entry_weight, matrix.shape[1]), GIVEN_W: (W, k)}
-    sides = {
-        name: open_aligned(values, matrix, name, n_columns=width)
-        for name, (values, width) in given.items()
-        if values is not None
-    }
+def dataset_of(objective: Objective, matrix: Matrix, sample_weight: Any, **sides: Any) -> Dataset:
+    """Return X with the values that it may hold. `sides` are the entry weights, and an opened W."""
+    if (weights := sides.pop(ENTRY_WEIGHT, None)) is not None:
+        sides[ENTRY_WEIGHT] = open_aligned(weights, matrix, ENTRY_WEIGHT, n_columns=matrix.shape[1])
     rule = Rule(
         negative=objective.negatives,
         missing=objective.gaps,
@@ -130,12 +107,10 @@ def dataset_of(
         missing_advice="missing='ignore' leaves such entries out of the cost.",
     )
     rules = {MAIN: rule} | dict.fromkeys(sides, Rule(negative=False))
-    return weighted(matrix, sample_weight, aligned=sides, rules=rules)
+    return base.weighted(matrix, sample_weight, aligned=sides, rules=rules)
 
 
-def scheduled(
-    model: Estimator, method: Alternating, dataset: Dataset
-) -> tuple[Alternating, Schedule]:
+def scheduled(model: Any, method: Alternating, dataset: Dataset) -> tuple[Alternating, Schedule]:
     """Choose the samples, the default tolerances, and how rough the passes may be."""
     objective, k = method.objective, method.n_components
     (n_rows, n_columns), per_row = dataset.shape, dataset.entries_per_row
@@ -173,11 +148,8 @@ def finish(setup: Setup, run: Run, as_given: bool = False) -> Solver[Fitted]:
     H = yield from method.final_components(run.model, run.totals)
     sort = not (as_given or method.objective.penalised)
     normalise = sort and not method.objective.sum_to_one
-    fitted, order = fitted_factors(
-        method.objective, H, run.totals, method.free, sort=sort, normalise=normalise
-    )
-    stability = {"stability": run.model["stability"][order]} if "stability" in run.model else {}
-    return replace(fitted, values={**fitted.values, **stability}, n_passes=passes.spent)
+    fitted = fitted_factors(method.objective, run, H, method.free, sort=sort, normalise=normalise)
+    return replace(fitted, n_passes=passes.spent)
 
 
 def row_results(setup: Setup, model: State) -> RowResults:
@@ -188,14 +160,14 @@ def row_results(setup: Setup, model: State) -> RowResults:
 
 
 def fitted_factors(
-    objective: Objective, H: Array, totals: Totals, free: Array, *, sort: bool, normalise: bool
-) -> tuple[Fitted, Array]:
-    """Return the fitted values that all three have, and the order given to the components.
+    objective: Objective, run: Run, H: Array, free: Array, *, sort: bool, normalise: bool
+) -> Fitted:
+    """Return the fitted values that all three have.
 
     With `sort`, the largest contribution comes first. With `normalise`, components have unit
     length, or sum to 1 under the divergence. Only the `free` ones are reported if unused.
     """
-    sums, k = totals.sums, len(H)
+    sums, k = run.totals.sums, len(H)
     if objective.divergence:
         sizes, contributions = H.sum(axis=1), (sums["below"].T * H).sum(axis=1)
     else:
@@ -209,8 +181,10 @@ def fitted_factors(
         "feature_weight": objective.column_weights(H.shape[1]),
         "reconstruction_err": float(np.sqrt(2 * sums["error"])),
     }
-    if (share := relative_error(objective, totals)) is not None:
+    if (share := relative_error(objective, run.totals)) is not None:
         values["relative_error"] = share
+    if "stability" in run.model:
+        values["stability"] = run.model["stability"][order]
     notes = []
     if n_unused := np.count_nonzero((sums["usage"] * H.any(axis=1) == 0) & free):
         notes.append(f"{n_unused} of the {k} components are zero, or are used by no row.")
@@ -221,28 +195,42 @@ def fitted_factors(
             "reconstruction_err_ understates it. Give H no column of zeros."
         )
 
-    def arrange(W: PerRow) -> PerRow:
-        arranged: PerRow = (W * scales.astype(W.dtype))[:, order]
-        return arranged
+    def arrange(W: PerRow) -> Any:
+        return (W * scales.astype(W.dtype))[:, order]
 
-    return Fitted(values, 0, [FitWarning(note) for note in notes], arrange), order
+    return Fitted(values, 0, [FitWarning(note) for note in notes], arrange)
+
+
+def fit(
+    model: Model, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
+) -> Model:
+    """Fit to X. The arguments are those of :meth:`NMF.fit`."""
+    return model._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
+
+
+def tags(model: Estimator) -> Any:
+    found = Estimator.__sklearn_tags__(model)
+    found.input_tags.positive_only = model.negative != "allow"
+    found.input_tags.allow_nan = getattr(model, "missing", None) == "ignore"
+    return found
 
 
 def transform(model: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
     """Return the best W for X, (n, k), under the fit's column weights and penalties."""
-    return best_scores(model, model._matrix_like_fit(X), entry_weight)
+    return results_for(model, model._matrix_like_fit(X), entry_weight)["scores"]
 
 
-def best_scores(model: Estimator, matrix: Matrix, entry_weight: Any) -> PerRow:
+def results_for(model: Estimator, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
     objective, dataset, needs = _prepared(model, matrix, None, entry_weight)
     scorer, needs = Scorer(objective, model.components_), replace(needs, summary=0)
-    return labelled_like(matrix, apply_to_rows(model, dataset, scorer, model._width, needs=needs))
+    W = apply_to_rows(model, dataset, scorer, model._width, needs=needs)
+    return {"scores": labelled_like(matrix, W)}
 
 
 def inverse_transform(model: Estimator, X: Any) -> PerRow:
     """Return WH, (n, d), for the scores W = X. It has no gaps."""
     check_is_fitted(model)
-    return reconstruct(model, X, model.components_)
+    return base.reconstruct(model, X, model.components_)
 
 
 def residual_norms(model: Estimator, X: Any) -> PerRow:
@@ -318,7 +306,7 @@ def _prepared(
     """Return the objective, the rows and the memory for one pass under the fitted components."""
     objective = model._objective(matrix.shape, model.feature_weight_)
     needs = pass_needs(objective, model._width, matrix.shape[1], entry_weight is not None)
-    dataset = dataset_of(objective, matrix, sample_weight, entry_weight)
+    dataset = dataset_of(objective, matrix, sample_weight, entry_weight=entry_weight)
     return objective, dataset, replace(needs, driver=0, peak=0)
 
 

@@ -1,9 +1,9 @@
 """NMF, and ConsensusNMF, which starts it from the components that recur in many fits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,16 +15,8 @@ from mvca_dask._core.passes import Solver
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import per_row
 from mvca_dask._engine.session import Job, run_job
-from mvca_dask._estimators import factors, parameters
-from mvca_dask._estimators.base import (
-    Estimator,
-    Fitted,
-    PathLike,
-    PerRow,
-    apply_to_rows,
-    kept_sums,
-    numeric,
-)
+from mvca_dask._estimators import base, factors, parameters
+from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._estimators.iterative import Setup, cheap_rows, make_schedule, plan_fit, plan_update
 from mvca_dask._kernels.tiles import with_values
 from mvca_dask._matrix.aligned import match_columns, open_aligned
@@ -37,11 +29,11 @@ from mvca_dask._methods.nmf.multiplicative import Multiplicative, first_model
 from mvca_dask._methods.nmf.scoring import pass_needs
 from mvca_dask._methods.nmf.starts import FactorMethod
 from mvca_dask._solvers.fitting import Run
-from mvca_dask._storage.results import LastPass
 
 INITS = ("nndsvd", "nndsvda", "random", "rows", "custom")
 
 
+@dataclass(eq=False, repr=False)
 class NMF(Estimator):
     """Non-negative matrix factorisation X ≈ WH, with weights, gaps and priors.
 
@@ -114,47 +106,27 @@ class NMF(Estimator):
 
     _ARRAYS = factors.ARRAYS | {"history": ("iteration",)}
     _VALUES = ("n_components", "reconstruction_err", "n_iter", "converged")
-    #: The W that solver="mu" reached. It is neither pickled nor restored from a saved model.
-    _iterated: "_IteratedScores | None" = None
+    #: The W that solver="mu" reached. It is neither a parameter, nor pickled or saved.
+    _iterated = cast("_IteratedScores | None", None)
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        solver: str = "auto",
-        beta_loss: Any = "frobenius",
-        init: str | None = None,
-        alpha_W: float = 0.0,
-        alpha_H: float | str = "same",
-        l1_ratio: float = 0.0,
-        fixed_components: Sequence[int] | None = None,
-        missing: str = "raise",
-        negative: str = "raise",
-        sum_to_one: bool = False,
-        n_init: int = 1,
-        tol: float | None = None,
-        max_iter: int = 1000,
-        max_passes: int | None = None,
-        checkpoint: PathLike | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.solver = solver
-        self.beta_loss = beta_loss
-        self.init = init
-        self.alpha_W = alpha_W
-        self.alpha_H = alpha_H
-        self.l1_ratio = l1_ratio
-        self.fixed_components = fixed_components
-        self.missing = missing
-        self.negative = negative
-        self.sum_to_one = sum_to_one
-        self.n_init = n_init
-        self.tol = tol
-        self.max_iter = max_iter
-        self.max_passes = max_passes
-        self.checkpoint = checkpoint
-        self.random_state = random_state
+    n_components: int | None = None
+    _: KW_ONLY
+    solver: str = "auto"
+    beta_loss: Any = "frobenius"
+    init: str | None = None
+    alpha_W: float = 0.0
+    alpha_H: float | str = "same"
+    l1_ratio: float = 0.0
+    fixed_components: Sequence[int] | None = None
+    missing: str = "raise"
+    negative: str = "raise"
+    sum_to_one: bool = False
+    n_init: int = 1
+    tol: float | None = None
+    max_iter: int = 1000
+    max_passes: int | None = None
+    checkpoint: PathLike | None = None
+    random_state: Any = None
 
     def fit(
         self,
@@ -187,11 +159,11 @@ class NMF(Estimator):
 
     def fit_transform(self, X: Any, y: None = None, **fit_params: Any) -> PerRow:
         """Fit, and return W: the iterated one for "mu", and otherwise that of `transform`."""
-        matrix = as_matrix(numeric(X))
+        matrix = as_matrix(base.numeric(X))
         self.fit(matrix, **fit_params)
         if self._iterated is not None:
             return self._iterated.W
-        return factors.best_scores(self, matrix, fit_params.get("entry_weight"))
+        return factors.results_for(self, matrix, fit_params.get("entry_weight"))["scores"]
 
     def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
         """Add rows to the model, or fit it if it is new. No checkpoint is kept.
@@ -202,7 +174,7 @@ class NMF(Estimator):
         """
         if not hasattr(self, "n_passes_"):
             return self._fit(X, sample_weight=sample_weight)
-        memory, matrix, k = kept_sums(self), self._matrix_like_fit(X), self._width
+        memory, matrix, k = base.kept_sums(self), self._matrix_like_fit(X), self._width
         objective = self._objective(matrix.shape, self.feature_weight_)
         dataset = factors.dataset_of(objective, matrix, sample_weight)
         method = Alternating(objective, k, fixed=self._fixed_rows(), limited=True)
@@ -216,6 +188,7 @@ class NMF(Estimator):
     inverse_transform = factors.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
+    __sklearn_tags__ = factors.tags
 
     def rescale(self, component: int | str, curve: Any) -> Self:
         model = factors.rescale(self, component, curve)
@@ -227,30 +200,21 @@ class NMF(Estimator):
 
     rescale.__doc__ = factors.rescale.__doc__
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.positive_only = self.negative != "allow"
-        tags.input_tags.allow_nan = self.missing == "ignore"
-        return tags
-
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_iterated": None}
 
-    def _plan(
-        self, matrix: Matrix, *, last_pass: LastPass | None = None, **fit_params: Any
-    ) -> Job[Fitted]:
+    def _plan(self, matrix: Matrix, *, last_pass: Any = None, **fit_params: Any) -> Job[Fitted]:
         return plan_fit(self, self._setup(matrix, **fit_params), last_pass)
 
     def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
         if self._iterated is not None and self._iterated.belongs_to(matrix, entry_weight):
             return {"scores": self._iterated.W}
-        return {"scores": factors.best_scores(self, matrix, entry_weight)}
+        return factors.results_for(self, matrix, entry_weight)
 
     def _objective(self, shape: tuple[int, int], feature_weight: Array) -> Objective:
-        options = {n: getattr(self, n) for n in ("negative", "beta_loss", "missing", "sum_to_one")}
-        objective = factors.checked_objective(shape, feature_weight, **options)
-        if parameters.choice("solver", self.solver, ("auto", "mu")) == "mu":
-            factors.refuse_least_squares_options(objective, "solver='mu'")
+        solver = parameters.choice("solver", self.solver, ("auto", "mu"))
+        options = self.negative, self.beta_loss, self.missing, self.sum_to_one, solver
+        objective = factors.checked_objective(shape, feature_weight, *options)
         l1 = parameters.number("l1_ratio", self.l1_ratio, most=1)
         on_w = on_h = parameters.number("alpha_W", self.alpha_W)
         if self.alpha_H != "same":
@@ -281,7 +245,9 @@ class NMF(Estimator):
             raise InputError(f"H has {len(prior)} rows, but n_components={k}.")
         if k - len(fixed) > min(matrix.shape):
             parameters.count_or_share(k, matrix.shape)
-        dataset = factors.dataset_of(objective, matrix, sample_weight, entry_weight, W, k)
+        sides: Any = {} if W is None else {nmf.GIVEN_W: open_aligned(W, matrix, "W", n_columns=k)}
+        sides[ENTRY_WEIGHT] = entry_weight
+        dataset = factors.dataset_of(objective, matrix, sample_weight, **sides)
         needs = pass_needs(objective, k, matrix.shape[1], entry_weight is not None)
         options, start = (objective, k, self.init, prior, fixed, self.max_passes is not None), None
         method: FactorMethod
@@ -335,7 +301,7 @@ class NMF(Estimator):
             else:
                 replay: Any = partial(method.scores, run.model)
                 needs = replace(setup.needs, driver=0, peak=0)
-                W = apply_to_rows(self, dataset, replay, method.n_components, needs=needs)
+                W = base.apply_to_rows(self, dataset, replay, method.n_components, needs=needs)
             if fitted.arrange is not None and self.init != "custom":
                 W = fitted.arrange(W)
             weights = dataset.aligned.get(ENTRY_WEIGHT)
@@ -345,6 +311,7 @@ class NMF(Estimator):
         return replace(fitted, values={**fitted.values, "memory": memory, "_iterated": iterated})
 
 
+@dataclass(eq=False, repr=False)
 class ConsensusNMF(Estimator):
     """NMF that depends little on its seed, and says which of its components can be trusted.
 
@@ -381,60 +348,33 @@ class ConsensusNMF(Estimator):
     _ARRAYS = factors.ARRAYS | {"stability": ("component",), "history": ("iteration",)}
     _VALUES = ("n_components", "reconstruction_err", "n_iter", "converged")
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        n_init: int = 20,
-        *,
-        beta_loss: Any = "frobenius",
-        missing: str = "raise",
-        negative: str = "raise",
-        tol: float | None = None,
-        max_iter: int = 1000,
-        max_passes: int | None = None,
-        checkpoint: PathLike | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.n_init = n_init
-        self.beta_loss = beta_loss
-        self.missing = missing
-        self.negative = negative
-        self.tol = tol
-        self.max_iter = max_iter
-        self.max_passes = max_passes
-        self.checkpoint = checkpoint
-        self.random_state = random_state
+    n_components: int = 2
+    n_init: int = 20
+    _: KW_ONLY
+    beta_loss: Any = "frobenius"
+    missing: str = "raise"
+    negative: str = "raise"
+    tol: float | None = None
+    max_iter: int = 1000
+    max_passes: int | None = None
+    checkpoint: PathLike | None = None
+    random_state: Any = None
 
-    def fit(
-        self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
-    ) -> Self:
-        """Fit to X. The arguments are those of :meth:`NMF.fit`."""
-        return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
-
+    fit = factors.fit
     transform = factors.transform
     inverse_transform = factors.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
     rescale = factors.rescale
+    __sklearn_tags__ = factors.tags
+    _results_for = factors.results_for
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.positive_only = self.negative != "allow"
-        tags.input_tags.allow_nan = self.missing == "ignore"
-        return tags
-
-    def _plan(
-        self, matrix: Matrix, *, last_pass: LastPass | None = None, **fit_params: Any
-    ) -> Job[Fitted]:
+    def _plan(self, matrix: Matrix, *, last_pass: Any = None, **fit_params: Any) -> Job[Fitted]:
         return plan_fit(self, self._setup(matrix, **fit_params), last_pass)
 
-    def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
-        return {"scores": factors.best_scores(self, matrix, entry_weight)}
-
-    def _objective(self, shape: tuple[int, int], feature_weight: Array) -> Objective:
-        options = {name: getattr(self, name) for name in ("negative", "beta_loss", "missing")}
-        return factors.checked_objective(shape, feature_weight, **options)
+    def _objective(self, shape: tuple[int, int], weights: Array) -> Objective:
+        options = self.negative, self.beta_loss, self.missing
+        return factors.checked_objective(shape, weights, *options)
 
     def _setup(
         self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None

@@ -1,8 +1,8 @@
 """Unmixing: the pure sources of rows that are mixtures."""
 
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,19 +12,12 @@ from mvca_dask._core.passes import PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.session import Job
 from mvca_dask._estimators import factors, parameters
-from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
+from mvca_dask._estimators.base import Estimator, Fitted, PathLike
 from mvca_dask._estimators.iterative import LARGEST_SPILL, Setup, with_sample_in_memory
 from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._methods import unmixing
 from mvca_dask._methods.nmf import Objective
 from mvca_dask._methods.nmf.scoring import next_components
-from mvca_dask._methods.unmixing import (
-    DOUBTS,
-    METHODS,
-    MOST_OUTLIERS,
-    MOST_POINTS,
-    SAMPLE_SIZE,
-    CornerSearch,
-)
 from mvca_dask._solvers.fitting import Run
 from mvca_dask._solvers.method import Schedule
 
@@ -40,6 +33,7 @@ REASONS = {
 }
 
 
+@dataclass(eq=False, repr=False)
 class Unmixing(Estimator):
     """The pure sources of rows that are mixtures, such as spectra or time-activity curves.
 
@@ -83,39 +77,22 @@ class Unmixing(Estimator):
     _ARRAYS = factors.ARRAYS
     _VALUES = ("n_components", "reconstruction_err", "method")
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        method: str = "auto",
-        *,
-        negative: str = "allow",
-        sum_to_one: bool = False,
-        checkpoint: PathLike | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.method = method
-        self.negative = negative
-        self.sum_to_one = sum_to_one
-        self.checkpoint = checkpoint
-        self.random_state = random_state
+    n_components: int = 2
+    method: str = "auto"
+    _: KW_ONLY
+    negative: str = "allow"
+    sum_to_one: bool = False
+    checkpoint: PathLike | None = None
+    random_state: Any = None
 
-    def fit(
-        self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
-    ) -> Self:
-        """Fit to X. The arguments are those of :meth:`NMF.fit`."""
-        return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
-
+    fit = factors.fit
     transform = factors.transform
     inverse_transform = factors.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
     rescale = factors.rescale
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.positive_only = self.negative != "allow"
-        return tags
+    __sklearn_tags__ = factors.tags
+    _results_for = factors.results_for
 
     def _plan(self, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
         setup = with_sample_in_memory(self._setup(matrix, **fit_params))
@@ -124,22 +101,16 @@ class Unmixing(Estimator):
         search: Any = setup.method
 
         def solver() -> Solver[Fitted]:
-            context, passes = (
-                replace(setup.context, checkpoint=checkpoint),
-                PassCounter(matrix.shape[0]),
-            )
+            context = replace(setup.context, checkpoint=checkpoint)
+            passes = PassCounter(matrix.shape[0])
             with checkpoint or nullcontext():
                 run = yield from search.fit(context, setup.schedule.sample_size, rng)
             return _fitted(search.objective, run, passes.spent)
 
         return Job(type(self).__name__, setup.dataset, setup.total_needs, solver())
 
-    def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
-        return {"scores": factors.best_scores(self, matrix, entry_weight)}
-
-    def _objective(self, shape: tuple[int, int], feature_weight: Array) -> Objective:
-        options = {name: getattr(self, name) for name in ("negative", "sum_to_one")}
-        return factors.checked_objective(shape, feature_weight, **options)
+    def _objective(self, shape: tuple[int, int], weights: Array) -> Objective:
+        return factors.checked_objective(shape, weights, self.negative, sum_to_one=self.sum_to_one)
 
     def _setup(
         self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
@@ -152,16 +123,13 @@ class Unmixing(Estimator):
         dataset = factors.dataset_of(objective, matrix, sample_weight)
         # A dozen surveys may wait to be merged, so each takes a small share of the budget.
         budget, point_bytes = memory_budget(), 8 * (k + 8)
-        search: Any = CornerSearch(
-            objective,
-            k,
-            parameters.choice("method", self.method, METHODS),
-            n_points=min(MOST_POINTS, budget // 64 // point_bytes),
-            n_outliers=int(np.clip(budget // 256 // dataset.row_bytes, 2 * k, MOST_OUTLIERS)),
-        )
+        n_points = min(unmixing.MOST_POINTS, budget // 64 // point_bytes)
+        n_outliers = int(np.clip(budget // 256 // dataset.row_bytes, 2 * k, unmixing.MOST_OUTLIERS))
+        method = parameters.choice("method", self.method, unmixing.METHODS)
+        search: Any = unmixing.CornerSearch(objective, k, method, n_points, n_outliers)
         # A row of the sample is held three times over, with its scores and their temporaries.
         row_bytes = 3 * dataset.row_bytes + 120 * k + 528
-        size = max(min(SAMPLE_SIZE, int(LARGEST_SPILL // dataset.row_bytes)), 4 * k)
+        size = max(min(unmixing.SAMPLE_SIZE, int(LARGEST_SPILL // dataset.row_bytes)), 4 * k)
         schedule = Schedule(1, None, 0, size, row_bytes=row_bytes, fewest_rows=4 * k)
         needs = search.needs(matrix.shape, dataset.row_bytes)
         return Setup(matrix, dataset, search, schedule, needs, fit_arrays={"f": weights})
@@ -172,12 +140,12 @@ def _fitted(objective: Objective, run: Run, n_passes: int) -> Fitted:
     if (unweighted := objective.column_weights(H.shape[1]) == 0).any():
         # The abundances do not depend on these columns, which are fitted to them afterwards.
         H = np.where(unweighted, next_components(objective, H, run.totals, every), H)
-    fitted, _ = factors.fitted_factors(objective, H, run.totals, every, sort=True, normalise=False)
+    fitted = factors.fitted_factors(objective, run, H, every, sort=True, normalise=False)
     doubts = [
         FitWarning(f"These rows may not identify the sources: {REASONS[name]}.")
         # An earlier release's checkpoint has only the first three.
-        for name, holds in zip(DOUBTS, run.model["doubts"], strict=False)
+        for name, holds in zip(unmixing.DOUBTS, run.model["doubts"], strict=False)
         if holds
     ]
-    values = {**fitted.values, "method": METHODS[int(run.model["method"])]}
+    values = {**fitted.values, "method": unmixing.METHODS[int(run.model["method"])]}
     return replace(fitted, values=values, n_passes=n_passes, notes=[*fitted.notes, *doubts])

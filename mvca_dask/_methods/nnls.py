@@ -18,6 +18,8 @@ from mvca_dask._kernels.compiled import kernel
 from mvca_dask._kernels.simd import if_less, loader, sqrt, store
 from mvca_dask._kernels.tiles import aligned
 
+Arrays = tuple[Array, ...]
+
 SIMD_WIDTH = 32
 #: The steps for the first guess, and the rounds of block pivoting that may follow it.
 GUESSING_STEPS, PIVOTING_ROUNDS = 3, 10
@@ -26,13 +28,8 @@ GUESSING_STEPS, PIVOTING_ROUNDS = 3, 10
 TOLERANCES = {"float64": (1e-13, 1e-11), "float32": (0.0, 1e-6)}
 
 load = loader(SIMD_WIDTH)
-
-
-@cache
-def triangle(size: int) -> tuple[Array, Array]:
-    """Return the row and the column of each value of a packed matrix."""
-    rows, columns = np.tril_indices(size)
-    return rows, columns
+#: Given k, returns the row and the column of each value of a packed matrix.
+triangle = cache(np.tril_indices)
 
 
 def pack(matrix: Array) -> Array:
@@ -67,21 +64,17 @@ def multiply(grams: Array, vectors: Array) -> Array:
 
 
 class BatchSolver:
-    """Solves problems with these packed Gram matrices: (n, p), or (1, p) if all share one.
-
-    For float32 they must be well conditioned.
-    """
+    """Takes packed G, (n, p), or (1, p) if shared. For float32 it must be well conditioned."""
 
     def __init__(self, grams: Array, size: int, dtype: np.dtype[Any]) -> None:
         self._grams = np.ascontiguousarray(grams, dtype)
-        self._tolerances = TOLERANCES[dtype.name]
-        space = aligned((2 * grams.shape[1] + 4 * size, SIMD_WIDTH), dtype)
-        space[:] = 0
-        factor, gram = space[4 * size :].reshape(2, -1, SIMD_WIDTH)
-        vectors = space[: 4 * size].reshape(4, size, SIMD_WIDTH)
         shared = len(grams) == 1
-        self._scratch = (self._grams[0] if shared else gram, factor, *vectors)
         self._splitting = np.asarray(_splitting(unpack(grams, size)) if shared else [], dtype)
+        # Working arrays, with a column for each slot.
+        heights = grams.shape[1], grams.shape[1], size, size, size, size
+        gram, *work = (aligned((height, SIMD_WIDTH), dtype) for height in heights)
+        work[-2][:] = 0  # `_guess` reads the trial solution before it has written one.
+        self._gram, self._work = self._grams[0] if shared else gram, tuple(work)
 
     def solve(self, targets: Array) -> Array:
         """Return the (n, k) solutions, given b, (n, k)."""
@@ -93,8 +86,8 @@ class BatchSolver:
             if round_number == PIVOTING_ROUNDS:
                 solutions[open_problems], free[open_problems] = 0, False
             splitting = self._splitting if round_number == 0 else self._splitting[:0]
-            options = splitting, round_number >= PIVOTING_ROUNDS, *self._tolerances
-            n_open = _round(*problems, open_problems, *options, *self._scratch)
+            options = splitting, round_number >= PIVOTING_ROUNDS, *TOLERANCES[targets.dtype.name]
+            n_open = _round(problems, open_problems, options, self._gram, self._work)
             if not n_open:
                 break
             open_problems = open_problems[:n_open]
@@ -131,29 +124,15 @@ def solve_on_simplex(grams: Array, targets: Array, squares: Array) -> Array:
 
 
 @kernel
-def _round(
-    grams: Array,
-    targets: Array,
-    solutions: Array,
-    free: Array,
-    open_problems: Array,
-    splitting: Array,
-    active_set: bool,
-    ridge: float,
-    slack: float,
-    gram: Array,
-    factor: Array,
-    target: Array,
-    mask: Array,
-    trial: Array,
-    residual: Array,
-) -> int:
+def _round(problems: Arrays, open_problems: Array, options: Any, gram: Array, work: Arrays) -> int:
     """Solve each open problem on its free variables, and choose the next ones.
 
     Return how many problems are not yet solved, and list them first in `open_problems`. Unless
-    `splitting` is empty, start from a guess. The last six arrays are scratch, with a column for
-    each slot, though `gram` is 1-D if all problems share it.
+    `splitting` is empty, start from a guess. `gram` is 1-D if all problems share it.
     """
+    grams, targets, solutions, free = problems
+    splitting, active_set, ridge, slack = options
+    _, target, mask, trial, residual = work
     size, n_problems, n_open = targets.shape[1], len(open_problems), 0
     for first in range(0, n_problems, SIMD_WIDTH):
         for slot in range(SIMD_WIDTH):
@@ -168,7 +147,7 @@ def _round(
                     mask[i, slot] = free[problem, i]
         if len(splitting):
             _guess(splitting, target, mask, trial, residual)
-        _solve_free(gram, target, mask, ridge, slack, factor, trial, residual)
+        _solve_free(gram, ridge, slack, work)
         for slot in range(min(SIMD_WIDTH, n_problems - first)):
             problem = np.uint64(open_problems[first + slot])
             changed = target[0, slot] > 0
@@ -189,7 +168,8 @@ def _round(
 def _guess(splitting: Array, target: Array, mask: Array, trial: Array, residual: Array) -> None:
     """Mark as free the variables that a few steps of Douglas–Rachford splitting leave positive.
 
-    From v = G⁻¹b, a step moves v by (G + R)⁻¹(b + R|v|) − max(v, 0), over-relaxed by 1.7.
+    From v = G⁻¹b, a step moves v by (G + R)⁻¹(b + R|v|) − max(v, 0), over-relaxed by 1.7. Without
+    the guess, passes over Fashion-MNIST and over word counts took 15 to 45% longer.
     """
     size = len(target)
     for step in range(GUESSING_STEPS + 1):
@@ -210,21 +190,13 @@ def _guess(splitting: Array, target: Array, mask: Array, trial: Array, residual:
 
 
 @kernel
-def _solve_free(
-    gram: Array,
-    target: Array,
-    mask: Array,
-    ridge: float,
-    slack: float,
-    factor: Array,
-    trial: Array,
-    residual: Array,
-) -> None:
+def _solve_free(gram: Array, ridge: float, slack: float, work: Arrays) -> None:
     """Solve Gw = b into `trial`, holding w at zero where `mask` is 0.
 
     `residual` becomes b − Gw for the held variables, `mask` the variables to free next, and the
     first row of `target` the number of changes to `mask`.
     """
+    factor, target, mask, trial, residual = work
     size = len(target)
     # Cholesky's factor, by columns. Its diagonal holds reciprocals, or 0 for a held variable.
     for j in range(size):

@@ -9,17 +9,8 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Block, State, stack_blocks
 from mvca_dask._core.passes import Accumulator, Context, Solver, solve_on
 from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, unit_rows
-from mvca_dask._methods import agreement, nnls
-from mvca_dask._methods.nmf import (
-    GIVEN_W,
-    MANY_ENTRIES,
-    MOST_SIMD_COMPONENTS,
-    MOST_SMOOTHING,
-    PSEUDOCOUNT,
-    SUBSAMPLE_SIZE,
-    penalty,
-    sparse_sample,
-)
+from mvca_dask._methods import agreement, nmf, nnls
+from mvca_dask._methods.nmf import GIVEN_W, MANY_ENTRIES, penalty, sparse_sample
 from mvca_dask._methods.nmf.scoring import FactorSums, Scorer, next_components, rough_steps
 from mvca_dask._methods.nmf.starts import FactorMethod
 from mvca_dask._solvers.fitting import Run, converge_on, fit_sample
@@ -92,14 +83,12 @@ class Alternating(FactorMethod):
             ahead *= np.divide(wanted, found, out=np.ones(len(found)), where=found > 0)
         return model | {"H": ahead}
 
-    # Work on the sample.
-
     def suits_sparse_solver(self, sparse: bool, per_entry: bool) -> bool:
         """Whether the solver of sparse_sample.py can fit such rows under these options."""
         objective = self.objective
         if per_entry or objective.penalised or objective.sum_to_one or self.fixed:
             return False
-        return (sparse or objective.divergence) and self.n_components <= MOST_SIMD_COMPONENTS
+        return (sparse or objective.divergence) and self.n_components <= nmf.MOST_SIMD_COMPONENTS
 
     def refine(
         self, model: State, sample: Block, whole: bool, stopping: Stopping
@@ -127,7 +116,7 @@ class Alternating(FactorMethod):
         if not self.objective.divergence:
             return model
         H = model["H"]
-        share = min(len(H) * PSEUDOCOUNT / max(n_values, 1), MOST_SMOOTHING / H.shape[1])
+        share = min(len(H) * nmf.PSEUDOCOUNT / max(n_values, 1), nmf.MOST_SMOOTHING / H.shape[1])
         return model | {"H": H + share * H.sum(axis=1, keepdims=True) * self.free[:, None]}
 
     def mend(
@@ -188,7 +177,7 @@ class Alternating(FactorMethod):
 
     def _subsample(self, sample: Block) -> Block:
         """Return evenly spaced rows of a large, dense, unweighted sample, or else the sample."""
-        step = len(sample) // max(SUBSAMPLE_SIZE, 128 * self.n_components)
+        step = len(sample) // max(nmf.SUBSAMPLE_SIZE, 128 * self.n_components)
         plain = sample.weights is None and not sp.issparse(sample.rows)
         if step < 4 or not plain or sample.rows.size < LARGE_MATRIX:
             return sample

@@ -8,29 +8,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Rows
+from mvca_dask._kernels import simd, tiles
 from mvca_dask._kernels.compiled import inlined, kernel
-from mvca_dask._kernels.simd import (
-    if_less,
-    load_row,
-    loader,
-    prefetch_row,
-    sqrt,
-    store,
-    total,
-    transpose,
-    width_of,
-)
 from mvca_dask._kernels.sparse_products import AHEAD, padded
-from mvca_dask._kernels.tiles import (
-    WIDTH_MULTIPLE,
-    Csr,
-    aligned,
-    for_kernel,
-    read_only,
-    with_values,
-)
+from mvca_dask._kernels.tiles import Csr, for_kernel, with_values
 from mvca_dask._methods.nmf import Objective, Tile, multiplicative_step
-from mvca_dask._methods.nmf.squares import sparse_row_dots
+from mvca_dask._methods.nnls import Arrays
 
 #: A fit below `ZERO_FIT`·x is zero. It counts as `LEAST_FIT`·x, so that the loss stays finite.
 ZERO_FIT, LEAST_FIT = 1e-100, 1e-12
@@ -45,7 +28,7 @@ RIDGE = 1e-12
 LEAST_SHARE, LEAST_CHANCE = 1e-7, 1e-25
 SIMD_WIDTH = 16
 
-load = loader(SIMD_WIDTH)
+load = simd.loader(SIMD_WIDTH)
 
 
 class Divergence:
@@ -79,9 +62,10 @@ class Divergence:
     def solve(self) -> Array:
         counts, (l1, l2), k = self._counts, self._objective.w_penalty, self._columns.shape[1]
         W, longest = np.empty((counts.shape[0], k)), int(np.diff(counts.indptr).max())
-        rows = counts.indptr, counts.indices, counts.data * self._feature_weight[counts.indices]
-        space = np.empty((k, longest)), np.empty((3, longest)), np.empty((k + 2, k))
-        _solve_rows(*rows, self._columns, self._masses + l1, float(l2), W, *space, np.empty(k, int))
+        rows = for_kernel(with_values(counts, counts.data * self._feature_weight[counts.indices]))
+        by_entry, system = np.empty((3, longest)), np.empty((k + 1, k))
+        work = np.empty((k, longest)), by_entry, system, np.empty(k, int)
+        _solve_rows(rows, self._columns, self._masses + l1, float(l2), W, work)
         return W
 
     def multiply(self, W: Array) -> Array:
@@ -127,6 +111,8 @@ class RoughDivergence:
     """
 
     precision = np.dtype(np.float32)
+    #: H has been smoothed by `Alternating.generalise`, so no count has a fit of zero.
+    floor, n_unexplained = 0.0, 0
 
     def __init__(self, objective: Objective, H: Array, n_steps: int) -> None:
         self._feature_weight, self._n_steps = objective.feature_weight, n_steps
@@ -136,37 +122,32 @@ class RoughDivergence:
         self._chances = padded(H.T, np.float32)
         chances = self._chances[:, : len(H)]
         np.maximum(np.divide(H.T, self._masses, out=chances), LEAST_CHANCE, out=chances)
-        unexplained = ~H.any(axis=0) & (objective.column_weights(H.shape[1]) > 0)
-        self._empty_columns = unexplained if unexplained.any() else None
-        self.floor, self.n_unexplained = 0.0, 0
 
     def load(self, tile: Tile) -> None:
         self._rows = rows = tile.values if sp.issparse(tile.values) else sp.csr_array(tile.values)
         weights = self._feature_weight
         counts = rows.data if weights is None else rows.data * weights[rows.indices]
-        self._counts = read_only(counts.astype(np.float32, copy=False))
+        self._counts = with_values(rows, counts.astype(np.float32, copy=False))
 
     def solve(self) -> Array:
         rows, chances, width = self._rows, self._chances, self._chances.shape[1]
         shares = np.ones((rows.shape[0], width), np.float32)
         self._ratios = np.empty(rows.nnz, np.float32)
-        longest = int(np.diff(rows.indptr).max()) + SIMD_WIDTH
-        longest += -longest % SIMD_WIDTH
+        longest = tiles.padded(int(np.diff(rows.indptr).max()) + SIMD_WIDTH, SIMD_WIDTH)
         shapes = (longest, width), (width, longest), (2, longest)
-        space = [aligned(shape, np.float32) for shape in shapes]
-        inputs = for_kernel(rows), self._counts, chances, self._n_steps, width_of(chances)
-        _rough_rows(*inputs, shares, self._ratios, *space)
+        scratch = tuple(tiles.aligned(shape, np.float32) for shape in shapes)
+        inputs = for_kernel(self._counts), chances, self._n_steps, simd.width_of(chances)
+        _rough_rows(*inputs, (shares, self._ratios, *scratch))
+        self._ratios *= rows.data  # The kernel gives 1/y.
         return np.asarray(shares[:, : len(self._masses)] / self._masses)
 
     def costs(self, W: Array) -> Array:
         # `solve` makes Σy = Σx in each row, so only Σ x·log(x/y) is left.
-        logs = np.log(np.maximum(self._ratios, np.finfo(np.float32).tiny))
-        return np.asarray(np.maximum(sparse_row_dots(self._rows.indptr, self._counts, logs), 0))
+        terms = np.log(np.maximum(self._ratios, np.finfo(np.float32).tiny))
+        terms *= self._counts.data
+        return np.asarray(np.maximum(with_values(self._rows, terms).sum(axis=1), 0))
 
     def terms(self, W: Array, counted: Array) -> tuple[Rows, Array]:
-        if self._empty_columns is not None:
-            missed = self._counts[self._empty_columns[self._rows.indices]]
-            self.n_unexplained += int(np.count_nonzero(missed))
         return with_values(self._rows, self._ratios), counted.sum(axis=0, keepdims=True)
 
 
@@ -181,30 +162,20 @@ def _fit_at_entries(indptr: Array, indices: Array, W: Array, columns: Array, fit
 
 
 @kernel
-def _solve_rows(
-    indptr: Array,
-    indices: Array,
-    counts: Array,
-    columns: Array,
-    masses: Array,
-    l2: float,
-    W: Array,
-    local_H: Array,
-    by_entry: Array,
-    system: Array,
-    free: Array,
-) -> None:
+def _solve_rows(X: Csr, columns: Array, masses: Array, l2: float, W: Array, work: Arrays) -> None:
     """Fill W with the minimisers over w ≥ 0 of mass·w − Σ x·log(fit) + ½·l2·‖w‖².
 
-    Coordinate descent finds which entries of w are zero, and Newton's steps settle the others. The
-    last four arrays are scratch: `local_H` holds the columns of H in which the row has entries.
+    Coordinate descent finds which entries of w are zero, and Newton's steps settle the others.
+    `local_H` holds the columns of H in which the row has entries.
     """
+    indptr, indices, counts = X
+    local_H, by_entry, _, _ = work
     k, fit, inverse = W.shape[1], by_entry[0], by_entry[1]
     for row in range(len(W)):
         x = counts[indptr[row] : indptr[row + 1]]
         w, mass = W[row], masses[row if len(masses) > 1 else 0]
         for entry in range(len(x)):
-            column, inverse[entry] = np.uint32(indices[indptr[row] + entry]), 0.0
+            column = np.uint32(indices[indptr[row] + entry])
             for i in range(k):
                 local_H[i, entry] = columns[column, i]
         total = x.sum()
@@ -212,7 +183,13 @@ def _solve_rows(
             w[i] = total / (k * mass[i]) if mass[i] > 0 else 0.0
         for sweep in range(-STARTING_STEPS, MOST_SWEEPS):
             if sweep <= 0:
-                _refit(w, local_H, len(x), fit, inverse)
+                for entry in range(len(x)):
+                    fit[entry] = 1e-150
+                for i in range(k):
+                    for entry in range(len(x)):
+                        fit[entry] += w[i] * local_H[i, entry]
+                for entry in range(len(x)):
+                    inverse[entry] = 1 / fit[entry]
             settled = sweep >= 0
             for i in range(k):
                 value, above, curvature = w[i], 0.0, l2
@@ -230,18 +207,7 @@ def _solve_rows(
             if settled:
                 break
             if sweep > 0:
-                _newton(w, mass, l2, x, local_H, by_entry, system, free)
-
-
-@inlined
-def _refit(w: Array, local_H: Array, n_entries: int, fit: Array, inverse: Array) -> None:
-    for entry in range(n_entries):
-        fit[entry] = 1e-150
-    for i in range(len(w)):
-        for entry in range(n_entries):
-            fit[entry] += w[i] * local_H[i, entry]
-    for entry in range(n_entries):
-        inverse[entry] = 1 / fit[entry]
+                _newton(w, mass, l2, x, work)
 
 
 @inlined
@@ -264,17 +230,9 @@ def _move(step: float, direction: Array, x: Array, fit: Array, inverse: Array) -
 
 
 @kernel
-def _newton(
-    w: Array,
-    mass: Array,
-    l2: float,
-    x: Array,
-    local_H: Array,
-    by_entry: Array,
-    system: Array,
-    free: Array,
-) -> None:
+def _newton(w: Array, mass: Array, l2: float, x: Array, scratch: Arrays) -> None:
     """Take Newton's step in the positive entries of w, until the first of them reaches zero."""
+    local_H, by_entry, system, free = scratch
     fit, inverse, work, step, n_free = by_entry[0], by_entry[1], by_entry[2], system[-1], 0
     for i in range(len(w)):
         free[n_free] = i
@@ -315,64 +273,52 @@ def _newton(
 
 
 @kernel
-def _rough_rows(
-    rows: Csr,
-    counts: Array,
-    chances: Array,
-    n_steps: int,
-    width: tuple[int, ...],
-    fitted: Array,
-    ratios: Array,
-    by_entry: Array,
-    by_component: Array,
-    work: Array,
-) -> None:
-    """Fill `fitted` with each component's share of each row's counts, and `ratios` with x/y.
+def _rough_rows(X: Csr, chances: Array, n_steps: int, width: tuple[int, ...], out: Arrays) -> None:
+    """Fill `fitted` with each component's share of each row's counts, and `inverses` with 1/y.
 
     The steps are EM's for a mixture, from the equal shares in `fitted`. A row's part of `chances`
-    is copied `by_entry` and `by_component`, so that no sum runs across a SIMD vector.
+    is copied `by_entry` and `by_component`, since sums across a SIMD vector take 40% longer.
     """
-    indptr, indices, values = rows
+    indptr, indices, counts = X
+    fitted, inverses, by_entry, by_component, work = out
     last = np.uint64(len(indices) - 1)
     for row in range(len(fitted)):
         start, n_entries = np.uint64(indptr[row]), np.uint64(indptr[row + 1] - indptr[row])
         n_padded = (n_entries + np.uint64(SIMD_WIDTH - 1)) & ~np.uint64(SIMD_WIDTH - 1)
-        shares = stepped = load_row(fitted, row, width)
+        shares = stepped = simd.load_row(fitted, row, width)
         size = np.float32(1e-30)
         for entry in range(n_entries):
-            prefetch_row(chances, indices[min(start + entry + AHEAD, last)], width)
-            store(by_entry, entry, 0, load_row(chances, indices[start + entry], width))
+            simd.prefetch_row(chances, indices[min(start + entry + AHEAD, last)], width)
+            simd.store(by_entry, entry, 0, simd.load_row(chances, indices[start + entry], width))
             work[0, entry] = counts[start + entry]
             size += counts[start + entry]
         for entry in range(n_entries, n_padded):
-            store(by_entry, entry, 0, shares)
+            simd.store(by_entry, entry, 0, shares)
             work[0, entry] = 0
-        transpose(by_entry[:n_padded], by_component)
+        simd.transpose(by_entry[:n_padded], by_component)
         for step in range(n_steps + 1):
             for first in range(0, n_padded, SIMD_WIDTH):
                 even = odd = load(work, 0, first) * 0
-                for i in range(0, WIDTH_MULTIPLE * len(width), 2):
+                for i in range(0, tiles.WIDTH_MULTIPLE * len(width), 2):
                     even += fitted[row, i] * load(by_component, i, first)
                     odd += fitted[row, i + 1] * load(by_component, i + 1, first)
                 above = load(work, 0, first) if step < n_steps else even * 0 + 1
-                store(work, 1, first, above / (even + odd + 1e-37))
+                simd.store(work, 1, first, above / (even + odd + 1e-37))
             if step == n_steps:
                 break
             gain = gain_odd = shares * 0
             for pair in range((n_entries + np.uint64(1)) >> np.uint64(1)):
                 left, right = pair + pair, pair + pair + np.uint64(1)
-                gain += work[1, left] * load_row(by_entry, left, width)
-                gain_odd += work[1, right] * load_row(by_entry, right, width)
-            before, stepped = (
-                stepped,
-                shares * (gain + gain_odd) * (np.float32(1) / size) + LEAST_SHARE,
-            )
+                gain += work[1, left] * simd.load_row(by_entry, left, width)
+                gain_odd += work[1, right] * simd.load_row(by_entry, right, width)
+            before = stepped
+            stepped = shares * (gain + gain_odd) * (np.float32(1) / size) + LEAST_SHARE
             # Momentum: apply the step's factor again, clipped, to the power of 3/4.
             growth = stepped / before if step else before
-            growth = sqrt(if_less(growth, 0.25, 0.25, if_less(4, growth, 4, growth)))
-            shares = stepped * growth * sqrt(growth)
+            growth = simd.sqrt(simd.if_less(growth, 0.25, 0.25, simd.if_less(4, growth, 4, growth)))
+            shares = stepped * growth * simd.sqrt(growth)
             if step == n_steps - 1:
-                shares *= size / total(shares)
-            store(fitted, row, 0, shares)
+                shares *= size / simd.total(shares)
+            simd.store(fitted, row, 0, shares)
         for entry in range(n_entries):
-            ratios[start + entry] = values[start + entry] * work[1, entry]
+            inverses[start + entry] = work[1, entry]

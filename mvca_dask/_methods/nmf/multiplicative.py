@@ -18,7 +18,7 @@ from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.passes import Accumulator, Context, Needs, Reduction, Solver
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._methods.nmf import GIVEN_W
-from mvca_dask._methods.nmf.scoring import FactorSums, Scorer, exact_loss, next_components
+from mvca_dask._methods.nmf.scoring import FactorSums, Scorer, loss_for, next_components
 from mvca_dask._methods.nmf.starts import FactorMethod
 from mvca_dask._solvers.method import Schedule, Totals
 from mvca_dask._solvers.sampling import uniform_by_index
@@ -108,7 +108,7 @@ class Multiplicative(FactorMethod):
         else:
             W = self._first_scores(earlier[0] if step else model["H"], int(model["seed"]), block)
         for H in earlier:
-            loss = exact_loss(self.objective, H, block)
+            loss = loss_for(self.objective, H, block)
             for place, tile in self.objective.tiles(block, len(H)):
                 loss.load(tile)
                 W[place] = loss.multiply(W[place])

@@ -58,8 +58,10 @@ def pass_needs(objective: Objective, k: int, n_columns: int, entry_weights: bool
     )
 
 
-def exact_loss(objective: Objective, H: Array, block: Block) -> SquaredError | Divergence:
-    return Divergence(objective, H) if objective.divergence else SquaredError(objective, H, block)
+def loss_for(objective: Objective, H: Array, block: Block, rough_steps: int = 0) -> Any:
+    if not objective.divergence:
+        return SquaredError(objective, H, block, rough=rough_steps > 0)
+    return RoughDivergence(objective, H, rough_steps) if rough_steps else Divergence(objective, H)
 
 
 class Scorer:
@@ -75,7 +77,7 @@ class Scorer:
 
     def __call__(self, block: Block) -> Array:
         if self._prepared is None:
-            self._prepared = exact_loss(self._objective, self._H, block)
+            self._prepared = loss_for(self._objective, self._H, block)
         loss = copy.copy(self._prepared)
         W = np.empty((len(block), len(self._H)), loss.dtype)
         for place, tile in self._objective.tiles(block, len(self._H)):
@@ -108,11 +110,16 @@ class FactorSums:
 
         If there is `stepped`, fill it with W after a multiplicative step, and sum that for H.
         """
+        objective, (k, n_columns) = self._objective, self._H.shape
         if self._loss is None:
-            self._start(block)
-        objective, loss, all_counts = self._objective, self._loss, block.counts
+            self._loss = loss_for(objective, self._H, block, self._rough_steps)
+            if objective.divergence or stays_sparse(block):
+                self._above = SparseSums(n_columns, k, self._loss.precision)
+            else:
+                self._above = np.zeros((k, n_columns)).T
+        loss, all_counts = self._loss, block.counts
         costs = np.empty(len(block))
-        for place, tile in objective.tiles(block, len(self._H), self._rough_steps > 0):
+        for place, tile in objective.tiles(block, k, self._rough_steps > 0):
             loss.load(tile)
             W, counts = loss.solve() if given is None else given[place], all_counts[place]
             costs[place] = loss.costs(W)
@@ -156,19 +163,6 @@ class FactorSums:
         floor = loss.floor * self._weight / self._n_rows
         return Totals(float(self._error + penalties), sums, floor=floor, weight=self._weight)
 
-    def _start(self, block: Block) -> None:
-        objective, H, n_steps = self._objective, self._H, self._rough_steps
-        if not objective.divergence:
-            self._loss = SquaredError(objective, H, block, rough=n_steps > 0)
-        elif n_steps:
-            self._loss = RoughDivergence(objective, H, n_steps)
-        else:
-            self._loss = Divergence(objective, H)
-        if objective.divergence or stays_sparse(block):
-            self._above = SparseSums(H.shape[1], len(H), self._loss.precision)
-        else:
-            self._above = np.zeros(H.shape).T
-
     def _sums_of_counts(self, tile: Tile, counts: Array) -> list[float]:
         """Return Σ1, Σx and Σ x·log(x) over the tile's entries, under all the weights."""
         dtype, sparse = self._loss.precision, sp.issparse(tile.values)
@@ -185,10 +179,7 @@ class FactorSums:
 def next_components(
     objective: Objective, H: Array, totals: Totals, free: Array, *, multiplicative: bool = False
 ) -> Array:
-    """Return H with its `free` rows updated for the W that gave the totals.
-
-    Under the squared error that is the exact minimiser, unless a multiplicative step is asked for.
-    """
+    """Return H with its `free` rows updated for the totals' W: exactly, or by Lee and Seung."""
     if not free.any():
         return H
     # The sums leave out each column's weight, so its penalties are divided by that instead.
@@ -209,10 +200,7 @@ def next_components(
 
 
 def relative_error(objective: Objective, totals: Totals) -> float | None:
-    """Return √(loss / baseline loss).
-
-    The baseline predicts zero or, under the divergence, where that costs infinity, the mean entry.
-    """
+    """Return √(loss / that of predicting zero), or under the divergence the mean entry."""
     weight, *sums = totals.sums["data"]
     if not math.isclose(weight, totals.weight, rel_tol=1e-6):
         return None  # Rows were added to a model that was saved without these sums.

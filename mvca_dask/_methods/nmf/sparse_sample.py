@@ -6,34 +6,19 @@ H can each take a cheap float32 step in turn, with momentum (Ang and Gillis 2019
 
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, view_rows
 from mvca_dask._core.process import map_threads
+from mvca_dask._kernels import simd
 from mvca_dask._kernels.compiled import kernel
-from mvca_dask._kernels.simd import (
-    if_less,
-    load_row,
-    loader,
-    power,
-    prefetch_row,
-    store,
-    total,
-    width_of,
-)
-from mvca_dask._kernels.sparse_products import AHEAD
-from mvca_dask._kernels.tiles import (
-    WIDTH_MULTIPLE,
-    Csr,
-    aligned,
-    for_kernel,
-    runs,
-    tiles,
-    with_values,
-)
+from mvca_dask._kernels.sparse_products import AHEAD, padded
+from mvca_dask._kernels.tiles import Csr, aligned, for_kernel, tiles, with_values
 from mvca_dask._methods.nmf import Objective
+from mvca_dask._methods.nnls import Arrays
 from mvca_dask._solvers.method import Stopping
 
 #: A step is cut into this many pieces for the threads, however many threads there are.
@@ -48,7 +33,7 @@ CLOSE_FIT = 1e-3
 LEAST_ENTRY = 1e-9
 SIMD_WIDTH = 16
 
-load = loader(SIMD_WIDTH)
+load = simd.loader(SIMD_WIDTH)
 
 
 def converge(
@@ -59,10 +44,13 @@ def converge(
     # Scaling x and its fit by c scales the loss by c^degree. So weights can go into the values.
     degree = 1 if divergence else 2
     columns = objective.column_weights(H.shape[1]) ** (1 / degree)
-    scaled = _scaled(sp.csr_array(sample.rows), sample.counts ** (1 / degree), columns, degree)
-    if scaled is None:
+    rows, unit = _scaled(sp.csr_array(sample.rows), sample.counts ** (1 / degree), columns, degree)
+    if not unit:
         return H, [], False
-    rows, unit, constant = scaled
+    # The part of the loss that depends on X alone: Σ x·log(x) − x, or ½Σx².
+    constant = rows.nnz / 2
+    if divergence:
+        constant = _long_dot(rows.data, np.log(np.maximum(rows.data, 1e-37))) - rows.nnz
 
     start = H * columns
     lengths = np.linalg.norm(start, degree, axis=1, keepdims=True)
@@ -100,30 +88,22 @@ def converge(
     return found, [value * unit**degree for value in history], converged
 
 
-def _scaled(
-    rows: Rows, by_row: Array, by_column: Array, degree: int
-) -> tuple[Rows, float, float] | None:
-    """Return float32 rows times these factors, in a unit that makes the mean |x|^degree 1.
+def _scaled(rows: Rows, by_row: Array, by_column: Array, degree: int) -> tuple[Rows, float]:
+    """Return float32 rows times these factors, and the unit in which the mean |x|^degree is 1."""
+    values, tops = np.empty(rows.nnz, np.float32), (by_row.max(), by_column.max())
+    # Each factor is divided by its largest value, to stay within float32's range.
+    largest = np.float64(np.abs(rows.data).max(initial=0) or 1)
+    np.divide(rows.data, largest, out=values)
+    values *= np.repeat((by_row / (tops[0] or 1)).astype(np.float32), np.diff(rows.indptr))
+    values *= (by_column / tops[1]).astype(np.float32)[rows.indices]
+    size = (np.sum(np.abs(values) ** degree, dtype=np.float64) / max(rows.nnz, 1)) ** (1 / degree)
+    values /= size or 1
+    return with_values(rows, values), float(size * largest * tops[0] * tops[1])
 
-    Also return that unit, and the part of the loss that depends on X alone. None if all are zero.
-    """
-    pieces = list(runs(rows.indptr, 2**16))  # which keep the float64 copies small
 
-    def weighted(place: slice) -> Array:
-        some = view_rows(rows, place)
-        factors = np.repeat(by_row[place], np.diff(some.indptr))
-        return np.asarray(factors * some.data * by_column[some.indices])
-
-    size = float(sum(np.sum(np.abs(weighted(place)) ** degree) for place in pieces))
-    if not size:
-        return None
-    unit, values = (size / rows.nnz) ** (1 / degree), np.empty(rows.nnz, np.float32)
-    constant = -rows.nnz if degree == 1 else rows.nnz / 2  # Σ x·log(x) − x, or ½Σx²
-    for place in pieces:
-        values[rows.indptr[place.start] : rows.indptr[place.stop]] = some = weighted(place) / unit
-        if degree == 1:
-            constant += float(some @ np.log(some + (some == 0)))
-    return with_values(rows, values), unit, constant
+def _long_dot(first: Array, second: Array) -> float:
+    """Take a float32 dot product in pieces, so that it keeps its digits."""
+    return sum(float(first[at] @ second[at]) for at in tiles(len(first), 2**14))
 
 
 class _Factor:
@@ -131,10 +111,8 @@ class _Factor:
 
     def __init__(self, rows: Rows, factor: Array, divergence: bool) -> None:
         self._k, self._divergence = factor.shape[1], divergence
-        both = aligned((2, len(factor), self._k + -self._k % WIDTH_MULTIPLE), np.float32)
-        both[:], both[..., : self._k] = 0, factor
         #: The last step's result, and that extrapolated by momentum. Zeros pad their rows.
-        self.stepped, self.ahead = both
+        self.stepped, self.ahead = padded(factor, np.float32), padded(factor, np.float32)
         work = rows.indptr + self._k * np.arange(len(rows.indptr))
         edges = np.unique(work.searchsorted(np.linspace(0, work[-1], N_PIECES + 1)))
         places = [slice(*pair) for pair in pairwise(edges.tolist())]
@@ -170,11 +148,8 @@ class _Factor:
         scales[0, : self._k] = 1 / other.moments[0, : self._k]
         scales[1] = LEAST_ENTRY * self.moments[0] / len(self.ahead)
         fits = np.empty(len(rows.data), np.float32)
-        _multiply(rows, other.ahead, scales, momentum, width_of(ahead), stepped, ahead, fits)
-        gain = 0.0
-        if scored:
-            logs = np.log(fits, out=fits)
-            gain = sum(float(logs[at] @ rows.data[at]) for at in tiles(len(fits), 2**14))
+        _multiply(rows, scales, momentum, simd.width_of(ahead), (other.ahead, stepped, ahead, fits))
+        gain = _long_dot(np.log(fits, out=fits), rows.data) if scored else 0.0
         return gain, self._moments_of(ahead)
 
     def _descent_step(
@@ -183,75 +158,57 @@ class _Factor:
         (place, rows), k = piece, self._k
         stepped, ahead, gram = self.stepped[place], self.ahead[place], other.moments[:k, :k]
         scales = 1 / np.where(gram.diagonal() > 0, gram.diagonal(), np.inf)
-        couplings = gram * scales[:, None] * (1 - np.eye(k))
-        inputs = rows, other.ahead, couplings.astype(np.float32).ravel(), scales.astype(np.float32)
+        couplings = (gram * scales[:, None] * (1 - np.eye(k))).astype(np.float32).ravel()
         products = aligned((SIMD_WIDTH, ahead.shape[1]), np.float32)
         transposed = aligned((2 * k, SIMD_WIDTH), np.float32)
-        gain = _descend(*inputs, momentum, width_of(ahead), stepped, ahead, products, transposed)
+        arrays = other.ahead, stepped, ahead, couplings, products, transposed
+        gain = _descend(rows, scales.astype(np.float32), momentum, simd.width_of(ahead), arrays)
         return gain, self._moments_of(ahead)
 
 
 @kernel
-def _multiply(
-    rows: Csr,
-    other: Array,
-    scales: Array,
-    momentum: float,
-    width: tuple[int, ...],
-    stepped: Array,
-    ahead: Array,
-    fits: Array,
-) -> None:
+def _multiply(X: Csr, scales: Array, momentum: float, width: Any, arrays: Arrays) -> None:
     """Take multiplicative steps for the divergence. `fits` gets WH before them, where x > 0."""
-    indptr, indices, values = rows
+    indptr, indices, values = X
+    other, stepped, ahead, fits = arrays
     last = np.uint64(len(indices) - 1)
-    inverse_masses, least = load_row(scales, 0, width), load_row(scales, 1, width)
+    inverse_masses, least = simd.load_row(scales, 0, width), simd.load_row(scales, 1, width)
     for row in range(len(ahead)):
-        own = load_row(ahead, row, width)
+        own = simd.load_row(ahead, row, width)
         for step in range(INNER_STEPS):
             above = own * 0
             for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-                theirs = load_row(other, indices[entry], width)
-                fit = total(own * theirs) + np.float32(1e-30)
+                theirs = simd.load_row(other, indices[entry], width)
+                fit = simd.total(own * theirs) + np.float32(1e-30)
                 above += theirs * (values[entry] / fit)
                 if step == 0:
                     fits[entry] = fit
-                    prefetch_row(other, indices[min(entry + AHEAD, last)], width)
+                    simd.prefetch_row(other, indices[min(entry + AHEAD, last)], width)
             own *= above * inverse_masses
-            own = if_less(least, own, own, least)
-        growth = own / (load_row(stepped, row, width) + 1e-30)
-        growth = if_less(growth, 0.25, 0.25, if_less(4, growth, 4, growth))
-        store(stepped, row, 0, own)
-        store(ahead, row, 0, own * power(growth, momentum))
+            own = simd.if_less(least, own, own, least)
+        growth = own / (simd.load_row(stepped, row, width) + 1e-30)
+        growth = simd.if_less(growth, 0.25, 0.25, simd.if_less(4, growth, 4, growth))
+        simd.store(stepped, row, 0, own)
+        simd.store(ahead, row, 0, own * simd.power(growth, momentum))
 
 
 @kernel
-def _descend(
-    rows: Csr,
-    other: Array,
-    couplings: Array,
-    scales: Array,
-    momentum: float,
-    width: tuple[int, ...],
-    stepped: Array,
-    ahead: Array,
-    products: Array,
-    transposed: Array,
-) -> float:
+def _descend(X: Csr, scales: Array, momentum: float, width: Any, arrays: Arrays) -> float:
     """Take steps of coordinate descent, a row in each SIMD slot. Return Σ X∘WH before them."""
-    indptr, indices, values = rows
+    indptr, indices, values = X
+    other, stepped, ahead, couplings, products, transposed = arrays
     last, k, gain = np.uint64(len(indices) - 1), len(scales), 0.0
     for first in range(0, len(ahead), SIMD_WIDTH):
         count = min(SIMD_WIDTH, len(ahead) - first)
         for place in range(SIMD_WIDTH):
             row = np.uint64(first + min(place, count - 1))
-            product = load_row(ahead, row, width) * 0
+            product = simd.load_row(ahead, row, width) * 0
             for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + np.uint64(1)])):
-                prefetch_row(other, indices[min(entry + AHEAD, last)], width)
-                product += values[entry] * load_row(other, indices[entry], width)
-            store(products, place, 0, product)
+                simd.prefetch_row(other, indices[min(entry + AHEAD, last)], width)
+                product += values[entry] * simd.load_row(other, indices[entry], width)
+            simd.store(products, place, 0, product)
             if place < count:
-                gain += total(product * load_row(ahead, row, width))
+                gain += simd.total(product * simd.load_row(ahead, row, width))
             for i in range(k):
                 transposed[i, place] = ahead[row, i]
                 transposed[np.uint64(k + i), place] = products[place, i]
@@ -260,13 +217,13 @@ def _descend(
                 value = load(transposed, k + i, 0) * scales[i]
                 for j in range(k):
                     value -= load(couplings, i * k + j, 0) * load(transposed, j, 0)
-                store(transposed, i, 0, if_less(0, value, value, 0))
+                simd.store(transposed, i, 0, simd.if_less(0, value, value, 0))
         for place in range(count):
             for i in range(k):
                 products[place, i] = transposed[i, place]
         for place in range(count):
-            own = load_row(products, place, width)
-            further = own + momentum * (own - load_row(stepped, first + place, width))
-            store(stepped, first + place, 0, own)
-            store(ahead, first + place, 0, if_less(0, further, further, 0))
+            own = simd.load_row(products, place, width)
+            further = own + momentum * (own - simd.load_row(stepped, first + place, width))
+            simd.store(stepped, first + place, 0, own)
+            simd.store(ahead, first + place, 0, simd.if_less(0, further, further, 0))
     return gain

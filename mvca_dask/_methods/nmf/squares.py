@@ -8,9 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._kernels.compiled import kernel
 from mvca_dask._kernels.sparse_products import SparseFactors
-from mvca_dask._kernels.tiles import dense, read_only, tile_rows, tiles, with_values
+from mvca_dask._kernels.tiles import dense, squared_lengths, tile_rows, tiles, with_values
 from mvca_dask._methods import nnls
 from mvca_dask._methods.nmf import Objective, Tile, multiplicative_step, stays_sparse
 
@@ -58,10 +57,8 @@ class SquaredError:
         self._targets = np.ascontiguousarray(targets, self.dtype)
         if self._per_entry:
             self._grams = tile.weights_times(self._outer_products)
-        self._last_product: tuple[Array, Array] | None = None
 
     def solve(self) -> Array:
-        """Return the tile's best W."""
         (l1, l2), k = self._objective.w_penalty, len(self._H)
         if self._objective.sum_to_one:
             targets = self._targets.astype(np.float64)
@@ -72,13 +69,13 @@ class SquaredError:
 
     def multiply(self, W: Array) -> Array:
         """Return W after one multiplicative update."""
-        below = self._gram_times(W)
+        below = nnls.multiply(self._grams, W)
         return multiplicative_step(W, self._targets, below, *self._objective.w_penalty)
 
     def costs(self, W: Array) -> Array:
         """Return each row's loss, and leave its weighted ‖x‖² in `squares`."""
         self.squares = self._squares()
-        terms = self._gram_times(W) - self._targets
+        terms = nnls.multiply(self._grams, W) - self._targets
         terms -= self._targets
         terms *= W
         doubled = self.squares + terms @ np.ones(len(self._H), terms.dtype)
@@ -121,25 +118,19 @@ class SquaredError:
         self.floor += 2e-15 * squares.sum() + 1e-21 * total
         return np.asarray((direct + np.maximum(others, 0)) / 2)
 
-    def _gram_times(self, W: Array) -> Array:
-        """Return Gw for each row. `costs` and `multiply` ask for it in turn, so it is kept."""
-        if self._last_product is None or self._last_product[0] is not W:
-            self._last_product = W, nnls.multiply(self._grams, W)
-        return self._last_product[1]
-
     def _squares(self) -> Array:
         rows, values = self._rows, self._tile.values
         if not self._sparse:
             return self._row_dots(rows, values if self._per_entry else rows)
         if not self._per_entry and self._objective.feature_weight is None:
-            return sparse_row_dots(rows.indptr, rows.data, rows.data)
+            return squared_lengths(rows)
         products = rows.astype(np.float64, copy=False).multiply(values)
         return np.asarray(products @ self._feature_weight)
 
     def _row_dots(self, first: Array, second: Array) -> Array:
-        dots = np.empty(len(first))
-        _dense_dots(first, second, self._feature_weight.astype(first.dtype), dots)
-        return dots
+        if self._objective.feature_weight is not None:
+            first = first * self._feature_weight.astype(first.dtype)
+        return np.asarray(np.vecdot(first, second), np.float64)
 
 
 def solve_columns(
@@ -160,13 +151,6 @@ def solve_columns(
     return solved
 
 
-def sparse_row_dots(indptr: Array, first: Array, second: Array) -> Array:
-    """Return the dot products of the rows of two CSR arrays with one pattern, given their data."""
-    dots = np.empty(len(indptr) - 1)
-    _sparse_dots(read_only(indptr), read_only(first), read_only(second), dots)
-    return dots
-
-
 def _ridged(grams: Array, l2: float | Array, size: int) -> Array:
     """Return G + l2·I, packed. It stays one shared matrix if l2 is the same for all."""
     if not np.any(l2):
@@ -181,21 +165,3 @@ def _condition(gram: Array) -> float:
         return np.inf
     values = np.linalg.eigvalsh(gram / np.outer(lengths, lengths))
     return float(values[-1] / values[0]) if values[0] > 0 else np.inf
-
-
-@kernel
-def _sparse_dots(indptr: Array, first: Array, second: Array, dots: Array) -> None:
-    for row in range(len(dots)):
-        total = 0.0
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            total += np.float64(first[entry]) * second[entry]
-        dots[row] = total
-
-
-@kernel
-def _dense_dots(first: Array, second: Array, weights: Array, dots: Array) -> None:
-    for row in range(len(first)):
-        total = weights.dtype.type(0)
-        for column in range(len(weights)):
-            total += weights[column] * first[row, column] * second[row, column]
-        dots[row] = total

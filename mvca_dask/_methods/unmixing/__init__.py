@@ -1,7 +1,7 @@
 """Unmixing: the sources are found on a sample, and then checked against surveys of all the rows.
 
-The model holds "H" and the other fields of `Found`, the subspace's "axes" and "limits", and the
-"method" that was chosen with its "doubts".
+The model holds "H", the subspace's "axes" and "limits", and the "method" with its "doubts". A row
+is at a tip of the cloud if it passes one of the k "cuts" along that one's "directions", (k, d).
 """
 
 from dataclasses import dataclass, replace
@@ -16,13 +16,8 @@ from mvca_dask._methods import nnls
 from mvca_dask._methods.nmf import Objective
 from mvca_dask._methods.nmf.scoring import FactorSums, pass_needs
 from mvca_dask._methods.unmixing import simplex
-from mvca_dask._methods.unmixing.simplex import Found, Survey, n_extreme
-from mvca_dask._methods.unmixing.subspace import (
-    N_NOISE_AXES,
-    Subspace,
-    robust_subspace,
-    weighted_quantile,
-)
+from mvca_dask._methods.unmixing.simplex import Survey, n_extreme
+from mvca_dask._methods.unmixing.subspace import N_NOISE_AXES, Subspace, robust_subspace
 from mvca_dask._solvers.fitting import Run, resume
 from mvca_dask._solvers.method import Totals, part_of
 from mvca_dask._solvers.sampling import draw
@@ -104,10 +99,15 @@ class CornerSearch:
         del sample
         if PROVISIONAL not in model:  # The checkpoint is of a fit whose sample held every row.
             return Run(model, (yield from self._scored(model)))
+        roots = np.sqrt(self.objective.column_weights(context.shape[1]))
+        sizes: Any = {"n_points": self.n_points, "n_outliers": self.n_outliers}
         for n_left in range(MOST_SURVEYS, -1, -1):
-            found = yield from together([self._scored(model), self._surveyed(model)], n_rows)
-            totals, revised = found[0], self._revised(model, found[1]) if n_left else None
-            del found
+            space = Subspace(self.n_components, roots, model["axes"], *model["limits"])
+            known = None if WIDENED in model else model
+            surveying = Reduction(partial(Survey.of, space=space, model=known, **sizes))
+            totals, survey = yield from together([self._scored(model), once(surveying)], n_rows)
+            revised = self._revised(model, space, survey) if n_left else None
+            del survey
             if revised is None:
                 break
             model = revised
@@ -124,21 +124,15 @@ class CornerSearch:
         model = find_sources(survey, space, self.method)
         if METHODS[int(model["method"])] == "purified":
             # Only now is it known which rows are pure.
-            model = find_sources(surveyed(space, _found(model)), space, self.method)
+            model = find_sources(surveyed(space, model), space, self.method)
         return model | _state(space)
 
     def _scored(self, model: State) -> Solver[Any]:
         sums = partial(FactorSums, self.objective, model["H"])
         return once(Reduction(accumulator=sums, absorb=Totals.absorb, phase="checking the sources"))
 
-    def _surveyed(self, model: State) -> Solver[Any]:
-        space, found = self._subspace(model), None if WIDENED in model else _found(model)
-        sizes = self.n_points, self.n_outliers
-        return once(Reduction(lambda block: Survey.of(block, space, found, *sizes)))
-
-    def _revised(self, model: State, survey: Survey) -> State | None:
+    def _revised(self, model: State, space: Subspace, survey: Survey) -> State | None:
         """Return the model that a survey of all the rows gives, or None if it is the same."""
-        space = self._subspace(model)
         if WIDENED not in model and (wider := _with_rare_sources(space, survey)) is not None:
             # The rare rows have yet to be projected, so their sources need another survey.
             return model | _state(wider) | {WIDENED: np.array(True)}
@@ -151,10 +145,6 @@ class CornerSearch:
             return None
         # Each survey is also a step of subspace iteration on all the rows.
         return revised | _state(space.spanning(axes.T @ survey.products))
-
-    def _subspace(self, model: State) -> Subspace:
-        roots = np.sqrt(self.objective.column_weights(len(model["axes"])))
-        return Subspace(self.n_components, roots, model["axes"], *model["limits"])
 
 
 def _with_rare_sources(space: Subspace, survey: Survey) -> Subspace | None:
@@ -169,10 +159,6 @@ def _state(space: Subspace) -> State:
     return {"axes": space.axes, "limits": np.array([space.floor, space.ceiling])}
 
 
-def _found(model: State) -> Found:
-    return Found(model["H"], model["directions"], model["cuts"])
-
-
 def n_strong(values: Array, k: int) -> int:
     """Return how many of the first k eigenvalues stand above a level floor of noise."""
     if len(values) == k:
@@ -185,9 +171,10 @@ def find_sources(survey: Survey, space: Subspace, method: str) -> State:
     """Return a model, without its subspace, by the method named or the one that suits the rows."""
     k = space.k
     if not survey.weight:
-        zeros = np.zeros((k, len(space.roots)))
-        method, doubts = "anchors" if method == "auto" else method, [d == "faint" for d in DOUBTS]
-        return _model(Found(zeros, zeros, np.zeros(k)), method, doubts)
+        zeros, doubts = np.zeros((k, len(space.roots))), [doubt == "faint" for doubt in DOUBTS]
+        index = METHODS.index("anchors" if method == "auto" else method)
+        found = {"H": zeros, "directions": zeros, "cuts": np.zeros(k)}
+        return found | {"method": np.array(index), "doubts": np.array(doubts)}
     fits = _Estimates(survey, space)
     values, cloud = fits.values, fits.cloud
     beyond = values[k:] if len(values) > k else np.zeros(1)
@@ -201,18 +188,17 @@ def find_sources(survey: Survey, space: Subspace, method: str) -> State:
             best = min(METHODS[1:], key=fits.error)
             method = best if fits.error(method) > FAR_WORSE * fits.error(best) else method
     error = fits.error(method)
+    # Unless enough rows lie near every face, many simplices fit about as well.
+    near_faces = cloud.counts @ simplex.is_near_face(cloud.points, fits.sources(method)[:, :k])
     doubts = [
         n_strong(values, k) < k,
         is_mixed and error > WORSE * fits.error("min-volume"),
-        method == "min-volume" and not simplex.has_faces(cloud, fits.sources(method)),
+        method == "min-volume" and k > 1 and near_faces.min() <= 0.015 * cloud.counts.sum(),
         error > POOR * fits.least_error,
         bool((beyond[:-1] > CLIFF * beyond[1:] + NEGLIGIBLE**2 * values.sum()).any()),
     ]
-    return _model(Found(fits.components(method), *fits.tips()), method, doubts)
-
-
-def _model(found: Found, method: str, doubts: list[bool]) -> State:
-    return found._asdict() | {"method": np.array(METHODS.index(method)), "doubts": np.array(doubts)}
+    found = {"H": fits.components(method)} | fits.tips()
+    return found | {"method": np.array(METHODS.index(method)), "doubts": np.array(doubts)}
 
 
 class _Estimates:
@@ -259,13 +245,12 @@ class _Estimates:
             H += means - means @ self._to_scores @ self._to_columns
         return np.maximum(H, 0)
 
-    def tips(self) -> tuple[Array, Array]:
+    def tips(self) -> State:
         """Return the anchors' directions, and the scores that twice an anchor's rows exceed."""
         cloud, directions = self.cloud, self.purest.directions
-        share = 1 - 2 * simplex.ANCHOR_SHARE
-        alongs = (cloud.points @ directions).T
-        cuts = [weighted_quantile(along, share, cloud.counts) for along in alongs]
-        return (self._axes @ directions).T, np.array(cuts)
+        share, alongs = 1 - 2 * simplex.ANCHOR_SHARE, cloud.points @ directions
+        cuts = np.quantile(alongs, share, axis=0, weights=cloud.counts, method="inverted_cdf")
+        return {"directions": (self._axes @ directions).T, "cuts": cuts}
 
     def _error_of(self, sources: Array) -> float:
         H = np.maximum(sources @ self._to_columns[: sources.shape[1]], 0)

@@ -6,13 +6,13 @@ A `Survey` is what one pass keeps of the rows for these, in memory that does not
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
 import scipy.special
 
-from mvca_dask._core.block import Array, Block
+from mvca_dask._core.block import Array, Block, State
 from mvca_dask._methods import nnls
 from mvca_dask._methods.unmixing.subspace import Subspace, weighted_quantile, weighted_sums
 from mvca_dask._solvers.sampling import WorstRows, largest, uniform_by_index
@@ -21,15 +21,14 @@ from mvca_dask._solvers.sampling import WorstRows, largest, uniform_by_index
 ANCHOR_SHARE, FEWEST_AVERAGED = 1e-3, 8
 # A row counts as pure if it is this much of one source.
 PURITY = 0.85
-# The most rounds of `purified`, and the most points that `least_simplex` uses.
+# The most rounds of purifying, and the most points that `least_simplex` uses.
 MOST_ROUNDS, MOST_POINTS = 50, 20_000
 # Only rows near a face decide the smallest simplex, and only those at a tip of the cloud an anchor.
 # So a survey draws them this much more often.
 FACE_ODDS, TIP_ODDS = 8.0, 128.0
 
 
-@dataclass(frozen=True)
-class Cloud:
+class Cloud(NamedTuple):
     #: (n, k) the rows, and (n,) their weights.
     points: Array
     counts: Array
@@ -70,7 +69,15 @@ def lifted(cloud: Cloud) -> Array:
 def purest(cloud: Cloud, coordinates: Array) -> Purest:
     """Return the anchors that are extreme in these coordinates, and the sources purified."""
     weights, reaches = anchors(cloud, coordinates)
-    extreme, pure = weights.T @ cloud.points, purified(cloud, weights).T @ cloud.points
+    extreme = weights.T @ cloud.points
+    # Make each source the mean of its nearly pure rows, and repeat.
+    for _ in range(MOST_ROUNDS):
+        members = is_pure(cloud.points, weights.T @ cloud.points) * cloud.counts[:, None]
+        sizes = members.sum(axis=0)
+        before, weights = weights, np.where(sizes > 0, members / np.maximum(sizes, 1e-300), weights)
+        if np.array_equal(before, weights):
+            break
+    pure = weights.T @ cloud.points
     # An anchor that is a mixture of the purified sources is extreme only in being dim: replace it.
     extreme = np.where(shares_of(extreme, pure).diagonal()[:, None] > 0.7, extreme, pure)
     # The coordinates are an affine function of the points, so this regression is exact.
@@ -100,17 +107,6 @@ def anchors(cloud: Cloud, coordinates: Array) -> tuple[Array, Array]:
     return weights, reaches
 
 
-def purified(cloud: Cloud, weights: Array) -> Array:
-    """Make each source the mean of its nearly pure rows, and repeat. Return the (n, k) weights."""
-    for _ in range(MOST_ROUNDS):
-        pure = is_pure(cloud.points, weights.T @ cloud.points) * cloud.counts[:, None]
-        sizes = pure.sum(axis=0)
-        before, weights = weights, np.where(sizes > 0, pure / np.maximum(sizes, 1e-300), weights)
-        if np.array_equal(before, weights):
-            break
-    return weights
-
-
 def outside(cloud: Cloud, sources: Array) -> float:
     """Return how far 2% of the rows lie outside the sources, beyond noise, as a share of a row."""
     inverse = np.linalg.pinv(sources)
@@ -124,12 +120,6 @@ def is_near_face(points: Array, sources: Array) -> Array:
     """Return which points have almost none of each source, as 5% would in an even spread."""
     amounts = points @ np.linalg.pinv(sources)
     return np.asarray(amounts < 0.05 / len(sources) * amounts.sum(axis=1, keepdims=True))
-
-
-def has_faces(cloud: Cloud, sources: Array) -> bool:
-    """Whether enough rows lie near every face. If not, many simplices fit about as well."""
-    near = cloud.counts @ is_near_face(cloud.points, sources)
-    return len(sources) == 1 or bool(near.min() > 0.015 * cloud.counts.sum())
 
 
 def least_simplex(cloud: Cloud, start: Array) -> Array:
@@ -180,16 +170,6 @@ def least_simplex(cloud: Cloud, start: Array) -> Array:
     return np.asarray(np.linalg.inv(basis @ completed(free)))
 
 
-class Found(NamedTuple):
-    """What is known of the sources so far, which tells a survey where to look."""
-
-    #: (k, d)
-    H: Array
-    #: (k, d) and (k,). A row is at a tip of the cloud if it passes the cut in that direction.
-    directions: Array
-    cuts: Array
-
-
 def n_extreme(n_random: int, k: int) -> int:
     """Return how many of the most extreme rows are kept at either end of each direction."""
     return min(max(n_random // (2 * k), 16), 128)
@@ -210,13 +190,9 @@ class PointSample:
     n_random: int
 
     def __add__(self, other: "PointSample") -> "PointSample":
-        return replace(
-            self,
-            scores=np.concatenate([self.scores, other.scores]),
-            counts=np.concatenate([self.counts, other.counts]),
-            odds=np.concatenate([self.odds, other.odds]),
-            priorities=np.concatenate([self.priorities, other.priorities]),
-        ).thinned()
+        names = "scores", "counts", "odds", "priorities"
+        joined: Any = {n: np.concatenate([getattr(self, n), getattr(other, n)]) for n in names}
+        return replace(self, **joined).thinned()
 
     def thinned(self) -> "PointSample":
         if len(self.counts) <= self.n_random:
@@ -262,20 +238,22 @@ class Survey:
 
     @classmethod
     def of(
-        cls, block: Block, space: Subspace, found: Found | None, n_points: int, n_outliers: int
+        cls, block: Block, space: Subspace, model: State | None, n_points: int, n_outliers: int
     ) -> "Survey":
+        """Survey a block. The model so far, if any, says which rows to draw more often."""
         k, scores, squares = space.k, space.scores(block.rows), space.squares(block.rows)
         is_mixture, is_outlier = space.classify(scores, squares)
         counts = block.counts * is_mixture
         priorities = block.counts / uniform_by_index(np.arange(block.start, block.stop), 0)
         directions, pure, odds = np.eye(k), np.zeros((len(block), k)), np.ones(len(block))
-        if found is not None:
-            sources = found.H @ space.projection[:, :k]
+        if model is not None:
+            sources = model["H"] @ space.projection[:, :k]
             # A row's amount of a source is largest at that corner, and negative outside a face.
             directions = np.linalg.pinv(sources)
             pure = is_pure(scores[:, :k], sources) * counts[:, None]
             odds[is_near_face(scores[:, :k], sources).any(axis=1)] = FACE_ODDS
-            odds[(scores @ (found.directions @ space.axes).T > found.cuts).any(axis=1)] = TIP_ODDS
+            alongs = scores @ (model["directions"] @ space.axes).T
+            odds[(alongs > model["cuts"]).any(axis=1)] = TIP_ODDS
         weighted, used = scores * counts[:, None], counts > 0
         kept = scores[used], counts[used], odds[used], (odds * priorities)[used]
         return cls(

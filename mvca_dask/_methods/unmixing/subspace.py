@@ -110,9 +110,8 @@ def robust_subspace(sample: Block, k: int, roots: Array) -> Subspace:
     votes = counts * np.minimum(squares / (DIM**2 * typical), 1)
     for step in range(k + 4):
         distances = np.maximum(squares - _within(scores, min(step, k)), 0)
-        ceiling = (
-            OUTLIER_RATIO**2 * weighted_quantile(distances, 0.9, votes) + ROUNDING**2 * typical
-        )
+        usual = weighted_quantile(distances, 0.9, votes)
+        ceiling = OUTLIER_RATIO**2 * usual + ROUNDING**2 * typical
         excess = np.maximum(distances / (ceiling + ROUNDING * squares), 1)
         weights = counts / excess if step <= k else counts * (excess == 1)
         space = space.spanning(weighted_sums(rows, scores * weights[:, None]))
