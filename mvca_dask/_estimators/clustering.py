@@ -1,8 +1,8 @@
-"""KMeans and FuzzyCMeans, with their defaults. What they share follows as plain functions."""
+"""KMeans and FuzzyCMeans, with their defaults. FuzzyCMeans borrows most of its methods."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import ClusterMixin
@@ -12,16 +12,8 @@ from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Reduction, Solver
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.session import Job, reduce_rows, run_job
-from mvca_dask._estimators import iterative, parameters
-from mvca_dask._estimators.base import (
-    Estimator,
-    Fitted,
-    PathLike,
-    PerRow,
-    apply_to_rows,
-    kept_sums,
-    weighted,
-)
+from mvca_dask._estimators import base, iterative, parameters
+from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision, unit_rows
 from mvca_dask._matrix.aligned import match_columns
@@ -31,10 +23,9 @@ from mvca_dask._methods.cluster.centres import MANY_VALUES, CentreMethod
 from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.fitting import Run
-from mvca_dask._solvers.method import Schedule, Tolerances
+from mvca_dask._solvers.method import Schedule
 from mvca_dask._storage.results import LastPass, RowResults
 
-TOLERANCES = Tolerances(whole=1e-7, sample=1e-5, passes=1e-4)
 # A second, larger sample does the work of the early passes, and the rest gain little each.
 LARGER_SAMPLE_TOL, TOL_AFTER_LARGER_SAMPLE = 2e-4, 5e-4
 # The sample has at least so many rows, and so many a cluster: more if k-means grows its start.
@@ -50,7 +41,11 @@ N_CYCLES = 4
 # all pairs of them are held.
 FEWEST_WORST, MOST_WORST = 256, 512
 
+ARRAYS = {"cluster_centers": ("component", "feature"), "history": ("iteration",)}
+Model = TypeVar("Model", bound=Estimator)
 
+
+@dataclass(repr=False, eq=False)
 class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     """k-means by Lloyd's iteration. Starts compete on a sample, and the best finishes on all rows.
 
@@ -105,58 +100,46 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     array([ 0.5, 10.5])
     """
 
-    _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
-        "cluster_centers": ("component", "feature"),
-        "history": ("iteration",),
-    }
+    n_clusters: int = 8
+    _: KW_ONLY
+    metric: str = "euclidean"
+    init: Any = "k-means++"
+    n_init: int = 3
+    sample_size: int | None = None
+    tol: float | None = None
+    max_iter: int = 300
+    max_passes: int | None = None
+    checkpoint: PathLike | None = None
+    random_state: Any = None
+
+    _ARRAYS = ARRAYS
     _VALUES = ("inertia", "n_iter", "converged")
 
-    def __init__(
-        self,
-        n_clusters: int = 8,
-        *,
-        metric: str = "euclidean",
-        init: Any = "k-means++",
-        n_init: int = 3,
-        sample_size: int | None = None,
-        tol: float | None = None,
-        max_iter: int = 300,
-        max_passes: int | None = None,
-        checkpoint: PathLike | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.n_clusters = n_clusters
-        self.metric = metric
-        self.init = init
-        self.n_init = n_init
-        self.sample_size = sample_size
-        self.tol = tol
-        self.max_iter = max_iter
-        self.max_passes = max_passes
-        self.checkpoint = checkpoint
-        self.random_state = random_state
-
-    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+    def fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
         """Cluster X, which is whatever :func:`open_matrix` takes, or its result."""
         return self._fit(X, sample_weight=sample_weight)
 
-    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Add rows to the model, or `fit` it if it is new.
+    def partial_fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
+        """Add rows to the model, or `fit` it if it is new. Only that first call uses `checkpoint`.
 
-        The old rows count by their sums, and keep their clusters. So `inertia_`, which is that of
-        all the rows, is an upper bound. Where the new rows need clusters of their own, the most
-        alike of the old ones are merged. `labels_` are the new rows'. Only the first call, being a
-        `fit`, uses `checkpoint`: later ones neither read nor write it.
+        The old rows count by their sums, and keep their clusters or memberships. Where the new
+        rows need clusters of their own, the most alike of the old ones are merged. `labels_` are
+        the new rows'. `inertia_` is an upper bound for all the rows. So is the `objective_` of
+        fuzzy c-means, which after a merge is only an estimate.
         """
         if not hasattr(self, "n_passes_"):
             return self._fit(X, sample_weight=sample_weight)
-        matrix = self._matrix_like_fit(X)
-        return self._set_fitted(_add(self, self._method(matrix), matrix, sample_weight))
+        method = self._method(matrix := self._matrix_like_fit(X))
+        k, dataset = method.n_clusters, _dataset(method, matrix, sample_weight)
+        schedule = iterative.make_schedule(self, dataset, k, max(SAMPLE_SIZE, ROWS_TO_SEED * k))
+        schedule, needs = replace(schedule, n_worst=_n_worst(k)), method.needs(matrix.shape[1])
+        setup = Setup(matrix, dataset, method, schedule, needs, partial(_finish, self))
+        return self._set_fitted(run_job(iterative.plan_update(self, setup, base.kept_sums(self))))
 
-    def predict(self, X: Any) -> PerRow:
+    def predict(self: Estimator, X: Any) -> PerRow:
         """Return the index of each row's nearest centre."""
         matrix = self._matrix_like_fit(X)
-        return _labels(self, self._method(matrix), matrix, self.cluster_centers_)
+        return _labels(self, self._method(matrix), matrix, self.cluster_centers_)["labels"]
 
     def transform(self, X: Any) -> PerRow:
         """Return the distance from each row to each centre, (n, k), after any scaling to unit."""
@@ -165,23 +148,32 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         distances = partial(kmeans.distances_to, Centres(self.cluster_centers_))
         return labelled_like(matrix, apply_to_rows(self, dataset, distances, self._width))
 
-    def nearest(self, X: Any, n: int = 1) -> tuple[Array, Array]:
+    def nearest(self: Estimator, X: Any, n: int = 1) -> tuple[Array, Array]:
         """Return the distances and the indices, each (k, n), of the rows nearest to each centre."""
-        matrix = self._matrix_like_fit(X)
-        return _nearest(self, self._method(matrix), matrix, n)
+        method = self._method(matrix := self._matrix_like_fit(X))
+        if (n := parameters.count("n", n)) > matrix.shape[0]:
+            raise InputError(f"n={n} is more than X has rows ({matrix.shape[0]}).")
+        search = partial(kmeans.nearest_rows, Centres(self.cluster_centers_), n)
+        reduction = Reduction(search, partial(kmeans.merge_nearest, n), phase="searching")
+        usual, summary = method.needs(matrix.shape[1]), 16 * n * method.n_clusters
+        needs = replace(usual, task=usual.task + SCRATCH_BYTES + 8 * summary, summary=summary)
+        squares, rows = reduce_rows(_dataset(method, matrix), reduction, needs, type(self).__name__)
+        return np.sqrt(squares), rows
 
-    def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
-        """Return the negative of the inertia on X."""
-        matrix = self._matrix_like_fit(X)
-        return -_objective(self, self._method(matrix), matrix, sample_weight)
+    def score(self: Estimator, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
+        """Return the negative of the objective on X, which for k-means is the inertia."""
+        method = self._method(matrix := self._matrix_like_fit(X))
+        dataset, needs = _dataset(method, matrix, sample_weight), method.needs(matrix.shape[1])
+        model = {"centres": self.cluster_centers_}
+        return -iterative.score_rows(type(self).__name__, dataset, method, model, needs).objective
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
+    def __sklearn_tags__(self: Estimator) -> Any:
+        tags = ClusterMixin.__sklearn_tags__(self)
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]  # ClusterMixin empties it.
         return tags
 
     def _plan(
-        self, matrix: Matrix, *, sample_weight: Any = None, last_pass: LastPass | None = None
+        self: Any, matrix: Matrix, *, sample_weight: Any = None, last_pass: LastPass | None = None
     ) -> Job[Fitted]:
         return iterative.plan_fit(self, self._setup(matrix, sample_weight=sample_weight), last_pass)
 
@@ -217,11 +209,10 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         return kmeans.KMeansMethod(self._width, seeding, cosine=self._cosine)
 
     def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
-        if distances:
-            return _labels_and_distances(self, self._method(matrix), matrix)
-        return {"labels": _labels(self, self._method(matrix), matrix, self.cluster_centers_)}
+        return _labels(self, self._method(matrix), matrix, self.cluster_centers_, distances)
 
 
+@dataclass(repr=False, eq=False)
 class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     """Fuzzy c-means, which minimises Σ uᵢⱼᵐ‖xᵢ − cⱼ‖² and never stores the memberships u.
 
@@ -259,84 +250,35 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     array([[0.5, 0.5]])
     """
 
-    _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
-        "cluster_centers": ("component", "feature"),
-        "history": ("iteration",),
-    }
+    n_clusters: int = 8
+    _: KW_ONLY
+    m: float | str = "auto"
+    init: Any = "k-means++"
+    n_init: int = 3
+    sample_size: int | None = None
+    tol: float | None = None
+    membership_tol: float | None = None
+    max_iter: int = 300
+    max_passes: int | None = None
+    checkpoint: PathLike | None = None
+    random_state: Any = None
+
+    _ARRAYS = ARRAYS
     _KEY = "fcm"
     _VALUES = ("m", "objective", "partition_coefficient", "n_iter", "converged")
 
-    def __init__(
-        self,
-        n_clusters: int = 8,
-        *,
-        m: float | str = "auto",
-        init: Any = "k-means++",
-        n_init: int = 3,
-        sample_size: int | None = None,
-        tol: float | None = None,
-        membership_tol: float | None = None,
-        max_iter: int = 300,
-        max_passes: int | None = None,
-        checkpoint: PathLike | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.n_clusters = n_clusters
-        self.m = m
-        self.init = init
-        self.n_init = n_init
-        self.sample_size = sample_size
-        self.tol = tol
-        self.membership_tol = membership_tol
-        self.max_iter = max_iter
-        self.max_passes = max_passes
-        self.checkpoint = checkpoint
-        self.random_state = random_state
-
-    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Cluster X, which is whatever :func:`open_matrix` takes, or its result."""
-        return self._fit(X, sample_weight=sample_weight)
-
-    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Add rows to the model, or `fit` it if it is new, as :meth:`KMeans.partial_fit` does.
-
-        The old rows keep their memberships. If old clusters are merged, `objective_` is only an
-        estimate. Only the first call uses `checkpoint`.
-        """
-        if not hasattr(self, "n_passes_"):
-            return self._fit(X, sample_weight=sample_weight)
-        matrix = self._matrix_like_fit(X)
-        return self._set_fitted(_add(self, self._method(matrix), matrix, sample_weight))
-
-    def predict(self, X: Any) -> PerRow:
-        """Return the index of each row's nearest centre."""
-        matrix = self._matrix_like_fit(X)
-        return _labels(self, self._method(matrix), matrix, self.cluster_centers_)
+    fit = KMeans.fit
+    partial_fit = KMeans.partial_fit
+    predict = KMeans.predict
+    nearest = KMeans.nearest
+    score = KMeans.score
+    __sklearn_tags__ = KMeans.__sklearn_tags__
+    _plan = KMeans._plan
 
     def transform(self, X: Any) -> PerRow:
         """Return the memberships, (n, k). Each row's sum to 1."""
         matrix = self._matrix_like_fit(X)
         return labelled_like(matrix, self._memberships(matrix))
-
-    def nearest(self, X: Any, n: int = 1) -> tuple[Array, Array]:
-        """Return the distances and the indices, each (k, n), of the rows nearest to each centre."""
-        matrix = self._matrix_like_fit(X)
-        return _nearest(self, self._method(matrix), matrix, n)
-
-    def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
-        """Return the negative of the objective on X."""
-        matrix = self._matrix_like_fit(X)
-        return -_objective(self, self._method(matrix), matrix, sample_weight)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]  # ClusterMixin empties it.
-        return tags
-
-    def _plan(
-        self, matrix: Matrix, *, sample_weight: Any = None, last_pass: LastPass | None = None
-    ) -> Job[Fitted]:
-        return iterative.plan_fit(self, self._setup(matrix, sample_weight=sample_weight), last_pass)
 
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         k, seeding, start = _checked_init(self, matrix)
@@ -372,7 +314,7 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
         memberships = self._memberships(matrix)
         if distances:
-            both = _labels_and_distances(self, self._method(matrix), matrix)
+            both = _labels(self, self._method(matrix), matrix, self.cluster_centers_, distances)
             return {"memberships": memberships, **both}
         # From the memberships, so that writing both reads X once.
         return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}
@@ -402,7 +344,7 @@ def _default_seeding(k: int, n_columns: int) -> str:
 
 
 def _dataset(method: CentreMethod, matrix: Matrix, sample_weight: Any = None) -> Dataset:
-    dataset = weighted(matrix, sample_weight)
+    dataset = base.weighted(matrix, sample_weight)
     return replace(dataset, adapt=kmeans.on_unit_sphere) if method.cosine else dataset
 
 
@@ -414,7 +356,7 @@ def _schedule(model: Estimator, dataset: Dataset, k: int, size: int, n_larger: i
     schedule = iterative.make_schedule(
         model, dataset, k, size, mends_on_sample=False, n_larger=n_larger, size_was_asked=asked
     )
-    tols = TOLERANCES
+    tols = schedule.default_tols
     if dataset.shape[0] > SAMPLE_SIZE:
         tols = tols._replace(whole=tols.passes)
     return replace(schedule, default_tols=tols, n_worst=_n_worst(k))
@@ -422,16 +364,6 @@ def _schedule(model: Estimator, dataset: Dataset, k: int, size: int, n_larger: i
 
 def _n_worst(k: int) -> int:
     return min(max(4 * k, FEWEST_WORST), MOST_WORST) if k > 1 else 0
-
-
-def _add(model: Estimator, method: CentreMethod, matrix: Matrix, sample_weight: Any) -> Fitted:
-    """Return what `partial_fit` finds for a model that is fitted."""
-    k, dataset = method.n_clusters, _dataset(method, matrix, sample_weight)
-    schedule = iterative.make_schedule(model, dataset, k, max(SAMPLE_SIZE, ROWS_TO_SEED * k))
-    schedule = replace(schedule, default_tols=TOLERANCES, n_worst=_n_worst(k))
-    needs = method.needs(matrix.shape[1])
-    setup = Setup(matrix, dataset, method, schedule, needs, partial(_finish, model))
-    return run_job(iterative.plan_update(model, setup, kept_sums(model)))
 
 
 def _finish(model: Estimator, setup: Setup, run: Run) -> Solver[Fitted]:
@@ -463,7 +395,7 @@ def _finish(model: Estimator, setup: Setup, run: Run) -> Solver[Fitted]:
         parts = yield Reduction(partial(_listed_labels, Centres(centres)), phase="labelling")
         fitted["labels"] = np.concatenate(parts)
     else:
-        fitted["labels"] = _labels(model, method, setup.matrix, centres)
+        fitted |= _labels(model, method, setup.matrix, centres)
     return Fitted(fitted, 0, [FitWarning(note) for note in notes])
 
 
@@ -491,33 +423,14 @@ def _named_memberships(
     return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}
 
 
-def _labels(model: Estimator, method: CentreMethod, matrix: Matrix, centres: Array) -> PerRow:
-    label = partial(kmeans.nearest_labels, Centres(centres))
-    needs = replace(method.needs(matrix.shape[1]), driver=0, summary=0)
-    return apply_to_rows(model, _dataset(method, matrix), label, None, np.int32, needs)
-
-
-def _labels_and_distances(
-    model: Estimator, method: CentreMethod, matrix: Matrix
+def _labels(
+    model: Estimator, method: CentreMethod, matrix: Matrix, centres: Array, distances: bool = False
 ) -> dict[str, PerRow]:
-    both = partial(kmeans.labels_and_distances, Centres(model.cluster_centers_))
+    dataset = _dataset(method, matrix)
     needs = replace(method.needs(matrix.shape[1]), driver=0, summary=0)
-    found = apply_to_rows(model, _dataset(method, matrix), both, 2, np.float64, needs)
+    if not distances:
+        label = partial(kmeans.nearest_labels, Centres(centres))
+        return {"labels": apply_to_rows(model, dataset, label, None, np.int32, needs)}
+    both = partial(kmeans.labels_and_distances, Centres(centres))
+    found = apply_to_rows(model, dataset, both, 2, np.float64, needs)
     return {"labels": found[:, 0].astype(np.int32), "distance": found[:, 1].astype(matrix.dtype)}
-
-
-def _nearest(model: Estimator, method: CentreMethod, matrix: Matrix, n: int) -> tuple[Array, Array]:
-    if (n := parameters.count("n", n)) > matrix.shape[0]:
-        raise InputError(f"n={n} is more than X has rows ({matrix.shape[0]}).")
-    search = partial(kmeans.nearest_rows, Centres(model.cluster_centers_), n)
-    reduction = Reduction(search, partial(kmeans.merge_nearest, n), phase="searching")
-    usual, summary = method.needs(matrix.shape[1]), 16 * n * method.n_clusters
-    needs = replace(usual, task=usual.task + SCRATCH_BYTES + 8 * summary, summary=summary)
-    squares, rows = reduce_rows(_dataset(method, matrix), reduction, needs, type(model).__name__)
-    return np.sqrt(squares), rows
-
-
-def _objective(model: Estimator, method: CentreMethod, matrix: Matrix, sample_weight: Any) -> float:
-    dataset, needs = _dataset(method, matrix, sample_weight), method.needs(matrix.shape[1])
-    state = {"centres": model.cluster_centers_}
-    return iterative.score_rows(type(model).__name__, dataset, method, state, needs).objective

@@ -77,7 +77,6 @@ class Loop:
         return Run(model, (yield from self._evaluate(model, phase or f"{self.phase} 0", n_worst)))
 
     def resumed(self, state: State) -> Solver[Run]:
-        """Score the model of a checkpoint, and return its run."""
         model, before = part_of(state, "model_"), part_of(state, "before_")
         totals = yield from self._evaluate(model, "resuming")
         history, converged = state["history"].tolist(), bool(state["converged"])

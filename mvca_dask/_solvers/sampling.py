@@ -23,7 +23,7 @@ from mvca_dask._kernels.tiles import squared_lengths
 WORST_ENTRIES = 2**17
 # Besides its own entries, a row takes as much memory as so many more.
 ROW_ENTRIES = 4
-#: A task that samples by length drops its surplus rows once it holds this many times the sample.
+#: A task that draws by priority drops its surplus rows once it holds this many times the sample.
 SLACK = 1.25
 
 
@@ -70,15 +70,11 @@ def choose_rows(
         return np.arange(n_rows), 0.0
     if not context.weighted:
         return random_rows(n_rows, size, rng), 0.0
-    index, priorities = yield Reduction(
-        accumulator=partial(_ByWeight, size + 1, int(rng.integers(2**63))),
-        merge=lambda first, second: _highest(size + 1, [first, second]),
-        phase="weighing rows",
-    )
-    index = np.sort(index[priorities > priorities[-1]])
-    if not len(index):
+    weighing = partial(_ByPriority, size * ROW_ENTRIES, int(rng.integers(2**63)), by_length=False)
+    drawn = yield Reduction(accumulator=weighing, merge=_ByPriority.joined, phase="weighing rows")
+    if not drawn.parts:
         raise no_weight()
-    return index, float(priorities[-1])
+    return np.concatenate([index for _, index, _ in drawn.parts]), drawn.threshold
 
 
 def draw(context: Context, size: int, rng: np.random.Generator) -> Solver[Sample]:
@@ -108,31 +104,6 @@ def pick(index: Array, least_weight: float, block: Block) -> list[Block]:
     return [picked]
 
 
-class _ByWeight:
-    """Accumulates the indices and priorities of the best `count` rows, by weight."""
-
-    def __init__(self, count: int, seed: int) -> None:
-        self._count, self._seed = count, seed
-        self._parts: list[tuple[Array, Array]] = []
-        self._n_held = 0
-
-    def add(self, block: Block) -> None:
-        index = np.arange(block.start, block.stop)
-        self._parts.append((index, block.counts / uniform_by_index(index, self._seed)))
-        self._n_held += len(block)
-        if self._n_held > 2 * self._count:
-            self._parts, self._n_held = [self.summary()], self._count
-
-    def summary(self) -> tuple[Array, Array]:
-        return _highest(self._count, self._parts)
-
-
-def _highest(count: int, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    index, priorities = map(np.concatenate, zip(*parts, strict=True))
-    top = largest(priorities, count)
-    return index[top], priorities[top]
-
-
 @dataclass(frozen=True)
 class LengthSample:
     #: Sums over these rows, with their weights, are unbiased for those over the matrix.
@@ -149,11 +120,15 @@ def sample_by_length(n_entries: int, seed: int) -> Solver[LengthSample | None]:
     counts them many times over, where this one has each of them once. The result is None if every
     row is zero, or if the first that is drawn has too many entries.
     """
-    drawing = partial(_ByLength, n_entries, seed)
-    drawn: _ByLength = yield Reduction(
-        accumulator=drawing, merge=_ByLength.joined, phase="sampling"
-    )
-    return drawn.sample()
+    drawing = partial(_ByPriority, n_entries, seed, by_length=True)
+    drawn = yield Reduction(accumulator=drawing, merge=_ByPriority.joined, phase="sampling")
+    if not drawn.parts:
+        return None
+    blocks, indices, _ = zip(*drawn.parts, strict=True)
+    block = stack_blocks(blocks)
+    weights = np.maximum(block.counts, drawn.threshold / _importance(block))
+    most = drawn.threshold * math.sqrt(_sizes(block).max())
+    return LengthSample(replace(block, weights=weights), np.concatenate(indices), most)
 
 
 def draw_by_length(
@@ -169,11 +144,13 @@ def draw_by_length(
 
 
 @dataclass
-class _ByLength:
+class _ByPriority:
     """Accumulates the rows of highest priority, in parts: each a block, indices and priorities."""
 
     n_entries: int
     seed: int
+    #: Otherwise rows are drawn by weight alone, and are kept with no columns.
+    by_length: bool
     parts: list[tuple[Block, Array, Array]] = field(default_factory=list)
     n_held: int = 0
     #: τ, the highest priority that has been left out.
@@ -181,12 +158,16 @@ class _ByLength:
 
     def add(self, block: Block) -> None:
         index = np.arange(block.start, block.stop)
-        priorities = block.counts * _importance(block) / uniform_by_index(index, self.seed)
+        priorities = block.counts / uniform_by_index(index, self.seed)
+        if self.by_length:
+            priorities *= _importance(block)
+        else:
+            block = Block(np.empty((len(block), 0)))
         self._keep(block, index, priorities)
         if self.n_held > SLACK * self.n_entries:
             self.summary()
 
-    def summary(self) -> "_ByLength":
+    def summary(self) -> "_ByPriority":
         """Drop the rows of lowest priority until the rest fit."""
         if self.n_held > self.n_entries:
             priorities = np.concatenate([part[2] for part in self.parts])
@@ -200,19 +181,10 @@ class _ByLength:
             self._keep(*waiting.pop())
         return self
 
-    def joined(self, later: "_ByLength") -> "_ByLength":
+    def joined(self, later: "_ByPriority") -> "_ByPriority":
         parts, n_held = self.parts + later.parts, self.n_held + later.n_held
         threshold = max(self.threshold, later.threshold)
         return replace(self, parts=parts, n_held=n_held, threshold=threshold).summary()
-
-    def sample(self) -> LengthSample | None:
-        if not self.parts:
-            return None
-        block = stack_blocks([part[0] for part in self.parts])
-        weights = np.maximum(block.counts, self.threshold / _importance(block))
-        index = np.concatenate([part[1] for part in self.parts])
-        most = self.threshold * math.sqrt(_sizes(block).max())
-        return LengthSample(replace(block, weights=weights), index, most)
 
     def _keep(self, block: Block, index: Array, priorities: Array) -> None:
         if len(kept := np.flatnonzero(priorities > self.threshold)):

@@ -120,13 +120,11 @@ class _Writer:
             self._n_rows += len(picked)
             self._nbytes += size_of(picked.rows)
         if self._n_rows >= self._most_rows or self._nbytes >= LARGEST_PIECE:
-            self._flush()
+            self.summary()
 
     def summary(self) -> list[SpilledBlock]:
-        self._flush()
-        return self._written
-
-    def _flush(self) -> None:
+        """Write the rows that are waiting, and return all that have been written."""
         if self._n_rows:
             self._written.append(self._store.write(stack_blocks(self._waiting)))
         self._waiting, self._n_rows, self._nbytes = [], 0, 0
+        return self._written

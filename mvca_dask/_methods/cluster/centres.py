@@ -65,6 +65,9 @@ class CentreMethod(Method):
         choose = _random_rows if self.seeding == "random" else _kmeans_plus_plus
         return {"centres": dense(sample.rows[choose(sample, self.n_clusters, rng)])}
 
+    def fuzziness(self, model: State) -> float:
+        return 1.0
+
     def evaluate(self, model: State, phase: str, n_worst: int = 0) -> Solver[Totals]:
         # As `Centres`, they are packed once for all the tasks of a process.
         shared: dict[str, Any] = {name: Centres(a) if a.ndim else a for name, a in model.items()}
@@ -143,16 +146,14 @@ class CentreMethod(Method):
         centres = matched(means, model["centres"])
         owners, distances, _ = two_nearest(means, centres)
         within = totals.objective - weights @ squared_lengths(means - then["centres"])
-        counts = self._merged_weights(totals, owners)
+        # n equal memberships add up, and (nu)ᵐ is nᵐ⁻¹ times the sum of their uᵐ.
+        counts = weights * np.bincount(owners)[owners] ** (self.fuzziness(then) - 1)
+        counts *= min(totals.weight / counts.sum(), 1)
         members = sp.csr_array((counts, (owners, np.arange(len(means)))), (len(means), len(means)))
         sums = {"weights": members.sum(axis=1), "offsets": members @ (means - centres[owners])}
         objective = max(within, 0) * counts.sum() / weights.sum() + counts @ distances
         totals = replace(totals, objective=float(objective), sums=totals.sums | sums)
         return then | {"centres": centres}, totals
-
-    def _merged_weights(self, totals: Totals, owners: Array) -> Array:
-        """Return each old cluster's weight, given the new centre that it goes to."""
-        return np.asarray(totals.sums["weights"])
 
     def _means(self, model: State, totals: Totals) -> Array:
         weights = totals.sums["weights"][:, None]

@@ -15,35 +15,13 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State, view_rows
 from mvca_dask._core.passes import Accumulator, Merging
+from mvca_dask._kernels import tiles
 from mvca_dask._kernels.compiled import by_layout, inlined, kernel
 from mvca_dask._kernels.simd import if_less, loader, multiply, power, prefetch, store
-from mvca_dask._kernels.tiles import (
-    WIDTH_MULTIPLE,
-    Csr,
-    KernelRows,
-    aligned,
-    dense,
-    for_kernel,
-    padded,
-    read_only,
-    tile_rows,
-    tiles,
-)
+from mvca_dask._kernels.tiles import WIDTH_MULTIPLE, Csr, KernelRows, for_kernel, padded, read_only
+from mvca_dask._methods.cluster import kmeans, packed
 from mvca_dask._methods.cluster.centres import CentreMethod
-from mvca_dask._methods.cluster.kmeans import nearest_labels
-from mvca_dask._methods.cluster.packed import (
-    AHEAD,
-    SIMD_WIDTH,
-    Centres,
-    Packed,
-    TileArrays,
-    as_centres,
-    fill_distances,
-    load,
-    squared_distances,
-    tile_arrays,
-    two_nearest,
-)
+from mvca_dask._methods.cluster.packed import SIMD_WIDTH, Centres, Packed, TileArrays, load, zeros
 from mvca_dask._solvers.fitting import fit_sample
 from mvca_dask._solvers.method import Schedule, Totals
 from mvca_dask._solvers.sampling import Sample
@@ -75,31 +53,25 @@ class FuzzySums(NamedTuple):
     of_row: Array
 
 
-def _fuzzy_sums(block: Block, packed: Packed, m: float, costs: Array) -> dict[str, Any]:
+def _fuzzy_sums(block: Block, layout: Packed, m: float, costs: Array) -> dict[str, Any]:
     """Return Σw·uᵐ, Σw·uᵐ(x − c) and Σw·u², and fill `costs` with each row's own."""
-    work, centres = tile_arrays(packed), packed.centres
+    work, centres = packed.tile_arrays(layout), layout.centres
     dtype, (k, n_columns), size = work.tile.dtype, centres.shape, len(work.tile)
     sparse = sp.issparse(block.rows)
     sums = FuzzySums(
         np.zeros(k),
-        _zeros((n_columns, padded(k)) if sparse else (k, n_columns), np.float64),
-        _zeros((k, size), dtype),
-        _zeros((0 if sparse else k, work.tile.shape[1]), dtype),
+        zeros((n_columns, padded(k)) if sparse else (k, n_columns), np.float64),
+        zeros((k, size), dtype),
+        zeros((0 if sparse else k, work.tile.shape[1]), dtype),
         np.zeros((1, padded(k))),
     )
-    rows, counts, by_row = for_kernel(block.rows), read_only(block.counts), _zeros((3, size), dtype)
+    rows, counts, by_row = for_kernel(block.rows), read_only(block.counts), zeros((3, size), dtype)
     index = np.arange(len(block))
-    sharpness = _add_block(rows, index, counts, packed, work, m, by_row, costs, sums)
-    offsets = centres if sparse else centres - packed.shift
+    sharpness = _add_block(rows, index, counts, layout, work, m, by_row, costs, sums)
+    offsets = centres if sparse else centres - layout.shift
     offsets = offsets * -sums.weights[:, None]
     offsets += sums.moments[:, :k].T if sparse else sums.moments
     return {"weights": sums.weights, "offsets": offsets, "sharpness": sharpness}
-
-
-def _zeros(shape: tuple[int, ...], dtype: Any) -> Array:
-    array = aligned(shape, dtype)
-    array[:] = 0
-    return array
 
 
 @inlined
@@ -152,7 +124,7 @@ def _add_sparse(rows: Csr, first: int, work: TileArrays, sums: FuzzySums) -> Non
             sums.of_row[0, centre] = work.products[centre, row - first]
             sums.weights[centre] += sums.of_row[0, centre]
         for entry in range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])):
-            column, ahead = rows.indices[entry], rows.indices[min(entry + AHEAD, last)]
+            column, ahead = rows.indices[entry], rows.indices[min(entry + packed.AHEAD, last)]
             for centre in range(0, moments.shape[1], WIDTH_MULTIPLE):
                 prefetch(moments, ahead, centre)
                 share = rows.data[entry] * _load_columns(sums.of_row, 0, centre)
@@ -167,7 +139,7 @@ def _add_block(
     rows: KernelRows,
     index: Array,
     counts: Array,
-    packed: Packed,
+    layout: Packed,
     work: TileArrays,
     m: float,
     by_row: Array,
@@ -177,11 +149,11 @@ def _add_block(
     """Add the rows to `sums`, fill `costs` with each one's Σuᵐd, and return Σw·u²."""
     size, sharpness = len(work.tile), 0.0
     for first in range(0, len(index), size):
-        fill_distances(rows, index, first, packed, work)
+        packed.fill_distances(rows, index, first, layout, work)
         for place in range(size):
             row = np.uint64(first + place)
             by_row[COUNT, place] = counts[row] if first + place < len(index) else 0.0
-        _weigh(work.products, len(packed.centres), m, by_row)
+        _weigh(work.products, len(layout.centres), m, by_row)
         for place in range(min(size, len(index) - first)):
             costs[np.uint64(first + place)] = by_row[COST, place]
             sharpness += counts[np.uint64(first + place)] * by_row[SHARPNESS, place]
@@ -216,11 +188,11 @@ class FuzzyMethod(CentreMethod):
         A row on a centre weighs 1 and the others about k⁻ᵐ, so with a large m it would never move.
         """
         centres, places = super().seeded(sample, rng)["centres"], np.arange(len(sample))
-        labels = nearest_labels(Centres(centres), sample)
+        labels = kmeans.nearest_labels(Centres(centres), sample)
         weights = np.bincount(labels, sample.counts, len(centres))
         shares = sample.counts / np.where(weights > 0, weights, 1)[labels]
         members = sp.csr_array((shares, (labels, places)), (len(centres), len(sample)))
-        centres[weights > 0] = dense(members @ sample.rows)[weights > 0]
+        centres[weights > 0] = tiles.dense(members @ sample.rows)[weights > 0]
         return {"centres": centres}
 
     def _chosen_m(self, sample: Block, starts: list[State], schedule: Schedule) -> float:
@@ -234,7 +206,7 @@ class FuzzyMethod(CentreMethod):
             """Return the best model, and the squared distance between its closest centres."""
             trying = [model | {"m": np.array(m)} for model in models]
             model = fit_sample(self, schedule, few, trying).model
-            return model, two_nearest(model["centres"], model["centres"])[2].min()
+            return model, packed.two_nearest(model["centres"], model["centres"])[2].min()
 
         model, widest = converged(M_CHOICES[0], starts)
         least = KEPT_APART**2 * widest
@@ -259,8 +231,8 @@ class FuzzyMethod(CentreMethod):
             all_costs.append(costs)
         # With a large m, uᵐ underflows in float32.
         precision = self.precision if self.fuzziness(model) <= 4 else np.dtype(np.float64)
-        packed = as_centres(model["centres"]).packed_for(block.rows, precision)
-        sums = _fuzzy_sums(block, packed, self.fuzziness(model), costs)
+        layout = packed.as_centres(model["centres"]).packed_for(block.rows, precision)
+        sums = _fuzzy_sums(block, layout, self.fuzziness(model), costs)
         change = self._change(model, block) if "before" in model else np.inf
         return Totals(float(block.counts @ costs), sums, change)
 
@@ -273,25 +245,19 @@ class FuzzyMethod(CentreMethod):
         """Return (n, k) in float64. Centres that lie on a row share it equally."""
         assert self.m is not None
         memberships = np.ones((len(block), len(centres)))
-        for place in tiles(len(block), tile_rows(8 * len(centres))):
-            distances = squared_distances(view_rows(block.rows, place), centres)
+        for place in tiles.tiles(len(block), tiles.tile_rows(8 * len(centres))):
+            distances = packed.squared_distances(view_rows(block.rows, place), centres)
             shares = memberships[place]
             np.divide(distances.min(axis=1, keepdims=True), distances, shares, where=distances > 0)
             shares **= 1 / (self.m - 1)
             shares /= shares.sum(axis=1, keepdims=True)
         return memberships
 
-    def _merged_weights(self, totals: Totals, owners: Array) -> Array:
-        # n equal memberships add up, and (nu)ᵐ is nᵐ⁻¹ times the sum of their uᵐ.
-        assert self.m is not None
-        weights = totals.sums["weights"] * np.bincount(owners)[owners] ** (self.m - 1)
-        return np.asarray(weights * min(totals.weight / weights.sum(), 1))
-
     def _change(self, model: State, block: Block) -> float:
         """Return the largest change in a membership since the centres `before`."""
         plain = replace(self, m=self.fuzziness(model))
-        change, both = 0.0, [as_centres(model[name]) for name in ("centres", "before")]
-        for place in tiles(len(block), tile_rows(8 * self.n_clusters)):
+        change, both = 0.0, [packed.as_centres(model[name]) for name in ("centres", "before")]
+        for place in tiles.tiles(len(block), tiles.tile_rows(8 * self.n_clusters)):
             some = block.take(place)
             now, before = (plain.memberships(centres, some) for centres in both)
             change = max(change, np.abs(now - before)[some.counts > 0].max(initial=0))
@@ -301,5 +267,5 @@ class FuzzyMethod(CentreMethod):
 def count_coincident(centres: Array, totals: Totals) -> int:
     """Return how many centres lie on another."""
     squared_radius = totals.objective / max(totals.sums["weights"].sum(), np.finfo(float).tiny)
-    gaps = two_nearest(centres, centres)[2]
+    gaps = packed.two_nearest(centres, centres)[2]
     return int(np.count_nonzero(gaps <= COINCIDENT**2 * squared_radius))

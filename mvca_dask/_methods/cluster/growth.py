@@ -10,6 +10,7 @@ pull on its own centre, which in many dimensions is what holds it there.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -19,17 +20,9 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
 from mvca_dask._core.process import map_threads
+from mvca_dask._kernels import tiles
 from mvca_dask._kernels.compiled import by_layout, inlined, kernel
-from mvca_dask._kernels.tiles import (
-    LARGE_MATRIX,
-    Csr,
-    KernelRows,
-    dense,
-    for_kernel,
-    read_only,
-    squared_lengths,
-    tiles,
-)
+from mvca_dask._kernels.tiles import Csr, KernelRows, dense, for_kernel, read_only, squared_lengths
 from mvca_dask._methods.cluster.packed import Centres, nearest
 
 # Each level has this many times the clusters of the one before, and this many times the rows.
@@ -247,6 +240,7 @@ def grow(
     Each of `n_cycles` then splits clusters beyond k and merges others, to leave a poor optimum.
     """
     grower = _Grower(sample, cosine)
+    halved = partial(grower.halved, rng, tries)
     order = rng.permutation(np.flatnonzero(sample.counts))
     sizes = [k]
     while sizes[-1] > 2:
@@ -255,13 +249,49 @@ def grow(
     for size in reversed(sizes):
         index = np.sort(order[: max(len(order) * size // k, FEWEST_ROWS)])
         groups, merges = grower.settle(grower.means(groups), index, ROUGH_TOL)
-        groups = grower.split(groups, merges, size, rng, tries)
+        groups = _split(groups, merges, size, halved)
     for _ in range(n_cycles):
         groups, _ = grower.settle(grower.means(groups), index, ROUGH_TOL / 5)
-        groups = grower.split(groups, [], math.ceil(k * (1 + EXTRA_SHARE)), rng, tries)
+        groups = _split(groups, [], math.ceil(k * (1 + EXTRA_SHARE)), halved)
         groups, merges = grower.settle(grower.means(groups), index, ROUGH_TOL / 5)
         groups = _merged(groups, merges, k)
     return grower.centres(groups, k)
+
+
+def _split(
+    groups: list[Array], merges: list[Merge], size: int, halved: Callable[..., list[_Split]]
+) -> list[Array]:
+    """Make the best splits until there are `size` groups, and then any that pay for a merge."""
+    first = halved(groups)
+    current = dict.fromkeys(first)
+
+    def make_room(split: _Split) -> bool:
+        """Make the cheapest merge that costs less than this split gains, if there is one."""
+        while merges and merges[-1][0] < split.gain:
+            _, a, b = merges.pop()
+            pair = first[a], first[b]
+            if split not in pair and all(one in current for one in pair):
+                for one in pair:
+                    del current[one]
+                fresh.append(np.concatenate([one.index for one in pair]))
+                return True
+        return False
+
+    while True:
+        fresh: list[Array] = []
+        ranked = sorted(current, key=lambda split: -split.gain)
+        for split in ranked:
+            # Weak splits wait, since splitting the halves of the best may gain more.
+            if split.gain <= ranked[0].gain / 2:
+                break
+            if split in current:
+                if len(current) + len(fresh) >= size and not make_room(split):
+                    break
+                del current[split]
+                fresh += [split.index[split.sides == side] for side in (0, 1)]
+        if not fresh:
+            return [split.index for split in current]
+        current |= dict.fromkeys(halved(fresh))
 
 
 def _merged(groups: list[Array], merges: list[Merge], k: int) -> list[Array]:
@@ -299,7 +329,7 @@ def _groups(index: Array, labels: Array, k: int) -> list[Array]:
 
 
 def _pieces(count: int) -> list[slice]:
-    return list(tiles(count, -(-count // N_PIECES)))
+    return list(tiles.tiles(count, -(-count // N_PIECES)))
 
 
 class _Grower:
@@ -308,7 +338,7 @@ class _Grower:
     def __init__(self, sample: Block, cosine: bool) -> None:
         rows, self.shift = (sample.rows, 0.0) if cosine else _recentred(sample.rows)
         self._rows = rows
-        self._precision = np.int16 if math.prod(rows.shape) > LARGE_MATRIX else np.float64
+        self._precision = np.int16 if math.prod(rows.shape) > tiles.LARGE_MATRIX else np.float64
         self._sample = SampleRows(
             for_kernel(rows), read_only(sample.counts), squared_lengths(rows), cosine
         )
@@ -348,53 +378,13 @@ class _Grower:
         pairs = np.flatnonzero(filled & filled[neighbours] & (neighbours != np.arange(k)))
         places = np.cumsum(filled) - 1
         merges: list[Merge] = []
-        for piece in tiles(len(pairs), max(1, 2**17 // centres.shape[1])):
+        for piece in tiles.tiles(len(pairs), max(1, 2**17 // centres.shape[1])):
             a, b = pairs[piece], neighbours[pairs[piece]]
             costs = squared_lengths(centres[a] - centres[b]) / (1 / sizes[a] + 1 / sizes[b])
             merges += zip(costs, places[a], places[b], strict=True)
         return groups, sorted(merges, reverse=True)
 
-    def split(
-        self,
-        groups: list[Array],
-        merges: list[Merge],
-        size: int,
-        rng: np.random.Generator,
-        tries: int,
-    ) -> list[Array]:
-        """Make the best splits until there are `size` groups, and then any that pay for a merge."""
-        first = self._tried(groups, rng, tries)
-        current = dict.fromkeys(first)
-
-        def make_room(split: _Split) -> bool:
-            """Make the cheapest merge that costs less than this split gains, if there is one."""
-            while merges and merges[-1][0] < split.gain:
-                _, a, b = merges.pop()
-                pair = first[a], first[b]
-                if split not in pair and all(one in current for one in pair):
-                    for one in pair:
-                        del current[one]
-                    fresh.append(np.concatenate([one.index for one in pair]))
-                    return True
-            return False
-
-        while True:
-            fresh: list[Array] = []
-            ranked = sorted(current, key=lambda split: -split.gain)
-            for split in ranked:
-                # Weak splits wait, since splitting the halves of the best may gain more.
-                if split.gain <= ranked[0].gain / 2:
-                    break
-                if split in current:
-                    if len(current) + len(fresh) >= size and not make_room(split):
-                        break
-                    del current[split]
-                    fresh += [split.index[split.sides == side] for side in (0, 1)]
-            if not fresh:
-                return [split.index for split in current]
-            current |= dict.fromkeys(self._tried(fresh, rng, tries))
-
-    def _tried(self, groups: list[Array], rng: np.random.Generator, tries: int) -> list[_Split]:
+    def halved(self, rng: np.random.Generator, tries: int, groups: list[Array]) -> list[_Split]:
         draws = rng.random((len(groups), tries))
         draws[:, 1:2] = -1  # The second try starts from the farthest row.
 

@@ -14,35 +14,13 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, State, view_rows
 from mvca_dask._core.passes import Accumulator, Context, Needs, Solver
+from mvca_dask._kernels import tiles
 from mvca_dask._kernels.compiled import by_layout, inlined, kernel
 from mvca_dask._kernels.simd import if_less, store
-from mvca_dask._kernels.tiles import (
-    SCRATCH_BYTES,
-    Csr,
-    KernelRows,
-    dense,
-    for_kernel,
-    read_only,
-    tile_rows,
-    tiles,
-    unit_rows,
-)
+from mvca_dask._kernels.tiles import Csr, KernelRows, for_kernel, read_only, tile_rows
+from mvca_dask._methods.cluster import growth, packed
 from mvca_dask._methods.cluster.centres import MANY_VALUES, CentreMethod
-from mvca_dask._methods.cluster.growth import polish
-from mvca_dask._methods.cluster.packed import (
-    SIMD_WIDTH,
-    Centres,
-    Packed,
-    TileArrays,
-    as_centres,
-    direct_distance,
-    fill,
-    load,
-    rounding_error,
-    squared_distances,
-    tile_arrays,
-    two_nearest,
-)
+from mvca_dask._methods.cluster.packed import SIMD_WIDTH, Centres, Packed, TileArrays, load
 from mvca_dask._solvers.method import Stopping, Totals
 
 # A block keeps sums of its own if it has this many rows a cluster. The sums are then small beside
@@ -59,12 +37,12 @@ class KMeansMethod(CentreMethod):
         centres = usual.summary
         if centres <= MANY_VALUES * 8:
             return replace(usual, task=usual.task - 3 * centres, accumulates=True)
-        # The threads share the centres and their packed layout. The driver also keeps the centres
+        # The threads share the centres and their layout layout. The driver also keeps the centres
         # from before momentum was added, and holds two sets more while it updates them.
         shared = 13 * centres // 8
         return replace(
             usual,
-            task=SCRATCH_BYTES + 56 * n_columns + 64 * self.n_clusters + centres,
+            task=tiles.SCRATCH_BYTES + 56 * n_columns + 64 * self.n_clusters + centres,
             driver=shared + centres,
             shared=shared,
             accumulates=True,
@@ -72,14 +50,14 @@ class KMeansMethod(CentreMethod):
         )
 
     def accumulator(self, model: State, costs: list[Array] | None = None) -> Accumulator:
-        return _Lloyd(as_centres(model["centres"]), costs)
+        return _Lloyd(packed.as_centres(model["centres"]), costs)
 
     def refine(
         self, model: State, sample: Block, whole: bool, stopping: Stopping
     ) -> tuple[State, list[float], bool]:
         if self.seeding != "growth":
             return model, [], False
-        return {"centres": polish(sample, model["centres"], self.cosine)}, [], not whole
+        return {"centres": growth.polish(sample, model["centres"], self.cosine)}, [], not whole
 
     def update(self, model: State, totals: Totals) -> State:
         return self._model(self._means(model, totals))
@@ -101,12 +79,12 @@ class KMeansMethod(CentreMethod):
         worst = (yield from self.evaluate(model, "finding the worst rows", len(empty))).worst
         assert worst is not None
         far = worst.block
-        owners, distances, _ = two_nearest(far.rows, model["centres"])
+        owners, distances, _ = packed.two_nearest(far.rows, model["centres"])
         centres = self._means(model, totals)
         for place in range(len(far)):
             cluster, owner, count = empty[place], owners[place], far.counts[place]
             if distances[place] > 0 and weights[owner] > count * (1 + 1e-9) > 0:
-                centres[cluster] = dense(far.rows[place : place + 1])[0]
+                centres[cluster] = tiles.dense(far.rows[place : place + 1])[0]
                 weights[owner] -= count
                 centres[owner] -= count / weights[owner] * (centres[cluster] - centres[owner])
         return self._model(centres)
@@ -156,10 +134,10 @@ class _Lloyd:
     def add_labelled(self, block: Block, labels: Array) -> Array:
         """Add every row to the sums of its cluster, and return the squared distances."""
         rows, counts, costs = for_kernel(block.rows), read_only(block.counts), np.empty(len(block))
-        packed = self._centres.packed_for(block.rows, np.int16)
+        layout = self._centres.packed_for(block.rows, np.int16)
         # A wide cluster's centre and sums stay in the CPU's cache only if its rows come together.
         order = np.argsort(labels, kind="stable") if self._sparse else np.arange(len(block))
-        _add_by_label(rows, order, counts, labels, packed, self._weights, self._offsets, costs)
+        _add_by_label(rows, order, counts, labels, layout, self._weights, self._offsets, costs)
         self._objective += float(counts @ costs)
         return costs
 
@@ -171,25 +149,25 @@ class _Lloyd:
 
 
 def _join_dense(
-    rows: Array, row: int, weight: float, packed: Packed, centre: int, sums: Array
+    rows: Array, row: int, weight: float, layout: Packed, centre: int, sums: Array
 ) -> float:
     cost = 0.0
     for column in range(rows.shape[1]):
-        difference = rows[row, column] - packed.centres[centre, column]
+        difference = rows[row, column] - layout.centres[centre, column]
         sums[centre, column] += weight * difference
         cost += difference * difference
     return cost
 
 
 def _join_sparse(
-    rows: Csr, row: int, weight: float, packed: Packed, centre: int, sums: Array
+    rows: Csr, row: int, weight: float, layout: Packed, centre: int, sums: Array
 ) -> float:
     for entry in range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])):
         sums[centre, np.uint64(rows.indices[entry])] += weight * rows.data[entry]
-    return float(direct_distance(rows, row, packed.centres, packed.lengths, centre))
+    return float(packed.direct_distance(rows, row, layout.centres, layout.lengths, centre))
 
 
-#: ``_join(rows, row, weight, packed, centre, sums)`` adds a row's offset from a centre to
+#: ``_join(rows, row, weight, layout, centre, sums)`` adds a row's offset from a centre to
 #: `sums[centre]`, and returns its squared length. A sparse row is added as it is.
 _join = by_layout(_join_dense, _join_sparse)
 
@@ -200,7 +178,7 @@ def _add_by_label(
     order: Array,
     counts: Array,
     labels: Array,
-    packed: Packed,
+    layout: Packed,
     weights: Array,
     sums: Array,
     costs: Array,
@@ -208,7 +186,7 @@ def _add_by_label(
     for row in order:
         label = np.uint32(labels[row])
         weights[label] += counts[row]
-        costs[row] = _join(rows, row, counts[row], packed, label, sums) if counts[row] else 0
+        costs[row] = _join(rows, row, counts[row], layout, label, sums) if counts[row] else 0
 
 
 class Bounds(NamedTuple):
@@ -244,66 +222,40 @@ class Assignment:
 
     def assign(self, rows: Rows, weights: Array | None, centres: Centres) -> None:
         """Bring the labels and sums up to date with new centres."""
-        before, self._centres = self._centres, centres.values
+        sums, before = self.sums, self._centres
+        self._centres = centres.values
         # The rows whose label may have changed, which at first is all of them.
         stale = np.arange(len(self.bounds.labels))
         if self.bounds.labels[0] >= 0:
-            moves = np.empty(len(centres))
-            stale = stale[: _loosen(self.bounds, before, centres.values, moves, stale)]
-            if len(self.sums.weights):
-                self._peak_cost = max(self._peak_cost, _restate(before, centres.values, self.sums))
+            steps = centres.values - before
+            squares = np.vecdot(steps, steps)
+            stale = stale[: _loosen(self.bounds, np.sqrt(squares), stale)]
+            if len(sums.weights):
+                # ‖x − c − s‖² = ‖x − c‖² + ‖s‖² − 2s·(x − c), for a centre that moves by s.
+                sums.costs[:] += sums.weights * squares
+                self._peak_cost = max(self._peak_cost, sums.costs.sum())
+                sums.costs[:] -= 2 * np.vecdot(steps, sums.offsets)
+                sums.offsets[:] -= sums.weights[:, None] * steps
         counts = read_only(np.empty(0) if weights is None else weights)
-        # Projected, rounded and plain products: each is slower and more exact than the one before,
-        # and takes over the rows that are left when that one gives up.
-        for precision in (None, np.int16, np.float32):
-            if not len(stale):
-                break
-            if precision is not None:
-                packed = centres.packed_for(rows, precision)
-            elif (projected := centres.projected_for(rows)) is not None:
-                packed = projected
-            else:
-                continue
-            work, error = tile_arrays(packed), rounding_error(packed)
+        # Each layout takes over the rows that are left when the one before gives up.
+        for layout in centres.layouts_for(rows):
+            work, error = packed.tile_arrays(layout), packed.rounding_error(layout)
             found = np.empty((3, SIMD_WIDTH), work.tile.dtype)
             n_done = _assign(
-                for_kernel(rows), stale, counts, packed, work, error, found, self.bounds, self.sums
+                for_kernel(rows), stale, counts, layout, work, error, found, self.bounds, sums
             )
-            stale = stale[n_done:]
-        if not self.sums.members.all():
-            for array in self.sums:
-                array[self.sums.members == 0] = 0
+            if not len(stale := stale[n_done:]):
+                break
+        if not sums.members.all():
+            for array in sums:
+                array[sums.members == 0] = 0
 
 
 @kernel
-def _restate(before: Array, centres: Array, sums: ClusterSums) -> float:
-    """Move the sums to new centres. Return the size of the terms that cancel in the costs."""
-    terms = 0.0
-    for centre in range(len(centres)):
-        square = along = 0.0
-        for column in range(centres.shape[1]):
-            step = centres[centre, column] - before[centre, column]
-            square += step * step
-            along += step * sums.offsets[centre, column]
-            sums.offsets[centre, column] -= sums.weights[centre] * step
-        sums.costs[centre] += sums.weights[centre] * square
-        terms += sums.costs[centre]
-        sums.costs[centre] -= 2 * along
-    return terms
-
-
-@kernel
-def _loosen(bounds: Bounds, before: Array, centres: Array, moves: Array, stale: Array) -> int:
-    """Widen the bounds by how far the centres moved. Count the rows whose bounds now cross.
-
-    Those rows are listed in `stale`. `moves`, (k,), is scratch.
-    """
+def _loosen(bounds: Bounds, moves: Array, stale: Array) -> int:
+    """Widen the bounds by the centres' moves. List and count the rows whose bounds now cross."""
     most = second = 0.0
-    for centre in range(len(centres)):
-        square = 0.0
-        for column in range(centres.shape[1]):
-            square += (centres[centre, column] - before[centre, column]) ** 2
-        moves[centre] = move = math.sqrt(square)
+    for move in moves:
         most, second = max(most, move), max(second, min(most, move))
     labels, upper, lower = bounds
     n_stale = 0
@@ -317,12 +269,12 @@ def _loosen(bounds: Bounds, before: Array, centres: Array, moves: Array, stale: 
 
 
 @inlined
-def _two_smallest(packed: Packed, work: TileArrays, start: int, error: float, found: Array) -> None:
+def _two_smallest(layout: Packed, work: TileArrays, start: int, error: float, found: Array) -> None:
     """Fill `found`, (3, SIMD_WIDTH): nearest centre, and lower bounds on two least distances."""
     squares = load(work.squares, 0, start) * (1 - error)
     label, best, second = if_less(0, 1, 0, squares), squares + np.inf, squares + np.inf
-    for centre in range(len(packed.squares)):
-        score = packed.squares[centre] * (1 - error) - 2 * load(work.products, centre, start)
+    for centre in range(len(layout.squares)):
+        score = layout.squares[centre] * (1 - error) - 2 * load(work.products, centre, start)
         loser = if_less(score, best, best, score)
         second = if_less(loser, second, loser, second)
         label = if_less(score, best, centre, label)
@@ -337,7 +289,7 @@ def _assign(
     rows: KernelRows,
     stale: Array,
     counts: Array,
-    packed: Packed,
+    layout: Packed,
     work: TileArrays,
     error: float,
     found: Array,
@@ -349,38 +301,39 @@ def _assign(
     That is all of them, unless rough products leave too many that need direct distances. `error`
     bounds that of a distance from a product, as a share of ‖x‖² + ‖c‖².
     """
+    centres, lengths = layout.centres, layout.lengths
     place, n_measured = len(work.tile) - 1, 0
     # Measuring one centre takes as long as a rounded product with 16 of them does.
-    most_measured = len(packed.squares) / (32 if len(packed.axes) else 16)
-    is_rough = len(packed.pairs) + len(packed.axes) > 0
+    most_measured = len(layout.squares) / (32 if len(layout.axes) else 16)
+    is_rough = len(layout.pairs) + len(layout.axes) > 0
     for position in range(len(stale)):
         place = place + 1 if place + 1 < len(work.tile) else 0
         row, within = np.uint64(stale[position]), place % SIMD_WIDTH
         if place == 0:
             if is_rough and n_measured > (position + 256) * most_measured:
                 return position
-            fill(rows, stale, position, packed, work)
+            packed.fill(rows, stale, position, layout, work)
         if within == 0:
-            _two_smallest(packed, work, place, error, found)
+            _two_smallest(layout, work, place, error, found)
         # `own` is at least the distance to centre `new`, and `other` at most that to any other.
         old, new, square = bounds.labels[row], int(found[0, within]), work.squares[0, place]
-        own = found[1, within] + 2 * error * (square + packed.squares[new])
-        if len(packed.axes):
-            own += 4 * packed.factors[new, -1] * work.projected[-1, place]
+        own = found[1, within] + 2 * error * (square + layout.squares[new])
+        if len(layout.axes):
+            own += 4 * layout.factors[new, -1] * work.projected[-1, place]
         other: Any = np.float64(found[2, within])
         if not other > own:
-            own = direct_distance(rows, row, packed.centres, packed.lengths, new)
+            own = packed.direct_distance(rows, row, centres, lengths, new)
             n_measured += 1
         if not other > own:
             # Too close to call: measure every centre that may be the nearest.
             first, other = new, np.inf
-            for centre in range(len(packed.squares)):
+            for centre in range(len(layout.squares)):
                 if centre == first:
                     continue
-                distance = (square + packed.squares[centre]) * (1 - error)
+                distance = (square + layout.squares[centre]) * (1 - error)
                 distance -= 2 * work.products[centre, place]
                 if not distance > own:
-                    distance = direct_distance(rows, row, packed.centres, packed.lengths, centre)
+                    distance = packed.direct_distance(rows, row, centres, lengths, centre)
                     n_measured += 1
                 if distance < own or (distance == own and centre < new):
                     new, own, other = centre, distance, own
@@ -394,7 +347,7 @@ def _assign(
         # The row leaves one cluster's sums, unless it had none, and joins the other's.
         for sign in range(1 if old < 0 else -1, 2, 2):
             cluster, weight = np.uint32(old if sign < 0 else new), sign * count
-            cost = _join(rows, row, weight, packed, cluster, sums.offsets)
+            cost = _join(rows, row, weight, layout, cluster, sums.offsets)
             sums.members[cluster] += sign
             sums.weights[cluster] += weight
             sums.costs[cluster] += weight * cost
@@ -411,7 +364,7 @@ def nearest_labels(centres: Centres, block: Block) -> Array:
 
 
 def distances_to(centres: Centres, block: Block) -> Array:
-    return np.sqrt(squared_distances(block.rows, centres), order="C")
+    return np.sqrt(packed.squared_distances(block.rows, centres), order="C")
 
 
 def on_unit_sphere(block: Block) -> Block:
@@ -419,7 +372,7 @@ def on_unit_sphere(block: Block) -> Block:
     rows = block.rows
     filled = rows.count_nonzero(axis=1) > 0 if sp.issparse(rows) else rows.any(axis=1)
     weights = block.weights if filled.all() else filled * block.counts
-    return replace(block, rows=unit_rows(rows), weights=weights)
+    return replace(block, rows=tiles.unit_rows(rows), weights=weights)
 
 
 #: Squared distances and the rows' indices, each (k, n), nearest first.
@@ -430,8 +383,8 @@ def nearest_rows(centres: Centres, count: int, block: Block) -> Nearest:
     """Return the `count` rows nearest to each centre, of those that have any weight."""
     found = np.empty((len(centres), 0)), np.empty((len(centres), 0), np.int64)
     counts = block.counts
-    for place in tiles(len(block), tile_rows(8 * len(centres), count)):
-        distances = squared_distances(view_rows(block.rows, place), centres).T
+    for place in tiles.tiles(len(block), tile_rows(8 * len(centres), count)):
+        distances = packed.squared_distances(view_rows(block.rows, place), centres).T
         distances[:, counts[place] == 0] = np.inf
         index = np.arange(place.start, place.stop) + block.start
         if found[0].shape[1] == count:

@@ -7,34 +7,16 @@ cancellation, that distance is computed again as Σ(xⱼ − cⱼ)² in float64:
 
 import math
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Rows
+from mvca_dask._kernels import simd
 from mvca_dask._kernels.compiled import by_layout, inlined, kernel
-from mvca_dask._kernels.simd import (
-    FAST_PAIRS,
-    STRIP_BYTES,
-    if_less,
-    loader,
-    multiply,
-    prefetch,
-    sqrt,
-    store,
-    transpose,
-)
-from mvca_dask._kernels.tiles import (
-    WIDTH_MULTIPLE,
-    Csr,
-    KernelRows,
-    aligned,
-    for_kernel,
-    padded,
-    read_only,
-    tiles,
-)
+from mvca_dask._kernels.tiles import Csr, KernelRows, aligned, for_kernel, padded, read_only, tiles
 
 #: The kernels handle this many rows as one vector.
 SIMD_WIDTH = 16
@@ -59,7 +41,7 @@ OUTLIER_SQUARE = 1e4
 # labelling by 1,024 centres took under a third of the time that it does with no projection.
 MOST_AXES, MOST_LEFT_OUT = 32, 0.1
 
-load = loader(SIMD_WIDTH)
+load = simd.loader(SIMD_WIDTH)
 
 
 class Packed(NamedTuple):
@@ -91,8 +73,7 @@ class Centres:
 
     def __init__(self, values: Array) -> None:
         self.values = read_only(np.asarray(values, np.float64))
-        self._packed: dict[tuple[bool, np.dtype[Any], bool], Packed] = {}
-        self._projected: dict[np.dtype[Any], Packed | None] = {}
+        self._layouts: dict[tuple[Any, ...], Any] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[Array]]:
@@ -107,29 +88,31 @@ class Centres:
         With a `precision` of int16, the centres are rounded to that if it would be faster.
         """
         sparse, dtype = sp.issparse(rows), np.result_type(rows.dtype, precision)
-        pays = FAST_PAIRS and not sparse and min(self.values.shape) >= FEWEST_FOR_INT16
-        key = sparse, dtype, pays and precision == np.int16
-        with self._lock:
-            if key not in self._packed:
-                self._packed[key] = _pack(self.values, *key)
-            return self._packed[key]
+        pays = simd.FAST_PAIRS and not sparse and min(self.values.shape) >= FEWEST_FOR_INT16
+        return cast(Packed, self._shared(_pack, sparse, dtype, pays and precision == np.int16))
 
-    def projected_for(self, rows: Rows) -> Packed | None:
-        """Return the projected layout, or None unless the centres lie close to a few axes.
+    def layouts_for(self, rows: Rows) -> Iterator[Packed]:
+        """Yield the layouts that suit such rows. Each is slower and more exact than the last."""
+        if not sp.issparse(rows) and (projected := self._shared(_project, rows.dtype)):
+            yield projected
+        yield self.packed_for(rows, np.int16)
+        yield self.packed_for(rows, np.float32)
 
-        With P the projection on those axes, x·c ≤ Px·Pc + ‖x − Px‖·‖c − Pc‖. So these products
-        give a lower bound on every distance, and few centres need a direct distance.
-        """
-        if sp.issparse(rows):
-            return None
+    def _shared(self, make: Callable[..., Any], *options: Any) -> Any:
         with self._lock:
-            if rows.dtype not in self._projected:
-                self._projected[rows.dtype] = _project(self.values, rows.dtype)
-            return self._projected[rows.dtype]
+            if (make, options) not in self._layouts:
+                self._layouts[make, options] = make(self.values, *options)
+            return self._layouts[make, options]
 
 
 def as_centres(centres: Array | Centres) -> Centres:
     return centres if isinstance(centres, Centres) else Centres(centres)
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    array = aligned(shape, dtype)
+    array[:] = 0
+    return array
 
 
 def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> Packed:
@@ -141,11 +124,11 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
     no_pairs, no_lengths = np.empty((0, 0), np.int32), np.empty((0, 4))
     empty = Packed(centres, vector, matrix, vector, no_pairs, vector, no_lengths, matrix)
     if sparse:
-        factors, parts = aligned((n_columns, padded(k, SIMD_WIDTH)), dtype), np.empty((k, 4))
-        parts[:, 0] = lengths
+        factors, parts = zeros((n_columns, padded(k, SIMD_WIDTH)), dtype), np.empty((k, 4))
+        factors[:, :k], parts[:, 0] = centres.T, lengths
         # The power of two that brings ‖c‖² just under 2⁵².
         parts[:, 1] = np.ldexp(1.0, np.minimum(52 - np.frexp(lengths)[1], 1000))
-        _pack_sparse(centres, factors, parts)
+        _sum_parts(centres, parts)
         return empty._replace(factors=factors, squares=lengths.astype(dtype), lengths=parts)
     # Outliers are left out of the mean, or the other centres would all be far from it.
     near = lengths <= OUTLIER_SQUARE * np.quantile(lengths, 0.5, method="lower")
@@ -153,13 +136,18 @@ def _pack(centres: Array, sparse: bool, dtype: np.dtype[Any], rounded: bool) -> 
     if not rounded:
         factors = np.subtract(centres, shift, out=np.empty(centres.shape, dtype))
         return empty._replace(shift=shift, factors=factors, squares=np.vecdot(factors, factors))
-    whole = np.zeros((k, padded(n_columns, 2 * WIDTH_MULTIPLE)), np.int16)
+    whole = np.zeros((k, 2 * padded(math.ceil(n_columns / 2))), np.int16)
     squares, units = np.empty((2, k), dtype)
     _round_centres(centres, shift, whole, squares, units)
     return empty._replace(shift=shift, squares=squares, pairs=whole.view(np.int32), units=units)
 
 
 def _project(centres: Array, dtype: np.dtype[Any]) -> Packed | None:
+    """Return the projected layout, or None unless the centres lie close to a few axes.
+
+    With P the projection on those axes, x·c ≤ Px·Pc + ‖x − Px‖·‖c − Pc‖. So these products give a
+    lower bound on every distance, and few centres need a direct distance.
+    """
     k, n_columns = centres.shape
     # Two products with r axes must cost at most a fifth of the one with all the columns.
     n_axes = min(k * n_columns // (5 * (k + n_columns)), MOST_AXES)
@@ -217,13 +205,10 @@ def _parts(value: float, scale: float) -> tuple[float, float]:
 
 
 @kernel
-def _pack_sparse(centres: Array, factors: Array, lengths: Array) -> None:
-    for column in range(len(factors)):
-        for centre in range(factors.shape[1]):
-            factors[column, centre] = centres[centre, column] if centre < len(centres) else 0.0
+def _sum_parts(centres: Array, lengths: Array) -> None:
     for centre in range(len(centres)):
         wholes = rests = 0.0
-        for column in range(len(factors)):
+        for column in range(centres.shape[1]):
             whole, rest = _parts(centres[centre, column], lengths[centre, 1])
             wholes, rests = wholes + whole, rests + rest
         lengths[centre, 2], lengths[centre, 3] = wholes, rests
@@ -294,24 +279,18 @@ def tile_arrays(packed: Packed) -> TileArrays:
     size = TILE_BYTES // (row_bytes + dtype.itemsize * k)
     if k * row_bytes > LARGE_FACTORS and not (len(packed.lengths) or len(packed.axes)):
         size = min(2**17 // row_bytes, 2**22 // (dtype.itemsize * k))
-    least = max(SIMD_WIDTH, STRIP_BYTES // 4)
+    least = max(SIMD_WIDTH, simd.STRIP_BYTES // 4)
     size = max(size - size % least, least)
-    space = aligned((width + depth + 2 + k, size), dtype)
-    both, projected = (
-        aligned((2, n_pairs, size), np.int32),
-        aligned((len(packed.axes), size), dtype),
-    )
-    space[:] = both[:] = projected[:] = 0
-    pairs = both[0].reshape(size, n_pairs)
+    pairs = zeros((size, n_pairs), np.int32)
     return TileArrays(
-        tile=space[:width].reshape(size, width),
-        columns=space[width : width + depth],
+        tile=zeros((size, width), dtype),
+        columns=zeros((depth, size), dtype),
         whole=pairs.view(np.int16),
         pairs=pairs,
-        pair_columns=both[1],
-        projected=projected,
-        squares=space[-k - 2 : -k],
-        products=space[-k:],
+        pair_columns=zeros((n_pairs, size), np.int32),
+        projected=zeros((len(packed.axes), size), dtype),
+        squares=zeros((2, size), dtype),
+        products=zeros((k, size), dtype),
     )
 
 
@@ -330,40 +309,40 @@ def _fill_dense(rows: Array, index: Array, first: int, packed: Packed, work: Til
     for place in range(min(len(tile), len(index) - first)):
         row, ahead = np.uint64(index[first + place]), index[min(first + place + 8, len(index) - 1)]
         for column in range(0, min(rows.shape[1], 256), 64 // rows.itemsize):
-            prefetch(rows, ahead, column)
+            simd.prefetch(rows, ahead, column)
         if len(packed.pairs):
             squares[0, place], squares[1, place] = round_row(rows, row, shift, work.whole, place)
         else:
             for column in range(rows.shape[1]):
                 tile[place, column] = rows[row, column] - shift[column]
     if len(packed.pairs):
-        transpose(work.pairs, work.pair_columns)
-        multiply(packed.pairs, work.pair_columns, products, False)
+        simd.transpose(work.pairs, work.pair_columns)
+        simd.multiply(packed.pairs, work.pair_columns, products, False)
         for centre in range(len(products)):
             for start in range(0, len(tile), SIMD_WIDTH):
                 units = load(squares, 1, start) * packed.units[centre]
-                store(products, centre, start, load(products, centre, start) * units)
+                simd.store(products, centre, start, load(products, centre, start) * units)
         return
-    transpose(tile, work.columns)
+    simd.transpose(tile, work.columns)
     for start in range(0, len(tile), SIMD_WIDTH):
         even = odd = load(work.columns, 0, start) * 0
         for column in range(0, len(work.columns), 2):
             one, other = load(work.columns, column, start), load(work.columns, column + 1, start)
             even, odd = even + one * one, odd + other * other
-        store(squares, 0, start, even + odd)
+        simd.store(squares, 0, start, even + odd)
     if not len(packed.axes):
-        multiply(packed.factors, work.columns, products, False)
+        simd.multiply(packed.factors, work.columns, products, False)
         return
     projected, last = work.projected, len(packed.axes) - 1
-    multiply(packed.axes, work.columns, projected, False)
+    simd.multiply(packed.axes, work.columns, projected, False)
     # The subtraction below may lose this share of the square, and the length must not be too low.
     lost = 4 * (math.sqrt(len(shift)) + 2) * np.finfo(shift.dtype).eps
     for start in range(0, len(tile), SIMD_WIDTH):
         left = load(squares, 0, start) * (1 + lost)
         for axis in range(last):
             left -= load(projected, axis, start) * load(projected, axis, start)
-        store(projected, last, start, sqrt(if_less(0, left, left, 0)))
-    multiply(packed.factors, projected, products, False)
+        simd.store(projected, last, start, simd.sqrt(simd.if_less(0, left, left, 0)))
+    simd.multiply(packed.factors, projected, products, False)
 
 
 def _fill_sparse(rows: Csr, index: Array, first: int, packed: Packed, work: TileArrays) -> None:
@@ -373,13 +352,13 @@ def _fill_sparse(rows: Csr, index: Array, first: int, packed: Packed, work: Tile
         for centre in range(0, tile.shape[1], SIMD_WIDTH):
             total, square = load(factors, 0, 0) * 0, 0.0
             for entry in range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])):
-                prefetch(factors, rows.indices[min(entry + AHEAD, last)], centre)
+                simd.prefetch(factors, rows.indices[min(entry + AHEAD, last)], centre)
                 value = rows.data[entry]
                 total += value * load(factors, rows.indices[entry], centre)
                 square += np.float64(value) * value
-            store(tile, place, centre, total)
+            simd.store(tile, place, centre, total)
             work.squares[0, place] = square
-    transpose(tile, work.products)
+    simd.transpose(tile, work.products)
 
 
 #: ``fill(rows, index, first, packed, work)`` takes the rows at `index[first:]`, as many as fit,
@@ -403,20 +382,18 @@ def fill_distances(
         for centre in range(k):
             scale = own + packed.squares[centre]
             distance = scale - 2 * load(products, centre, start)
-            store(products, centre, start, distance)
+            simd.store(products, centre, start, distance)
             distance -= threshold * scale
-            margin = if_less(distance, margin, distance, margin)
-        store(squares, 0, start, if_less(margin, 0, own, -1))
+            margin = simd.if_less(distance, margin, distance, margin)
+        simd.store(squares, 0, start, simd.if_less(margin, 0, own, -1))
     # A square of −1 now marks the rows that have no such distance.
     for place in range(min(products.shape[1], len(index) - first)):
         if squares[0, place] >= 0:
             for centre in range(k):
-                if products[centre, place] < threshold * (
-                    squares[0, place] + packed.squares[centre]
-                ):
-                    products[centre, place] = direct_distance(
-                        rows, index[first + place], packed.centres, packed.lengths, centre
-                    )
+                terms, row = squares[0, place] + packed.squares[centre], index[first + place]
+                if products[centre, place] < threshold * terms:
+                    exact = direct_distance(rows, row, packed.centres, packed.lengths, centre)
+                    products[centre, place] = exact
 
 
 def squared_distances(rows: Rows, centres: Array | Centres, precision: Any = np.float64) -> Array:
@@ -443,8 +420,8 @@ def nearest(
     centres, (k, n). A `precision` of int16 says that rough distances will do.
     """
     centres = as_centres(centres)
-    projected = centres.projected_for(rows) if precision == np.int16 else None
-    packed = projected or centres.packed_for(rows, precision)
+    rough = precision == np.int16
+    packed = next(centres.layouts_for(rows)) if rough else centres.packed_for(rows, precision)
     work, dtype = tile_arrays(packed), packed.squares.dtype
     index = np.arange(rows.shape[0]) if index is None else index
     labels = np.empty((count, len(index)), np.int32)
@@ -468,23 +445,24 @@ def _search_tiles(
     for first in range(0, len(index), size):
         fill_distances(rows, index, first, packed, work)
         for start in range(0, size if count else 0, SIMD_WIDTH):
-            zeros = if_less(0, 1, 0, load(work.squares, 0, start))
+            zero = simd.if_less(0, 1, 0, load(work.squares, 0, start))
             for rank in range(count):
-                store(ranked, rank, start, zeros + np.inf)
-                store(ranked, count + rank, start, zeros)
+                simd.store(ranked, rank, start, zero + np.inf)
+                simd.store(ranked, count + rank, start, zero)
             for centre in range(len(packed.centres)):
                 # An insertion sort: each rank keeps the nearer, and hands the other on.
-                distance, label = load(work.products, centre, start), zeros + centre
+                distance, label = load(work.products, centre, start), zero + centre
                 for rank in range(count):
                     held, owner = load(ranked, rank, start), load(ranked, count + rank, start)
-                    store(ranked, rank, start, if_less(distance, held, distance, held))
-                    store(ranked, count + rank, start, if_less(distance, held, label, owner))
-                    label = if_less(distance, held, owner, label)
-                    distance = if_less(distance, held, held, distance)
+                    simd.store(ranked, rank, start, simd.if_less(distance, held, distance, held))
+                    simd.store(
+                        ranked, count + rank, start, simd.if_less(distance, held, label, owner)
+                    )
+                    label = simd.if_less(distance, held, owner, label)
+                    distance = simd.if_less(distance, held, held, distance)
         found = ranked if count else work.products
         for rank in range(len(distances)):
             for place in range(min(size, len(index) - first)):
                 distances[rank, np.uint64(first + place)] = found[rank, place]
-        for rank in range(count):
-            for place in range(min(size, len(index) - first)):
-                labels[rank, np.uint64(first + place)] = ranked[count + rank, place]
+                if count:
+                    labels[rank, np.uint64(first + place)] = ranked[count + rank, place]
