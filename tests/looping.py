@@ -1,6 +1,5 @@
 """All that a solver needs in place of the engine."""
 
-
 from mvca_dask._core.block import Block
 
 

@@ -1,7 +1,8 @@
 """Kernel entropy component analysis."""
 
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,12 +13,13 @@ from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solve
 from mvca_dask._engine.session import Job
 from mvca_dask._estimators import parameters, spectral
 from mvca_dask._estimators.base import Estimator, Fitted, PerRow, apply_to_rows, weighted
-from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution
+from mvca_dask._matrix.matrix import Matrix, resolution
 from mvca_dask._methods.spectral import Problem, keca
 from mvca_dask._methods.spectral.exact import from_moments
 from mvca_dask._solvers.sampling import draw
 
 
+@dataclass(repr=False, eq=False)
 class KernelECA(Estimator):
     """Kernel entropy component analysis: MVCA in a kernel's feature space.
 
@@ -57,6 +59,13 @@ class KernelECA(Estimator):
     n_components_, n_passes_ : int
     """
 
+    n_components: int | float = 2
+    _: KW_ONLY
+    kernel: str = "rbf"
+    gamma: float | None = None
+    n_landmarks: int = 1000
+    random_state: Any = None
+
     _KEY = "keca"
     _VALUES = ("n_components", "gamma")
     _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
@@ -67,24 +76,8 @@ class KernelECA(Estimator):
         "coefficients": ("landmark", "component"),
     }
 
-    def __init__(
-        self,
-        n_components: int | float = 2,
-        *,
-        kernel: str = "rbf",
-        gamma: float | None = None,
-        n_landmarks: int = 1000,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.kernel = kernel
-        self.gamma = gamma
-        self.n_landmarks = n_landmarks
-        self.random_state = random_state
-
-    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
-        return self._fit(X, sample_weight=sample_weight)
+    fit = spectral.fit
+    transform = spectral.transform
 
     def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
         n_rows, n_columns = matrix.shape
@@ -133,11 +126,6 @@ class KernelECA(Estimator):
 
         needs = keca.fit_needs(n_rows, dataset.own_row_bytes, size)
         return Job("KernelECA", dataset, needs, solving())
-
-    def transform(self, X: Any) -> PerRow:
-        """Return the uncentred scores, (n, k)."""
-        matrix = self._matrix_like_fit(X)
-        return labelled_like(matrix, self._results_for(matrix)["scores"])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,5 +1,6 @@
 """Mean vector component analysis."""
 
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -13,11 +14,12 @@ from mvca_dask._estimators import base, parameters, spectral
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
-from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution
+from mvca_dask._matrix.matrix import Matrix, resolution
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Columns, Problem, Solution
 
 
+@dataclass(repr=False, eq=False)
 class MVCA(Estimator):
     """Mean vector component analysis (Jenssen 2013).
 
@@ -77,6 +79,14 @@ class MVCA(Estimator):
     array([2])
     """
 
+    n_components: int | float = 2
+    _: KW_ONLY
+    solver: str = "auto"
+    tol: float | None = None
+    max_iter: int | None = None
+    checkpoint: PathLike | None = None
+    random_state: Any = None
+
     _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
         "components": ("component", "feature"),
         "mean_vector_values": ("component",),
@@ -89,26 +99,8 @@ class MVCA(Estimator):
     }
     _VALUES = (*spectral.SAVED_VALUES, "n_proved", "ranks_certain")
 
-    def __init__(
-        self,
-        n_components: int | float = 2,
-        *,
-        solver: str = "auto",
-        tol: float | None = None,
-        max_iter: int | None = None,
-        checkpoint: PathLike | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.solver = solver
-        self.tol = tol
-        self.max_iter = max_iter
-        self.checkpoint = checkpoint
-        self.random_state = random_state
-
-    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
-        return self._fit(X, sample_weight=sample_weight)
+    fit = spectral.fit
+    transform = spectral.transform
 
     def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
         """Add rows in one pass, and become the model that a fit to all of them would give.
@@ -118,11 +110,6 @@ class MVCA(Estimator):
         """
         spectral.add_rows(self, X, sample_weight, self._problem, _describe)
         return self
-
-    def transform(self, X: Any) -> PerRow:
-        """Return the uncentred scores X·uᵢ, (n, k)."""
-        matrix = self._matrix_like_fit(X)
-        return labelled_like(matrix, self._results_for(matrix)["scores"])
 
     def inverse_transform(self, X: Any) -> PerRow:
         """Return the rows, (n, d), in the span of the axes that have the scores X."""

@@ -1,7 +1,7 @@
 """Principal component analysis."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -17,7 +17,7 @@ from mvca_dask._engine.session import Job, reduce_rows
 from mvca_dask._estimators import base, parameters, spectral
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
-from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution, unshifted
+from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Problem, Solution, gappy
 from mvca_dask._methods.spectral.choice import Candidate
@@ -29,6 +29,7 @@ NO_FILLING = {"fill_loadings": None, "fill_noise": None}
 ALLOW_NAN = {MAIN: Rule(missing=True)}
 
 
+@dataclass(repr=False, eq=False)
 class PCA(Estimator):
     """Principal component analysis, exact for any shape. Sparse input is never made dense.
 
@@ -95,6 +96,19 @@ class PCA(Estimator):
     array([81.])
     """
 
+    n_components: int | float | None = None
+    _: KW_ONLY
+    center: bool = True
+    scale: bool = False
+    whiten: bool = False
+    missing: str = "raise"
+    rotation: str | None = None
+    solver: str = "auto"
+    tol: float | None = None
+    max_iter: int | None = None
+    checkpoint: PathLike | None = None
+    random_state: Any = None
+
     _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
         "components": ("component", "feature"),
         "explained_variance": ("component",),
@@ -110,36 +124,8 @@ class PCA(Estimator):
     }
     _VALUES = (*spectral.SAVED_VALUES, "n_samples", "truncation_error", "noise_variance")
 
-    def __init__(
-        self,
-        n_components: int | float | None = None,
-        *,
-        center: bool = True,
-        scale: bool = False,
-        whiten: bool = False,
-        missing: str = "raise",
-        rotation: str | None = None,
-        solver: str = "auto",
-        tol: float | None = None,
-        max_iter: int | None = None,
-        checkpoint: PathLike | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.center = center
-        self.scale = scale
-        self.whiten = whiten
-        self.missing = missing
-        self.rotation = rotation
-        self.solver = solver
-        self.tol = tol
-        self.max_iter = max_iter
-        self.checkpoint = checkpoint
-        self.random_state = random_state
-
-    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
-        return self._fit(X, sample_weight=sample_weight)
+    fit = spectral.fit
+    transform = spectral.transform
 
     def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
         """Add rows in one pass, as :meth:`MVCA.partial_fit` does."""
@@ -151,11 +137,6 @@ class PCA(Estimator):
     @property
     def loadings_(self) -> Array:
         return np.asarray(self.components_ * np.sqrt(self.explained_variance_)[:, None])
-
-    def transform(self, X: Any) -> PerRow:
-        """Return the scores, (n, k)."""
-        matrix = self._matrix_like_fit(X)
-        return labelled_like(matrix, self._results_for(matrix)["scores"])
 
     def inverse_transform(self, X: Any) -> PerRow:
         """Return the rows, (n, d), that have the scores X."""

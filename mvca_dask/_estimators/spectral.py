@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from dask.utils import format_bytes
@@ -15,17 +15,19 @@ from mvca_dask._core.passes import Context, PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import current_executor
+from mvca_dask._engine.mapping import PerRow
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, kept_sums, numeric, weighted
-from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
+from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral import Problem, Solution, choice, exact
 
 #: An estimator's own fitted values and warnings, from the solution and the number of rows.
 Described: TypeAlias = tuple[dict[str, Any], list[Warning]]
 Describe: TypeAlias = Callable[[Problem, Solution, int], Described]
+Model = TypeVar("Model", bound=Estimator)
 
 SAVED_VALUES = ("n_components", "solver", "n_iter", "converged")
 #: A checkpoint identifies its fit with these in place of None, as they were in release 0.1.0.
@@ -42,6 +44,17 @@ REMEDIES = {
     "many axes. Ask for fewer components, or give max_iter to go on",
     "basis": "filled its basis. Raise mvca.memory if that is small, or ask for fewer components",
 }
+
+
+def fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
+    """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
+    return self._fit(X, sample_weight=sample_weight)
+
+
+def transform(self: Estimator, X: Any) -> PerRow:
+    """Return the rows' scores on the axes, (n, k). Only PCA centres them."""
+    matrix = self._matrix_like_fit(X)
+    return labelled_like(matrix, self._results_for(matrix)["scores"])
 
 
 def plan(
