@@ -201,58 +201,61 @@ def fitted_factors(
     return Fitted(values, 0, [FitWarning(note) for note in notes], arrange)
 
 
+# The estimators take the next functions as their methods.
+
+
 def fit(
-    model: Model, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
+    self: Model, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
 ) -> Model:
     """Fit to X. The arguments are those of :meth:`NMF.fit`."""
-    return model._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
+    return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
 
 
-def tags(model: Estimator) -> Any:
-    found = Estimator.__sklearn_tags__(model)
-    found.input_tags.positive_only = model.negative != "allow"
-    found.input_tags.allow_nan = getattr(model, "missing", None) == "ignore"
+def tags(self: Estimator) -> Any:
+    found = Estimator.__sklearn_tags__(self)
+    found.input_tags.positive_only = self.negative != "allow"
+    found.input_tags.allow_nan = getattr(self, "missing", None) == "ignore"
     return found
 
 
-def transform(model: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
+def transform(self: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
     """Return the best W for X, (n, k), under the fit's column weights and penalties."""
-    return results_for(model, model._matrix_like_fit(X), entry_weight)["scores"]
+    return results_for(self, self._matrix_like_fit(X), entry_weight)["scores"]
 
 
-def results_for(model: Estimator, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
-    objective, dataset, needs = _prepared(model, matrix, None, entry_weight)
-    scorer, needs = Scorer(objective, model.components_), replace(needs, summary=0)
-    W = apply_to_rows(model, dataset, scorer, model._width, needs=needs)
+def results_for(self: Estimator, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
+    objective, dataset, needs = _prepared(self, matrix, None, entry_weight)
+    scorer, needs = Scorer(objective, self.components_), replace(needs, summary=0)
+    W = apply_to_rows(self, dataset, scorer, self._width, needs=needs)
     return {"scores": labelled_like(matrix, W)}
 
 
-def inverse_transform(model: Estimator, X: Any) -> PerRow:
+def inverse_transform(self: Estimator, X: Any) -> PerRow:
     """Return WH, (n, d), for the scores W = X. It has no gaps."""
-    check_is_fitted(model)
-    return base.reconstruct(model, X, model.components_)
+    check_is_fitted(self)
+    return base.reconstruct(self, X, self.components_)
 
 
-def residual_norms(model: Estimator, X: Any) -> PerRow:
+def residual_norms(self: Estimator, X: Any) -> PerRow:
     """Return each row's Euclidean distance from its reconstruction, over its known entries."""
-    objective, dataset, needs = _prepared(model, model._matrix_like_fit(X), None, None)
-    H = model.components_
+    objective, dataset, needs = _prepared(self, self._matrix_like_fit(X), None, None)
+    H = self.components_
     norms = partial(linear.residual_norms, Scorer(objective, H), H, None)
-    return apply_to_rows(model, dataset, norms, None, needs=replace(needs, summary=0))
+    return apply_to_rows(self, dataset, norms, None, needs=replace(needs, summary=0))
 
 
 def score(
-    model: Estimator, X: Any, y: None = None, *, sample_weight: Any = None, entry_weight: Any = None
+    self: Estimator, X: Any, y: None = None, *, sample_weight: Any = None, entry_weight: Any = None
 ) -> float:
     """Return the negative of the reconstruction error on X."""
-    matrix = model._matrix_like_fit(X)
-    objective, dataset, needs = _prepared(model, matrix, sample_weight, entry_weight)
-    method = Alternating(objective, model._width)
-    totals = score_rows(type(model).__name__, dataset, method, {"H": model.components_}, needs)
+    matrix = self._matrix_like_fit(X)
+    objective, dataset, needs = _prepared(self, matrix, sample_weight, entry_weight)
+    method = Alternating(objective, self._width)
+    totals = score_rows(type(self).__name__, dataset, method, {"H": self.components_}, needs)
     return -float(np.sqrt(2 * totals.sums["error"]))
 
 
-def rescale(model: Model, component: int | str, curve: Any) -> Model:
+def rescale(self: Model, component: int | str, curve: Any) -> Model:
     """Return a copy in which one component has the scale of an outside curve.
 
     The factor is that of least squares. The component's scores take its inverse, so that WH
@@ -266,12 +269,12 @@ def rescale(model: Model, component: int | str, curve: Any) -> Model:
     curve : array of shape (d,)
         NaN where it was not sampled. It may include columns that `dropna` left out.
     """
-    check_is_fitted(model)
-    H = model.components_
-    objective = model._objective(H.shape, model.feature_weight_)
+    check_is_fitted(self)
+    H = self.components_
+    objective = self._objective(H.shape, self.feature_weight_)
     if objective.sum_to_one or objective.penalised:
         raise InputError("rescale would change a fit with sum_to_one or penalties.")
-    curve = _checked_curve(curve, model._recipe.features)
+    curve = _checked_curve(curve, self._recipe.features)
     sampled = ~np.isnan(curve)
     samples, parts = curve[sampled], H[:, sampled]
     squares = np.vecdot(parts, parts)
@@ -286,13 +289,13 @@ def rescale(model: Model, component: int | str, curve: Any) -> Model:
             f"No positive factor takes component {index} to the curve, at the "
             f"{len(samples)} places where that is sampled."
         )
-    scaled = copy.deepcopy(model)
+    scaled = copy.deepcopy(self)
     scaled.components_ = H * np.where(np.arange(len(H)) == index, factors, 1)[:, None]
-    scaled.reference_curves_ = getattr(model, "reference_curves_", np.full(H.shape, np.nan))
-    scaled.misfits_ = getattr(model, "misfits_", np.full(len(H), np.nan))
+    scaled.reference_curves_ = getattr(self, "reference_curves_", np.full(H.shape, np.nan))
+    scaled.misfits_ = getattr(self, "misfits_", np.full(len(H), np.nan))
     scaled.reference_curves_[index], scaled.misfits_[index] = curve, misfits[index]
     opening = f"Component {index} is not the curve that it was scaled to"
-    scaled.warnings_ = tuple(note for note in model.warnings_ if not note.startswith(opening))
+    scaled.warnings_ = tuple(note for note in self.warnings_ if not note.startswith(opening))
     if misfits[index] > MOST_MISFIT:
         note = f"{opening}: it is {misfits[index]:.0%} off, so its scale means little."
         scaled.warnings_ += (note,)
