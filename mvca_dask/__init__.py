@@ -51,33 +51,29 @@ __all__ = [
 ]
 
 # Imported on first use: workers and `--help` should not wait for scikit-learn.
-_SUBMODULES = ("extend", "metrics", "plot")
-_HOMES = {
-    "CheckpointFolder": "_storage.checkpoint",
-    "ConsensusNMF": "_estimators.nmf",
-    "FuzzyCMeans": "_estimators.clustering",
-    "KMeans": "_estimators.clustering",
-    "KernelECA": "_estimators.keca",
-    "MVCA": "_estimators.mvca",
-    "Matrix": "_matrix.matrix",
-    "NMF": "_estimators.nmf",
-    "PCA": "_estimators.pca",
-    "SweepResult": "_estimators.sweep",
-    "Unmixing": "_estimators.unmixing",
-    "fit_many": "_estimators.many",
-    "load": "_estimators.loading",
-    "open_matrix": "_matrix.opening",
-    "save": "_estimators.loading",
-    "start_cluster": "_cluster",
-    "sweep": "_estimators.sweep",
+_MODULES = {
+    "_cluster": ["start_cluster"],
+    "_estimators.clustering": ["FuzzyCMeans", "KMeans"],
+    "_estimators.keca": ["KernelECA"],
+    "_estimators.loading": ["load", "save"],
+    "_estimators.many": ["fit_many"],
+    "_estimators.mvca": ["MVCA"],
+    "_estimators.nmf": ["NMF", "ConsensusNMF"],
+    "_estimators.pca": ["PCA"],
+    "_estimators.sweep": ["SweepResult", "sweep"],
+    "_estimators.unmixing": ["Unmixing"],
+    "_matrix.matrix": ["Matrix"],
+    "_matrix.opening": ["open_matrix"],
+    "_storage.checkpoint": ["CheckpointFolder"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    if name in ("extend", "metrics", "plot"):
         return import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -11,17 +11,8 @@ from typing import Any
 import click
 
 import mvca_dask as md
-from mvca_dask._cli import flags
-from mvca_dask._cli.flags import integers
-from mvca_dask._cli.methods import (
-    BLOOD,
-    CHECKPOINT,
-    ENTRY_WEIGHT,
-    METHODS,
-    RESCALE,
-    SAMPLE_WEIGHT,
-    MethodCommand,
-)
+from mvca_dask._cli import flags, methods
+from mvca_dask._cli.methods import METHODS, MethodCommand
 from mvca_dask._cli.program import Command, Flag, say, show_fit, show_nearest, show_table
 from mvca_dask._core.errors import InputError
 
@@ -47,7 +38,7 @@ _KS = Flag(
     "-k",
     "--ks",
     section="Model",
-    type=integers,
+    type=flags.integers,
     metavar="LIST",
     required=True,
     help="The values of k to compare, such as 2-10 or 4,8,16.",
@@ -90,7 +81,7 @@ def fit_command(method: MethodCommand) -> click.Command:
             _output("Where the model and the rows' results go."),
             *flags.SAVING,
             *([flags.DISTANCES] if "labels" in method.rows else []),
-            *([BLOOD] if method.factorises else []),
+            *([methods.BLOOD] if method.factorises else []),
             _MODEL_ONLY,
             *flags.OPENING,
             *flags.STEPS,
@@ -121,9 +112,9 @@ def _loaded(options: Mapping[str, Any], *, fits: bool = False) -> Iterator[tuple
 @click.command(
     cls=Command,
     params=[
-        *(click.Argument(["model"]), INPUTS, ENTRY_WEIGHT),
+        *(click.Argument(["model"]), INPUTS, methods.ENTRY_WEIGHT),
         _output("Where the rows' results go, with a copy of the model."),
-        *(*flags.SAVING, flags.DISTANCES, RESCALE, BLOOD, *_APPLYING),
+        *(*flags.SAVING, flags.DISTANCES, methods.RESCALE, methods.BLOOD, *_APPLYING),
     ],
 )
 def apply(**options: Any) -> None:
@@ -139,7 +130,7 @@ def apply(**options: Any) -> None:
 @click.command(
     cls=Command,
     params=[
-        *(click.Argument(["model"]), INPUTS, SAMPLE_WEIGHT),
+        *(click.Argument(["model"]), INPUTS, methods.SAMPLE_WEIGHT),
         _output("Where the new model and the new rows' results go."),
         *(*flags.SAVING, flags.DISTANCES, _MODEL_ONLY, *_APPLYING),
     ],
@@ -215,7 +206,7 @@ def _sweep_command(method: MethodCommand) -> click.Command:
         params=[
             INPUTS,
             _KS,
-            *(flag for flag in method.parameters if flag is not CHECKPOINT),
+            *(flag for flag in method.parameters if flag is not methods.CHECKPOINT),
             *method.fit_parameters,
             _output("Save the recommended model and its rows' results."),
             *(*flags.SAVING, *flags.OPENING, *flags.STEPS, flags.AFTER, *flags.RUNNING),

@@ -16,14 +16,7 @@ from mvca_dask._cluster import check_shared_output
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.progress import showing
-from mvca_dask._estimators.base import (
-    Steps,
-    checked_results,
-    components_of,
-    fit_with_results,
-    save_steps,
-    transform_through,
-)
+from mvca_dask._estimators import base
 from mvca_dask._estimators.loading import steps_of
 from mvca_dask._matrix.aligned import column_values, load_array
 from mvca_dask._matrix.matrix import Matrix, revised
@@ -31,8 +24,8 @@ from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._storage import exports
+from mvca_dask._storage.group import check_group
 from mvca_dask._storage.result_reader import read_result
-from mvca_dask._storage.results import check_output
 from mvca_dask._storage.staging import check_apart
 
 _NAMED_STARTS = ("k-means++", "random")
@@ -55,7 +48,7 @@ class CommandRun(ExitStack):
         self,
         method: MethodCommand,
         options: Mapping[str, Any],
-        earlier: Steps = (),
+        earlier: base.Steps = (),
         name: str | None = None,
     ) -> None:
         """In a pipeline, `earlier` are the steps before the model, and `name` is the model's."""
@@ -65,7 +58,6 @@ class CommandRun(ExitStack):
             raise InputError("Give either --scheduler or --cluster, not both.")
         self._method, self._options = method, options
         self._storage, self._output = options["storage_options"], options["output"]
-        self._writing = {"overwrite": options["overwrite"], "storage_options": self._storage}
         self._check_paths()
         self.enter_context(flags.configured(options))
         #: The rows' results, if the fit's last pass found them.
@@ -123,7 +115,7 @@ class CommandRun(ExitStack):
         histories = [model._recipe.history for model in saved if model is not None]
         matrix, choice = self._chosen_rows(matrix, histories)
         self.source = self._preprocessed(matrix)
-        rows = transform_through(self._earlier, self.source, fitted)
+        rows = base.transform_through(self._earlier, self.source, fitted)
         history = replace(rows._recipe.history, **choice)
         return rows if history == rows._recipe.history else revised(rows, history=history)
 
@@ -182,7 +174,7 @@ class CommandRun(ExitStack):
         options, parameters = self._options, self.fit_parameters(matrix)
         writes = options["exports"] or not options["model_only"]
         if options.get("max_passes") and writes and not options.get("distances"):
-            self._rows = self.enter_context(fit_with_results(model, matrix, **parameters))
+            self._rows = self.enter_context(base.fit_with_results(model, matrix, **parameters))
         else:
             model.fit(matrix, **parameters)
 
@@ -219,13 +211,14 @@ class CommandRun(ExitStack):
         model_only, rows = options.get("model_only"), self._rows
         if not rows and (options["exports"] or (self._output and not model_only)):
             asked = self.located(["entry_weight"]) | flags.given([flags.DISTANCES], options)
-            rows = checked_results(model, matrix, asked)
+            rows = base.checked_results(model, matrix, asked)
         if self._output:
             steps = [*self._earlier, (self._name, model)]
             source = None if model_only else self.source
-            save_steps(steps, self._output, source, rows=rows, **self._writing)
+            writing = {"overwrite": overwrite, "storage_options": self._storage}
+            base.save_steps(steps, self._output, source, rows, **writing)
             say(f"Wrote {Location.of(self._output)}")
-        components = components_of(model)
+        components = base.components_of(model)
         for path in options["exports"] or ():
             with showing(self._method.estimator, "writing the results"):
                 files = exports.export_rows(
@@ -258,16 +251,17 @@ class CommandRun(ExitStack):
             if outer.contains(inner):
                 raise InputError(f"{outer} and {inner} overlap. Give each a place of its own.")
         if self._output:
-            check_output(self._output, **self._writing)
+            output = Location.of(self._output, self._storage)
+            check_group(output, "result", overwrite=options["overwrite"])
 
     def _check_outputs(self, matrix: Matrix) -> None:
         overwrite = self._options["overwrite"]
         if self._output:
-            check_output(self._output, matrix=matrix, **self._writing)
+            check_apart(Location.of(self._output, self._storage), matrix._origin.locations)
         for path in self._options["exports"] or ():
-            exports.check_export(path, matrix, overwrite=overwrite, names=self._method.rows)
+            exports.plan(path, matrix, self._method.rows, overwrite=overwrite)
         if path := self._options["export_components"]:
-            exports.check_export(path, matrix, overwrite=overwrite, components=True)
+            exports.plan(path, matrix, ["components"], overwrite=overwrite)
 
     def _open(self, recipe: Recipe | None, options: Mapping[str, Any]) -> Matrix:
         chosen = flags.given(flags.OPENING, options)

@@ -37,7 +37,7 @@ from mvca_dask._matrix.opening import MISSING, as_matrix, is_list_of_sources, op
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._methods import linear
 from mvca_dask._storage.exports import Components, export_rows
-from mvca_dask._storage.results import LastPass, Result, check_output, write_result
+from mvca_dask._storage.results import LastPass, Result, write_result
 
 __all__ = ["Estimator", "PathLike", "PerRow"]
 
@@ -180,14 +180,10 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """
         if X is None and transform_params:
             raise InputError(f"{', '.join(transform_params)} has no meaning without X.")
-        save_steps(
-            [(None, self)],
-            path,
-            None if X is None else self._matrix_like_fit(X),
-            overwrite=overwrite,
-            storage_options=storage_options,
-            transform_params=transform_params,
-        )
+        matrix = None if X is None else self._matrix_like_fit(X)
+        rows = None if matrix is None else checked_results(self, matrix, transform_params)
+        steps = [(None, self)]
+        save_steps(steps, path, matrix, rows, overwrite=overwrite, storage_options=storage_options)
 
     def export(
         self, path: PathLike, X: Any, *, overwrite: bool = False, **transform_params: Any
@@ -206,9 +202,8 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """Return the names of `transform`'s columns, such as ``pca0``."""
         check_is_fitted(self)
         if input_features is not None:
-            if not np.array_equal(
-                getattr(self, "feature_names_in_", input_features), input_features
-            ):
+            names = getattr(self, "feature_names_in_", input_features)
+            if not np.array_equal(names, input_features):
                 raise InputError("input_features is not equal to feature_names_in_.")
             if len(input_features) != self.n_features_in_:
                 raise InputError(
@@ -387,11 +382,8 @@ def save_steps(
     steps: Steps,
     path: PathLike,
     matrix: Matrix | None,
-    *,
-    overwrite: bool,
-    storage_options: Mapping[str, Any] | None,
-    transform_params: Mapping[str, Any] | None = None,
     rows: dict[str, PerRow] | None = None,
+    **writing: Any,
 ) -> None:
     """Save a model or a pipeline, and with `matrix`, what the last step gives for it.
 
@@ -399,17 +391,15 @@ def save_steps(
     """
     *earlier, (name, model) = steps
     check_is_fitted(model)
-    check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
     if matrix is None:
         rows = {}
     elif rows is None:
-        scores = transform_through(earlier, matrix, model)
-        rows = checked_results(model, scores, transform_params or {})
+        rows = model._results_for(transform_through(earlier, matrix, model))
     result = replace(_as_result(model), rows=rows)
     if name is not None:
         names = tuple(str(name) for name, _ in steps)
         result = replace(result, names=names, earlier=tuple(_as_result(m) for _, m in earlier))
-    write_result(result, path, matrix=matrix, overwrite=overwrite, storage_options=storage_options)
+    write_result(result, path, matrix=matrix, **writing)
 
 
 def transform_through(steps: Steps, matrix: Matrix, following: Estimator | None) -> Matrix:

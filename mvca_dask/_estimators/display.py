@@ -1,6 +1,6 @@
 """A fitted model under the names of its rows and columns: in tables, HTML and an AnnData."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from html import escape
 from typing import Any
 
@@ -178,14 +178,6 @@ def annotate(
         annotated.varm[vectors_slot(key)] = weights
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, bool | np.bool_):
-        return "yes" if value else "no"
-    if isinstance(value, int | np.integer):
-        return f"{value:,}"
-    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
-
-
 def facts(model: Any) -> dict[str, str]:
     """Return a model's scalar results as text, by their titles."""
     found = {word: getattr(model, name) for word, name in _FACTS.items() if hasattr(model, name)}
@@ -222,23 +214,15 @@ def per_component(model: Any, most_rows: int) -> tuple[dict[str, list[str]], int
 
 
 def _shown(word: str, value: Any) -> str:
-    return _percent(value) if "share" in word or word.startswith("off") else as_text(value)
-
-
-def _percent(share: float) -> str:
-    if np.isnan(share):
-        return ""
-    # MVCA's first axis often holds over 99.99%, which must not read as all.
-    return f"{100 * share:.{8 if share > 0.9999 else 4}g}%"
-
-
-def _row(cells: Iterable[str], tag: str) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-
-def _table(columns: Mapping[str, list[str]]) -> str:
-    body = "".join(_row(cells, "td") for cells in zip(*columns.values(), strict=True))
-    return f"<table><thead>{_row(columns, 'th')}</thead><tbody>{body}</tbody></table>"
+    if "share" in word or word.startswith("off"):
+        # MVCA's first axis often holds over 99.99%, which must not read as all.
+        digits = 8 if value > 0.9999 else 4
+        return "" if np.isnan(value) else f"{100 * value:.{digits}g}%"
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
 
 
 def summary_html(model: Any) -> str:
@@ -246,8 +230,8 @@ def summary_html(model: Any) -> str:
     columns, n_more = per_component(model, MOST_ROWS)
     parts = [
         f"<p><code>{escape(repr(model))}</code>, fitted</p>",
-        _table({word: [value] for word, value in facts(model).items()}),
-        _table(columns) if columns else "",
+        pd.DataFrame([facts(model)]).to_html(index=False, border=0),
+        pd.DataFrame(columns).to_html(index=False, border=0) if columns else "",
         f"<p>and {n_more:,} more</p>" if n_more else "",
         *(f"<p><strong>Warning:</strong> {escape(note)}</p>" for note in model.warnings_),
     ]

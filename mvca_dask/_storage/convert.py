@@ -118,7 +118,7 @@ def _write_dense(
     target = writer.array("X", shape, data.dtype, chunks, dims)
     for box in chunk_boxes(shape, band):
         stored_box = tuple(box[order.index(axis)] for axis in range(len(box)))
-        target.write(box, data.read(stored_box).transpose(order))
+        writer.permit.write(target, box, data.read(stored_box).transpose(order))
 
 
 def _sparse_strips(data: Variable, order: list[int], scratch: Path, budget: int) -> Iterator[Rows]:
@@ -200,7 +200,7 @@ def _write_csr(
         data.append(strip.data)
         indices.append(strip.indices)
     for array in (data, indices, indptr):
-        array.close()
+        array.flush()
 
 
 class _Appender:
@@ -214,11 +214,11 @@ class _Appender:
     def append(self, values: Array) -> None:
         while len(values):
             place = self.length % len(self.buffer)
+            if self.length and not place:
+                self.flush()
             piece, values = np.split(values, [len(self.buffer) - place])
             self.buffer[place : place + len(piece)] = piece
             self.length += len(piece)
-            if self.length % len(self.buffer) == 0:
-                self.flush()
 
     def flush(self) -> None:
         """Declare the array at its present length, and write its last chunk."""
@@ -226,8 +226,4 @@ class _Appender:
         chunks = (min(size, self.length),)
         target = self.writer.array(self.name, (self.length,), self.buffer.dtype, chunks)
         start = max(0, self.length - 1) // size * size
-        target.write((slice(start, None),), self.buffer[: self.length - start])
-
-    def close(self) -> None:
-        if self.length % len(self.buffer) or not self.length:
-            self.flush()
+        self.writer.permit.write(target, (slice(start, None),), self.buffer[: self.length - start])

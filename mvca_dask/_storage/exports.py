@@ -12,9 +12,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
@@ -23,20 +24,10 @@ from mvca_dask._engine.mapping import RowStream
 from mvca_dask._formats import missing_extra
 from mvca_dask._matrix.axes import Axes, labelled, missing_value, unflatten
 from mvca_dask._matrix.matrix import Matrix, files_of
+from mvca_dask._sources import variable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import (
-    Box,
-    Coordinate,
-    box_shape,
-    chunk_boxes,
-    contiguous_chunks,
-    is_text,
-    read_box,
-)
+from mvca_dask._sources.variable import Box, Coordinate, box_shape, is_text, read_box
 from mvca_dask._storage.staging import check_file, writing_file
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 PathLike = str | os.PathLike[str]
 
@@ -78,12 +69,13 @@ class Components:
 class _Export:
     """The results for one source, or for all of them if the format is not an image."""
 
-    #: (n,) or (n, k) arrays over the kept places of `axes`.
-    results: Mapping[str, Any]
+    write: Callable[["_Export"], None]
     axes: Axes
     geometry: Mapping[str, Any] | None
     #: Where each result goes. Only images have a file for each.
     files: Mapping[str, Path]
+    #: (n,) or (n, k) arrays over the kept places of `axes`.
+    results: Mapping[str, Any]
     model: Components | None = None
 
     @property
@@ -94,18 +86,6 @@ class _Export:
 def is_export(path: PathLike) -> bool:
     """Return whether a path's suffix is one of an export."""
     return os.fspath(path).lower().endswith(tuple(_WRITERS))
-
-
-def check_export(
-    path: PathLike,
-    matrix: Matrix,
-    *,
-    overwrite: bool = False,
-    names: Sequence[str] = (),
-    components: bool = False,
-) -> None:
-    """Refuse an export that could not be written. `names` are those of its results."""
-    _plan(path, matrix, dict.fromkeys(names or [""]), components, overwrite)
 
 
 def export_rows(
@@ -120,49 +100,37 @@ def export_rows(
 
     An image holds one result for one source, so several go to files named after them.
     """
-    return _export(rows, matrix, path, overwrite, model, components=False)
+    written, start = [], 0
+    for export in plan(path, matrix, rows, overwrite=overwrite):
+        stop = start + export.axes.n_kept
+        own = {name: values[start:stop] for name, values in rows.items()}
+        written += _write(replace(export, results=own, model=model), overwrite)
+        start = stop
+    return written
 
 
 def export_components(
     components: Any, matrix: Matrix, path: PathLike, *, overwrite: bool = False
 ) -> list[Path]:
     """Write (k, d) components or centres, as k maps or as a table with a row for each feature."""
-    columns = {"components": np.asarray(components).T}
-    return _export(columns, matrix, path, overwrite, None, components=True)
+    (export,) = plan(path, matrix, ["components"], overwrite=overwrite)
+    return _write(replace(export, results={"components": np.asarray(components).T}), overwrite)
 
 
-def _export(
-    results: Mapping[str, Any],
-    matrix: Matrix,
-    path: PathLike,
-    overwrite: bool,
-    model: Components | None,
-    *,
-    components: bool,
-) -> list[Path]:
-    length = matrix.shape[1 if components else 0]
-    for name, values in results.items():
-        if values.shape[0] != length:
-            raise InputError(f"{name} has {values.shape[0]} rows, not {length}.")
-    write, exports = _plan(path, matrix, results, components, overwrite)
-    written, start = [], 0
-    for export in exports:
-        targets = list(dict.fromkeys(export.files.values()))
-        rows = slice(start, start + export.axes.n_kept)
-        start = rows.stop
-        with ExitStack() as stack:
-            hidden = {t: stack.enter_context(writing_file(t, overwrite=overwrite)) for t in targets}
-            files = {name: hidden[file] for name, file in export.files.items()}
-            own = {name: values[rows] for name, values in results.items()}
-            write(replace(export, results=own, files=files, model=model))
-        written += targets
-    return written
+def _write(export: _Export, overwrite: bool) -> list[Path]:
+    targets = list(dict.fromkeys(export.files.values()))
+    with ExitStack() as stack:
+        hidden = {t: stack.enter_context(writing_file(t, overwrite=overwrite)) for t in targets}
+        files = {name: hidden[file] for name, file in export.files.items()}
+        export.write(replace(export, files=files))
+    return targets
 
 
-def _plan(
-    path: PathLike, matrix: Matrix, results: Mapping[str, Any], components: bool, overwrite: bool
-) -> tuple[Callable[[_Export], None], list[_Export]]:
-    """Check an export, and return the function that writes its format and what that is to write."""
+def plan(
+    path: PathLike, matrix: Matrix, results: Collection[str], *, overwrite: bool
+) -> list[_Export]:
+    """Lay out the files for the rows' results or for "components", or refuse to."""
+    components = "components" in results
     location, origin = Location.of(path), matrix._origin
     suffix = next((s for s in _WRITERS if location.url.lower().endswith(s)), None)
     if suffix is None or not location.local:
@@ -200,12 +168,12 @@ def _plan(
             paths = {name: target.with_name(f"{prefix}_{name}{ending}") for name in results}
         for file in set(paths.values()):
             check_file(file, overwrite=overwrite, inputs=origin.locations)
-        exports.append(_Export({}, axes, geometry, paths))
+        exports.append(_Export(write, axes, geometry, paths, results={}))
     try:
         import_module(library)
     except ModuleNotFoundError as error:
         raise missing_extra(error, f"Writing {location}") from None
-    return write, exports
+    return exports
 
 
 def _short_names(sources: Sequence[str]) -> list[str]:
@@ -223,7 +191,7 @@ def _pieces(results: Mapping[str, Any], axes: Axes) -> Iterator[tuple[Box, dict[
     row_bytes = _LABEL_BYTES + sum(8 * math.prod(values.shape[1:]) for values in results.values())
     length = max(1, int(_PIECE_SHARE * memory_budget() / row_bytes))
     stream, place = RowStream(results), 0
-    for box in chunk_boxes(axes.shape, contiguous_chunks(axes.shape, length)):
+    for box in variable.chunk_boxes(axes.shape, variable.contiguous_chunks(axes.shape, length)):
         size = math.prod(box_shape(box))
         keep = None if axes.keep is None else axes.keep[place : place + size]
         part = Axes(("place",), (size,), keep=keep)
@@ -231,10 +199,8 @@ def _pieces(results: Mapping[str, Any], axes: Axes) -> Iterator[tuple[Box, dict[
         place += size
 
 
-def _tables(export: _Export) -> Iterator["pd.DataFrame"]:
+def _tables(export: _Export) -> Iterator[pd.DataFrame]:
     """Yield a table in pieces: a row for each place, with its labels and then its results."""
-    import pandas as pd
-
     results, axes = export.results, export.axes
     headings = {
         name: [name] if values.ndim == 1 else [f"{name}_{i}" for i in range(values.shape[1])]
@@ -373,28 +339,27 @@ def _write_netcdf(export: _Export) -> None:
     with netCDF4.Dataset(export.file, "w") as file:
         axes = _netcdf_axes(file, export.axes, taken)
         for name, values in results.items():
-            if values.ndim == 2 and "component" not in file.dimensions:
-                file.createDimension("component", values.shape[1])
-            _netcdf_variable(file, name, values.dtype, axes, values.ndim == 2)
+            _netcdf_variable(file, name, values.dtype, axes, values.shape[1:])
         for box, piece in _pieces(results, export.axes):
             for name, values in piece.items():
                 folded = values.T.reshape(*values.shape[1:], *box_shape(box))
                 file[name][(..., *box)] = folded
-        if model is not None and model.vectors is not None:
-            if "component" not in file.dimensions:
-                file.createDimension("component", len(model.vectors))
+        if model is not None and (vectors := model.vectors) is not None:
             features = _netcdf_axes(file, model.features, {*taken, *axes.dims, *axes.coordinates})
-            maps = _netcdf_variable(file, "components", model.vectors.dtype, features, True)
-            maps[:] = unflatten(model.vectors, features, 1)
+            maps = _netcdf_variable(file, "components", vectors.dtype, features, vectors.shape[:1])
+            maps[:] = unflatten(vectors, features, 1)
 
 
-def _netcdf_variable(file: Any, name: str, dtype: Any, axes: Axes, several: bool) -> Any:
+def _netcdf_variable(file: Any, name: str, dtype: Any, axes: Axes, columns: Sequence[int]) -> Any:
+    """Declare a variable over `axes`. `columns` is (k,) for k components, or empty."""
+    if columns and "component" not in file.dimensions:
+        file.createDimension("component", *columns)
     fill = missing_value(dtype) if dtype.kind == "f" else None
-    dims = ("component", *axes.dims) if several else axes.dims
-    variable = file.createVariable(name, dtype, dims, fill_value=fill)
+    dims = ("component", *axes.dims) if columns else axes.dims
+    stored = file.createVariable(name, dtype, dims, fill_value=fill)
     if others := [n for n in axes.coordinates if n not in axes.dims and len(n.split()) == 1]:
-        variable.coordinates = " ".join(others)
-    return variable
+        stored.coordinates = " ".join(others)
+    return stored
 
 
 def _netcdf_axes(file: Any, axes: Axes, taken: set[str]) -> Axes:
@@ -405,10 +370,11 @@ def _netcdf_axes(file: Any, axes: Axes, taken: set[str]) -> Axes:
     for name, coordinate in axes.coordinates.items():
         values = coordinate.values
         dtype = str if is_text(values) else "i1" if values.dtype.kind == "b" else values.dtype
-        variable = file.createVariable(name, dtype, coordinate.dims)
-        variable.setncatts(coordinate.attrs)
-        for box in chunk_boxes(values.shape, contiguous_chunks(values.shape, _LABELS_AT_ONCE)):
-            variable[box or ...] = read_box(values, box)
+        stored = file.createVariable(name, dtype, coordinate.dims)
+        stored.setncatts(coordinate.attrs)
+        chunks = variable.contiguous_chunks(values.shape, _LABELS_AT_ONCE)
+        for box in variable.chunk_boxes(values.shape, chunks):
+            stored[box or ...] = read_box(values, box)
     return axes
 
 

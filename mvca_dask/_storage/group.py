@@ -58,9 +58,6 @@ class Permit:
     folder: Folder
     identifier: str
 
-    def grant(self) -> None:
-        self.folder.write(UNFINISHED, self.identifier.encode())
-
     def check(self) -> None:
         if self.folder.read(UNFINISHED) != self.identifier.encode():
             raise InputError(
@@ -78,32 +75,21 @@ class Permit:
         with _changed:
             _changed.wait_for(lambda: self.identifier not in _writing)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def write(self, array: "zarr.Array[Any]", box: Box, values: Array) -> None:
+        """Store whole chunks. A part of one would be read and rewritten, and so could be lost."""
         with _changed:
             _writing.append(self.identifier)
         try:
             self.check()
-            yield
+            self.folder.with_retries(lambda: array.set_basic_selection(box, values))
         finally:
             with _changed:
                 _writing.remove(self.identifier)
                 _changed.notify_all()
 
-
-@dataclass(frozen=True)
-class ArrayWriter:
-    array: "zarr.Array[Any]"
-    permit: Permit
-
-    def write(self, box: Box, values: Array) -> None:
-        """Store whole chunks. A part of one would be read and rewritten, and so could be lost."""
-        with self.permit.in_use():
-            self.permit.folder.with_retries(lambda: self.array.set_basic_selection(box, values))
-
-    def write_chunk(self, index: tuple[int, ...], values: Array) -> None:
-        sides = zip(index, self.array.chunks, strict=True)
-        self.write(tuple(slice(at * side, (at + 1) * side) for at, side in sides), values)
+    def write_chunk(self, array: "zarr.Array[Any]", index: tuple[int, ...], values: Array) -> None:
+        sides = zip(index, array.chunks, strict=True)
+        self.write(array, tuple(slice(at * side, (at + 1) * side) for at, side in sides), values)
 
 
 def read_root(location: Location) -> dict[str, Any] | None:
@@ -159,12 +145,17 @@ class GroupWriter:
 
         self._folder = Folder(location)
         self.permit = Permit(self._folder, uuid.uuid4().hex)
-        self._earlier = read_root(location)
+        earlier = read_root(location)
         self._store = location.store(read_only=False)
         self._documents: dict[str, Any] = {}
         self._root = zarr.create_group(zarr.storage.MemoryStore(self._documents))
-        taken = {node["chunk_key_encoding"]["name"] for node in arrays_of(self._earlier).values()}
+        taken = {node["chunk_key_encoding"]["name"] for node in arrays_of(earlier).values()}
         self._naming = "v2" if "default" in taken else "default"
+        interrupted = self._folder.read(UNFINISHED) is not None
+        self._folder.write(UNFINISHED, self.permit.identifier.encode())
+        if interrupted:  # Clear what the last writer left.
+            self._write_nodes(earlier)
+            self._remove_strays(earlier)
 
     def within(self, name: str) -> "GroupWriter":
         """Return a writer for a subgroup."""
@@ -184,8 +175,8 @@ class GroupWriter:
         chunks: Sequence[int],
         dims: Sequence[str] | None = None,
         attributes: Mapping[str, Any] | None = None,
-    ) -> ArrayWriter:
-        """Declare an array, or declare it anew, and return what writes its chunks."""
+    ) -> "zarr.Array[Any]":
+        """Declare an array, or declare it anew. Its chunks are written through `permit`."""
         from mvca_dask._formats.zarr_array import moved
 
         dtype = np.dtype(dtype)
@@ -203,7 +194,7 @@ class GroupWriter:
             chunk_key_encoding={"name": self._naming, "separator": "/"},
         )
         # Every chunk is stored, so that an absent one always means damage.
-        return ArrayWriter(moved(declared, self._store, {"write_empty_chunks": True}), self.permit)
+        return moved(declared, self._store, {"write_empty_chunks": True})
 
     def write(
         self,
@@ -217,15 +208,7 @@ class GroupWriter:
         chunks = contiguous_chunks(values.shape, _CHUNK_BYTES // item_bytes)
         target = self.array(name, values.shape, values.dtype, chunks, dims, attributes)
         for box in chunk_boxes(values.shape, chunks):
-            target.write(box, read_box(values, box))
-
-    def begin(self) -> None:
-        """Mark the group as unfinished, and clear what an interrupted writer left."""
-        interrupted = self._folder.read(UNFINISHED) is not None
-        self.permit.grant()
-        if interrupted:
-            self._write_nodes(self._earlier)
-            self._remove_strays(self._earlier)
+            self.permit.write(target, box, read_box(values, box))
 
     def commit(self) -> dict[str, Any]:
         """Write the root with the consolidated metadata, and return it.
@@ -285,12 +268,17 @@ def writing_group(location: Location, kind: str, *, overwrite: bool) -> Iterator
     """Write a group where `check_group` allows it. It takes effect as the block ends."""
     with ExitStack() as held:
         with location.explaining("write"):
-            place = _place(location, held)
+            place = location
+            # A new folder on a disk has a hidden name until it is whole.
+            if location.local and (
+                not location.path.exists() or staging_folder(location.path).exists()
+            ):
+                hidden = held.enter_context(staged(location.path))
+                place = location if location.path.exists() else Location(str(hidden))
             held.enter_context(Lock(Folder(place), location))
             # Again, since another writer may have finished before we had the lock.
             check_group(location, kind, overwrite=overwrite)
             writer = GroupWriter(place)
-            writer.begin()
         try:
             identifier = writer.permit.identifier
             writer.group("", {KIND: kind, "package_version": __version__, "id": identifier})
@@ -306,16 +294,6 @@ def writing_group(location: Location, kind: str, *, overwrite: bool) -> Iterator
             raise
         with location.explaining("tidy the finished"):
             writer.tidy(root)
-
-
-def _place(location: Location, held: ExitStack) -> Location:
-    """Return where to write: a new folder on a disk has a hidden name until it is whole."""
-    if not location.local or (
-        location.path.exists() and not staging_folder(location.path).exists()
-    ):
-        return location
-    hidden = held.enter_context(staged(location.path))
-    return location if location.path.exists() else Location(str(hidden))
 
 
 def _nodes(root: Mapping[str, Any] | None) -> dict[str, Any]:

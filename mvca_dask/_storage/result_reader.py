@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -167,35 +168,27 @@ def _flat_rows(member: _Member, samples: Axes) -> da.Array:
     n_axes = len(samples.shape)
     source = FlatSource(member, range(n_axes), range(n_axes, len(member.shape)))
     trailing = member.shape[n_axes:]
-    places = None if samples.keep is None else np.flatnonzero(samples.keep)
-    rows: da.Array = da.from_array(
-        _KeptRows(source, places, (samples.n_kept, *trailing)),
-        chunks=(math.prod((member.chunks or member.shape)[:n_axes]), *trailing),
+    step = math.prod((member.chunks or member.shape)[:n_axes])
+    if samples.keep is None:
+        places = da.arange(samples.size, chunks=step)
+    else:
+        places = da.from_array(np.flatnonzero(samples.keep), chunks=step)
+    rows: da.Array = places.map_blocks(
+        partial(_rows_at, source, trailing),
+        new_axis=list(range(1, 1 + len(trailing))),
+        chunks=(*places.chunks, *trailing),
         name=f"saved-{member.array.basename}-{member.identifier}",
         meta=np.empty((0,) * (1 + len(trailing)), member.dtype),
-        fancy=False,
     )
     return rows
 
 
-class _KeptRows:
-    """The rows of a stored result that its mask keeps, as an array that Dask can slice."""
-
-    def __init__(self, source: FlatSource, places: Array | None, shape: tuple[int, ...]) -> None:
-        self.source, self.places = source, places
-        self.shape, self.ndim, self.dtype = shape, len(shape), source.dtype
-
-    def __getitem__(self, index: tuple[Any, ...]) -> Array:
-        wanted = range(self.shape[0])[index[0]]
-        places = np.atleast_1d(np.asarray(wanted, np.intp))
-        if self.places is not None:
-            places = self.places[places]
-        rows = np.empty((len(places), self.source.shape[1]), self.dtype)
-        # One stored chunk at a time, since a sparse mask spreads a few rows over many.
-        step = self.source.grid[0]
-        for chunk in np.unique(places // step):
-            inside = places // step == chunk
-            stored = self.source.read(slice(chunk * step, (chunk + 1) * step))
-            rows[inside] = stored[places[inside] - chunk * step]
-        first = 0 if isinstance(wanted, int) else slice(None)
-        return np.asarray(rows.reshape(len(places), *self.shape[1:])[(first, *index[1:])])
+def _rows_at(source: FlatSource, trailing: tuple[int, ...], places: Array) -> Array:
+    """Read one stored chunk at a time, since a sparse mask spreads a few rows over many."""
+    rows = np.empty((len(places), source.shape[1]), source.dtype)
+    step = source.grid[0]
+    for chunk in np.unique(places // step):
+        inside = places // step == chunk
+        stored = source.read(slice(chunk * step, (chunk + 1) * step))
+        rows[inside] = stored[places[inside] - chunk * step]
+    return rows.reshape(len(places), *trailing)

@@ -31,8 +31,6 @@ _MASKS = ("sample_mask", "feature_mask")
 _SCALE = "feature_scale"
 _GROUPS = ("parameters", "memory", "recipe", "pipeline")
 
-PathLike = str | os.PathLike[str]
-
 
 @dataclass(frozen=True, eq=False)
 class Result:
@@ -62,35 +60,24 @@ class Result:
     earlier: tuple["Result", ...] = ()
 
 
-def check_output(
-    path: PathLike,
-    *,
-    overwrite: bool = False,
-    matrix: Matrix | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> None:
-    """Refuse an output that exists, or that overlaps the files of the matrix."""
-    inputs = () if matrix is None else matrix._origin.locations
-    check_group(Location.of(path, storage_options), "result", overwrite=overwrite, inputs=inputs)
-
-
 def write_result(
     result: Result,
-    path: PathLike,
+    path: str | os.PathLike[str],
     *,
     matrix: Matrix | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a result, whole or not at all."""
-    check_output(path, overwrite=overwrite, matrix=matrix, storage_options=storage_options)
+    location = Location.of(path, storage_options)
     samples, origin = result.samples, result.origin
     if matrix is not None:
         samples, origin = matrix._samples, matrix._origin
+    check_group(location, "result", overwrite=overwrite, inputs=origin.locations if origin else ())
     if samples is None and result.rows:
         samples = Axes(("sample",), (len(next(iter(result.rows.values()))),))
 
-    with writing_group(Location.of(path, storage_options), "result", overwrite=overwrite) as writer:
+    with writing_group(location, "result", overwrite=overwrite) as writer:
         model, taken = _write_model(writer, result)
         features = model["recipe"]["features"]
         attributes = {
@@ -110,7 +97,7 @@ def write_result(
             attributes["pipeline"] = {"names": list(result.names), "earlier": earlier}
         coordinates = [*features["coordinates"], features["mask"]]
         if samples is not None and result.rows:
-            record = _write_axes(writer, samples, samples.avoiding(taken), "sample_mask")
+            record = _write_axes(writer, samples, taken, "sample_mask")
             _write_rows(writer, result, samples, record["dims"])
             attributes["samples"] = record
             coordinates += [*record["coordinates"], record["mask"]]
@@ -127,7 +114,11 @@ def _write_model(writer: GroupWriter, result: Result) -> tuple[dict[str, Any], s
     recipe = _write_recipe(writer, result.recipe, taken)
     features = recipe["features"]
     for name, (dims, values) in result.arrays.items():
-        _write_fitted(writer, name, dims, np.asarray(values), result.recipe, features["dims"])
+        if "feature" in dims:  # It is folded into the source's own axes.
+            axis = dims.index("feature")
+            values = unflatten(np.asarray(values), result.recipe.features, axis)
+            dims = (*dims[:axis], *features["dims"], *dims[axis + 1 :])
+        writer.write(name, np.asarray(values), dims)
     record = {
         "method": result.method,
         "parameters": _write_values(writer, "parameters", result.parameters),
@@ -141,15 +132,7 @@ def _write_model(writer: GroupWriter, result: Result) -> tuple[dict[str, Any], s
 
 def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[str, Any]:
     features, raw = recipe.features, recipe.raw
-    axes = _write_axes(writer, features, features.avoiding(taken), "feature_mask")
-    record = {
-        "features": axes,
-        "positions": list(recipe.positions),
-        "variable": recipe.variable,
-        "dropped": list(recipe.dropped),
-        "by_name": recipe.by_name,
-        "history": asdict(recipe.history),
-    }
+    axes = _write_axes(writer, features, taken, "feature_mask")
     first = recipe.steps[0] if recipe.steps else None
     if isinstance(first, ScaleColumns) and not recipe.has(ChooseColumns):
         # A copy in the source's shape, for those who open the result with xarray.
@@ -158,17 +141,21 @@ def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[
         _write_values(writer, f"recipe/{index}", step.to_record())
         for index, step in enumerate(recipe.steps)
     ]
-    inner = writer.within("recipe/raw")
-    return record | {
-        "raw": _write_axes(inner, raw, raw.avoiding(_MASKS), _MASKS[1]),
+    return {
+        "features": axes,
+        "positions": list(recipe.positions),
+        "variable": recipe.variable,
+        "dropped": list(recipe.dropped),
+        "by_name": recipe.by_name,
+        "history": asdict(recipe.history),
+        "raw": _write_axes(writer.within("recipe/raw"), raw, set(_MASKS), "feature_mask"),
         "steps": steps,
     }
 
 
-def _write_axes(
-    writer: GroupWriter, axes: Axes, names: Mapping[str, str], mask: str
-) -> dict[str, Any]:
-    """Write coordinates and a mask, renamed by `names`. Return the record that finds them."""
+def _write_axes(writer: GroupWriter, axes: Axes, taken: set[str], mask: str) -> dict[str, Any]:
+    """Write coordinates and a mask under names not `taken`. Return the record that finds them."""
+    names = axes.avoiding(taken)
     stored = axes.renamed(names)
     for name, coordinate in stored.coordinates.items():
         writer.write(name, coordinate.values, coordinate.dims, coordinate.attrs)
@@ -183,22 +170,6 @@ def _write_axes(
         "counted": axes.counted,
         "renamed": {new: old for old, new in names.items()},
     }
-
-
-def _write_fitted(
-    writer: GroupWriter,
-    name: str,
-    dims: tuple[str, ...],
-    values: Array,
-    recipe: Recipe,
-    own: list[str],
-) -> None:
-    """Write a fitted array, with its "feature" axis folded into the source's axes, `own`."""
-    if "feature" in dims:
-        axis = dims.index("feature")
-        values = unflatten(values, recipe.features, axis)
-        dims = (*dims[:axis], *own, *dims[axis + 1 :])
-    writer.write(name, values, dims)
 
 
 def _write_values(writer: GroupWriter, group: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -233,7 +204,7 @@ def _write_rows(writer: GroupWriter, result: Result, samples: Axes, dims: list[s
             folded: Any = unflatten_lazily(rows, samples)
             # The stored chunks are the folded array's own, so each has exactly one writer.
             target = writer.array(name, folded.shape, folded.dtype, folded.chunksize, dims + last)
-            lazy.append((folded, target.write_chunk))
+            lazy.append((folded, partial(writer.permit.write_chunk, target)))
         else:
             writer.write(name, unflatten(np.asarray(rows), samples), dims + last)
     if lazy:
