@@ -177,16 +177,6 @@ def sweep() -> None:
     """
 
 
-def _show(found: Any) -> None:
-    table = found.table
-    columns = {str(name).replace("_", " "): table[name] for name in table}
-    show_table({"k": table.index, **columns})
-    if found.best_k is None:
-        say("No k is recommended, and nothing is written.")
-    else:
-        say(f"Recommended: k = {found.best_k}, by {_CRITERIA[found.criterion]}")
-
-
 def _sweep_command(method: MethodCommand) -> click.Command:
     def compare(**options: Any) -> None:
         from mvca_dask._cli.job import CommandRun
@@ -195,7 +185,12 @@ def _sweep_command(method: MethodCommand) -> click.Command:
             estimator = run.estimator()
             matrix = run.open()
             found = md.sweep(estimator, matrix, options["ks"], **run.fit_parameters(matrix))
-            _show(found)
+            columns = {str(name).replace("_", " "): values for name, values in found.table.items()}
+            show_table({"k": found.table.index, **columns})
+            if found.best_k is None:
+                say("No k is recommended, and nothing is written.")
+            else:
+                say(f"Recommended: k = {found.best_k}, by {_CRITERIA[str(found.criterion)]}")
             if found.best_estimator is not None:
                 run.save(found.best_estimator, matrix)
 

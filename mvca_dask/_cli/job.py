@@ -234,7 +234,7 @@ class CommandRun(ExitStack):
     def _check_paths(self) -> None:
         """Make the checks that need no open input."""
         options = self._options
-        if self._output and exports.is_export(self._output):
+        if self._output and self._output.lower().endswith(tuple(exports.WRITERS)):
             raise InputError(
                 f"-o writes a zarr store. For {Location.of(self._output)}, use --export."
             )

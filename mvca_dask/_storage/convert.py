@@ -77,7 +77,7 @@ def convert(
             shape = [readable.shape[axis] for axis in order]
             _write_csr(writer, strips, shape, readable.dtype, dims, chunk_bytes)
         else:
-            _write_dense(writer, readable, order, dims, chunk_bytes, budget // 8)
+            _write_dense(writer, readable, order, dims, chunk_bytes)
 
 
 def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int]) -> list[str]:
@@ -102,17 +102,12 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
 
 
 def _write_dense(
-    writer: GroupWriter,
-    data: Variable,
-    order: list[int],
-    dims: list[str],
-    chunk_bytes: int,
-    band_bytes: int,
+    writer: GroupWriter, data: Variable, order: list[int], dims: list[str], chunk_bytes: int
 ) -> None:
-    """Copy the values with their axes in `order`, about `band_bytes` at a time."""
+    """Copy the values with their axes in `order`, an eighth of the budget at a time."""
     shape = tuple(int(data.shape[axis]) for axis in order)
     chunks = contiguous_chunks(shape, chunk_bytes // data.dtype.itemsize)
-    largest = contiguous_chunks(shape, band_bytes // data.dtype.itemsize)
+    largest = contiguous_chunks(shape, memory_budget() // 8 // data.dtype.itemsize)
     # Whole chunks, so that none is written twice.
     band = [n if n == s else n // c * c for n, c, s in zip(largest, chunks, shape, strict=True)]
     target = writer.array("X", shape, data.dtype, chunks, dims)

@@ -83,11 +83,6 @@ class _Export:
         return next(iter(self.files.values()))
 
 
-def is_export(path: PathLike) -> bool:
-    """Return whether a path's suffix is one of an export."""
-    return os.fspath(path).lower().endswith(tuple(_WRITERS))
-
-
 def export_rows(
     rows: Mapping[str, Any],
     matrix: Matrix,
@@ -132,13 +127,13 @@ def plan(
     """Lay out the files for the rows' results or for "components", or refuse to."""
     components = "components" in results
     location, origin = Location.of(path), matrix._origin
-    suffix = next((s for s in _WRITERS if location.url.lower().endswith(s)), None)
+    suffix = next((s for s in WRITERS if location.url.lower().endswith(s)), None)
     if suffix is None or not location.local:
         raise InputError(
             f"Cannot export to {location}: an export is a file on a disk, whose name ends in "
-            f"one of {', '.join(_WRITERS)}."
+            f"one of {', '.join(WRITERS)}."
         )
-    (write, library), target = _WRITERS[suffix], location.path
+    (write, library), target = WRITERS[suffix], location.path
     is_image = write in (_write_nifti, _write_tiff)
     stem, ending = target.name[: -len(suffix)], target.name[-len(suffix) :]
     layouts = {stem: (matrix._samples, origin.geometry)}
@@ -455,7 +450,7 @@ def _with_encoding(node: Any, kind: str, version: str = "0.2.0") -> Any:
 
 
 #: Each suffix's writer, and the library that it needs.
-_WRITERS: dict[str, tuple[Callable[[_Export], None], str]] = {
+WRITERS: dict[str, tuple[Callable[[_Export], None], str]] = {
     ".nii": (_write_nifti, "nibabel"),
     ".nii.gz": (_write_nifti, "nibabel"),
     ".tif": (_write_tiff, "tifffile"),
