@@ -105,7 +105,12 @@ class CommandRun(ExitStack):
         # --dropna reads the whole input, so it waits until the cluster is there to do that.
         postponed = cluster and options["dropna"]
         matrix = self._open(recipe, {**options, "dropna": None} if postponed else options)
-        self._check_outputs(matrix)
+        if self._output:
+            check_apart(Location.of(self._output, self._storage), matrix._origin.locations)
+        for path in options["exports"] or ():
+            exports.plan(path, matrix, self._method.rows, overwrite=options["overwrite"])
+        if path := options["export_components"]:
+            exports.plan(path, matrix, ["components"], overwrite=options["overwrite"])
         if cluster:
             client = self.enter_context(md.start_cluster(cluster))
             if self._output and not options.get("model_only"):
@@ -253,15 +258,6 @@ class CommandRun(ExitStack):
         if self._output:
             output = Location.of(self._output, self._storage)
             check_group(output, "result", overwrite=options["overwrite"])
-
-    def _check_outputs(self, matrix: Matrix) -> None:
-        overwrite = self._options["overwrite"]
-        if self._output:
-            check_apart(Location.of(self._output, self._storage), matrix._origin.locations)
-        for path in self._options["exports"] or ():
-            exports.plan(path, matrix, self._method.rows, overwrite=overwrite)
-        if path := self._options["export_components"]:
-            exports.plan(path, matrix, ["components"], overwrite=overwrite)
 
     def _open(self, recipe: Recipe | None, options: Mapping[str, Any]) -> Matrix:
         chosen = flags.given(flags.OPENING, options)

@@ -138,18 +138,9 @@ def _writer_of(annotated: Any, name: str) -> str | None:
 
 
 def annotate(
-    model: Any,
-    annotated: Any,
-    rows: dict[str, Any],
-    components: Components,
-    digest: str,
-    *,
-    of_genes: bool,
+    model: Any, annotated: Any, rows: Any, components: Components, digest: str, *, of_genes: bool
 ) -> None:
-    """Write a model's results into an AnnData, in place of any earlier ones of the same key.
-
-    `of_genes` says that the model's columns are the AnnData's variables, and not scores.
-    """
+    """Write results into an AnnData. `of_genes` says that the model's columns are its variables."""
     about = {
         name: getattr(model, f"explained_{name}_")
         for name in ("variance", "variance_ratio")

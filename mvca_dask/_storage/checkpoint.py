@@ -60,7 +60,7 @@ class CheckpointFiles:
     def __init__(
         self,
         folder: str | os.PathLike[str],
-        parameters: Mapping[str, str],
+        parameters: dict[str, str],
         former: Mapping[str, str] | None = None,
     ) -> None:
         """`former` has other values that some of the parameters may have been saved with."""
@@ -69,10 +69,7 @@ class CheckpointFiles:
         self._location = Location.of(folder, keys)
         self._folder = Folder(self._location)
         self._lock = Lock(self._folder, f"The checkpoint in {self._location}")
-        self._header: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "parameters": dict(parameters),
-        }
+        self._header: dict[str, Any] = {"format_version": FORMAT_VERSION, "parameters": parameters}
         self._number = 0
         self._next_due = 0.0
 

@@ -33,7 +33,20 @@ def read_result(
     """Read a result. Its per-row results are lazy and flat, over the rows that were kept."""
     location = Location.of(path, storage_options)
     with location.explaining("read the result"):
-        return _Reader(location).result()
+        reader = _Reader(location)
+        record = reader.record
+        samples = record["samples"] and reader.axes(record["samples"])
+        source, pipeline = record["source"], record.get("pipeline", {"names": [], "earlier": []})
+        places = enumerate(pipeline["earlier"])
+        return replace(
+            reader.model(record),
+            rows={name: _flat_rows(reader.member(name), samples) for name in record["rows"]},
+            samples=samples,
+            origin=source and Origin(source["description"], geometry=source["geometry"]),
+            package_version=record["package_version"],
+            names=tuple(pipeline["names"]),
+            earlier=tuple(reader.within(f"pipeline/{at}").model(own) for at, own in places),
+        )
 
 
 class _Member(ZarrArray):
@@ -65,26 +78,11 @@ class _Reader:
         self.record, self.arrays = root["attributes"], arrays_of(root)
         self.store, self.prefix = location.store(read_only=True), ""
 
-    def result(self) -> Result:
-        record = self.record
-        samples = record["samples"] and self.axes(record["samples"])
-        source, pipeline = record["source"], record.get("pipeline", {"names": [], "earlier": []})
-        places = enumerate(pipeline["earlier"])
-        return replace(
-            self.model(record),
-            rows={name: _flat_rows(self._member(name), samples) for name in record["rows"]},
-            samples=samples,
-            origin=source and Origin(source["description"], geometry=source["geometry"]),
-            package_version=record["package_version"],
-            names=tuple(pipeline["names"]),
-            earlier=tuple(self._within(f"pipeline/{at}").model(own) for at, own in places),
-        )
-
     def model(self, record: Mapping[str, Any]) -> Result:
         recipe = self._recipe(record["recipe"])
         arrays = {}
         for name, dims in record["arrays"].items():
-            values = self._load(name)
+            values = read_all(self.member(name))
             if "feature" in dims:
                 values = flatten(values, recipe.features, dims.index("feature"))
             arrays[name] = (tuple(dims), values)
@@ -94,35 +92,36 @@ class _Reader:
 
     def axes(self, record: Mapping[str, Any]) -> Axes:
         """Return the axes that a record describes. Their coordinates are not read yet."""
-        members = {name: self._member(name) for name in record["coordinates"]}
+        members = {name: self.member(name) for name in record["coordinates"]}
         axes = Axes(
             tuple(record["dims"]),
             tuple(record["shape"]),
             {name: Coordinate(m.dims or (), m, m.attributes) for name, m in members.items()},
-            None if record["mask"] is None else np.ravel(self._load(record["mask"])),
+            None if record["mask"] is None else np.ravel(read_all(self.member(record["mask"]))),
             np.array(record["affine"]) if record.get("affine") else None,
             record.get("counted", False),
         )
         return axes.renamed(record["renamed"])
 
-    def _within(self, group: str) -> "_Reader":
+    def within(self, group: str) -> "_Reader":
         inner = copy.copy(self)
         inner.prefix = f"{self.prefix}{group}/"
         return inner
 
     def _recipe(self, record: Mapping[str, Any]) -> Recipe:
         if "steps" in record:
-            raw = self._within("recipe/raw").axes(record["raw"]).loaded()
+            raw = self.within("recipe/raw").axes(record["raw"]).loaded()
             steps = steps_from_records(self._from_json(record["steps"]))
         else:  # Earlier versions stored the scaling as four keys of the recipe.
             raw = self.axes(record["features"]).loaded()
-            scale = record["feature_scale"] and flatten(self._load(record["feature_scale"]), raw)
+            name = record["feature_scale"]
+            scale = name and flatten(read_all(self.member(name)), raw)
             steps = steps_from_records([{**record, "kind": "scale", "feature_scale": scale}])
         positions, dropped = tuple(record["positions"]), tuple(record["dropped"])
         by_name, history = record.get("by_name", False), History(**record.get("history", {}))
         return Recipe(raw, positions, steps, record["variable"], dropped, by_name, history)
 
-    def _member(self, name: str) -> _Member:
+    def member(self, name: str) -> _Member:
         if (name := self.prefix + name) not in self.arrays:
             raise InputError(f"{self.location} is damaged: {name} is not an array.")
         array = zarr.Array.from_dict(StorePath(self.store, name), self.arrays[name])
@@ -130,13 +129,10 @@ class _Reader:
         member.require_chunks()
         return member
 
-    def _load(self, name: str) -> Array:
-        return read_all(self._member(name))
-
     def _from_json(self, value: Any) -> Any:
         match value:
             case {"array": str(name)} if len(value) == 1:
-                return self._load(name)
+                return read_all(self.member(name))
             case {"float": str(text)} if len(value) == 1:
                 return float(text)
             case dict():
