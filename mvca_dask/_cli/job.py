@@ -24,9 +24,9 @@ from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._storage import exports
+from mvca_dask._storage.folder import check_apart
 from mvca_dask._storage.group import check_group
 from mvca_dask._storage.result_reader import read_result
-from mvca_dask._storage.staging import check_apart
 
 _NAMED_STARTS = ("k-means++", "random")
 #: The options whose files go with the input's rows, and which the estimator opens itself.

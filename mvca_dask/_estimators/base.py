@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial, wraps
 from inspect import signature
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -42,6 +42,7 @@ from mvca_dask._storage.results import LastPass, Result, write_result
 __all__ = ["Estimator", "PathLike", "PerRow"]
 
 PathLike = str | os.PathLike[str]
+Model = TypeVar("Model", bound="Estimator")
 #: The steps of a pipeline with their names. A model that is in no pipeline has the name None.
 Steps = Sequence[tuple[str | None, "Estimator"]]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from sklearn.base import ClusterMixin
@@ -13,7 +13,7 @@ from mvca_dask._core.passes import Reduction, Solver
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.session import Job, reduce_rows, run_job
 from mvca_dask._estimators import base, iterative, parameters
-from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow, apply_to_rows
+from mvca_dask._estimators.base import Estimator, Fitted, Model, PathLike, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision, unit_rows
 from mvca_dask._matrix.aligned import match_columns
@@ -42,7 +42,6 @@ N_CYCLES = 4
 FEWEST_WORST, MOST_WORST = 256, 512
 
 ARRAYS = {"cluster_centers": ("component", "feature"), "history": ("iteration",)}
-Model = TypeVar("Model", bound=Estimator)
 
 
 @dataclass(repr=False, eq=False)

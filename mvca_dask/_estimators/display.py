@@ -1,6 +1,6 @@
 """A fitted model under the names of its rows and columns: in tables, HTML and an AnnData."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from html import escape
 from typing import Any
 
@@ -216,22 +216,13 @@ def _shown(word: str, value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
 
 
-def _row(cells: Iterable[str], tag: str) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-
-def _table(columns: Mapping[str, list[str]]) -> str:
-    body = "".join(_row(cells, "td") for cells in zip(*columns.values(), strict=True))
-    return f"<table><thead>{_row(columns, 'th')}</thead><tbody>{body}</tbody></table>"
-
-
 def summary_html(model: Any) -> str:
     """Return what a notebook shows of a fitted model."""
     columns, n_more = per_component(model, MOST_ROWS)
     parts = [
         f"<p><code>{escape(repr(model))}</code>, fitted</p>",
-        _table({word: [value] for word, value in facts(model).items()}),
-        _table(columns) if columns else "",
+        pd.DataFrame([facts(model)]).to_html(index=False, border=0),
+        pd.DataFrame(columns).to_html(index=False, border=0) if columns else "",
         f"<p>and {n_more:,} more</p>" if n_more else "",
         *(f"<p><strong>Warning:</strong> {escape(note)}</p>" for note in model.warnings_),
     ]

@@ -9,7 +9,7 @@ import warnings
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -19,7 +19,7 @@ from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Needs, PassCounter, Solver
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._estimators import base, parameters
-from mvca_dask._estimators.base import Estimator, Fitted, PerRow, apply_to_rows
+from mvca_dask._estimators.base import Estimator, Fitted, Model, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup, cheap_rows, make_schedule, score_rows
 from mvca_dask._kernels.tiles import least_precision
 from mvca_dask._matrix.aligned import column_values, match_columns, open_aligned
@@ -48,8 +48,6 @@ ARRAYS: dict[str, tuple[str, ...]] = {
 MOST_MISFIT = 0.25
 #: Misfits that differ by less than this, the noise of blood samples, cannot be told apart.
 LEAST_LEAD = 0.03
-
-Model = TypeVar("Model", bound=Estimator)
 
 
 def checked_objective(

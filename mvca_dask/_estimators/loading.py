@@ -61,16 +61,8 @@ def steps_of(pipeline: Any) -> Steps:
 def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> Any:
     """Return the fitted estimator or pipeline that `save` wrote. Nothing is unpickled.
 
-    Parameters
-    ----------
-    path : path or URL
-    storage_options : dict, optional
-        What fsspec needs to open a URL.
-
-    Returns
-    -------
-    estimator or Pipeline
-        It has ``labels_``, as a lazy array, only if they were saved.
+    `path` may be a URL, with what fsspec needs to open it in `storage_options`. The model has
+    ``labels_``, as a lazy array, only if they were saved.
     """
     result = read_result(path, storage_options)
     models: list[Estimator] = []

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 from dask.utils import format_bytes
@@ -15,11 +15,10 @@ from mvca_dask._core.passes import Context, PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import current_executor
-from mvca_dask._engine.mapping import PerRow
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Job, run_job
-from mvca_dask._estimators import parameters
-from mvca_dask._estimators.base import Estimator, Fitted, NotConverged, kept_sums, numeric, weighted
+from mvca_dask._estimators import base, parameters
+from mvca_dask._estimators.base import Estimator, Fitted, Model, NotConverged, PerRow, kept_sums
 from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral import Problem, Solution, choice, exact
@@ -27,7 +26,6 @@ from mvca_dask._methods.spectral import Problem, Solution, choice, exact
 #: An estimator's own fitted values and warnings, from the solution and the number of rows.
 Described: TypeAlias = tuple[dict[str, Any], list[Warning]]
 Describe: TypeAlias = Callable[[Problem, Solution, int], Described]
-Model = TypeVar("Model", bound=Estimator)
 
 SAVED_VALUES = ("n_components", "solver", "n_iter", "converged")
 #: A checkpoint identifies its fit with these in place of None, as they were in release 0.1.0.
@@ -107,7 +105,7 @@ def add_rows(
     is_new = not hasattr(model, "n_passes_")
     remedy = "Fit all the rows anew, with solver='tall'."
     memory = {} if is_new else kept_sums(model, remedy)
-    matrix = as_matrix(numeric(X)) if is_new else model._matrix_like_fit(X)
+    matrix = as_matrix(base.numeric(X)) if is_new else model._matrix_like_fit(X)
     n_rows, n_columns = matrix.shape
     shape = n_rows + int(memory.get("n_rows", 0)), n_columns
     problem = problem_for(shape, resolution(matrix))
@@ -133,7 +131,7 @@ def _rows_and_offset(
 
     If the solver will centre them anyway, `standardize` need not, and sparse rows stay sparse.
     """
-    dataset = weighted(matrix, sample_weight)
+    dataset = base.weighted(matrix, sample_weight)
     if not problem.centred:
         return dataset, 0.0
     rows, offset = unshifted(matrix)

@@ -1,4 +1,4 @@
-"""Compare numbers of components or clusters, for little more than the cost of one fit."""
+"""Several fits in the same reads: any estimators, or one with several values of k to compare."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import BudgetError, FitWarning, InputError
 from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solver, once, together
 from mvca_dask._core.settings import memory_budget
-from mvca_dask._engine.session import Job, run_job
+from mvca_dask._engine.session import Job, run_job, run_jobs
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, numeric, weighted
 from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
@@ -37,6 +37,37 @@ from mvca_dask._methods.unmixing import CornerSearch
 from mvca_dask._solvers.fitting import SampleFit, draw_sample, fit_from_sample, fit_sample
 from mvca_dask._solvers.method import Method
 from mvca_dask._solvers.sampling import Sample, draw
+
+
+def fit_many(estimators: Iterable[Estimator], X: Any, *, sample_weight: Any = None) -> list[Any]:
+    """Fit several estimators to one matrix, in about as many reads as the slowest needs alone.
+
+    Each becomes the model that its own `fit` gives. Those that the memory budget cannot hold
+    together take turns. If one fails, none is changed. `X` and `sample_weight` are as in `fit`.
+    The estimators are returned in a list. The ``n_passes_`` of each counts the reads that it used.
+
+    Examples
+    --------
+    >>> import mvca_dask as md
+    >>> X = [[0.0, 1.0], [1.0, 1.0], [10.0, 1.0], [11.0, 1.0]]
+    >>> pca, kmeans = fit_many([md.PCA(1), md.KMeans(2)], X)
+    >>> round(kmeans.inertia_, 6)
+    1.0
+    """
+    if not isinstance(estimators, Iterable):
+        raise InputError(f"fit_many takes a list of estimators, not {estimators!r}.")
+    models = list(estimators)
+    for model in models:
+        if not isinstance(model, Estimator):
+            raise InputError(f"fit_many takes this package's estimators, not {model!r}.")
+    if len(set(map(id, models))) < len(models):
+        raise InputError("An estimator is listed twice. Clone it to fit it twice.")
+    matrix = as_matrix(numeric(X))
+    jobs = [model._plan(matrix, sample_weight=sample_weight) for model in models]
+    for model, fitted in zip(models, run_jobs(jobs), strict=True):
+        model._set_fitted(fitted, matrix)
+    return models
+
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -17,9 +17,9 @@ from mvca_dask._estimators.loading import estimator_of
 from mvca_dask._matrix.axes import Axes, labelled, unflatten_lazily
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import shape_text
+from mvca_dask._storage.folder import check_file, writing_file
 from mvca_dask._storage.result_reader import read_result
 from mvca_dask._storage.results import Result
-from mvca_dask._storage.staging import check_file, writing_file
 from mvca_dask.plot._canvas import MOST_PANELS, require
 from mvca_dask.plot._components import fullest_cuts, natural_kind
 

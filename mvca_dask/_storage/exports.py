@@ -27,7 +27,7 @@ from mvca_dask._matrix.matrix import Matrix, files_of
 from mvca_dask._sources import variable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Box, Coordinate, box_shape, is_text, read_box
-from mvca_dask._storage.staging import check_file, writing_file
+from mvca_dask._storage.folder import check_file, writing_file
 
 PathLike = str | os.PathLike[str]
 

@@ -24,8 +24,15 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import missing_value
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Box, chunk_boxes, contiguous_chunks, is_text, read_box
-from mvca_dask._storage.folder import LOCK_FILE, Folder, Lock
-from mvca_dask._storage.staging import check_absent, check_apart, staged, staging_folder
+from mvca_dask._storage.folder import (
+    LOCK_FILE,
+    Folder,
+    Lock,
+    check_absent,
+    check_apart,
+    staged,
+    staging_folder,
+)
 from mvca_dask._version import __version__
 
 if TYPE_CHECKING:

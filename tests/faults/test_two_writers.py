@@ -123,7 +123,7 @@ def test_racing_processes_leave_the_whole_output_of_a_winner(kind, n_outputs, tm
 def write_until_killed(kind, output):
     dask.config.set({"temporary-directory": output.parent})
     patch = pytest.MonkeyPatch()
-    patch.setattr("mvca_dask._storage.staging.put_in_place", lambda *_: kill())
+    patch.setattr("mvca_dask._storage.folder.put_in_place", lambda *_: kill())
     patch.setattr("mvca_dask._storage.group.GroupWriter.commit", kill)
     write(kind, output, 1)
 
