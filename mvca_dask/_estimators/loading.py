@@ -34,13 +34,8 @@ def save(
 ) -> None:
     """Save a fitted scikit-learn ``Pipeline`` of this package's estimators, without pickle.
 
-    Parameters
-    ----------
-    pipeline : Pipeline or estimator
-    path, overwrite, storage_options
-        As in :meth:`MVCA.save`.
-    X : matrix, optional
-        Also write what the last step gives for it.
+    It takes a single estimator too. The other arguments are those of :meth:`MVCA.save`, and with
+    `X` it also writes what the last step gives for that.
     """
     steps = steps_of(pipeline)
     matrix = None if X is None else steps[0][1]._matrix_like_fit(X)

@@ -269,9 +269,10 @@ def multiply(a: Array, b: Array, c: Array, keep: bool) -> None:
 
 @inlined
 def transpose(a: Array, out: Array) -> None:
-    for column in range(a.shape[1]):
-        for row in range(a.shape[0]):
-            out[column, row] = a[row, column]
+    """Set out to a.T. Both sides of `a` are multiples of 8."""
+    for row in range(0, a.shape[0], WIDTH_MULTIPLE):
+        for column in range(0, a.shape[1], WIDTH_MULTIPLE):
+            _transpose_square(a, out, row, column)
 
 
 def _entry(builder: Any, array: Any, row: Any, column: Any, count: int = 0) -> Any:
@@ -284,6 +285,11 @@ def _entry(builder: Any, array: Any, row: Any, column: Any, count: int = 0) -> A
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(picks))
+
+
+def _arrays(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    pairs = zip(signature.args, arguments, strict=False)
+    return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
 
 
 def _add_product(builder: Any, total: Any, number: Any, vector: Any) -> Any:
@@ -303,9 +309,7 @@ def _strip(count_for: Callable[[int], int]) -> Callable[..., None]:
     """Return an intrinsic that makes four rows of a product, `count_for(itemsize)` entries wide."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        a, b, c = (
-            context.make_array(signature.args[i])(context, builder, arguments[i]) for i in range(3)
-        )
+        a, b, c = _arrays(context, builder, signature, arguments[:3])
         row, column, keep = arguments[3:]
         count, index = count_for(signature.args[0].dtype.bitwidth // 8), row.type
         # A strip that reaches past the last row computes that row again instead.
@@ -336,8 +340,34 @@ def _strip(count_for: Callable[[int], int]) -> Callable[..., None]:
     return intrinsic(typed)
 
 
+def _square(_: Any, a: Any, out: Any, row: Any, column: Any) -> Any:
+    """Transpose the 8×8 square of `a` that starts at (row, column) into `out`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, out = _arrays(context, builder, signature, arguments[:2])
+        row, column = arguments[2:]
+        steps = [row.type(step) for step in range(WIDTH_MULTIPLE)]
+        places = [_entry(builder, a, builder.add(row, i), column, WIDTH_MULTIPLE) for i in steps]
+        vectors = [builder.load(place, align=1) for place in places]
+        # Each round swaps one bit of the row's number with that bit of the column's.
+        for bit in (4, 2, 1):
+            low = [i + WIDTH_MULTIPLE - bit if i & bit else i for i in range(WIDTH_MULTIPLE)]
+            high = [i + bit for i in low]
+            vectors = [
+                _shuffle(builder, vectors[i & ~bit], vectors[i | bit], high if i & bit else low)
+                for i in range(WIDTH_MULTIPLE)
+            ]
+        for step, vector in zip(steps, vectors, strict=True):
+            place = _entry(builder, out, builder.add(column, step), row, WIDTH_MULTIPLE)
+            builder.store(vector, place, align=1)
+        return context.get_dummy_value()
+
+    return types.none(a, out, types.intp, types.intp), emit
+
+
 _wide_strip = _strip(lambda itemsize: STRIP_BYTES // itemsize)
 _narrow_strip = _strip(lambda _: WIDTH_MULTIPLE)
+_transpose_square: Callable[..., None] = intrinsic(_square)
 _arithmetic("fadd", operator.add, operator.iadd)
 _arithmetic("fsub", operator.sub, operator.isub)
 _arithmetic("fmul", operator.mul, operator.imul)

@@ -147,7 +147,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, Any]]:
         yield title, caption + _first_of(len(values)), plot.components(model)
     for index, misfit in enumerate(getattr(model, "misfits_", ())):
         if np.isfinite(misfit):
-            caption = f"Component {index} is scaled to the samples (rings), {misfit:.1%} off them."
+            caption = f"Scaled to the samples (rings), component {index} is {misfit:.1%} off them."
             axes = plot.components(model, kind="curves", which=[index])
             yield "Scaling to a curve", caption, axes
 
