@@ -37,7 +37,7 @@ class KMeansMethod(CentreMethod):
         centres = usual.summary
         if centres <= MANY_VALUES * 8:
             return replace(usual, task=usual.task - 3 * centres, accumulates=True)
-        # The threads share the centres and their layout layout. The driver also keeps the centres
+        # The threads share the centres and their packed layout. The driver also keeps the centres
         # from before momentum was added, and holds two sets more while it updates them.
         shared = 13 * centres // 8
         return replace(
