@@ -90,8 +90,9 @@ def _leaf(path: str) -> str:
 class Unpacked(Variable):
     """The values `packed * scale + offset`, with NaN where a stored number means "missing".
 
-    `scaling` is (scale, offset). A stored number is missing if it is one of `markers`, or lies
-    outside the range `valid`. With `unsigned`, signed integers are taken as unsigned.
+    `scaling` is (scale, offset). Each is a number, or an array that broadcasts to the values, such
+    as a gain for each band. A stored number is missing if it is one of `markers`, or lies outside
+    the range `valid`. With `unsigned`, signed integers are taken as unsigned.
     """
 
     def __init__(
@@ -113,8 +114,8 @@ class Unpacked(Variable):
         numbers = packed.view(f"u{packed.itemsize}") if self.unsigned else packed
         values = numbers.astype(self.dtype, copy=self.scaling is not None)
         if self.scaling is not None:
-            values *= self.dtype.type(self.scaling[0])
-            values += self.dtype.type(self.scaling[1])
+            values *= np.broadcast_to(np.asarray(self.scaling[0], self.dtype), self.shape)[box]
+            values += np.broadcast_to(np.asarray(self.scaling[1], self.dtype), self.shape)[box]
         missing = [packed == marker for marker in self.markers]
         for beyond, bound in zip((np.less, np.greater), self.valid, strict=True):
             if bound is not None:
