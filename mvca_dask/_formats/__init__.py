@@ -1,6 +1,6 @@
 """Find the variables in a file, a store or an object, and choose among them.
 
-Each format has a module with `read(location) -> Catalog`, which is imported only when needed.
+Each format has a module with `read(location, options) -> Catalog`, imported only when needed.
 """
 
 import os
@@ -47,13 +47,15 @@ _EXTRAS = {
     "netCDF4": "netcdf",
     "nibabel": "nifti",
     "openpyxl": "excel",
+    "imagecodecs": "tiff",
+    "rasterio": "envi",
     "spectral": "envi",
     "tifffile": "tiff",
 }
 # The options that apply to data frames and Parquet as well as to text.
 _COLUMN_OPTIONS = ("row_names", "drop_columns")
 # The fields of `ReadOptions` that this package sets, and no caller does.
-_INTERNAL = ("dropped_before", "kept_before", "width_before", "streamed")
+_INTERNAL = ("dropped_before", "kept_before", "width_before", "earlier", "streamed")
 # The most variables that a message lists.
 _LISTED = 12
 
@@ -75,6 +77,9 @@ class ReadOptions:
     kept_before: Sequence[str] = ()
     #: How many columns the fit used. A table as wide is laid out like the fit's, headings or not.
     width_before: int | None = None
+    #: Whether the fit read its files by the first rules (see `History.reading`). A reader whose
+    #: values have changed since then gives the old ones, so that the model keeps its answers.
+    earlier: bool = False
     #: Whether the table will only be streamed, so that its rows need not be counted first.
     streamed: bool = False
 
@@ -105,11 +110,10 @@ def read_source(
         try:
             reader = import_module(f"{__name__}.{name}")
             stamp = FileStamp(location.url) if location.local and location.path.is_file() else None
-            if name in ("text", "parquet"):
-                catalog = reader.read(location, options)
-            else:
+            if name not in ("text", "parquet"):
                 options.refuse_table_options(str(location))
-                catalog = reader.read(location)
+            count = reader.read.__code__.co_argcount  # TEMPORARY
+            catalog = reader.read(*(location, options)[:count])
         except ModuleNotFoundError as error:
             raise missing_extra(error, f"Reading {location}") from None
     for variable in catalog.values():

@@ -48,8 +48,10 @@ def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | N
         raise InputError("The mask keeps nothing: all of its values are false.")
     origin = matrix._origin
     origin = replace(origin, locations=origin.locations + mask_origin.locations)
-    samples = samples.narrowed(keep) if axes is samples else samples
-    recipe = replace(matrix._recipe, raw=features.narrowed(keep) if axes is features else features)
+    chosen = replace(axes, keep=None).narrowed(keep)  # A mask overrides the source's own choice.
+    if axes is samples:
+        return Matrix(matrix._dataset.source, chosen, matrix._recipe, origin)
+    recipe = replace(matrix._recipe, raw=chosen, usual=None)
     return Matrix(matrix._dataset.source, samples, recipe, origin)
 
 

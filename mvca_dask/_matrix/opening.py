@@ -22,7 +22,7 @@ from mvca_dask._matrix.matrix import Matrix, Origin, open_variable, revised, wit
 from mvca_dask._matrix.recipe import Log1p, Normalize, Recipe, ScaleColumns
 from mvca_dask._matrix.stacking import in_columns_of, stack
 from mvca_dask._sources.location import Location, redact
-from mvca_dask._sources.variable import Variable, shape_text, unnamed_dims
+from mvca_dask._sources.variable import LEFT_OUT, Variable, shape_text, unnamed_dims
 
 Features: TypeAlias = int | str | Sequence[int | str] | None
 _PATH = (str, os.PathLike, Location)
@@ -141,7 +141,7 @@ def open_matrix(
         matrix = _raw_matrix(found, origin, 0 if transposed else features, options, strict)
         if found.logged is not None and not variable:
             logged = found.logged and not _holds_counts(matrix)
-            matrix = revised(matrix, history=recipes.History(logged=logged))
+            matrix = revised(matrix, history=replace(matrix._recipe.history, logged=logged))
         return with_notes(matrix, one)
 
     matrix = _without_missing(_open_all(source, open_one, join, mask, storage_options), dropna)
@@ -158,7 +158,9 @@ def as_matrix(X: Any, recipe: Recipe | None = None, *, owner: str = "the model")
     """
     if recipe is None:
         return X if isinstance(X, Matrix) else open_matrix(X)
-    if isinstance(X, Matrix) and not (recipe.by_name and _is_raw(X)):
+    if isinstance(X, Matrix) and not (
+        _is_raw(X) and (recipe.by_name or X._recipe.usual is not None)
+    ):
         recipe.check_prepared(X._recipe, owner)
         return X
     return open_like(X, recipe, owner=owner)
@@ -194,7 +196,13 @@ def open_like(
         dropped_before=recipe.dropped,
         kept_before=recipe.raw.headings,
         width_before=recipe.raw.size,
+        earlier=recipe.history.reading == 1,
     )
+
+    def in_columns(matrix: Matrix) -> Matrix:
+        # The fit's choice of columns stands in for the one that the source declares.
+        whole = revised(matrix, raw=replace(matrix._recipe.raw, keep=None), usual=None)
+        return in_columns_of(recipe, whole, owner, missing)
 
     def open_one(one: Any, _stacked: bool) -> Matrix:
         found, origin = open_variable(
@@ -204,21 +212,22 @@ def open_like(
         matrix = _raw_matrix(found, origin, wanted, options, strict)
         if found.logged is not None and variable is None:
             _check_logs(recipe, found, matrix, owner)
-        return in_columns_of(recipe, with_notes(matrix, one), owner, missing)
+        return in_columns(with_notes(matrix, one))
 
     if isinstance(source, Matrix):
-        matrix = in_columns_of(recipe, source, owner, missing)
+        matrix = in_columns(source)
     else:
         matrix = _open_all(source, open_one, "exact", mask, storage_options)
     columns = matrix._recipe.raw
     if columns.keep is not None and not columns.keeps_same(recipe.raw):
         raise InputError("The columns are those of the fit, so a mask can only choose rows.")
     matrix = _without_missing(revised(matrix, raw=replace(columns, keep=recipe.raw.keep)), dropna)
-    return revised(matrix, steps=recipe.steps, by_name=recipe.by_name)
+    history = replace(matrix._recipe.history, reading=recipe.history.reading)
+    return revised(matrix, steps=recipe.steps, by_name=recipe.by_name, history=history)
 
 
 def _is_raw(matrix: Matrix) -> bool:
-    return not matrix._recipe.steps and matrix._recipe.raw.keep is None
+    return not matrix._recipe.steps and matrix._recipe.raw.keep is matrix._recipe.usual
 
 
 def _without_missing(matrix: Matrix, side: str | None) -> Matrix:
@@ -304,7 +313,7 @@ def _remote_folder(source: Any, storage_options: Mapping[str, Any] | None) -> li
 def _raw_matrix(
     variable: Variable, origin: Origin, wanted: Features, options: ReadOptions, strict: bool | None
 ) -> Matrix:
-    """Return a variable as a matrix with the `wanted` axes as columns, and nothing left out."""
+    """Return a variable as a matrix with the `wanted` axes as columns."""
     columns = feature_axes(variable, origin, wanted)
     variable.check_chunks(strict, columns)
     ndim = len(variable.dims)
@@ -317,9 +326,24 @@ def _raw_matrix(
     rows = [axis for axis in range(ndim) if axis not in columns]
     source = variable.source(rows, columns, origin.description, remedy)
     samples, features = split_axes(variable, columns)
-    positions = tuple(axis - ndim for axis in columns)
-    recipe = Recipe(features.loaded(), positions, variable=origin.name, dropped=variable.dropped)
+    samples, features = _usual(samples, not options.earlier), _usual(features.loaded(), True)
+    recipe = Recipe(
+        features,
+        tuple(axis - ndim for axis in columns),
+        variable=origin.name,
+        dropped=variable.dropped,
+        history=recipes.History(log_base=variable.log_base, units=variable.units),
+        usual=features.keep,
+    )
     return Matrix(source, samples, recipe, origin)
+
+
+def _usual(axes: Axes, leave_out: bool) -> Axes:
+    """Turn the flags of the places that a source leaves out by default into a mask."""
+    if (flags := axes.labels(LEFT_OUT)) is None:
+        return axes
+    axes = replace(axes, coordinates={n: c for n, c in axes.coordinates.items() if n != LEFT_OUT})
+    return axes.narrowed(flags == 0) if leave_out and not flags.all() else axes
 
 
 def _convert_command(path: str, options: Mapping[str, Any], headings: list[str]) -> str:

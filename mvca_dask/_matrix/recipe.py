@@ -264,6 +264,11 @@ class History:
     rows_before: int | None = None
     #: The fewest nonzero values that a row needed, if the command line chose the rows so.
     min_nonzero: int | None = None
+    #: The base of the logarithms, and the units of the values, where the source declared them.
+    log_base: float | None = None
+    units: str | None = None
+    #: The revision of the rules by which files were read. A saved recipe that has none used 1.
+    reading: int = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,6 +287,8 @@ class Recipe:
     #: Whether new data may have the named columns in any order, and others besides.
     by_name: bool = False
     history: History = History()
+    #: `raw.keep` as the source itself declared it. It is not saved.
+    usual: Array | None = None
 
     def __post_init__(self) -> None:
         if self.history.logged and self.has(Log1p):

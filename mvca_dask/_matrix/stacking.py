@@ -27,6 +27,8 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
     locations: list[Location] = []
     # Each file's column names, or None. Consecutive files with equal names share one index.
     indexes: list[Any] = []
+    # Each file's flags for the columns that it keeps by default, or None.
+    usual = []
     # `reference` is the first matrix whose columns have names, or else the first of all.
     reference, index, all_paths = None, None, True
     for number, matrix in enumerate(matrices):
@@ -44,7 +46,9 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
         elif index is None:
             _check_like(columns, reference._recipe.raw, name, files[0].name)
             reference = matrix
-        if not columns.keeps_same(reference._recipe.raw):
+        usual.append(matrix._recipe.usual)
+        masked = any(one._recipe.raw.keep is not one._recipe.usual for one in (reference, matrix))
+        if masked and not columns.keeps_same(reference._recipe.raw):
             raise InputError("A mask for each source chooses its rows, and cannot choose columns.")
         if {one._recipe.history.logged for one in (reference, matrix)} == {True, False}:
             raise InputError(f"Of {files[0].name} and {name}, only one {LOGGED}. {CHOOSE_LAYER}")
@@ -57,12 +61,17 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
         all_paths = all_paths and origin.address is not None
     assert reference is not None
     columns, places = _joined_columns(reference._recipe.raw, indexes, files, join)
+    keep = np.ones(columns.size, bool)
+    for flags, at in zip(usual, places, strict=True):
+        if flags is not None:  # A column is kept if every file that has it keeps it.
+            keep &= flags if at is None else flags[at] | (at < 0)
+    columns = columns if keep.all() else replace(columns, keep=keep)
     names = [str(reference._origin.name), *(file.name for file in files)]
     address = "\n".join(names) if all_paths else None
     return Matrix(
         Stack(list(map(Part, sources, places)), columns.size, np.nan),
         _joined_rows(files),
-        replace(reference._recipe, raw=columns, by_name=True),
+        replace(reference._recipe, raw=columns, by_name=True, usual=None if keep.all() else keep),
         Origin(description, tuple(locations), address=address, files=tuple(files)),
     )
 

@@ -25,6 +25,9 @@ Catalog: TypeAlias = dict[str, "Variable"]
 
 #: The attributes of a coordinate whose values are names, even if they are numbers.
 IDENTIFIERS = {"long_name": "identifier"}
+#: The name of a coordinate of flags, true at the places that a fit leaves out unless a mask
+#: chooses them, such as bad bands.
+LEFT_OUT = "left_out_by_default"
 
 
 class _Labels:
@@ -46,6 +49,9 @@ class _Labels:
     dropped: tuple[str, ...] = ()
     #: For the X of an AnnData, whether `uns` says that it holds logarithms. Otherwise None.
     logged: bool | None = None
+    #: The base of those logarithms, and the units of the values, where the file declares them.
+    log_base: float | None = None
+    units: str | None = None
 
 
 _LABELS = ("dims", *_Labels.__annotations__)

@@ -96,6 +96,7 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
         "format_version": MATRIX_VERSION,
         "n_feature_axes": len(columns),
         "geometry": variable.geometry,
+        "declared": {name: getattr(variable, name) for name in ("units", "logged", "log_base")},
     }
     writer.group("", layout | ({"coordinates": " ".join(listed)} if listed else {}))
     return dims

@@ -118,7 +118,8 @@ class _Reader:
             scale = name and flatten(read_all(self.member(name)), raw)
             steps = steps_from_records([{**record, "kind": "scale", "feature_scale": scale}])
         positions, dropped = tuple(record["positions"]), tuple(record["dropped"])
-        by_name, history = record.get("by_name", False), History(**record.get("history", {}))
+        by_name = record.get("by_name", False)
+        history = History(**{"reading": 1, **record.get("history", {})})
         return Recipe(raw, positions, steps, record["variable"], dropped, by_name, history)
 
     def member(self, name: str) -> _Member:
