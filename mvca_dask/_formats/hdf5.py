@@ -11,7 +11,12 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import may_be_matrix
-from mvca_dask._formats.labelled import PACKING_ATTRIBUTES, plain_attributes, unpack
+from mvca_dask._formats.labelled import (
+    PACKING_ATTRIBUTES,
+    VALUE_ATTRIBUTES,
+    plain_attributes,
+    unpack,
+)
 from mvca_dask._formats.single_cell import LAYOUT_ATTRIBUTES, tree_catalog
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import FileStamp, Location, changed
@@ -140,7 +145,7 @@ def _member(dataset: Any) -> Variable:
             dims[axis], scales[axis] = scale.name.rpartition("/")[2], scale
         with suppress(*_H5PY_ERRORS):
             dims[axis] = variables.as_labels(dataset.attrs["DIMENSION_LABELS"])[axis] or dims[axis]
-    attributes = attributes_of(dataset, PACKING_ATTRIBUTES)
+    attributes = attributes_of(dataset, VALUE_ATTRIBUTES)
     variable, coordinates = Hdf5Array(dataset).labelled(dims=dims, attributes=attributes), {}
     for axis, scale in scales.items():
         dim, described = variable.dims[axis], attributes_of(scale, _SCALE_ATTRIBUTES)

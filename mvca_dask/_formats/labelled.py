@@ -16,8 +16,13 @@ from mvca_dask._sources.variable import Box, Catalog, Coordinate, Unreadable, Va
 
 #: The attributes that say how stored numbers become values.
 PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-#: An attribute that the netCDF reader adds: the least and greatest valid number, or None for each.
-VALID_RANGE = "mvca_dask:valid"
+#: All that is read of an array of values. Coordinates have no valid range: a longitude outside
+#: it is still a label.
+VALUE_ATTRIBUTES = (*PACKING_ATTRIBUTES, "valid_range", "valid_min", "valid_max", "units")
+#: An attribute that the netCDF reader adds, for `as_first_read`.
+FROM_NETCDF = "mvca_dask:netcdf"
+#: The attributes of the times that a NIfTI header gives its frames.
+FRAME_TIME = {"units": "s", "long_name": "time of the frame in the NIfTI header"}
 # The attributes that name an array of cell boundaries.
 _BOUNDS = ("bounds", "climatology")
 # The attributes that say what a coordinate's values mean. The second are a PET scan's.
@@ -35,10 +40,11 @@ def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> 
     bounds = {word for attributes in every for key in _BOUNDS for word in _words(attributes, key)}
     labels = {p for p, m in members.items() if m.dims == (_leaf(p),) or _leaf(p) in listed}
     dims = {dim for member in members.values() for dim in member.dims}
-    members = {
-        path: variables.attempt(partial(unpack, m, m.attributes), f"{source} ({path})", m.shape)
-        for path, m in members.items()
-    }
+    members = dict(members)
+    for path, m in members.items():
+        names = PACKING_ATTRIBUTES if path in labels else VALUE_ATTRIBUTES
+        make = partial(unpack, m, {name: m.attributes.get(name) for name in names})
+        members[path] = variables.attempt(make, f"{source} ({path})", m.shape)
     # Deeper groups last, since their coordinates hide those of the groups above.
     ordered = sorted(members.items(), key=lambda item: item[0].count("/"))
     lost = {p: m for p, m in ordered if isinstance(m, Unreadable) and _leaf(p) in dims}
@@ -60,7 +66,9 @@ def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> 
         }
         supports = path in coordinates or path in lost or _leaf(path) in bounds
         member = member.labelled(
-            coordinates={**member.coordinates, **own}, auxiliary=member.auxiliary or supports
+            coordinates={**member.coordinates, **own},
+            auxiliary=member.auxiliary or supports,
+            units=plain_attributes(member.attributes).get("units"),
         )
         # An array whose labels are unreadable is refused, or its columns would match by position.
         needed = [m for name, m in lost.items() if _leaf(name) in sizes and _in_scope(name, path)]
@@ -152,13 +160,35 @@ def unpack(array: Variable, attributes: Mapping[str, Any]) -> Variable:
     scaling = None
     if scale.size or offset.size:
         scaling = (scale[0] if scale.size else 1, offset[0] if offset.size else 0)
-    valid = attributes.get(VALID_RANGE, (None, None))
+    valid = _valid_range(attributes, array.dtype)
     if not (scaling or unsigned or markers) and all(bound is None for bound in valid):
         return array
     # Under CF, the unpacked type is that of the scale and offset.
     single = np.result_type(array.dtype, *scale[:1], *offset[:1]) == np.float32
     dtype = np.float32 if single else np.float64
     return Unpacked(array, dtype, scaling, markers, valid, unsigned).labelled(**array.labels)
+
+
+def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    """Return the bounds that netCDF4 honours: those that the variable's own type can hold."""
+
+    def held(name: str, count: int) -> tuple[Any, ...]:
+        given = numbers_in(attributes.get(name))
+        with np.errstate(all="ignore"):
+            cast = given.astype(dtype)
+        return tuple(cast) if len(given) == count and (cast == given).all() else ()
+
+    (least,), (greatest,) = held("valid_min", 1) or [None], held("valid_max", 1) or [None]
+    return held("valid_range", 2) or (least, greatest)
+
+
+def as_first_read(variable: Variable) -> Variable:
+    """Drop what the first rules of reading ignored, for a model that was fitted under them."""
+    coordinates = {n: c for n, c in variable.coordinates.items() if c.attrs != FRAME_TIME}
+    other = variable.labelled(units=None, coordinates=coordinates)
+    if isinstance(other, Unpacked) and FROM_NETCDF not in other.attributes:
+        other.valid = (None, None)
+    return other
 
 
 def numbers_in(attribute: Any) -> Array:

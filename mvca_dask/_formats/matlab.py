@@ -12,6 +12,7 @@ import scipy.io
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
+from mvca_dask._formats import ReadOptions
 from mvca_dask._sources.arrays import with_checked_indices
 from mvca_dask._sources.compressed import CompressedVariable
 from mvca_dask._sources.loaded import LoadedVariable
@@ -31,7 +32,7 @@ _PLAIN, _PACKED = 14, 15
 _PIECE_BYTES = 2**13
 
 
-def read(location: Location) -> Catalog:
+def read(location: Location, _options: ReadOptions) -> Catalog:
     major, _ = scipy.io.matlab.matfile_version(location.url)
     if major == 2:
         return _read_hdf5(location)

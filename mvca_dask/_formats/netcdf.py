@@ -12,7 +12,8 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import VALID_RANGE, labelled_catalog, numbers_in
+from mvca_dask._formats import ReadOptions
+from mvca_dask._formats.labelled import FROM_NETCDF, labelled_catalog
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import FileStamp, Location, changed, cut_short
 from mvca_dask._sources.variable import Box, Catalog, Variable
@@ -67,7 +68,7 @@ class NetcdfArray(Variable):
         return self.cast(values)
 
 
-def read(location: Location) -> Catalog:
+def read(location: Location, _options: ReadOptions) -> Catalog:
     needed = 0
     with _LIBRARY, netCDF4.Dataset(location.url) as file:
         if file.data_model.startswith("NETCDF3"):
@@ -103,28 +104,13 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 
 def _member(file: FileStamp, name: str, variable: Any, labels: set[str]) -> Variable:
-    array, attributes = NetcdfArray(file, name, variable), _attributes(variable)
-    # Labels keep their type, and a longitude outside its stated range is still a label.
+    array, attributes = NetcdfArray(file, name, variable), _attributes(variable) | {FROM_NETCDF: 1}
     is_label = variable.dimensions == (variable.name,) or variable.name in labels
-    if array.dtype.kind == "f" or (array.dtype.kind in "iu" and not is_label):
-        # Unwritten values hold the default fill value. Bytes have none: any may be data.
-        if array.dtype.itemsize > 1:
-            attributes.setdefault("_FillValue", netCDF4.default_fillvals[array.dtype.str[1:]])
-        attributes |= {} if is_label else {VALID_RANGE: _valid_range(attributes, array.dtype)}
+    # Unwritten values hold the default fill value. Bytes have none: any may be data. Labels that
+    # are integers keep their type.
+    if array.dtype.kind in ("f" if is_label else "fiu") and array.dtype.itemsize > 1:
+        attributes.setdefault("_FillValue", netCDF4.default_fillvals[array.dtype.str[1:]])
     return array.labelled(dims=variable.dimensions[: len(array.shape)], attributes=attributes)
-
-
-def _valid_range(attributes: dict[str, Any], dtype: np.dtype[Any]) -> tuple[Any, ...]:
-    """Return the bounds that netCDF4 honours: those that the variable's own type can hold."""
-
-    def held(name: str, count: int) -> tuple[Any, ...]:
-        given = numbers_in(attributes.get(name))
-        with np.errstate(all="ignore"):
-            cast = given.astype(dtype)
-        return tuple(cast) if len(given) == count and (cast == given).all() else ()
-
-    (least,), (greatest,) = held("valid_min", 1) or [None], held("valid_max", 1) or [None]
-    return held("valid_range", 2) or (least, greatest)
 
 
 def _classic_length(stream: IO[bytes], arrays: list[Any]) -> int:

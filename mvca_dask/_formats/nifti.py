@@ -9,7 +9,8 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats.labelled import Unpacked
+from mvca_dask._formats import ReadOptions
+from mvca_dask._formats.labelled import FRAME_TIME, Unpacked
 from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill
 from mvca_dask._sources.arrays import as_variable
 from mvca_dask._sources.loaded import LoadedVariable
@@ -22,11 +23,13 @@ Spec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, float, float]
 _DIMS = ("x", "y", "z", "frame", "u", "v", "w")
 # The coordinate that each field of a sidecar becomes.
 _TIMING = {"FrameTimesStart": "frame_start", "FrameDuration": "frame_duration"}
+# The ticks in a second for the header's codes of s, ms and µs.
+_PER_SECOND = {8: 1, 16: 1e3, 24: 1e6}
 # The half-lives of common PET nuclides, in seconds.
 _HALF_LIVES = {"O15": 122.2, "N13": 598.0, "C11": 1220.0, "GA68": 4063.0, "F18": 6586.0}
 
 
-def read(location: Location) -> Catalog:
+def read(location: Location, _options: ReadOptions) -> Catalog:
     image = nibabel.load(location.url)
     if not isinstance(image, nibabel.AnalyzeImage):
         raise InputError(
@@ -37,16 +40,31 @@ def read(location: Location) -> Catalog:
 
 def read_image(image: Any) -> Variable:
     """Return a nibabel image's values, which stay in its file if it has one."""
-    proxy, frames = image.dataobj, {}
+    proxy, units = image.dataobj, None
+    frames: dict[str, Coordinate] = {}
     if isinstance(getattr(proxy, "file_like", None), str | Path):
         path = Path(proxy.file_like).absolute()
         spec = (proxy.shape, proxy.dtype, int(proxy.offset), float(proxy.slope), float(proxy.inter))
-        frames = _frames(path, image.shape)
+        frames, units = _sidecar(path, image.shape)
         plain = path.suffix.lower() in (".nii", ".img")
         values = _uncompressed(path, spec) if plain else _CompressedImage(path, spec)
     else:
         values = as_variable(np.asarray(proxy))
-    return values.labelled(dims=_DIMS[: image.ndim], coordinates=frames, geometry=_geometry(image))
+    dims, frames = _DIMS[: image.ndim], frames or _header_times(image)
+    return values.labelled(dims=dims, coordinates=frames, geometry=_geometry(image), units=units)
+
+
+def _header_times(image: Any) -> dict[str, Coordinate]:
+    """Return the frames' times in seconds, if the header has a time step with a unit."""
+    if image.ndim < 4 or not isinstance(image, nibabel.Nifti1Pair):
+        return {}
+    step, start = float(image.header["pixdim"][4]), float(image.header["toffset"])
+    per_second = _PER_SECOND.get(int(image.header["xyzt_units"]) & 0o70)
+    # Programs that have lost the step write 0 or 1.
+    if per_second is None or step in (0, 1) or not np.isfinite(start + step):
+        return {}
+    seconds = (start + step * np.arange(image.shape[3])) / per_second
+    return {"frame_time": Coordinate(("frame",), seconds, FRAME_TIME)}
 
 
 def _geometry(image: Any) -> dict[str, Any]:
@@ -101,17 +119,18 @@ class _CompressedImage(LoadedVariable):
         return _uncompressed(path, self.spec).labelled(**self.labels)
 
 
-def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
-    """Return the start and duration of each frame, from the image's JSON sidecar."""
+def _sidecar(path: Path, shape: tuple[int, ...]) -> tuple[dict[str, Coordinate], str | None]:
+    """Return the frames' starts and durations and the values' units, from the JSON sidecar."""
     stem = Path(path.name.removesuffix(".gz")).stem
     sidecar = path.with_name(f"{stem}.json")
     # A mask or a mean image often carries a copy of its scan's sidecar.
     if not sidecar.is_file() or (len(shape) < 4 and not stem.endswith("_pet")):
-        return {}
+        return {}, None
     n_frames = shape[3] if len(shape) > 3 else 1
     coordinates = {}
     with Location.of(sidecar).explaining("read the sidecar"):
         fields = json.loads(sidecar.read_bytes())
+        units = None if fields.get("Units") in (None, "", "n/a") else str(fields["Units"])
         for key in _TIMING.keys() & fields.keys():
             seconds = np.ravel(np.asarray(fields[key], np.float64))
             if len(seconds) != n_frames:
@@ -129,7 +148,7 @@ def _frames(path: Path, shape: tuple[int, ...]) -> dict[str, Coordinate]:
                 half_life = fields.get("RadionuclideHalfLife", _HALF_LIVES.get(name))
                 if isinstance(half_life, int | float) and half_life > 0:
                     attributes["half_life"] = str(half_life)
-                if fields.get("Units") not in (None, "", "n/a"):
-                    attributes["activity_units"] = str(fields["Units"])
+                if units:
+                    attributes["activity_units"] = units
             coordinates[_TIMING[key]] = Coordinate(("frame",), seconds, attributes)
-    return dict(sorted(coordinates.items(), reverse=True)) if len(shape) > 3 else {}
+    return dict(sorted(coordinates.items(), reverse=True)) if len(shape) > 3 else {}, units

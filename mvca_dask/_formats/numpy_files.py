@@ -13,6 +13,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats import ReadOptions
 from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill, zip_members
 from mvca_dask._sources.arrays import with_checked_indices
 from mvca_dask._sources.loaded import LoadedVariable
@@ -23,7 +24,7 @@ from mvca_dask._sources.variable import Catalog, Variable, attempt
 _SPARSE_INDICES = {"indptr", "offsets", "row", "coords"}
 
 
-def read(location: Location) -> Catalog:
+def read(location: Location, _options: ReadOptions) -> Catalog:
     if str(location).lower().endswith(".npy"):
         return {"": _uncompressed(stamp_of(location))}
     path = location.path

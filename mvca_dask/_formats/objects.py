@@ -4,6 +4,7 @@ A library is imported here only once an object of it has been passed.
 """
 
 import sys
+import warnings
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -16,7 +17,7 @@ from dask.base import is_dask_collection
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions
-from mvca_dask._formats.labelled import plain_attributes
+from mvca_dask._formats.labelled import PACKING_ATTRIBUTES, numbers_in, plain_attributes
 from mvca_dask._formats.single_cell import frames_of, with_names
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import as_dense, as_variable, with_checked_indices
@@ -33,9 +34,9 @@ def read_object(source: Any, options: ReadOptions) -> tuple[Catalog, Any]:
         return {"": _read_frame(source, options)}, None
     options.refuse_table_options(f"a {type(source).__name__}")
     if _is_instance(source, "xarray", "DataArray"):
-        return {"": _read_data_array(source)}, source.encoding.get("source")
+        return {"": _read_data_array(source, options)}, source.encoding.get("source")
     if _is_instance(source, "xarray", "Dataset"):
-        return _read_dataset(source), source.encoding.get("source")
+        return _read_dataset(source, options), source.encoding.get("source")
     if _is_instance(source, "anndata", "AnnData"):
         return _read_anndata(source), source.filename
     if _is_instance(source, "anndata.abc", "CSRDataset", "CSCDataset"):
@@ -48,9 +49,10 @@ def read_object(source: Any, options: ReadOptions) -> tuple[Catalog, Any]:
         if node is None:
             raise InputError("The zarr store holds no array or group.")
         store: Any = source.store if is_node else source
+        catalog = read_node(node, options)
         if hasattr(store, "fs"):
-            return read_node(node), store.fs.unstrip_protocol(store.path)
-        return read_node(node), getattr(store, "root", None) or getattr(store, "path", None)
+            return catalog, store.fs.unstrip_protocol(store.path)
+        return catalog, getattr(store, "root", None) or getattr(store, "path", None)
     if _is_instance(source, "h5py", "Dataset", "Group"):
         from mvca_dask._formats import hdf5
 
@@ -148,18 +150,18 @@ def _read_element(element: Any) -> Variable:
     return read_object(element, ReadOptions())[0][""]
 
 
-def _read_dataset(dataset: Any) -> Catalog:
+def _read_dataset(dataset: Any, options: ReadOptions) -> Catalog:
     bounds = {str((v.encoding | v.attrs).get("bounds")) for v in dataset.variables.values()}
     catalog = {}
     for name, array in dataset.data_vars.items():
         if array.dtype.kind in "biufc":
-            make = partial(_read_data_array, array)
+            make = partial(_read_data_array, array, options)
             found = variables.attempt(make, f"the Dataset's {name}", array.shape)
             catalog[str(name)] = found.labelled(auxiliary=str(name) in bounds)
     return catalog
 
 
-def _read_data_array(array: Any) -> Variable:
+def _read_data_array(array: Any, options: ReadOptions) -> Variable:
     # The tuples of a stacked axis only repeat its levels, which are coordinates too.
     stacked = [dim for dim in array.dims if dim in array.xindexes and array.xindexes.is_multi(dim)]
     coordinates = {
@@ -167,9 +169,29 @@ def _read_data_array(array: Any) -> Variable:
         for name, coordinate in array.coords.items()
         if coordinate.ndim and name not in stacked
     }
-    unread = _is_unread(array.variable)
-    values = _UnreadXarray(array.variable) if unread else as_variable(_as_array(array.data))
-    return values.labelled(dims=[*map(str, array.dims)], coordinates=coordinates)
+    data = array.variable if options.earlier else _unpacked(array.variable)
+    values = _UnreadXarray(data) if _is_unread(data) else as_variable(_as_array(data.data))
+    units = plain_attributes(array.attrs).get("units")
+    return values.labelled(dims=[*map(str, array.dims)], coordinates=coordinates, units=units)
+
+
+def _unpacked(variable: Any) -> Any:
+    """Lazily apply any packing that xarray was told to leave, as with `mask_and_scale=False`."""
+    import xarray as xr
+
+    # Arithmetic keeps attributes and drops the encoding, so such floats may be scaled already.
+    as_stored = variable.dtype.kind in "iu" or variable.encoding
+    names = PACKING_ATTRIBUTES if as_stored else ("_FillValue", "missing_value")
+    given = {name: variable.attrs.get(name) for name in names if name not in variable.encoding}
+    packing: dict[str, Any]
+    packing = {n: v.squeeze()[()] for n in given if np.isfinite(v := numbers_in(given[n])).any()}
+    packing |= {"_Unsigned": "true"} if str(given.get("_Unsigned")).lower() == "true" else {}
+    if not packing or variable.dtype.kind not in "iuf":
+        return variable
+    packed = variable.copy(deep=False)
+    packed.attrs = packing
+    with warnings.catch_warnings(action="ignore"):  # That it has several markers, for one.
+        return xr.decode_cf(xr.Dataset({"": packed}))[""].variable
 
 
 def _encoded(dims: tuple[Any, ...], values: Any, attributes: dict[str, Any]) -> Coordinate:

@@ -6,6 +6,8 @@ They may be plain, or laid out by xarray, anndata, OME-Zarr or this package.
 import asyncio
 import base64
 import json
+import posixpath
+import re
 import struct
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import suppress
@@ -19,7 +21,7 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats import check_version
+from mvca_dask._formats import ReadOptions, check_version
 from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._formats.raw import zip_members
 from mvca_dask._formats.single_cell import tree_catalog
@@ -32,9 +34,11 @@ from mvca_dask._sources.variable import Catalog, Coordinate, Unreadable, Variabl
 # The files that mark an array or a group, and all that hold metadata.
 _METADATA = ("zarr.json", ".zarray", ".zgroup")
 _DOCUMENTS = (*_METADATA, ".zattrs", ".zmetadata")
+# How far above an array its OME-Zarr image is looked for, if the array is opened alone.
+_DEEPEST_LEVEL = 3
 
 
-def read(location: Location) -> Catalog:
+def read(location: Location, options: ReadOptions) -> Catalog:
     if location.local and location.path.is_file():
         store, path = ZipStore(location.url, mode="r"), _root_in_zip(location)
     elif str(location).endswith(".zip"):
@@ -49,7 +53,7 @@ def read(location: Location) -> Catalog:
             else f"There is no zarr store at {location}. Formats other than .npy and Parquet "
             "are read only from a disk."
         )
-    return read_node(node, location)
+    return read_node(node, options, location)
 
 
 def open_node(store: Store, path: str = "") -> "zarr.Array[Any] | zarr.Group | None":
@@ -64,13 +68,15 @@ def open_node(store: Store, path: str = "") -> "zarr.Array[Any] | zarr.Group | N
     return zarr.open_group(store, path=path, mode="r") if "mvca_dask" in group.attrs else group
 
 
-def read_node(node: "zarr.Array[Any] | zarr.Group", location: Location | None = None) -> Catalog:
+def read_node(
+    node: "zarr.Array[Any] | zarr.Group", options: ReadOptions, location: Location | None = None
+) -> Catalog:
     name, scrub = (str(location), location.scrub) if location else ("the zarr store", redact)
     if isinstance(node, zarr.Array):
         catalog = labelled_catalog({"": _member(node, location)}, {}, name)
         if not catalog:
             raise InputError(f"The zarr array holds {node.dtype}, not numbers.")
-        return {"": _as_image(catalog[""], *_parent(node))} if node.ndim > 2 else catalog
+        return {"": _as_image(catalog[""], _parents(node) if node.ndim > 2 else {}, name, options)}
 
     members: Catalog = {}
     groups = {}
@@ -84,13 +90,21 @@ def read_node(node: "zarr.Array[Any] | zarr.Group", location: Location | None = 
             members[path] = variables.attempt(make, f"{name} ({path})", member.shape)
     catalog = tree_catalog(members, groups, name)
     for path, variable in catalog.items():
-        parent, _, leaf = path.rpartition("/")
-        catalog[path] = _as_image(variable, leaf, groups.get(parent, {}))
+        parts = path.split("/")
+        above = {
+            "/".join(parts[n:]): groups.get("/".join(parts[:n]), {}) for n in range(len(parts))
+        }
+        catalog[path] = image = _as_image(variable, above, name, options)
+        # An image's segmentations are in its group "labels".
+        if image is not variable and "labels" in parts[:-2]:
+            catalog[path] = image.labelled(auxiliary=True)
     attributes: dict[str, Any] = groups[""]
     if attributes.get("mvca_dask") == "matrix":
         check_version(attributes, name)
         axes = tuple(range(-attributes["n_feature_axes"], 0))
-        catalog["X"] = catalog["X"].labelled(feature_axes=axes, geometry=attributes["geometry"])
+        catalog["X"] = catalog["X"].labelled(
+            feature_axes=axes, geometry=attributes["geometry"], **attributes.get("declared", {})
+        )
     elif attributes.get("mvca_dask") == "result":
         check_version(attributes, name)
         # So that an image's scores can be clustered, and the labels exported as an image.
@@ -116,21 +130,25 @@ def _member(array: "zarr.Array[Any]", location: Location | None) -> Variable:
     return stored.labelled(attributes=attributes)
 
 
-def _parent(array: "zarr.Array[Any]") -> tuple[str, dict[str, Any]]:
-    """Return the name of what may be a level of an image, and the attributes of its group."""
-    store, (path, _, leaf) = array.store, array.path.rpartition("/")
-    if not leaf and isinstance(store, LocalStore):
-        folder = store.root.absolute()
-        store, leaf = LocalStore(folder.parent, read_only=True), folder.name
-    elif not leaf and isinstance(store, FsspecStore):
-        above, _, leaf = store.path.rpartition("/")
-        store = FsspecStore(store.fs, read_only=True, path=above) if leaf[-1:].isdigit() else store
-    # The names of an image's levels end in a digit. No other array's parent is read.
-    if leaf[-1:].isdigit():
-        with suppress(Exception):
-            group = zarr.open_group(store, path=path, mode="r", use_consolidated=False)
-            return leaf, dict(group.attrs)
-    return leaf, {}
+def _parents(array: "zarr.Array[Any]") -> dict[str, Any]:
+    """Return the groups above what may be a level of an image, as `_as_image` takes them."""
+    store, path, below, found = array.store, array.path, "", {}
+    for _ in range(_DEEPEST_LEVEL):
+        path, _, leaf = path.rpartition("/")
+        if not leaf and isinstance(store, LocalStore):
+            folder = store.root.absolute()
+            store, leaf = LocalStore(folder.parent, read_only=True), folder.name
+        elif not leaf and isinstance(store, FsspecStore):
+            above, _, leaf = store.path.rpartition("/")
+            store = FsspecStore(store.fs, read_only=True, path=above)
+        below = f"{leaf}/{below}".strip("/")
+        # Writers number the levels, as in 0, s0 or scale0/image. To save requests, no other
+        # remote array's parents are read.
+        if isinstance(store, LocalStore) or re.search(r"\d(/[^/.]+)?$", below):
+            with suppress(Exception):
+                group = zarr.open_group(store, path=path, mode="r", use_consolidated=False)
+                found[below] = dict(group.attrs)
+    return found
 
 
 def _root_in_zip(location: Location) -> str:
@@ -145,20 +163,34 @@ def _root_in_zip(location: Location) -> str:
     return root
 
 
-def _as_image(variable: Variable, leaf: str, group: Mapping[str, Any]) -> Variable:
+def _as_image(
+    variable: Variable, above: Mapping[str, Any], name: str, options: ReadOptions
+) -> Variable:
     """Label a level of an OME-Zarr image, with channels as columns. Leave other arrays alone.
 
-    `leaf` is the array's name in its group, and `group` is that group's attributes.
+    `above` has the attributes of each group above the array, by the array's path from there.
     """
-    try:
-        described = group.get("ome", group)
-        pyramids = {str(d["path"]): p for p in described["multiscales"] for d in p["datasets"]}
-        # Before version 0.3 there were always five axes, and before 0.4 they had only names.
-        listed = pyramids[leaf].get("axes", "tczyx")
-        axes = [axis if isinstance(axis, Mapping) else {"name": axis} for axis in listed]
-        names = [str(axis["name"]) for axis in axes]
-    except (LookupError, TypeError, AttributeError):
+    for level, group in above.items():
+        with suppress(LookupError, TypeError, AttributeError):
+            described = group.get("ome", group)
+            levels = [(d["path"], p) for p in described["multiscales"] for d in p["datasets"]]
+            pyramids = {posixpath.normpath(str(path)): pyramid for path, pyramid in levels}
+            version = str(pyramids[level].get("version", described.get("version", "0.4")))
+            # Before version 0.3 there were always five axes, and before 0.4 they had only names.
+            listed = pyramids[level].get("axes", "tczyx")
+            axes = [axis if isinstance(axis, Mapping) else {"name": axis} for axis in listed]
+            names = [str(axis["name"]) for axis in axes]
+            break
+    else:
         return variable
+    if not (re.match(r"0\.[1-5]\b", version) or options.earlier):
+        reason = (
+            f"it is OME-Zarr {version}, and only the axes of 0.1 to 0.5 are understood. Write it "
+            "as 0.5, or pass a level as dask.array.from_zarr(...) and choose its `features`"
+        )
+        return Unreadable(name, reason, variable.shape).labelled(
+            auxiliary=level != next(iter(pyramids))
+        )
     if variable.labelled(dims=names).dims != tuple(names):
         return variable
     kinds = [axis.get("type", {"c": "channel", "t": "time"}.get(axis["name"])) for axis in axes]
@@ -176,7 +208,7 @@ def _as_image(variable: Variable, leaf: str, group: Mapping[str, Any]) -> Variab
         dims=names,
         coordinates=coordinates,
         feature_axes=(features[0],),
-        auxiliary=leaf != next(iter(pyramids)) or "image-label" in described,
+        auxiliary=level != next(iter(pyramids)),
     )
 
 

@@ -6,7 +6,9 @@ A *place* is an index into such axes once they are flattened. A mask keeps some 
 
 import itertools
 import math
+import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -213,6 +215,23 @@ def unflatten_lazily(rows: da.Array, axes: Axes) -> da.Array:
     return da.Array(layers, name, (*chunks, *rows.chunks[1:]), meta=meta)
 
 
+def decoded(coordinate: Coordinate) -> "xr.Variable":
+    """Return a coordinate with its times as dates, or as it is if they cannot be decoded.
+
+    Months have no one length, some calendars have no year 0, and a calendar may be unknown.
+    """
+    import xarray as xr
+
+    stored = xr.Variable(coordinate.dims, read_all(coordinate.values), dict(coordinate.attrs))
+    # xarray warns when it turns to cftime's dates, which have no way to be missing.
+    failures = (ValueError, OverflowError, TypeError, ImportError)
+    with suppress(*failures), warnings.catch_warnings(action="ignore"):
+        times = xr.coders.CFDatetimeCoder().decode(stored).load()
+        if times.dtype.kind == "M" or not stored.isnull().any():
+            return times
+    return stored
+
+
 def labelled(
     values: Any, axes: Axes, *, before: tuple[str, ...] = (), after: tuple[str, ...] = ()
 ) -> "xr.DataArray":
@@ -220,8 +239,7 @@ def labelled(
     import xarray as xr
 
     axes = axes.loaded().renamed(axes.avoiding((*before, *after)))
-    encoded = {name: (c.dims, c.values, dict(c.attrs)) for name, c in axes.coordinates.items()}
-    coordinates = xr.decode_cf(xr.Dataset(coords=encoded), decode_timedelta=False).coords
+    coordinates = {name: decoded(c) for name, c in axes.coordinates.items()}
     array = xr.DataArray(values, coordinates, (*before, *axes.dims, *after))
     array.name = None  # Otherwise a lazy array is named after its tasks.
     return array

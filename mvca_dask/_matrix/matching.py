@@ -12,12 +12,12 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
-from mvca_dask._matrix.axes import SPACE, Axes
+from mvca_dask._matrix.axes import SPACE, Axes, decoded
+from mvca_dask._matrix.units import as_text, in_common_units
 from mvca_dask._sources import variable
 from mvca_dask._sources.variable import Coordinate, Counting, as_labels, is_text, shape_text
 
 _LABELS_AT_ONCE = 2**16
-_DURATIONS = ("days", "hours", "minutes", "seconds", "milliseconds", "microseconds", "nanoseconds")
 # In millimetres: far below a voxel, and above the rounding of a header's single precision.
 _AFFINE_TOLERANCE = 1e-3
 # How many names a message lists.
@@ -146,7 +146,7 @@ def _pairs(own: Axes, given: Axes, *, same_source: bool) -> Iterator[_Pair]:
             must_agree = indexes and (same_source or dim == other)
             # The columns 4, 5, 6 of a frame are not the columns 0, 1, 2 that were fitted.
             must_agree |= same_source and own.counted and found.values.dtype.kind in "iu"
-            yield _Pair(dim, expected, found, must_agree)
+            yield _pair(dim, expected, found, must_agree)
             if indexes and dim == other:
                 compared.add(dim)
             # Where names agree, other coordinates along the axis need not.
@@ -157,7 +157,13 @@ def _pairs(own: Axes, given: Axes, *, same_source: bool) -> Iterator[_Pair]:
             found = given.coordinates[name]
             if (own.dims, own.shape, expected.dims) != (given.dims, given.shape, found.dims):
                 expected, found = own.spread(name), given.spread(name)
-            yield _Pair(name, expected, found, must_agree=True)
+            yield _pair(name, expected, found, must_agree=True)
+
+
+def _pair(name: str, expected: Coordinate, found: Coordinate, must_agree: bool) -> _Pair:
+    if not (_time_units(expected) or _time_units(found)):  # Times are compared as dates.
+        expected, found = in_common_units([expected, found])
+    return _Pair(name, expected, found, must_agree)
 
 
 def _index(axes: Axes, dim: str) -> Coordinate | None:
@@ -239,30 +245,20 @@ def _are_positions(labels: Coordinate) -> bool:
 
 def _time_units(coordinate: Coordinate) -> tuple[str, str] | None:
     units = str(coordinate.attrs.get("units"))
-    timed = (" since " in units or units in _DURATIONS) and not is_text(coordinate.values)
+    timed = " since " in units and not is_text(coordinate.values)
     return (units, str(coordinate.attrs.get("calendar", "standard"))) if timed else None
 
 
 def _runs(coordinate: Coordinate, decode: bool) -> Iterator[Array]:
     """Yield the labels in C order, some at a time."""
-    shape, units = coordinate.values.shape, _time_units(coordinate) if decode else None
+    shape = coordinate.values.shape
     for box in variable.chunk_boxes(shape, variable.contiguous_chunks(shape, _LABELS_AT_ONCE)):
         run = as_labels(variable.read_box(coordinate.values, box)).ravel()
-        yield run if units is None else _decoded(run, *units)
-
-
-def _decoded(numbers: Array, units: str, calendar: str) -> Array:
-    import pandas as pd
-    import xarray as xr
-
-    if units in _DURATIONS:
-        return np.asarray(pd.to_timedelta(numbers, units))
-    encoded = xr.Variable("time", numbers, {"units": units, "calendar": calendar})
-    try:
-        times = xr.coders.CFDatetimeCoder(time_unit="s").decode(encoded).to_numpy()
-    except (ValueError, OverflowError):  # Such as months, which have no one length.
-        times = np.array([f"{number:g} {units}" for number in numbers], object)
-    return times if times.dtype.kind == "M" else as_labels(times)
+        if decode and _time_units(coordinate):
+            times = Coordinate(("time",), run, coordinate.attrs)
+            dates = decoded(times).to_numpy()
+            run = dates if dates.dtype.kind == "M" else variable.read_all(as_text(times).values)
+        yield run
 
 
 def _of_one_kind(first: Array, second: Array) -> tuple[Array, Array] | None:
@@ -279,15 +275,14 @@ def _of_one_kind(first: Array, second: Array) -> tuple[Array, Array] | None:
         if pd.isna(read).all():
             return None
         first, second = (np.asarray(read), other) if text is first else (other, np.asarray(read))
-    if any((first.dtype.kind == time) != (second.dtype.kind == time) for time in "Mm"):
+    if (first.dtype.kind == "M") != (second.dtype.kind == "M"):
         return None
     return _as_numbers(first), _as_numbers(second)
 
 
 def _as_numbers(labels: Array) -> Array:
-    if labels.dtype.kind == "M":
-        labels = labels - np.datetime64(0, "s")
-    return labels / np.timedelta64(1, "s") if labels.dtype.kind == "m" else labels
+    is_date = labels.dtype.kind == "M"
+    return (labels - np.datetime64(0, "s")) / np.timedelta64(1, "s") if is_date else labels
 
 
 def _same(ours: Array, theirs: Array) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import SUFFIXES, ReadOptions, listing
+from mvca_dask._formats.labelled import as_first_read
 from mvca_dask._matrix import recipe as recipes
 from mvca_dask._matrix import statistics
 from mvca_dask._matrix.aligned import apply_mask, column_values
@@ -208,6 +209,7 @@ def open_like(
         found, origin = open_variable(
             one, variable, options, storage_options, preferred=recipe.variable
         )
+        found = as_first_read(found) if options.earlier else found
         wanted = _features_like(found, recipe) if features is None else features
         matrix = _raw_matrix(found, origin, wanted, options, strict)
         if found.logged is not None and variable is None:

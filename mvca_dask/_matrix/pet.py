@@ -11,14 +11,10 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.recipe import ChooseColumns, Recipe, ScaleColumns
+from mvca_dask._matrix.units import ratio, value_factor
 from mvca_dask._sources.location import Location
 
 BLOOD = "whole_blood_radioactivity"
-_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
-_PREFIXES = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "m": 1e-3, "n": 1e-9}
-_PREFIXES |= dict.fromkeys("u\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}", 1e-6)
-_BECQUERELS = {"bq": 1, "ci": 3.7e10}
-_MILLILITRES = {"ml": 1, "cc": 1, "ccm": 1, "cm3": 1, "cm^3": 1, "cm³": 1, "l": 1e3}
 
 
 def _times(coordinate: str, features: Axes, source: str) -> Array:
@@ -60,19 +56,19 @@ def blood_by_frame(path: str | os.PathLike[str], recipe: Recipe, source: str) ->
         samples = pd.read_csv(path, sep="\t", usecols=["time", BLOOD], dtype=float).dropna()
     units = _declared_units(location)
     clock = units.get("time", "s")
-    if (seconds := _SECONDS.get(clock.lower().removesuffix("s") or "s")) is None:
+    if (seconds := ratio(clock, "s")) is None or seconds > 3600:
         raise InputError(f"The times of {location} are in {clock!r}. Declare s, min or h.")
-    times = samples["time"].to_numpy() * seconds
+    times = samples["time"].to_numpy() * float(seconds)
     inside = (times >= starts[:, None]) & (times < stops[:, None])
     if not inside.any():
         raise InputError(f"No sample of {location} lies within a frame. Are its times in {clock}?")
     counts = inside.sum(axis=1)
     means: Array = inside @ samples[BLOOD].to_numpy() / np.where(counts > 0, counts, np.nan)
-    own = recipe.features.coordinates["frame_duration"].attrs.get("activity_units")
+    frames = recipe.features.coordinates["frame_duration"]
+    own = recipe.history.units or frames.attrs.get("activity_units")
     if own is None or BLOOD not in units:
         return means
-    if units[BLOOD] != own:
-        means *= _in_bq_per_ml(units[BLOOD], location) / _in_bq_per_ml(own, source)
+    means *= value_factor(units[BLOOD], own, location, source)
     factors = np.ones(recipe.raw.n_kept)  # What `feature_scale` has multiplied each column by.
     for step in recipe.steps:
         if isinstance(step, ChooseColumns):
@@ -92,14 +88,3 @@ def _declared_units(table: Location) -> dict[str, str]:
         fields = json.loads(filesystem.cat_file(path))
         units = {name: fields.get(name, {}).get("Units") for name in ("time", BLOOD)}
     return {name: str(unit) for name, unit in units.items() if unit not in (None, "", "n/a")}
-
-
-def _in_bq_per_ml(units: str, owner: object) -> float:
-    parts = re.fullmatch(r"(.?)((?i:bq|ci))/(.+)", units.replace(" ", ""))
-    if not parts or parts[1] not in _PREFIXES or parts[3].lower() not in _MILLILITRES:
-        raise InputError(
-            f"The scan and its blood are in different units, and those of {owner}, {units!r}, "
-            "cannot be converted. Give both as an activity per volume, such as kBq/mL or nCi/cc, "
-            "in the Units of their sidecars."
-        )
-    return _PREFIXES[parts[1]] * _BECQUERELS[parts[2].lower()] / _MILLILITRES[parts[3].lower()]

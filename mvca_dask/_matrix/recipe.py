@@ -20,6 +20,7 @@ from mvca_dask._kernels.tiles import runs, tile_rows, tiles, with_values
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_columns
 from mvca_dask._matrix.statistics import row_sums, stored_values
+from mvca_dask._matrix.units import value_factor
 from mvca_dask._sources.stack import with_columns
 
 LOGGED = "is logged already, as its uns['log1p'] says"
@@ -318,6 +319,8 @@ class Recipe:
         unlike = [f"the step '{a or b}'" for a, b in pairs if not (a and a.matches(b))]
         if not self.raw.keeps_same(other.raw):
             unlike = ["the columns that are kept"]
+        if value_factor(other.history.units, self.history.units, "this Matrix", owner) != 1:
+            unlike = [f"their units, {other.history.units!r} and {self.history.units!r}"]
         if unlike:
             raise InputError(
                 f"This Matrix was not prepared like the one that {owner} was fitted to: they "

@@ -12,8 +12,9 @@ from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
 from mvca_dask._matrix.matrix import File, Matrix, Origin
 from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Normalize, Recipe
+from mvca_dask._matrix.units import declared, in_common_units, value_factor
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.stack import Joined, Part, Spread, Stack, in_units_of
+from mvca_dask._sources.stack import Joined, Part, Spread, Stack
 from mvca_dask._sources.variable import Coordinate, is_text
 
 #: The coordinate that says which file a row came from.
@@ -29,6 +30,8 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
     indexes: list[Any] = []
     # Each file's flags for the columns that it keeps by default, or None.
     usual = []
+    # The first units that are declared, whose they are, and what converts each file to them.
+    units, units_of, factors = None, "", []
     # `reference` is the first matrix whose columns have names, or else the first of all.
     reference, index, all_paths = None, None, True
     for number, matrix in enumerate(matrices):
@@ -55,6 +58,9 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
         if own is not None and not own.equals(index):
             index = own
         indexes.append(None if own is None else index)
+        if units is None:
+            units, units_of = declared(matrix._recipe.history.units), name
+        factors.append(value_factor(matrix._recipe.history.units, units, name, units_of))
         sources.append(matrix._dataset.source)
         files.append(File(name, matrix._samples, origin.geometry))
         locations += origin.locations
@@ -69,9 +75,14 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
     names = [str(reference._origin.name), *(file.name for file in files)]
     address = "\n".join(names) if all_paths else None
     return Matrix(
-        Stack(list(map(Part, sources, places)), columns.size, np.nan),
+        Stack(list(map(Part, sources, places, factors)), columns.size, np.nan),
         _joined_rows(files),
-        replace(reference._recipe, raw=columns, by_name=True, usual=None if keep.all() else keep),
+        replace(
+            reference._recipe.noting(units=units),
+            raw=columns,
+            by_name=True,
+            usual=None if keep.all() else keep,
+        ),
         Origin(description, tuple(locations), address=address, files=tuple(files)),
     )
 
@@ -121,15 +132,16 @@ def _joined_rows(files: Sequence[File]) -> Axes:
     names = [np.broadcast_to(np.array(f.name, object), f.samples.size) for f in files]
     coordinates = {SOURCE: Coordinate((dim,), Joined(names, object))}
     labels = [_flat_labels(axes, dim) for axes in every]
-    for name, own in labels[0].items():
+    for name in labels[0]:
         if all(name in found for found in labels):
-            vectors = [in_units_of(own, found[name]).values for found in labels]
+            common = in_common_units([found[name] for found in labels])
+            vectors = [coordinate.values for coordinate in common]
             text = any(map(is_text, vectors))
             joined = Joined(
                 vectors, object if text else np.result_type(*{v.dtype for v in vectors})
             )
             new = f"source_{name}" if name == SOURCE else name
-            coordinates[new] = Coordinate((dim,), joined, own.attrs)
+            coordinates[new] = Coordinate((dim,), joined, common[0].attrs)
     keep = None
     if any(axes.keep is not None for axes in every):
         keep = np.concatenate([np.ones(a.size, bool) if a.keep is None else a.keep for a in every])
@@ -151,6 +163,12 @@ def _flat_labels(axes: Axes, dim: str) -> dict[str, Coordinate]:
 def in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, missing: str | None) -> Matrix:
     """Return a raw matrix in the columns that a fit's source had, or refuse it."""
     fitted, given, origin = recipe.raw, matrix._recipe.raw, matrix._origin
+    units = recipe.history.units
+    if (
+        factor := value_factor(matrix._recipe.history.units, units, origin.description, owner)
+    ) != 1:
+        source = Stack([Part(matrix._dataset.source, factor=factor)], given.size)
+        matrix = Matrix(source, matrix._samples, matrix._recipe.noting(units=units), origin)
     if not (recipe.by_name and is_named(fitted) and is_named(given)):
         if origin.locations and matrix.shape[0] == fitted.size != matrix.shape[1]:
             raise InputError(

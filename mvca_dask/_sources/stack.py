@@ -27,6 +27,8 @@ class Part:
     #: For each of the stack's columns, its index in this source, or −1 if it is absent.
     #: None if the source has the stack's columns already.
     columns: Array | None = None
+    #: What its values are multiplied by, to be in the stack's units.
+    factor: float = 1.0
 
 
 class Stack(Source):
@@ -47,7 +49,8 @@ class Stack(Source):
         maps = {id(part.columns): part.columns for part in parts if part.columns is not None}
         gaps = math.isnan(self._fill) and any(columns.min() < 0 for columns in maps.values())
         self.dtype = np.result_type(*{source.dtype for source in sources})
-        if (gaps or self.sparse) and self.dtype.kind != "f":
+        scaled = any(part.factor != 1 for part in parts)
+        if (gaps or scaled or self.sparse) and self.dtype.kind != "f":
             self.dtype = np.dtype(np.float64)
         self.dtype = np.promote_types(self.dtype, np.float32) if self.sparse else self.dtype
         self.in_memory = all(source.in_memory for source in sources)
@@ -127,7 +130,7 @@ class Stack(Source):
             values = with_columns(self._typed(part.source.read(rows)), part.columns[columns])
             if self._fill and not sp.issparse(values):
                 values[:, part.columns[columns] < 0] = self._fill
-        return self._typed(values)
+        return self._typed(values) if part.factor == 1 else self._typed(values) * part.factor
 
     def _typed(self, rows: Rows) -> Rows:
         if not sp.issparse(rows):
@@ -193,20 +196,6 @@ class Spread(Variable):
         along = dict(zip(self._sizes, places, strict=True))
         index = tuple(along[dim] for dim in self._coordinate.dims)
         return np.broadcast_to(variables.read_all(self._coordinate.values)[index], places[0].shape)
-
-
-def in_units_of(first: Coordinate, other: Coordinate) -> Coordinate:
-    """Return `other` with its times in the units of `first`, such as "days since 2001-01-01"."""
-    units = [str(coordinate.attrs.get("units")) for coordinate in (first, other)]
-    if units[0] == units[1] or not all(" since " in unit for unit in units):
-        return other
-    import xarray as xr
-
-    coder = xr.coders.CFDatetimeCoder()
-    times = coder.decode(xr.Variable(other.dims, other.loaded().values, dict(other.attrs)))
-    encoding = {**times.encoding, "units": units[0], "dtype": np.dtype(np.float64)}
-    numbers = coder.encode(xr.Variable(other.dims, times.to_numpy(), encoding=encoding))
-    return replace(first, values=numbers.to_numpy())
 
 
 def picked_rows(source: Source, index: Array) -> Source:
