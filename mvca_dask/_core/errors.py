@@ -9,6 +9,10 @@ class BudgetError(InputError):
     """The job cannot fit in ``mvca.memory``. The message gives the figures."""
 
 
+class NoRowsError(InputError):
+    """A shard of a table has no rows. A stack passes over it."""
+
+
 class ClusterError(RuntimeError):
     """The cluster did not start, or its workers cannot do the job."""
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats import may_be_matrix
+from mvca_dask._formats import ReadOptions, may_be_matrix
 from mvca_dask._formats.labelled import (
     PACKING_ATTRIBUTES,
     VALUE_ATTRIBUTES,
     plain_attributes,
     unpack,
 )
-from mvca_dask._formats.single_cell import LAYOUT_ATTRIBUTES, tree_catalog
+from mvca_dask._formats.single_cell import ENCODING, LAYOUT_ATTRIBUTES, tree_catalog
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import FileStamp, Location, changed
 from mvca_dask._sources.variable import Box, Catalog, Coordinate, Unreadable, Variable
@@ -72,7 +72,7 @@ class Hdf5Array(Variable):
                 ) from None
 
 
-def read(location: Location) -> Catalog:
+def read(location: Location, _options: ReadOptions) -> Catalog:
     with h5py.File(location.url, "r") as file:
         return read_node(file)
 
@@ -145,7 +145,7 @@ def _member(dataset: Any) -> Variable:
             dims[axis], scales[axis] = scale.name.rpartition("/")[2], scale
         with suppress(*_H5PY_ERRORS):
             dims[axis] = variables.as_labels(dataset.attrs["DIMENSION_LABELS"])[axis] or dims[axis]
-    attributes = attributes_of(dataset, VALUE_ATTRIBUTES)
+    attributes = attributes_of(dataset, (*VALUE_ATTRIBUTES, *ENCODING))
     variable, coordinates = Hdf5Array(dataset).labelled(dims=dims, attributes=attributes), {}
     for axis, scale in scales.items():
         dim, described = variable.dims[axis], attributes_of(scale, _SCALE_ATTRIBUTES)

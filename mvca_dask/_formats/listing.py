@@ -1,10 +1,12 @@
 """The files that a glob or a folder stands for."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._sources.location import Location, retrying
@@ -84,4 +86,61 @@ def contents(location: Location, suffixes: Sequence[str]) -> list[Location]:
 
         entries = listed(root) if filesystem.isdir(root) else {}
         paths = [] if is_matrix(entries) else found_in(entries)
+        paths = live_files(location, paths) if entries and not is_matrix(entries) else paths
     return [location.sibling(path) for path in sorted(paths, key=in_natural_order)]
+
+
+def live_files(location: Location, paths: list[str]) -> list[str]:
+    """Return those of a folder's files that hold its rows. A Delta table keeps old files too.
+
+    Refuse a table whose rows only its own library can tell.
+    """
+    filesystem, root = location.filesystem()
+    if paths == [root]:
+        return paths
+    table = re.sub(r"(/[^/]*=[^/]*)+$", "", root.rstrip("/"))  # Above any partition's folder.
+
+    def refusal(kind: str, library: str) -> InputError:
+        return InputError(
+            f"{location} is {kind}, whose files may hold rows that were deleted or changed. "
+            f"Read it with {library}, and pass the data frame or save that as plain Parquet."
+        )
+
+    if filesystem.exists(f"{table}/.hoodie"):
+        raise refusal("a Hudi table", "hudi")
+    described = filesystem.find(f"{table.removesuffix('/data')}/metadata", maxdepth=1)
+    if versions := [path for path in described if path.endswith(".metadata.json")]:
+        latest = json.loads(filesystem.cat_file(max(versions, key=in_natural_order)))
+        summaries = [snapshot.get("summary", {}) for snapshot in latest.get("snapshots", [])]
+        appended = all(summary.get("operation") == "append" for summary in summaries)
+        counted = summaries and summaries[-1].get("total-data-files") == str(len(paths))
+        if not (appended and counted):
+            raise refusal("an Iceberg table", "pyiceberg")
+    if not (log := sorted(filesystem.find(f"{table}/_delta_log", maxdepth=1))):
+        return paths
+    # The state is that of the last checkpoint, and then of each commit after it.
+    actions, version = [], 0
+    for path in [path for path in log if path.endswith(".checkpoint.parquet")][-1:]:
+        from pyarrow.parquet import read_table
+
+        version = int(os.path.basename(path)[:20]) + 1
+        actions = read_table(path, filesystem=filesystem).to_pylist()
+    commits = {int(m[1]): path for path in log if (m := re.search(r"/(\d{20})\.json$", path))}
+    for number in range(version, max(commits, default=-1) + 1):
+        if number not in commits:
+            raise refusal("a Delta table with a gap in its log", "deltalake")
+        actions += map(json.loads, filesystem.cat_file(commits[number]).strip().splitlines())
+    live, mapping = {}, "none"
+    for action in actions:
+        if removed := action.get("remove"):
+            live.pop((unquote(removed["path"]), str(removed.get("deletionVector"))), None)
+        if added := action.get("add"):
+            live[unquote(added["path"]), str(added.get("deletionVector"))] = added
+        if metadata := action.get("metaData"):
+            mapping = dict(metadata["configuration"]).get("delta.columnMapping.mode", "none")
+    wanted = {f"{table}/{path}" for path, _ in live}
+    found = [path for path in paths if path in wanted]
+    whole = len(found) == sum(path.startswith(f"{root.rstrip('/')}/") for path in wanted)
+    if not (found and whole) or mapping != "none" or any(key[1] != "None" for key in live):
+        raise refusal("a Delta table that cannot be read file by file", "deltalake")
+    return found

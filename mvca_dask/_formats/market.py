@@ -12,8 +12,9 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._formats import ReadOptions
 from mvca_dask._formats.raw import RawArray, open_unpacked
-from mvca_dask._formats.single_cell import with_names
+from mvca_dask._formats.single_cell import by_feature_type, with_names
 from mvca_dask._sources.arrays import index_dtype
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
@@ -25,26 +26,32 @@ _BYTES_AT_ONCE = 2**19
 _PLAIN = b"0123456789.eE+- \t\r\n"
 
 
-def read(location: Location) -> Catalog:
+def read(location: Location, _options: ReadOptions) -> Catalog:
     path = min(location.path.glob("matrix.mtx*")) if location.path.is_dir() else location.path
     matrix = _MarketFile(path)
     rows = _beside(path, "rows", ["features", "genes"], matrix.shape[0])
     columns = _beside(path, "columns", ["barcodes"], matrix.shape[1])
-    of_cells = columns is not None and "barcodes" in columns.path.name
-    return {"": with_names(matrix.labelled(samples_in_columns=of_cells), rows, columns)}
+    of_cells = columns is not None and "barcodes" in columns.path.name.lower()
+    counts = with_names(matrix.labelled(samples_in_columns=of_cells), rows, columns)
+    if rows is not None and of_cells and matrix.sparse:
+        types = _Names(rows.path, matrix.shape[0], field=2).load()
+        # Other programs use these file names too, with something else in the third field.
+        if all(types) and any(kind.endswith((" Expression", " Capture")) for kind in set(types)):
+            return by_feature_type(counts, "matrix", types)
+    return {"": counts}
 
 
 class _Names(Variable):
-    """The first field of each line of a file."""
+    """One field of each line of a file, or "" where a line has too few."""
 
-    def __init__(self, path: Path, length: int) -> None:
-        self.path, self.shape, self.dtype = path, (length,), np.dtype(object)
+    def __init__(self, path: Path, length: int, field: int = 0) -> None:
+        self.path, self.field, self.shape, self.dtype = path, field, (length,), np.dtype(object)
 
     def read(self, box: Box) -> Array:
         with open_unpacked(self.path) as stream:
             lines = itertools.islice(filter(bytes.strip, stream), box[0].start, box[0].stop)
-            names = [line.decode("utf-8-sig", "replace").split("\t")[0].strip() for line in lines]
-            return np.array(names, object)
+            rows = (f"{line.decode('utf-8-sig', 'replace')}\t\t".split("\t") for line in lines)
+            return np.array([fields[self.field].strip() for fields in rows], object)
 
 
 class _MarketFile(LoadedVariable):
@@ -59,7 +66,9 @@ class _MarketFile(LoadedVariable):
             header = io.BytesIO(_header(stream))
         n_rows, n_columns, count, layout, field, symmetry = scipy.io.mminfo(header)
         super().__init__((n_rows, n_columns), np.complex128 if field == "complex" else np.float64)
-        self.path, self.pattern = path, field == "pattern"
+        self.path, self.pattern, self.stored_shape = path, field == "pattern", self.shape
+        #: The stored rows that are read.
+        self.kept: Array | slice = slice(None)
         #: The sign with which values are mirrored across the diagonal, or 0.
         self.mirror = {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)
         #: How many lines of values the file must have.
@@ -68,6 +77,12 @@ class _MarketFile(LoadedVariable):
             self.n_entries = 2 * count if self.mirror else count
         elif self.mirror:
             self.count = n_rows * (n_rows + self.mirror) // 2
+
+    def with_rows(self, kept: Array | slice) -> "_MarketFile":
+        """Return some rows of a sparse matrix. `n_entries` is then an upper bound."""
+        other = self.unlabelled()
+        other.kept, other.shape = kept, (len(np.arange(self.shape[0])[kept]), self.shape[1])
+        return other
 
     def load(self) -> Any:
         if self.n_entries is not None:
@@ -96,6 +111,16 @@ class _MarketFile(LoadedVariable):
         return values.labelled(**self.labels)
 
     def entries(self) -> Iterator[tuple[Array, Array, Array]]:
+        if self.shape == self.stored_shape:
+            yield from self._stored_entries()
+            return
+        places = np.full(self.stored_shape[0], -1)
+        places[self.kept] = np.arange(self.shape[0])
+        for rows, columns, values in self._stored_entries():
+            read = places[rows] >= 0
+            yield places[rows[read]], columns[read], values[read]
+
+    def _stored_entries(self) -> Iterator[tuple[Array, Array, Array]]:
         for rows, columns, values in self._batches():
             yield rows, columns, values
             if self.mirror:
@@ -119,7 +144,7 @@ class _MarketFile(LoadedVariable):
         if not text.endswith(b"\n") or text.translate(None, _PLAIN):
             return None
         count, field = text.count(b"\n"), "pattern" if self.pattern else "real"
-        sizes = f"{self.shape[0]} {self.shape[1]} {count}" if self.sparse else f"{count} 1"
+        sizes = f"{self.stored_shape[0]} {self.shape[1]} {count}" if self.sparse else f"{count} 1"
         layout = "coordinate" if self.sparse else "array"
         header = f"%%MatrixMarket matrix {layout} {field} general\n{sizes}\n".encode()
         try:
@@ -137,7 +162,7 @@ class _MarketFile(LoadedVariable):
         if not self.sparse:
             return (table[:, 0],)
         places = table[:, :2]
-        if not ((places >= 1) & (places <= self.shape) & (places == places.round())).all():
+        if not ((places >= 1) & (places <= self.stored_shape) & (places == places.round())).all():
             raise InputError(f"{self.path} has an entry whose place is not within its shape.")
         rows, columns = places.T.astype(np.int64) - 1
         return rows, columns, np.ones(len(table)) if self.pattern else table[:, 2]
@@ -165,10 +190,12 @@ def _is_content(line: bytes) -> bool:
 def _beside(path: Path, side: str, stems: list[str], size: int) -> _Names | None:
     """Find one side's names: in NAME.rows.txt or NAME.columns.txt, or in 10x Genomics' files."""
     files = [f"{Path(path.name.removesuffix('.gz')).stem}.{side}.txt"]
-    prefix, found, _ = path.name.rpartition("matrix.mtx")
+    prefix, found, _ = path.name.lower().rpartition("matrix.mtx")
     files += [prefix + stem + end for stem in stems if found for end in (".tsv.gz", ".tsv")]
-    for names in map(path.with_name, files):
-        if names.is_file():
+    there = {file.name.lower(): file for file in path.parent.iterdir()}
+    for name in files:
+        names = path.with_name(name)
+        if (names := names if names.exists() else there.get(name.lower(), names)).is_file():
             with Location.of(names).explaining("read"), open_unpacked(names) as stream:
                 count = sum(1 for line in stream if line.strip())
             if count != size:

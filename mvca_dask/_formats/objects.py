@@ -6,6 +6,7 @@ A library is imported here only once an object of it has been passed.
 import sys
 import warnings
 from functools import partial
+from numbers import Real
 from operator import methodcaller
 from typing import Any
 
@@ -15,10 +16,10 @@ import scipy.sparse as sp
 from dask.base import is_dask_collection
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.errors import InputError
-from mvca_dask._formats import ReadOptions
+from mvca_dask._core.errors import InputError, NoRowsError
+from mvca_dask._formats import ReadOptions, table_columns
 from mvca_dask._formats.labelled import PACKING_ATTRIBUTES, numbers_in, plain_attributes
-from mvca_dask._formats.single_cell import frames_of, with_names
+from mvca_dask._formats.single_cell import frames_of, with_logs, with_names
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import as_dense, as_variable, with_checked_indices
 from mvca_dask._sources.location import redact, retrying
@@ -26,12 +27,14 @@ from mvca_dask._sources.variable import Box, Catalog, Coordinate, Counting, Vari
 
 # What pandas infers of a column of Python objects that are all numbers, or missing.
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
+# The types of columns that cannot hold vectors.
+_TEXT = ("string", "str", "category")
 
 
 def read_object(source: Any, options: ReadOptions) -> tuple[Catalog, Any]:
     """Return the variables of an object, and the path of the file behind it or None."""
     if any(_is_instance(source, m, "DataFrame", "Series") for m in ("pandas", "dask.dataframe")):
-        return {"": _read_frame(source, options)}, None
+        return _read_table(source, options), None
     options.refuse_table_options(f"a {type(source).__name__}")
     if _is_instance(source, "xarray", "DataArray"):
         return {"": _read_data_array(source, options)}, source.encoding.get("source")
@@ -141,8 +144,10 @@ def _read_anndata(annotated: Any) -> Catalog:
             continue
         variable = variables.attempt(partial(_read_element, element), f"the AnnData's {path}")
         variable = with_names(variable, *(names[frame] for frame in frames_of(path)))
-        logged = "log1p" in annotated.uns if path == "X" else None
-        catalog[path] = variable.labelled(auxiliary=path != "X", logged=logged)
+        if path == "X":
+            base = (annotated.uns.get("log1p") or {}).get("base")
+            variable = with_logs(variable, base, logged="log1p" in annotated.uns)
+        catalog[path] = variable.labelled(auxiliary=path != "X")
     return catalog
 
 
@@ -233,20 +238,77 @@ class _UnreadXarray(Variable):
             raise InputError(f"Cannot read {source}: {redact(str(error))}") from None
 
 
+def _read_table(frame: Any, options: ReadOptions) -> Catalog:
+    """Return a data frame's numbers as one matrix, or else each of its columns of vectors."""
+    options.refuse_table_options("a data frame", has_columns=True)
+    frame, source = frame.to_frame() if frame.ndim == 1 else frame, "The data frame"
+    lazy, labels = is_dask_collection(frame), [str(column) for column in frame.columns]
+    if not lazy and not len(frame):
+        raise NoRowsError("The data frame is empty: it has no rows.")
+    firsts = {}
+    if places := [i for i, t in enumerate(frame.dtypes) if t.kind == "O" and t.name not in _TEXT]:
+        others = frame.iloc[:, places]
+        for part in others.partitions if lazy else [others]:
+            firsts = _first_cells(part.compute() if lazy else part) | firsts
+            if len(firsts) == len(others.columns):
+                break
+    vectors = [name for name in labels if _is_vector(firsts.get(name))]
+    vectors, key = table_columns.vectors_and_key(labels, vectors, options, source)
+    if not vectors:
+        return {"": _read_frame(frame, options)}
+    catalog = {}
+    for name in vectors:
+        at = (labels.index(name), None if key is None else labels.index(key))
+        single = getattr(firsts[name], "dtype", None) in (np.float32, np.float16)
+        spread = partial(_spread, *at, np.size(firsts[name]), "f4" if single else "f8")
+        wide = frame.map_partitions(spread, meta=spread(frame.head(0))) if lazy else spread(frame)
+        catalog[name] = _read_frame(wide, ReadOptions(row_names=False))
+    numbers = [n for n, dtype in zip(labels, frame.dtypes, strict=True) if _is_number(dtype)]
+    return table_columns.with_vectors(catalog, set(numbers) - {key}, source.lower())
+
+
+def _first_cells(frame: Any) -> dict[str, Any]:
+    """Return each column's first cell that is not missing, if it has one."""
+    present = ((str(name), column.dropna()) for name, column in frame.items())
+    return {name: column.iloc[0] for name, column in present if len(column)}
+
+
+def _is_vector(cell: Any) -> bool:
+    items = cell.ravel() if isinstance(cell, np.ndarray) else cell
+    listed = isinstance(items, list | tuple | np.ndarray) and len(items) > 0
+    return listed and all(item is None or isinstance(item, Real | np.bool_) for item in items)
+
+
+def _spread(position: int, key: int | None, width: int, dtype: str, frame: Any) -> Any:
+    """Return one column of vectors as a frame of numbers, indexed by the column `key` if any."""
+    import pandas as pd
+    import pyarrow as pa
+
+    from mvca_dask._formats.parquet import as_rows
+
+    column = frame.iloc[:, position]
+    where = f"the column {column.name!r} of the data frame"
+    try:
+        if column.dtype == object:
+            cells = [cell.ravel() if isinstance(cell, np.ndarray) else cell for cell in column]
+            column = pa.array(cells, pa.large_list(pa.float64()), from_pandas=True)
+        values = as_rows(pa.array(column), width, np.dtype(dtype), where)
+    except pa.ArrowException:
+        raise InputError(f"Some cells of {where} are not lists of numbers. Mend them.") from None
+    index = frame.index if key is None else pd.Index(frame.iloc[:, key].astype(str))
+    return pd.DataFrame(values, index, copy=False)
+
+
 def _read_frame(frame: Any, options: ReadOptions) -> Variable:
     import pandas as pd
 
-    from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles
-
-    options.refuse_table_options("a data frame", has_columns=True)
-    frame = frame.to_frame() if frame.ndim == 1 else frame
     lazy = not isinstance(frame, pd.DataFrame)
     frame = frame if lazy else _without_objects(frame)
-    top = methodcaller("head", HEAD_ROWS)
+    top = methodcaller("head", table_columns.HEAD_ROWS)
     first_rows = frame.partitions[0].map_partitions(top).compute() if lazy else top(frame)
     # A dask frame's `meta` cannot say what kind of objects a column holds.
     seen = _without_objects(first_rows) if lazy and len(first_rows) else frame
-    roles = assign_roles(
+    roles = table_columns.assign_roles(
         [str(column) for column in frame.columns],
         [_is_number(dtype) for dtype in seen.dtypes],
         lambda position: first_rows.iloc[:, position].tolist(),
@@ -299,7 +361,8 @@ def _without_objects(frame: Any) -> Any:
 def _is_number(dtype: Any) -> bool:
     import pandas as pd
 
-    return dtype.kind in "biuf" or (dtype.kind == "O" and pd.api.types.is_numeric_dtype(dtype))
+    other = dtype.kind == "O" and not dtype.name.startswith("extension<")  # pandas fails on those.
+    return dtype.kind in "biuf" or (other and pd.api.types.is_numeric_dtype(dtype))
 
 
 def _lazy_values(frame: Any) -> Any:

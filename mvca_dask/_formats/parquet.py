@@ -1,5 +1,6 @@
 """Parquet files, and folders of them, read by row groups."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,10 +13,10 @@ import pyarrow.dataset
 import pyarrow.parquet
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.errors import InputError
+from mvca_dask._core.errors import InputError, NoRowsError
 from mvca_dask._formats import ReadOptions, table_columns
-from mvca_dask._formats.listing import in_natural_order
-from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles, is_key
+from mvca_dask._formats.listing import in_natural_order, live_files
+from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles
 from mvca_dask._sources import variable
 from mvca_dask._sources.location import FileStamp, Location, stamp_of
 from mvca_dask._sources.stack import Joined
@@ -70,31 +71,69 @@ class _Columns(Variable):
     def _values(self, column: Any) -> Array:
         if self.dtype.kind == "O":
             return variable.as_labels(np.array(column.to_pylist(), object))
-        if pa.types.is_decimal(column.type):
-            column = column.cast(pa.string())  # Arrow's direct cast is not correctly rounded.
-        return np.asarray(column.cast(pa.from_numpy_dtype(self.dtype), safe=False).to_numpy())
+        return _numbers(column, self.dtype)
 
 
 class _Lists(_Columns):
-    """A column of lists of one length, as a matrix. A chunk is one row group."""
+    """A column of lists of one length, or of tensors, as a matrix. A chunk is one row group."""
 
-    def __init__(self, groups: Sequence[Group], column: str, dtype: Any) -> None:
-        super().__init__(groups, column, dtype)
-        width = len(next(filter(None, _head(groups[:1], column, 2)), ()))
+    def __init__(self, groups: Sequence[Group], column: str, kinds: set[Any]) -> None:
+        super().__init__(groups, column, precision({kind.value_type for kind in kinds}))
+        # Only if the type does not give the length is it read, from the first list that is there.
+        sizes = (getattr(kind, "storage_type", kind) for kind in kinds)
+        width = max(getattr(kind, "list_size", 0) for kind in sizes)
+        width = width or next(filter(None, self._widths()), 0)
         self.shape, self.chunks = (self.shape[0], width), (self.longest, width)
+
+    def _widths(self) -> Iterator[int | None]:
+        for stamp, index, _ in self.groups:
+            with _opened(stamp) as file:
+                for batch in file.iter_batches(16, [index], self.columns, False):
+                    yield from (len(cell or ()) for cell in batch[0].to_pylist())
 
     def _copy(self, group: Group, skip: int, columns: slice, target: Array) -> None:
         (stamp, index, _), (name,) = group, self.columns
         with _opened(stamp) as file:
             lists = file.read_row_group(index, [name], use_threads=False)[name]
+        where = f"the column {name!r} of {stamp.path}, in row group {index}"
         lists = lists.slice(skip, len(target))
-        lengths = pa.compute.list_value_length(lists).fill_null(0).to_numpy()
-        if len(odd := np.flatnonzero(lengths != self.shape[1])):
-            raise InputError(
-                f"In {stamp.path}, row {skip + odd[0]} of row group {index} has "
-                f"{lengths[odd[0]]} values in {name!r}, where others have {self.shape[1]}."
-            )
-        target[:] = pa.compute.list_flatten(lists).to_numpy().reshape(len(target), -1)[:, columns]
+        target[:] = as_rows(lists, self.shape[1], self.dtype, where, skip)[:, columns]
+
+
+def as_rows(lists: Any, width: int, dtype: Any, where: str, first_row: int = 0) -> Array:
+    """Return Arrow's lists or tensors as (rows, width) values, with NaN for what is null."""
+    if lists.null_count == len(lists):
+        return np.full((len(lists), width), np.nan, dtype)
+    kind = lists.type
+    order: Any = slice(None)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        lists = lists.cast(kind.storage_type)
+        if kind.permutation:  # The tensor's axes are stored in another order than they are meant.
+            order = np.arange(math.prod(kind.shape)).reshape(kind.shape).transpose(kind.permutation)
+    lengths = pa.compute.list_value_length(lists).fill_null(width).to_numpy()
+    if len(odd := np.flatnonzero(lengths != width)):
+        raise InputError(
+            f"In {where}, row {first_row + odd[0]} has {lengths[odd[0]]} values, where others have "
+            f"{width}. Give every list the same length, or make it null if it is missing."
+        )
+    values = _numbers(pa.compute.list_flatten(lists), dtype).reshape(-1, width)
+    values = values[:, order].reshape(-1, width)
+    if not lists.null_count:
+        return values
+    rows = np.full((len(lists), width), np.nan, dtype)
+    rows[np.asarray(lists.is_valid())] = values
+    return rows
+
+
+def _numbers(column: Any, dtype: Any) -> Array:
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.string())  # Arrow's direct cast is not correctly rounded.
+    return np.asarray(column.cast(pa.from_numpy_dtype(dtype), safe=False))
+
+
+def holds_vectors(kind: Any) -> bool:
+    nested = pa.types.is_nested(kind) or isinstance(kind, pa.FixedShapeTensorType)
+    return nested and _are_numbers({getattr(kind, "value_type", pa.string())})
 
 
 class _Range(Variable):
@@ -124,6 +163,8 @@ class _Footers:
             lengths = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
             own = dict(zip(schema.names, schema.types, strict=True))
             saved = schema.pandas_metadata or {}
+        if not any(lengths):  # Its types may be null, or its columns absent.
+            return
         if len(own) < len(schema):
             raise InputError(f"{path} has two columns of one name. Rename one of them.")
         self.groups += [(stamp, i, length) for i, length in enumerate(lengths) if length]
@@ -148,24 +189,20 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     # Given a schema, Arrow only lists the files.
     filesystem, root = (None, location.url) if location.local else location.filesystem()
     paths = pyarrow.dataset.dataset(root, pa.schema([]), "parquet", filesystem).files
+    paths = live_files(location, paths)
     if not paths:
         raise InputError(f"{location} holds no Parquet file.")
     footers = _Footers()
     for path in sorted(paths, key=in_natural_order):
         footers.add(location.sibling(path))
+    if not footers.groups:
+        raise NoRowsError(f"{location} is empty: it has no rows.")
     folders = {part for path in paths for part in path[len(root) :].split("/")[:-1]}
     if not (lists := _list_columns(footers, options, str(location))):
         return {"": _table(footers, folders, options, str(location))}
     named = {*footers.index, options.row_names}
     others = [n for n, kinds in footers.types.items() if _are_numbers(kinds) and n not in named]
-    if all(map(is_key, others)):
-        return lists
-    reason = (
-        f"it has columns that are not numbers: {', '.join(map(repr, lists))}. Choose one of "
-        "these as the matrix with `variable` (--variable), or leave them out with `drop_columns`"
-    )
-    aside = {name: array.labelled(auxiliary=True) for name, array in lists.items()}
-    return {"": variable.Unreadable(str(location), reason), **aside}
+    return table_columns.with_vectors(lists, others, str(location))
 
 
 def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: str) -> Variable:
@@ -188,7 +225,7 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
         coordinates[row_dim if name == naming[0] else name] = Coordinate(
             (row_dim,), _Columns(groups, name, np.int64 if whole else object)
         )
-    values = _Columns(groups, columns, _precision({kind for n in columns for kind in types[n]}))
+    values = _Columns(groups, columns, precision({kind for n in columns for kind in types[n]}))
     ranges = Joined(list(map(_Range, footers.ranges)), np.int64)
     renumbered = any(rows != range(len(rows)) for rows in footers.ranges)
     if renumbered and not naming and ranges.shape == values.shape[:1]:
@@ -199,27 +236,23 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
 def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catalog:
     """Return each column of lists of numbers as a matrix, named by the table's identifiers."""
     groups, types, labels = footers.groups, footers.types, list(footers.types)
-    nested = {name for name in labels if any(map(pa.types.is_nested, types[name]))}
-    items = {n: {getattr(kind, "value_type", pa.string()) for kind in types[n]} for n in nested}
-    lists = [name for name in labels if name in nested and _are_numbers(items[name])]
-    if not lists:
-        return {}
-    dropped = {labels[i] for i in table_columns.dropped_positions(labels, options, source)}
-    lists = [name for name in lists if name not in {*dropped, *options.dropped_before}]
-    keys = [name for name in labels if name not in nested and is_key(name)]
-    key = next(iter(sorted(keys, key=len) or footers.index), None)
-    if (given := options.row_names) is not None:
-        key = None if given is False else labels[table_columns.position_of(given, labels, source)]
+    # A file in which every vector is missing may have the type null.
+    kinds = {name: types[name] - {pa.null()} for name in labels}
+    lists = [name for name in labels if kinds[name] and all(map(holds_vectors, kinds[name]))]
+    flat = [n for n in labels if n in lists or not any(map(pa.types.is_nested, kinds[n]))]
+    lists, key = table_columns.vectors_and_key(labels, lists, options, source)
+    if key not in flat and options.row_names is None:
+        key = next(iter(footers.index), None)
     rows, coordinates = key or "sample", {}
     if key is not None:
         dtype = np.int64 if all(map(pa.types.is_signed_integer, types[key])) else object
         coordinates[rows] = Coordinate((rows,), _Columns(groups, key, dtype), variable.IDENTIFIERS)
-    arrays = {name: _Lists(groups, name, _precision(items[name])) for name in lists}
+    arrays = {name: _Lists(groups, name, kinds[name]) for name in lists}
     dims = (rows, "feature")
     return {n: array.labelled(dims=dims, coordinates=coordinates) for n, array in arrays.items()}
 
 
-def _precision(kinds: set[Any]) -> Any:
+def precision(kinds: set[Any]) -> Any:
     return np.float32 if kinds <= {pa.float32(), pa.float16(), pa.null()} else np.float64
 
 

@@ -1,6 +1,7 @@
 """The layouts of anndata, 10x Genomics and loom, in zarr or HDF5, read without their libraries."""
 
 import html
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
@@ -12,13 +13,24 @@ from mvca_dask._core.block import Array
 from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.compressed import CompressedVariable
+from mvca_dask._sources.stack import Picked
 from mvca_dask._sources.variable import Box, Catalog, Coordinate, Unreadable, Variable
 
 #: The attributes of each group, by its path.
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]]
 
+#: The attributes in which each of anndata's elements states how it is stored.
+ENCODING = ("encoding-type", "encoding-version")
 #: The attributes of a group that say what it holds.
-LAYOUT_ATTRIBUTES = ("encoding-type", "shape", "h5sparse_format", "h5sparse_shape", "_index")
+LAYOUT_ATTRIBUTES = (*ENCODING, "shape", "h5sparse_format", "h5sparse_shape", "_index", "df:index")
+# The encodings that are known, up to anndata 0.14, by their versions.
+_KNOWN = {
+    "0.1.0": "anndata MuData raw dict dataframe csr_matrix csc_matrix null accessor awkward-array "
+    "nullable-boolean nullable-integer nullable-string-array",
+    "0.2.0": "dict dataframe array string-array rec-array categorical numeric-scalar string bytes",
+    "0.3.0": "dataframe",
+}
+_GENES = "Gene Expression"
 _PARTS = ("data", "indices", "indptr")
 # The data frames whose indexes name the axes of each kind of element.
 _FRAMES = {
@@ -53,6 +65,10 @@ class _Derived(Variable):
 
 def tree_catalog(members: Catalog, groups: Groups, source: str) -> Catalog:
     """Return the variables of a zarr or HDF5 tree, given its arrays and its groups' attributes."""
+    nodes = groups.keys() | members.keys()
+    roots = [root for root in sorted(groups) if {_join(root, "obs"), _join(root, "var")} <= nodes]
+    if roots:
+        members, groups = _by_keys(*_known_only(members, groups, roots, source))
     arrays, counts = dict(members), {}
     for path, attributes in groups.items():
         name = _join(source, path)
@@ -64,17 +80,51 @@ def tree_catalog(members: Catalog, groups: Groups, source: str) -> Catalog:
             make = partial(_compressed, parts, shape, dims, name, by_rows=by_rows)
             arrays[path] = variables.attempt(make, name)
         elif all(_join(path, part) in members for part in (*_PARTS, "shape", "barcodes")):
-            counts[path] = variables.attempt(partial(_cell_ranger, members, path, name), name)
+            counts |= _cell_ranger(members, path, name)
     if counts:
         return counts
     catalog = labelled_catalog(arrays, groups.get("", {}), source)
     if "matrix" in catalog and groups.keys() >= _LOOM_NAMES.keys():
         return _loom(catalog, members)
+    # An AnnData may itself be an item of a dictionary, and so have gained a name.
     nodes = groups.keys() | members.keys()
-    for root in sorted(groups):
+    for root in sorted({*groups, *roots}):
         if {_join(root, "obs"), _join(root, "var")} <= nodes:
-            catalog |= _anndata(catalog, members, groups, root)
+            catalog |= _anndata(catalog, members, groups, root, source)
     return catalog
+
+
+def _known_only(
+    members: Catalog, groups: Groups, roots: list[str], source: str
+) -> tuple[Catalog, Groups]:
+    """Make unreadable each element of an AnnData whose encoding is unknown, and all within it."""
+    members, groups = dict(members), dict(groups)
+    for path, attributes in [*groups.items(), *((p, m.attributes) for p, m in members.items())]:
+        kind, version = map(attributes.get, ENCODING)
+        known = _KNOWN.get(str(version), "") if version else " ".join(_KNOWN.values())
+        if kind and kind not in known.split() and any(_within(path, root) for root in roots):
+            reason = (
+                f"its encoding, {kind} {version}, is not known here. Upgrade mvca-dask, or pass "
+                "the AnnData that anndata reads from it"
+            )
+            refused = Unreadable(_join(source, path), reason)
+            members |= {p: refused for p in (*members, *groups) if p and _within(p, path)}
+            groups = {p: group for p, group in groups.items() if not _within(p, path)}
+    return members, groups
+
+
+def _by_keys(members: Catalog, groups: Groups) -> tuple[Catalog, Groups]:
+    """Add paths such as layers/counts for what anndata 0.14 stores as layers/item_0."""
+    members, groups = dict(members), dict(groups)
+    for path in sorted(groups, reverse=True):  # Inner dictionaries first.
+        if tuple(map(groups[path].get, ENCODING)) == ("dict", "0.2.0"):
+            stored = _first(members, path, "keys")
+            keys = groups[path].get("dict:keys", ()) if stored is None else stored.load()
+            for number, key in enumerate(keys):
+                old, new = _join(path, f"item_{number}"), _join(path, key)
+                members |= {new + p[len(old) :]: m for p, m in members.items() if _within(p, old)}
+                groups |= {new + p[len(old) :]: g for p, g in groups.items() if _within(p, old)}
+    return members, groups
 
 
 def frames_of(path: str) -> tuple[str, ...]:
@@ -105,12 +155,39 @@ def _compressed(parts: Catalog, shape: Any, dims: Any, name: str, *, by_rows: bo
     )
 
 
-def _cell_ranger(members: Catalog, path: str, name: str) -> Variable:
+def _cell_ranger(members: Catalog, path: str, name: str) -> Catalog:
     """Return 10x Genomics' counts, which are genes by cells and CSC."""
-    parts = {part: members[_join(path, part)] for part in _PARTS}
-    counts = _compressed(parts, members[_join(path, "shape")].load(), (), name, by_rows=False)
+    parts, shape = {part: members[_join(path, part)] for part in _PARTS}, _join(path, "shape")
+    counts = variables.attempt(
+        lambda: _compressed(parts, members[shape].load(), (), name, by_rows=False), name
+    )
     genes, cells = _first(members, path, "features/id", "genes"), _first(members, path, "barcodes")
-    return with_names(counts.labelled(samples_in_columns=True), genes, cells)
+    counts = with_names(counts.labelled(samples_in_columns=True), genes, cells)
+    types, genomes = (_first(members, path, f"features/{n}") for n in ("feature_type", "genome"))
+    if types is None or isinstance(counts, Unreadable):
+        return {path: counts}
+    return by_feature_type(counts, path, types.load(), () if genomes is None else genomes.load())
+
+
+def by_feature_type(counts: Any, name: str, types: Array, genomes: Any = ()) -> Catalog:
+    """Split Cell Ranger's features × cells: a variable for each type, and each genome's genes.
+
+    The genes are read by default, as in scanpy. All the features together are under `name`.
+    """
+    kinds = {kind: types == kind for kind in dict.fromkeys(types)}
+    catalog = {name: counts.labelled(auxiliary=True)}
+    if _GENES in kinds and len(found := set(genomes) - {""}) > 1:
+        kinds |= {genome: kinds[_GENES] & (genomes == genome) for genome in sorted(found)}
+    for kind, flags in kinds.items():
+        if len(rows := np.flatnonzero(flags)):
+            # Each type's features are usually together, and a slice is less to send with a task.
+            together = rows[-1] - rows[0] + 1 == len(rows)
+            kept = slice(int(rows[0]), int(rows[-1]) + 1) if together else rows
+            part = counts if flags.all() else counts.with_rows(kept).labelled(**counts.labels)
+            names = counts.coordinates.get(counts.dims[0])
+            part = with_names(part, names and Picked(names.values, rows))
+            catalog[kind] = part.labelled(auxiliary=_GENES in kinds and kind != _GENES)
+    return catalog
 
 
 def _loom(catalog: Catalog, members: Catalog) -> Catalog:
@@ -120,9 +197,8 @@ def _loom(catalog: Catalog, members: Catalog) -> Catalog:
     for path, variable in catalog.items():
         sides = {"matrix": names, "layers": names, "row_attrs": names[:1], "col_attrs": names[1:]}
         variable = with_names(variable, *sides.get(path.partition("/")[0], ()))
-        catalog[path] = variable.labelled(
-            auxiliary=path != "matrix", samples_in_columns=path == "matrix"
-        )
+        turned = path.partition("/")[0] in ("matrix", "layers")
+        catalog[path] = variable.labelled(auxiliary=path != "matrix", samples_in_columns=turned)
     return catalog
 
 
@@ -131,7 +207,7 @@ def _unescaped(names: Array) -> Array:
     return np.array([html.unescape(name) for name in names], object)
 
 
-def _anndata(catalog: Catalog, members: Catalog, groups: Groups, root: str) -> Catalog:
+def _anndata(catalog: Catalog, members: Catalog, groups: Groups, root: str, source: str) -> Catalog:
     """Return the elements of the AnnData in one group, with their names."""
     prefix = f"{root}/".lstrip("/")
     elements = {p.removeprefix(prefix): v for p, v in catalog.items() if p.startswith(prefix)}
@@ -140,22 +216,40 @@ def _anndata(catalog: Catalog, members: Catalog, groups: Groups, root: str) -> C
         elements |= {f"{kind}/{name}": a for name, a in fields if a.dtype != object}
     named = {}
     for path, variable in elements.items():
-        names = [_index(members, groups, _join(root, frame)) for frame in frames_of(path)]
-        logged = _join(root, "uns/log1p") in groups if path == "X" else None
-        variable = variable.labelled(auxiliary=path != "X", logged=logged)
-        named[prefix + path] = with_names(variable, *names)
+        names = [_index(members, groups, _join(root, frame), source) for frame in frames_of(path)]
+        if path == "X":
+            logs = _first(members, root, "uns/log1p/base", "uns/log1p", "uns")
+            logged = _join(root, "uns/log1p") in groups
+            if isinstance(logs, Unreadable):
+                variable = logs.in_place_of(variable)
+            else:
+                base = logs.load().item() if logged and logs else None
+                variable = with_logs(variable, base, logged=logged)
+        named[prefix + path] = with_names(variable.labelled(auxiliary=path != "X"), *names)
     return named
 
 
-def _index(members: Catalog, groups: Groups, frame: str) -> Any:
-    """Return the row names of one of anndata's data frames, or None."""
+def with_logs(X: Variable, base: Any, *, logged: bool) -> Variable:
+    """Label X with what uns["log1p"] says. scanpy records no base for natural logarithms."""
+    return X.labelled(logged=logged, log_base=float(base or math.e) if logged else None)
+
+
+def _index(members: Catalog, groups: Groups, frame: str, source: str) -> Any:
+    """Return the row names of one of anndata's data frames, or None if it has none."""
     if frame in members:
         records = members[frame]
         return next(iter(_fields(records).values()), records)
-    index = _join(frame, str(groups.get(frame, {}).get("_index")))
+    attributes = groups.get(frame, {})
+    key = (
+        f"column_{attributes['df:index']}" if "df:index" in attributes else attributes.get("_index")
+    )
+    if key is None:
+        return None
+    index = _join(frame, str(key))
     codes, categories = _first(members, index, "codes"), _first(members, index, "categories")
     if codes is None or categories is None:
-        return _first(members, "", index, f"{index}/values")
+        absent = Unreadable(_join(source, index), "these names are absent. Save the file again")
+        return _first(members, "", index, f"{index}/values") or absent
     return _Derived(codes, partial(_look_up, categories), categories.dtype)
 
 
@@ -174,6 +268,10 @@ def _fields(records: Variable | None) -> dict[str, Variable]:
 def _first(members: Catalog, group: str, *names: str) -> Any:
     paths = (_join(group, name) for name in names)
     return next((members[path] for path in paths if path in members), None)
+
+
+def _within(path: str, group: str) -> bool:
+    return not group or f"{path}/".startswith(f"{group}/")
 
 
 def _join(*parts: str) -> str:

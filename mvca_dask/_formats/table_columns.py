@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions
+from mvca_dask._sources.variable import Catalog, Unreadable
 
 #: The cells that stand for a missing value, in lower case.
 MISSING = frozenset(("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a", "?"))
@@ -25,9 +26,11 @@ _HEAD_COLUMNS = 32
 _WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*|\d+|[^\W\d_]+")
 _PERSON = "sample|subject|patient|participant|respondent|specimen"
 _THING = f"{_PERSON}|row|case|record|obs|observation|serial|s|sl|sr"
+_GENE = "gene|probe|probe ?set|entrez|entrez ?gene|ncbi|hgnc|transcript|taxon|otu|accession"
 _NUMBER_WORD = "no|nr|num|number|idx|index|key"
 _ID = re.compile(rf"(.* )?(ids?|uu?id|identifier)( ({_NUMBER_WORD}|code))?|id [a-z ]+")
 _NAME = re.compile(rf"({_THING}) ?(id|{_NUMBER_WORD}|names?|code)|(unnamed|level|index level) \d+")
+_ASSAYED = re.compile(rf"({_GENE}|tax(?=id)) ?(id|{_NUMBER_WORD}|names?|code)?")
 _FIRST = re.compile(rf"index|date|{_PERSON}")
 _COUNTER = re.compile(rf"{_PERSON}|{_NUMBER_WORD}|row|case|record|obs|observation|serial|s ?n|")
 _CLOCK = re.compile(r"(.* )?(time\w*|(year|yr|sec|second|min|minute|hour|day)s?)( .*)?")
@@ -77,7 +80,8 @@ def assign_roles(
         doubtful = [i for i in numbers if labels[i] not in kept_before]
         for rank, i in enumerate(doubtful):
             label = labels[i]
-            telling = is_key(label) or _COUNTER.fullmatch(_words(label))
+            words = _words(label)
+            telling = is_key(label) or _COUNTER.fullmatch(words) or _ASSAYED.fullmatch(words)
             looked_at = rank < _HEAD_COLUMNS or i == doubtful[-1] or telling
             if looked_at and _is_identifier(label, head(i), first=rank == 0):
                 raise InputError(
@@ -86,6 +90,29 @@ def assign_roles(
                     "is data. Or leave it out with `drop_columns` (--drop-columns)."
                 )
     return Roles(numbers, names, tuple(labels[i] for i in sorted(left_out)))
+
+
+def with_vectors(vectors: Catalog, numbers: Iterable[str], source: str) -> Catalog:
+    """Return a table's columns of vectors. One must be chosen if `numbers` are measurements too."""
+    if all(map(is_key, numbers)):
+        return vectors
+    reason = (
+        f"it has columns that are not numbers: {', '.join(map(repr, vectors))}. Choose one of "
+        "these as the matrix with `variable` (--variable), or leave them out with `drop_columns`"
+    )
+    aside = {name: array.labelled(auxiliary=True) for name, array in vectors.items()}
+    return {"": Unreadable(source, reason), **aside}
+
+
+def vectors_and_key(
+    labels: Sequence[str], vectors: Sequence[str], options: ReadOptions, source: str
+) -> tuple[list[str], str | None]:
+    """Return the columns of vectors that are not left out, and the column that names their rows."""
+    dropped = {labels[i] for i in dropped_positions(labels, options, source)} if vectors else ()
+    key = min((n for n in labels if n not in vectors and is_key(n)), key=len, default=None)
+    if vectors and (given := options.row_names) is not None:
+        key = None if given is False else labels[position_of(given, labels, source)]
+    return [name for name in vectors if name not in {*dropped, *options.dropped_before}], key
 
 
 def dropped_positions(labels: Sequence[str], options: ReadOptions, source: str) -> set[int]:
@@ -127,6 +154,9 @@ def _is_identifier(label: str, cells: Iterable[Any], *, first: bool) -> bool:
         # A subject may have many rows. A flag, or the counts of the word "id", are mostly 0 or 1.
         return distinct or 2 * sum(number > 1 for number in numbers) > len(numbers)
     if first and distinct and _FIRST.fullmatch(words):
+        return True
+    # Several probes may measure one gene. The counts of the word "gene" are small.
+    if _ASSAYED.fullmatch(words) and (distinct or median(numbers) > 1000):
         return True
     # Excel stores the dates since 1955 as numbers above 20,000, which the days of a trial are not.
     if first and words == "day" and min(numbers) > 20_000:

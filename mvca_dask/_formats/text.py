@@ -19,7 +19,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +37,17 @@ from mvca_dask._sources.arrays import as_variable
 from mvca_dask._sources.loaded import LoadedVariable, check_loadable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import Joined
-from mvca_dask._sources.variable import Box, Catalog, Coordinate, Variable, attempt, unnamed_dims
+from mvca_dask._sources.variable import (
+    Box,
+    Catalog,
+    Coordinate,
+    Unreadable,
+    Variable,
+    attempt,
+    unnamed_dims,
+)
+
+V = TypeVar("V", bound=Variable)
 
 # Commas and spaces come last, because they also occur inside numbers and names.
 _DELIMITERS = "\t;|, "
@@ -58,20 +68,47 @@ def read(location: Location, options: ReadOptions) -> Catalog:
     with zipfile.ZipFile(location.url) as archive:
         # A number takes some thirty bytes of XML.
         check_loadable(sum(item.file_size for item in archive.infolist()) // 3, str(location), "")
+        # openpyxl reports this attribute as set where it is absent.
+        books = (archive.read(n) for n in archive.namelist() if n.endswith("workbook.xml"))
+        pending = any(re.search(rb'fullCalcOnLoad="(1|true)"', xml) for xml in books)
     options = replace(options, delimiter="\t", decimal=".", streamed=False)
     with warnings.catch_warnings(action="ignore"):  # Of styles and extensions.
         book = openpyxl.load_workbook(location.url, read_only=True, data_only=True)
-    with closing(book):
+        written = openpyxl.load_workbook(location.url, read_only=True)  # With its formulas.
+    with closing(book), closing(written):
         catalog = {}
-        for sheet in book.worksheets:
+        for sheet, formulas in zip(book.worksheets, written.worksheets, strict=True):
             sheet.reset_dimensions()  # Some programs record them wrongly.
+            formulas.reset_dimensions()
             if any(cell is not None for row in sheet.values for cell in row):
                 name = f"{location} ({sheet.title})"
-                catalog[sheet.title] = attempt(partial(_read_sheet, sheet, name, options), name)
+                stale = () if options.earlier else _uncomputed(sheet, formulas, pending=pending)
+                table = attempt(partial(_read_sheet, sheet, stale, name, options), name)
+                # Notes have no two rows of several numbers. A faulty table has, and is not hidden.
+                rows = (row for row in sheet.values if sum(is_number(str(c)) for c in row) > 1)
+                notes = isinstance(table, Unreadable) and len([*itertools.islice(rows, 2)]) < 2
+                catalog[sheet.title] = table.labelled(auxiliary=notes)
         return catalog
 
 
-def _read_sheet(sheet: Any, name: str, options: ReadOptions) -> Variable:
+def _uncomputed(sheet: Any, formulas: Any, *, pending: bool) -> list[Any]:
+    """Return, for each column, the last cell whose formula has no result.
+
+    openpyxl saves none. XlsxWriter saves 0, and marks the workbook's calculation as `pending`.
+    """
+    cells, computed = {}, set()
+    for values, written in zip(sheet.rows, formulas.rows, strict=True):
+        for cell, formula in zip(values, written, strict=True):
+            if formula.data_type == "f" and cell.data_type == "n":
+                if cell.value is None or (pending and cell.value == 0):
+                    cells[cell.column] = cell
+                else:
+                    computed.add(cell.column)
+    # A 0 among other results is a result.
+    return [c for c in cells.values() if c.value is None or c.column not in computed]
+
+
+def _read_sheet(sheet: Any, stale: Iterable[Any], name: str, options: ReadOptions) -> Variable:
     used = {i for row in sheet.values for i, cell in enumerate(row) if cell is not None}
     left, right = min(used), max(used) + 1
     with scratch_folder() as folder:
@@ -81,10 +118,19 @@ def _read_sheet(sheet: Any, name: str, options: ReadOptions) -> Variable:
             filled = (row if any(cell is not None for cell in row) else [] for row in rows)
             csv.writer(file, delimiter="\t").writerows(filled)
         table = _read_text(path, name, options)
+        for cell in stale:
+            headed = 0 <= (position := cell.column - 1 - left) < len(table.layout.labels)
+            if cell.row >= table.file.first_line and (
+                position in table.roles.numbers or not headed
+            ):
+                raise InputError(
+                    f"The formula in {cell.coordinate} was never computed. Open the workbook in "
+                    "Excel and save it, or leave the column out with `drop_columns`."
+                )
         return as_variable(table.load()).labelled(**table.labels)
 
 
-def _read_text(path: Path, name: str, options: ReadOptions) -> Variable:
+def _read_text(path: Path, name: str, options: ReadOptions) -> "_TextTable":
     if options.decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ',', not {options.decimal!r}.")
     if (options.skip_rows or 0) < 0:
@@ -209,7 +255,7 @@ class _TextTable(LoadedVariable):
         values = RawArray(path, 0, (n_rows, self.shape[1]), "f8", fortran=False)
         return self.with_labels(values, Joined(names, object))
 
-    def with_labels(self, values: Variable, names: Array | Variable | None) -> Variable:
+    def with_labels(self, values: V, names: Array | Variable | None) -> V:
         (rows, columns), coordinates = unnamed_dims(2), {}
         if self.roles.names is not None and names is not None:
             coordinates[rows] = Coordinate((rows,), names)

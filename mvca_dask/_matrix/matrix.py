@@ -201,7 +201,10 @@ class Matrix:
         """
         if not isinstance(n_top, Integral) or n_top < 1:
             raise InputError(f"n_top must be a whole number of at least 1, not {n_top!r}.")
-        self._column_stats, unlogged = statistics.column_stats(self._dataset, unlogged=True)
+        natural, base = self, self._recipe.history.log_base
+        if base and base != np.e and not self._recipe.has(recipes.Log1p):
+            natural = with_steps(self, recipes.ScaleColumns(np.full(self.shape[1], np.log(base))))
+        natural._column_stats, unlogged = statistics.column_stats(natural._dataset, unlogged=True)
         assert unlogged is not None
         return self._with_columns(statistics.most_variable(unlogged, int(n_top)))
 

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mvca_dask._core.errors import InputError
+from mvca_dask._core.errors import InputError, NoRowsError
 from mvca_dask._formats import SUFFIXES, ReadOptions, listing
 from mvca_dask._formats.labelled import as_first_read
 from mvca_dask._matrix import recipe as recipes
@@ -135,14 +135,13 @@ def open_matrix(
             raise InputError("This Matrix is open already. Give every option with its source.")
         return source
 
-    def open_one(one: Any, stacked: bool) -> Matrix:
+    def open_one(one: Any) -> Matrix:
         found, origin = open_variable(one, variable, options, storage_options)
-        # Files that store genes × cells are transposed in a stack, so that it joins their cells.
-        transposed = stacked and found.samples_in_columns and features is None
-        matrix = _raw_matrix(found, origin, 0 if transposed else features, options, strict)
+        matrix = _raw_matrix(found, origin, features, options, strict)
         if found.logged is not None and not variable:
             logged = found.logged and not _holds_counts(matrix)
-            matrix = revised(matrix, history=replace(matrix._recipe.history, logged=logged))
+            facts = {"logged": logged, "log_base": found.log_base if logged else None}
+            matrix = revised(matrix, history=matrix._recipe.noting(**facts).history)
         return with_notes(matrix, one)
 
     matrix = _without_missing(_open_all(source, open_one, join, mask, storage_options), dropna)
@@ -205,10 +204,10 @@ def open_like(
         whole = revised(matrix, raw=replace(matrix._recipe.raw, keep=None), usual=None)
         return in_columns_of(recipe, whole, owner, missing)
 
-    def open_one(one: Any, _stacked: bool) -> Matrix:
-        found, origin = open_variable(
-            one, variable, options, storage_options, preferred=recipe.variable
-        )
+    def open_one(one: Any) -> Matrix:
+        # By the first rules a Cell Ranger folder gave every type of feature, as "matrix" does.
+        preferred = recipe.variable or ("matrix" if options.earlier else None)
+        found, origin = open_variable(one, variable, options, storage_options, preferred=preferred)
         found = as_first_read(found) if options.earlier else found
         wanted = _features_like(found, recipe) if features is None else features
         matrix = _raw_matrix(found, origin, wanted, options, strict)
@@ -243,14 +242,14 @@ def _without_missing(matrix: Matrix, side: str | None) -> Matrix:
 
 def _open_all(
     source: Any,
-    open_one: Callable[[Any, bool], Matrix],
+    open_one: Callable[[Any], Matrix],
     join: str,
     mask: Any,
     storage_options: Mapping[str, Any] | None,
 ) -> Matrix:
     if (sources := sources_in(source, storage_options)) is None:
         try:
-            matrix = open_one(source, False)
+            matrix = open_one(source)
         except InputError:
             if not (sources := _remote_folder(source, storage_options)):
                 raise
@@ -268,13 +267,21 @@ def _open_all(
         except InputError as error:
             raise InputError(f"{part._origin.description}: {error}") from None
 
-    first = open_one(sources[0], True)
-    parts = chain([first], (open_one(one, True) for one in sources[1:]))
+    def filled() -> Iterator[tuple[int, Matrix]]:
+        for number, one in enumerate(sources):
+            with suppress(NoRowsError):  # Spark and Dask write shards that have no rows.
+                yield number, open_one(one)
+
+    rest = filled()
+    number, first = next(rest, None) or (0, open_one(sources[0]))
+    parts = chain([(number, first)], rest)
     if mask is not None and masks is None and len(first._samples.dims) > 1:
         masks = [mask] * len(sources)  # Images on one grid share a mask.
     named = redact(str(source)) if isinstance(source, _PATH) else "a list"
     description = f"{named} of {len(sources):,} sources"
-    matrix = stack(parts if masks is None else map(masked, parts, masks), join, description)
+    matrix = stack(
+        (m if masks is None else masked(m, masks[i]) for i, m in parts), join, description
+    )
     return matrix if masks or mask is None else apply_mask(matrix, mask, storage_options)
 
 
@@ -329,9 +336,11 @@ def _raw_matrix(
     source = variable.source(rows, columns, origin.description, remedy)
     samples, features = split_axes(variable, columns)
     samples, features = _usual(samples, not options.earlier), _usual(features.loaded(), True)
+    positions = tuple(axis - ndim for axis in columns)
     recipe = Recipe(
         features,
-        tuple(axis - ndim for axis in columns),
+        # Other sources of the same cells will not have them in columns.
+        (-1,) if variable.samples_in_columns and wanted is None else positions,
         variable=origin.name,
         dropped=variable.dropped,
         history=recipes.History(log_base=variable.log_base, units=variable.units),
@@ -388,6 +397,8 @@ def _check_logs(recipe: Recipe, variable: Variable, matrix: Matrix, owner: str) 
             f"{source} holds counts, but {owner} was fitted to logged values. Prepare it as the "
             "fit's source was, or give variable='X' (--variable X) to take it as it is."
         )
+    if expects_logs:
+        recipes.check_bases({owner: recipe.history.log_base, source: variable.log_base})
 
 
 def feature_axes(variable: Variable, origin: Origin, features: Features) -> tuple[int, ...]:
@@ -399,7 +410,8 @@ def feature_axes(variable: Variable, origin: Origin, features: Features) -> tupl
             f"{variable.shape}. Reshape your data to have a row for each sample."
         )
     if features is None:
-        return tuple(axis % ndim for axis in variable.feature_axes)
+        usual = (0,) if variable.samples_in_columns else variable.feature_axes
+        return tuple(axis % ndim for axis in usual)
     dims, axes = variable.dims, []
     for axis in [features] if isinstance(features, Integral | int | str) else features:
         if axis in dims:
@@ -428,11 +440,14 @@ def _features_like(variable: Variable, recipe: Recipe) -> Features:
     dims = variable.dims
     if set(recipe.raw.dims) < set(dims):
         return recipe.raw.dims
-    if recipe.by_name and len(dims) == 2 and is_named(recipe.raw):
+    turned = variable.samples_in_columns and recipe.history.reading > 1
+    if (recipe.by_name or turned) and len(dims) == 2 and is_named(recipe.raw):
         sides = [Axes.of(variable, [axis]) for axis in (0, 1)]
         shared = [index_of(s).isin(index_of(recipe.raw)).sum() if is_named(s) else 0 for s in sides]
         if shared[0] != shared[1]:
             return int(shared[1] > shared[0])
+    if turned and variable.shape[0] == recipe.raw.size:
+        return 0
     if len(dims) > len(recipe.positions) and -min(recipe.positions) <= len(dims):
         return recipe.positions
     return -1

@@ -253,6 +253,13 @@ def _changed(steps: Sequence[ValueStep], rows: Rows, full_rows: Rows) -> Rows:
     return result
 
 
+def check_bases(bases: Mapping[str, float | None]) -> None:
+    """Refuse logarithms of different bases. The keys name what has them, and None is unknown."""
+    if len({f"{base:g}" for base in bases.values() if base}) > 1:
+        each = " and ".join(f"{base:g} for {name}" for name, base in bases.items())
+        raise InputError(f"The bases of the logarithms differ: {each}. {CHOOSE_LAYER}")
+
+
 @dataclass(frozen=True)
 class History:
     """What had been done to a fit's data, which later commands must neither forget nor repeat."""

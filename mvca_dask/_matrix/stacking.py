@@ -11,7 +11,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
 from mvca_dask._matrix.matrix import File, Matrix, Origin
-from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Normalize, Recipe
+from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Normalize, Recipe, check_bases
 from mvca_dask._matrix.units import declared, in_common_units, value_factor
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import Joined, Part, Spread, Stack
@@ -32,6 +32,8 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
     usual = []
     # The first units that are declared, whose they are, and what converts each file to them.
     units, units_of, factors = None, "", []
+    # The first file with each base of logarithms.
+    bases: dict[float | None, str] = {}
     # `reference` is the first matrix whose columns have names, or else the first of all.
     reference, index, all_paths = None, None, True
     for number, matrix in enumerate(matrices):
@@ -55,6 +57,9 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
             raise InputError("A mask for each source chooses its rows, and cannot choose columns.")
         if {one._recipe.history.logged for one in (reference, matrix)} == {True, False}:
             raise InputError(f"Of {files[0].name} and {name}, only one {LOGGED}. {CHOOSE_LAYER}")
+        if matrix._recipe.history.logged:
+            bases.setdefault(matrix._recipe.history.log_base, name)
+            check_bases({first: base for base, first in bases.items()})
         if own is not None and not own.equals(index):
             index = own
         indexes.append(None if own is None else index)

@@ -35,6 +35,13 @@ class CompressedVariable(LoadedVariable):
         self.by_rows, self.chunks = by_rows, data.chunks
         self.chunk_bytes = self.csr.chunk_bytes
 
+    def with_rows(self, kept: Array | slice) -> "CompressedVariable":
+        """Return some rows of a CSC matrix. `n_entries` is then an upper bound."""
+        other, n_kept = self.unlabelled(), len(np.arange(self.shape[0])[kept])
+        other.shape, other.csr = (n_kept, self.shape[1]), copy.copy(self.csr)
+        other.csr.shape, other.csr.kept = other.shape[::-1], kept
+        return other
+
     def load(self) -> Rows:
         return self.csr.read(EVERY) if self.by_rows else self.csr.read(EVERY).T
 
@@ -87,6 +94,8 @@ class CsrSource(Source):
     """CSR stored as `data`, `indices` and `indptr`, none of which is ever read whole."""
 
     sparse = True
+    #: The stored columns that are read, or None for all.
+    kept: Array | slice | None = None
 
     def __init__(
         self, data: Variable, indices: Variable, indptr: Variable, shape: tuple[int, int], name: str
@@ -95,7 +104,7 @@ class CsrSource(Source):
             raise InputError(f"{name} is corrupt: its data, indices and indptr do not agree.")
         self.data, self.indices, self.indptr = data, indices, indptr
         self.name = name
-        self.shape = shape
+        self.shape, self.stored_width = shape, shape[1]
         self.dtype = summable(np.empty(0, data.dtype)).dtype
         self.chunk_bytes = max(data.chunk_bytes + indices.chunk_bytes, indptr.chunk_bytes)
 
@@ -135,14 +144,14 @@ class CsrSource(Source):
         entries = (slice(int(offsets[0]), int(offsets[-1])),)
         indices = self.indices.read(entries)
         # Compiled loops do not check bounds, so a bad index would crash them.
-        if indices.size and not 0 <= indices.min() <= indices.max() < self.shape[1]:
+        if indices.size and not 0 <= indices.min() <= indices.max() < self.stored_width:
             raise InputError(f"{self.name} is corrupt: it holds an index outside its shape.")
-        narrow = index_dtype(max(indices.size, *self.shape))
+        narrow = index_dtype(max(indices.size, self.shape[0], self.stored_width))
         indices, indptr = indices.astype(narrow, copy=False), (offsets - offsets[0]).astype(narrow)
         data = summable(self.data.read(entries))
-        rows = sp.csr_array((data, indices, indptr), shape=(len(offsets) - 1, self.shape[1]))
+        rows = sp.csr_array((data, indices, indptr), shape=(len(offsets) - 1, self.stored_width))
         rows.sum_duplicates()
-        return rows
+        return rows if self.kept is None else rows[:, self.kept]
 
 
 def summable(values: Array) -> Array:

@@ -41,7 +41,7 @@ class _Labels:
     auxiliary: bool = False
     #: The axes that become columns unless the caller's `features` says otherwise.
     feature_axes: tuple[int, ...] = (-1,)
-    #: Whether its format has a column for each sample. It is then transposed when stacked.
+    #: Whether its format has a column for each sample. It is then transposed by default.
     samples_in_columns: bool = False
     #: Where an image lies in space, as JSON values. It has at least an `affine`.
     geometry: Mapping[str, Any] | None = None
