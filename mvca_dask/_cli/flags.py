@@ -159,7 +159,8 @@ EXPORT = output_flag(
     "exports",
     metavar="FILE",
     multiple=True,
-    help="Also write the rows' results as .parquet, .csv, .h5ad, .nc, .nii or .tif. Repeatable.",
+    help="Also write the rows' results as .parquet, .csv, .h5ad, .nc, .nii, .tif or .img. "
+    "Repeatable.",
 )
 EXPORT_COMPONENTS = output_flag(
     "--export-components", metavar="FILE", help="Write the components or centres in such a format."

@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from mvca_dask._core.errors import InputError
@@ -33,7 +32,7 @@ _READERS = {
     "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
     "matlab": (".mat",),
     "nifti": (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
-    "rasters": (".bsq", ".bil", ".bip", ".tif", ".tiff"),
+    "rasters": (".bsq", ".bil", ".bip", ".sli", ".tif", ".tiff", ".btf", ".tf8"),
     "market": (".mtx", ".mtx.gz", ".mm", ".mm.gz"),
     "parquet": (".parquet", ".pq"),
     "text": (".xlsx", ".xlsm", *_TEXT),
@@ -49,7 +48,6 @@ _EXTRAS = {
     "openpyxl": "excel",
     "imagecodecs": "tiff",
     "rasterio": "envi",
-    "spectral": "envi",
     "tifffile": "tiff",
 }
 # The options that apply to data frames and Parquet as well as to text.
@@ -134,10 +132,11 @@ def _reader_name(location: Location) -> str:
         if any(location.path.glob("matrix.mtx*")):
             return "market"
         return "parquet" if reader == "parquet" else "zarr_store"
-    # Analyze and ENVI both use these endings.
-    if reader == "nifti" and name.endswith((".hdr", ".img")):
-        headers = (Path(f"{location.url}.hdr"), location.path.with_suffix(".hdr"))
-        if any(path.is_file() and path.read_bytes().startswith(b"ENVI") for path in headers):
+    # ENVI's data may have any name, and shares these endings with Analyze and with tables.
+    if reader is None or name.endswith((".hdr", ".img", ".dat")):
+        from mvca_dask._formats.rasters import envi_files
+
+        if envi_files(location.path):
             return "rasters"
     if reader is None:
         raise InputError(
@@ -153,7 +152,7 @@ def missing_extra(error: ModuleNotFoundError, action: str) -> Exception:
     library = (error.name or "").partition(".")[0]
     if library not in _EXTRAS:
         return error
-    extra = _EXTRAS[library]
+    extra = "tiff" if library == "rasterio" and ".tif" in action.lower() else _EXTRAS[library]
     return InputError(
         f"{action} needs {library}. Install the extra '{extra}', as in pip install '.[{extra}]'."
     )

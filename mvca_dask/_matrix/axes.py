@@ -45,6 +45,8 @@ class Axes:
     affine: Array | None = None
     #: Whether the places have a data frame's default labels, which `coordinates` leaves out.
     counted: bool = False
+    #: With a scene's `affine`, its coordinate reference system as WKT, or "" if it names none.
+    crs: str | None = None
 
     @classmethod
     def of(cls, variable: Variable, positions: Sequence[int]) -> "Axes":
@@ -56,7 +58,8 @@ class Axes:
         counting = [c.values.shape for n, c in own.items() if n not in coordinates]
         geometry = variable.geometry if set(dims) & set(SPACE) else None
         affine = np.array(geometry["affine"]) if geometry else None
-        return cls(dims, shape, coordinates, affine=affine, counted=(math.prod(shape),) in counting)
+        crs, counted = (geometry or {}).get("crs"), (math.prod(shape),) in counting
+        return cls(dims, shape, coordinates, affine=affine, counted=counted, crs=crs)
 
     @property
     def size(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._formats.rasters import same_crs
 from mvca_dask._matrix.axes import SPACE, Axes, decoded
 from mvca_dask._matrix.units import as_text, in_common_units
 from mvca_dask._sources import variable
@@ -65,12 +66,14 @@ def check_columns(fitted: Axes, given: Axes, owner: str) -> None:
             f"{', '.join(fitted.dims)}. Give `features` (--features) in that order."
         )
     # Compare the directions of the spatial axes that are columns. The affine's translation, its
-    # column 3, must agree only if all three are.
+    # column 3, must agree only if all are: three in a scan, and two in a scene.
     spatial = [axis for axis, dim in enumerate(SPACE) if dim in fitted.dims]
-    if not _overlay(fitted, given, spatial + [3] * (len(spatial) == len(SPACE))):
+    if not _overlay(
+        fitted, given, spatial + [3] * (len(spatial) == (3 if fitted.crs is None else 2))
+    ):
         raise InputError(
-            f"X's voxels do not overlay those that {owner} was fitted to: their affines differ. "
-            "Reorient or resample X to the fit's grid."
+            f"X's voxels do not overlay those that {owner} was fitted to: their affines differ, or "
+            "their coordinate systems. Reorient or resample X to the fit's grid."
         )
     for clash in _contradictions(fitted, given, same_source=True):
         text = (
@@ -89,8 +92,8 @@ def check_aligned(own: Axes, given: Axes, name: str, across: Axes | None = None)
     """
     if not _overlay(own, given, [0, 1, 2, 3]):
         raise InputError(
-            f"{name} does not overlay the image: their affines differ. Resample it to the "
-            "image's grid."
+            f"{name} does not overlay the image: their affines differ, or their coordinate "
+            "systems. Resample it to the image's grid."
         )
     for clash in _contradictions(own, given, same_source=False):
         if clash.comparable:
@@ -179,7 +182,13 @@ def _overlay(own: Axes, given: Axes, columns: list[int]) -> bool:
     """Return whether two images' affines agree in these columns."""
     if own.affine is None or given.affine is None:
         return True
-    return np.allclose(own.affine[:, columns], given.affine[:, columns], 0, _AFFINE_TOLERANCE)
+    if own.crs and given.crs and 3 in columns and not same_crs(own.crs, given.crs):
+        return False
+    # A scene's unit may be the degree, so its tolerance is a share of a pixel.
+    unit = 1 if own.crs is None else np.linalg.norm(own.affine[:2, 0])
+    return np.allclose(
+        own.affine[:, columns], given.affine[:, columns], 0, unit * _AFFINE_TOLERANCE
+    )
 
 
 def _other_names(expected: list[str], found: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Write results as files for other programs: NIfTI, TIFF, netCDF, anndata, CSV and Parquet.
+"""Write results as files for other programs: images, netCDF, anndata, CSV and Parquet.
 
 Only one process can write such a file, so the results are computed in order, a piece at a time.
 A "place" is a row of the source, such as a voxel, whether or not a mask has left it out.
@@ -21,13 +21,13 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.mapping import RowStream
-from mvca_dask._formats import missing_extra
+from mvca_dask._formats import missing_extra, rasters
 from mvca_dask._matrix.axes import Axes, labelled, missing_value, unflatten
 from mvca_dask._matrix.matrix import Matrix, files_of
 from mvca_dask._sources import variable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Box, Coordinate, box_shape, is_text, read_box
-from mvca_dask._storage.folder import check_file, writing_file
+from mvca_dask._storage.folder import check_file, put_in_place, writing_file
 
 PathLike = str | os.PathLike[str]
 
@@ -118,7 +118,23 @@ def _write(export: _Export, overwrite: bool) -> list[Path]:
         hidden = {t: stack.enter_context(writing_file(t, overwrite=overwrite)) for t in targets}
         files = {name: hidden[file] for name, file in export.files.items()}
         export.write(replace(export, files=files))
+        for target in list(targets):
+            # An old scene's header, mask or overviews must never describe the new one.
+            for sidecar in _sidecars(target):
+                sidecar.unlink(missing_ok=True)
+            for made in set(hidden[target].parent.iterdir()) - {hidden[target]}:
+                target.unlink(missing_ok=True)
+                put_in_place(made, target.with_name(made.name))
+                targets.append(target.with_name(made.name))
     return targets
+
+
+def _sidecars(file: Path) -> list[Path]:
+    """Return the files that GDAL would read together with a scene."""
+    own = [Path(f"{file}{ending}") for ending in (".aux.xml", ".msk", ".ovr")]
+    if file.suffix.lower() == ".img":
+        return [file.with_suffix(".hdr"), Path(f"{file}.hdr"), *own]
+    return own if file.suffix.lower() in (".tif", ".tiff") else []
 
 
 def plan(
@@ -133,23 +149,28 @@ def plan(
             f"Cannot export to {location}: an export is a file on a disk, whose name ends in "
             f"one of {', '.join(WRITERS)}."
         )
-    (write, library), target = WRITERS[suffix], location.path
-    is_image = write in (_write_nifti, _write_tiff)
+    (write, *libraries), target = WRITERS[suffix], location.path
+    is_image = write in (_write_nifti, _write_scene)
     stem, ending = target.name[: -len(suffix)], target.name[-len(suffix) :]
+    is_envi = suffix in (".hdr", ".img")
+    ending = ".img" if suffix == ".hdr" else ending
     layouts = {stem: (matrix._samples, origin.geometry)}
     if components:
         layouts = {stem: (matrix._recipe.features, files_of(matrix)[0].geometry)}
     elif is_image and origin.files:
         files = files_of(matrix)
-        pairs = zip(_short_names([file.name for file in files]), files, strict=True)
-        layouts = {f"{stem}_{name}": (file.samples, file.geometry) for name, file in pairs}
+        named = zip(_short_names([file.name for file in files]), files, strict=True)
+        layouts = {f"{stem}_{name}": (file.samples, file.geometry) for name, file in named}
 
+    # An ENVI scene is two files, whichever of them named it.
+    pairs = [rasters.envi_files(own.path) or () for own in origin.locations if own.local]
+    inputs = [*origin.locations, *(Location(str(file)) for pair in pairs for file in pair)]
     exports = []
     for prefix, (axes, geometry) in layouts.items():
         reason = None
         if write is _write_nifti and (geometry is None or axes.dims != ("x", "y", "z")):
             reason = "these results do not run over the voxels of a NIfTI image"
-        elif write is _write_tiff and len(axes.dims) < 2:
+        elif write is _write_scene and not 2 <= len(axes.dims) <= (2 if is_envi else math.inf):
             reason = "these results do not run over the pixels of an image"
         elif write is _write_h5ad and components:
             reason = "components go into .h5ad only beside the rows' results"
@@ -162,10 +183,12 @@ def plan(
         if is_image and len(results) > 1:
             paths = {name: target.with_name(f"{prefix}_{name}{ending}") for name in results}
         for file in set(paths.values()):
-            check_file(file, overwrite=overwrite, inputs=origin.locations)
+            for own in (file, *filter(Path.exists, _sidecars(file))):
+                check_file(own, overwrite=overwrite, inputs=inputs)
         exports.append(_Export(write, axes, geometry, paths, results={}))
     try:
-        import_module(library)
+        for library in libraries:
+            import_module(library)
     except ModuleNotFoundError as error:
         raise missing_extra(error, f"Writing {location}") from None
     return exports
@@ -300,29 +323,22 @@ def _write_nifti(export: _Export) -> None:
                 path.unlink()
 
 
-def _write_tiff(export: _Export) -> None:
-    """Write images in which a result's columns are the bands of each pixel."""
-    import tifffile
+def _write_scene(export: _Export) -> None:
+    """Write TIFF or ENVI images in which a result's columns are the bands of each pixel.
 
-    starts, dtypes = {}, _pixel_dtypes(export)
+    The libraries lay out an empty image, into which the pixels are then copied in order. GDAL
+    would keep them in a cache outside the budget, and only log a full disk as it closes the file.
+    """
+    starts, dtypes, shape = {}, _pixel_dtypes(export), export.axes.shape
     for name, values in export.results.items():
-        bands = values.shape[1:] if values.shape[1:] != (1,) else ()
-        # With no data this lays out an empty image, and says where its values go.
-        place = tifffile.imwrite(
-            export.files[name],
-            shape=(*export.axes.shape, *bands),
-            dtype=dtypes[name],
-            photometric="minisblack",
-            planarconfig="contig" if bands else None,
-            returnoffset=True,
-        )
-        assert place is not None
-        starts[name] = place[0]
+        file, count, dtype = export.files[name], math.prod(values.shape[1:]), dtypes[name]
+        geometry = export.geometry if export.axes.dims == ("y", "x") else None
+        starts[name] = rasters.create(file, shape, count, dtype, missing_value(dtype), geometry)
     for _, piece in _pieces(export.results, export.axes):
         for name, values in piece.items():
-            with export.files[name].open("r+b") as file:
-                file.seek(starts[name])
-                starts[name] += file.write(values.astype(dtypes[name]).tobytes())
+            with export.files[name].open("r+b") as image:
+                image.seek(starts[name])
+                starts[name] += image.write(values.astype(dtypes[name]).tobytes())
 
 
 def _write_netcdf(export: _Export) -> None:
@@ -449,12 +465,14 @@ def _with_encoding(node: Any, kind: str, version: str = "0.2.0") -> Any:
     return node
 
 
-#: Each suffix's writer, and the library that it needs.
-WRITERS: dict[str, tuple[Callable[[_Export], None], str]] = {
+#: Each suffix's writer, and the libraries that it needs.
+WRITERS: dict[str, tuple[Callable[[_Export], None], *tuple[str, ...]]] = {
     ".nii": (_write_nifti, "nibabel"),
     ".nii.gz": (_write_nifti, "nibabel"),
-    ".tif": (_write_tiff, "tifffile"),
-    ".tiff": (_write_tiff, "tifffile"),
+    ".tif": (_write_scene, "tifffile", "rasterio"),
+    ".tiff": (_write_scene, "tifffile", "rasterio"),
+    ".img": (_write_scene, "rasterio"),
+    ".hdr": (_write_scene, "rasterio"),
     ".nc": (_write_netcdf, "netCDF4"),
     ".h5ad": (_write_h5ad, "h5py"),
     ".csv": (_write_text, "pandas"),

@@ -100,6 +100,7 @@ class _Reader:
             None if record["mask"] is None else np.ravel(read_all(self.member(record["mask"]))),
             np.array(record["affine"]) if record.get("affine") else None,
             record.get("counted", False),
+            record.get("crs"),
         )
         return axes.renamed(record["renamed"])
 

@@ -168,6 +168,7 @@ def _write_axes(writer: GroupWriter, axes: Axes, taken: set[str], mask: str) -> 
         "mask": None if axes.keep is None else mask,
         "affine": None if axes.affine is None else axes.affine.tolist(),
         "counted": axes.counted,
+        **({} if axes.crs is None else {"crs": axes.crs}),
         "renamed": {new: old for old, new in names.items()},
     }
 
