@@ -130,7 +130,8 @@ def live_files(location: Location, paths: list[str]) -> list[str]:
         if number not in commits:
             raise refusal("a Delta table with a gap in its log", "deltalake")
         actions += map(json.loads, filesystem.cat_file(commits[number]).strip().splitlines())
-    live, mapping = {}, "none"
+    live: dict[tuple[str, str], Any] = {}
+    mapping = "none"
     for action in actions:
         if removed := action.get("remove"):
             live.pop((unquote(removed["path"]), str(removed.get("deletionVector"))), None)

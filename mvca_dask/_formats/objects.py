@@ -245,7 +245,7 @@ def _read_table(frame: Any, options: ReadOptions) -> Catalog:
     lazy, labels = is_dask_collection(frame), [str(column) for column in frame.columns]
     if not lazy and not len(frame):
         raise NoRowsError("The data frame is empty: it has no rows.")
-    firsts = {}
+    firsts: dict[str, Any] = {}
     if places := [i for i, t in enumerate(frame.dtypes) if t.kind == "O" and t.name not in _TEXT]:
         others = frame.iloc[:, places]
         for part in others.partitions if lazy else [others]:

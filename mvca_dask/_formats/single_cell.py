@@ -69,7 +69,8 @@ def tree_catalog(members: Catalog, groups: Groups, source: str) -> Catalog:
     roots = [root for root in sorted(groups) if {_join(root, "obs"), _join(root, "var")} <= nodes]
     if roots:
         members, groups = _by_keys(*_known_only(members, groups, roots, source))
-    arrays, counts = dict(members), {}
+    arrays = dict(members)
+    counts: Catalog = {}
     for path, attributes in groups.items():
         name = _join(source, path)
         encoding = str(attributes.get("encoding-type", attributes.get("h5sparse_format")))

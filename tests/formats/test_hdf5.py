@@ -108,7 +108,7 @@ def test_loom(tmp_path, counts, stored, gene, cell):
         file[f"col_attrs/{cell}"], file["col_attrs/umap"] = CELLS, counts[:, :2]
     assert_array_equal(stored(path, features=0), counts)
     assert names_of(path, features=0) == (CELLS, GENES)
-    assert names_of(path, variable="layers/spliced") == (GENES, CELLS)
+    assert names_of(path, variable="layers/spliced") == (CELLS, GENES)
     assert list(open_matrix(path, variable="col_attrs/umap").row_names) == CELLS
 
 
