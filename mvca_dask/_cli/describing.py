@@ -30,9 +30,12 @@ def describe_input(options: Mapping[str, Any]) -> None:
     if root and root["attributes"][KIND] == "result" and not options["variable"]:
         _describe_result(location)
         return
-    if sources_in(location, None) is not None:
+    found = sources_in(location, None)
+    for name, reason in found.reasons.items():
+        say(f"Passed over {name}: {reason}")
+    if found.sources:
         matrix = md.open_matrix(options["input"], **opening)
-        say(f"{location} is a stack of {len(matrix.parts):,} sources")
+        say(f"{location} is a stack of {len(found.sources):,} sources")
         show_table(matrix.parts.head(12).to_dict("list"))
         _describe_plan(matrix)
         return

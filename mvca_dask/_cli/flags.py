@@ -105,7 +105,11 @@ FEATURES = _input(
 CHOOSING = (
     FEATURES,
     _input("--mask", metavar="FILE", help="Keep the rows, or columns, where this is not zero."),
-    _input("--dropna", type=Choice(["rows", "columns"]), help="Leave out those with a NaN."),
+    _input(
+        "--dropna",
+        type=Choice(["rows", "columns", "empty"]),
+        help="Leave out those with a NaN, or the rows and columns that are all NaN.",
+    ),
 )
 #: The parameters of `open_matrix` that scale the values. A saved model applies them again.
 SCALING = (

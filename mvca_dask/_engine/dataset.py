@@ -13,8 +13,9 @@ from mvca_dask._core.errors import InputError
 #: The names of a dataset's matrix and of its sample weights, in `Dataset.parts` and in messages.
 MAIN, WEIGHTS = "X", "sample_weight"
 LEAVE_OUT = (
-    "open_matrix leaves such places out with `mask` or `dropna` (--dropna rows or columns). PCA "
-    "and NMF can fit around scattered gaps, with missing='ignore'."
+    "open_matrix leaves such places out with `mask` or `dropna` (--dropna rows or columns, or "
+    "empty for both where they are wholly missing). PCA and NMF can fit around scattered gaps, "
+    "with missing='ignore'."
 )
 #: Sums of squares of larger values could overflow float64.
 LARGEST = 1e150

@@ -51,7 +51,9 @@ def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> 
     coordinates = {
         path: Coordinate(m.dims, m.unlabelled(), plain_attributes(m.attributes))
         for path, m in ordered
-        if path in labels and m.dims and (variables.is_text(m) or m.dtype.kind in "biuf")
+        if path in labels
+        and (m.dims or not m.shape)
+        and (variables.is_text(m) or m.dtype.kind in "biuf")
     }
     catalog = {}
     for path, member in members.items():

@@ -53,6 +53,7 @@ class Axes:
         """Return some of a variable's axes, with the labels that lie along them."""
         dims = tuple(variable.dims[axis] for axis in positions)
         own = {n: c for n, c in variable.coordinates.items() if set(c.dims) <= set(dims)}
+        own = {n: c for n, c in own.items() if c.dims or not dims}  # A scalar labels no axis.
         coordinates = {n: c for n, c in own.items() if not isinstance(c.values, Counting)}
         shape = tuple(variable.shape[axis] for axis in positions)
         counting = [c.values.shape for n, c in own.items() if n not in coordinates]

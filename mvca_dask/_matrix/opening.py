@@ -1,31 +1,39 @@
 """Open any source as a matrix: afresh, or with the columns and steps of a fitted model."""
 
 import os
-import shlex
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from mvca_dask._core.errors import InputError, NoRowsError
-from mvca_dask._formats import SUFFIXES, ReadOptions, listing
+from mvca_dask._core.errors import FitWarning, InputError, NoRowsError
+from mvca_dask._formats import ReadOptions, listing
 from mvca_dask._formats.labelled import as_first_read
 from mvca_dask._matrix import recipe as recipes
 from mvca_dask._matrix import statistics
 from mvca_dask._matrix.aligned import apply_mask, column_values
-from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matching import index_of, is_named, listed
-from mvca_dask._matrix.matrix import Matrix, Origin, open_variable, revised, with_notes, with_steps
+from mvca_dask._matrix.layout import (
+    FRAME,
+    Features,
+    as_one_row,
+    asks_for_frames,
+    features_like,
+    grid_axes,
+    raw_matrix,
+)
+from mvca_dask._matrix.matching import listed
+from mvca_dask._matrix.matrix import Matrix, open_variable, revised, with_notes, with_steps
 from mvca_dask._matrix.recipe import Log1p, Normalize, Recipe, ScaleColumns
-from mvca_dask._matrix.stacking import in_columns_of, stack
+from mvca_dask._matrix.stacking import as_frames, in_columns_of, stack
 from mvca_dask._sources.location import Location, redact
-from mvca_dask._sources.variable import LEFT_OUT, Variable, shape_text, unnamed_dims
+from mvca_dask._sources.variable import (
+    Variable,
+)
 
-Features: TypeAlias = int | str | Sequence[int | str] | None
 _PATH = (str, os.PathLike, Location)
 #: What may be done about the columns that new data lacks.
 MISSING = ("raise", "zero", "always-zero")
@@ -73,12 +81,14 @@ def open_matrix(
         The array to read, where the source holds several.
     features : int, str or a sequence of them, optional
         The axes that become columns, by position or name. By default the last, so 0 transposes a
-        table. The other axes become rows, in C order.
+        table. The other axes become rows, in C order. Of several files, all the axes give a row
+        for each file, and "frame" gives a column for each.
     mask : array or path, optional
         True, or non-zero, for what is kept. It has the shape of the rows or of the columns.
         Several sources may have a list or a glob of masks, one each.
-    dropna : {"rows", "columns"}, optional
-        Leave out the rows, or the columns, that have a missing value. This reads the data once.
+    dropna : {"rows", "columns", "empty"}, optional
+        Leave out the rows, or the columns, that have a missing value. "empty" leaves out the rows
+        and the columns that have no value at all. Either reads the data once.
     feature_scale : array or path, optional
         A factor for each column.
     normalize : {"l1", "l2"}, optional
@@ -119,8 +129,8 @@ def open_matrix(
     """
     if join not in ("exact", "inner", "outer"):
         raise InputError(f"join must be 'exact', 'inner' or 'outer', not {join!r}.")
-    if dropna not in (None, "rows", "columns"):
-        raise InputError(f"dropna must be 'rows' or 'columns', not {dropna!r}.")
+    if dropna not in (None, "rows", "columns", "empty"):
+        raise InputError(f"dropna must be 'rows', 'columns' or 'empty', not {dropna!r}.")
     steps: list[recipes.Step] = []
     if normalize is not None:
         steps.append(Normalize(normalize, 1.0 if row_total is None else float(row_total)))
@@ -135,9 +145,17 @@ def open_matrix(
             raise InputError("This Matrix is open already. Give every option with its source.")
         return source
 
-    def open_one(one: Any) -> Matrix:
+    def open_one(one: Any, n_sources: int) -> Matrix:
         found, origin = open_variable(one, variable, options, storage_options)
-        matrix = _raw_matrix(found, origin, features, options, strict)
+        by_default = features is None and n_sources > 1 and bool(grid_axes(found, origin))
+        if by_default or (n_sources and asks_for_frames(found, features)):
+            # Volumes and pictures become the frames of one image, and maps of a day its rows.
+            is_map = "time" in found.coordinates or not {"x", "y"} <= set(found.dims)
+            matrix = as_one_row(
+                found, origin, options, strict, is_frame=not (by_default and is_map)
+            )
+        else:
+            matrix = raw_matrix(found, origin, features, options, strict, one_row=n_sources > 0)
         if found.logged is not None and not variable:
             logged = found.logged and not _holds_counts(matrix)
             facts = {"logged": logged, "log_base": found.log_base if logged else None}
@@ -189,8 +207,8 @@ def open_like(
     if isinstance(source, Matrix) and not _is_raw(source):
         return as_matrix(source, recipe, owner=owner)
     recipe = recipe if missing is None else replace(recipe, by_name=True)
-    if dropna not in (None, "rows"):
-        raise InputError("The columns are those of the fit, so dropna can only be 'rows'.")
+    if dropna not in (None, "rows", "empty"):
+        raise InputError("The columns are those of the fit, so dropna must be 'rows' or 'empty'.")
     options = ReadOptions(
         **table,
         dropped_before=recipe.dropped,
@@ -204,13 +222,19 @@ def open_like(
         whole = revised(matrix, raw=replace(matrix._recipe.raw, keep=None), usual=None)
         return in_columns_of(recipe, whole, owner, missing)
 
-    def open_one(one: Any) -> Matrix:
+    def open_one(one: Any, n_sources: int) -> Matrix:
         # By the first rules a Cell Ranger folder gave every type of feature, as "matrix" does.
         preferred = recipe.variable or ("matrix" if options.earlier else None)
         found, origin = open_variable(one, variable, options, storage_options, preferred=preferred)
         found = as_first_read(found) if options.earlier else found
-        wanted = _features_like(found, recipe) if features is None else features
-        matrix = _raw_matrix(found, origin, wanted, options, strict)
+        is_frame = n_sources > 0 and asks_for_frames(found, features)
+        if features is None and n_sources and recipe.raw.dims == (FRAME,):
+            like_fit = recipe.history.file_per_frame and n_sources == recipe.raw.size
+            is_frame = like_fit or bool(grid_axes(found, origin))
+        if is_frame:
+            return as_one_row(found, origin, options, strict, is_frame=True)
+        wanted = features_like(found, recipe, n_sources > 0) if features is None else features
+        matrix = raw_matrix(found, origin, wanted, options, strict, one_row=True)
         if found.logged is not None and variable is None:
             _check_logs(recipe, found, matrix, owner)
         return in_columns(with_notes(matrix, one))
@@ -218,11 +242,12 @@ def open_like(
     if isinstance(source, Matrix):
         matrix = in_columns(source)
     else:
-        matrix = _open_all(source, open_one, "exact", mask, storage_options)
+        matrix = _open_all(source, open_one, "exact", mask, storage_options, in_columns)
     columns = matrix._recipe.raw
     if columns.keep is not None and not columns.keeps_same(recipe.raw):
         raise InputError("The columns are those of the fit, so a mask can only choose rows.")
-    matrix = _without_missing(revised(matrix, raw=replace(columns, keep=recipe.raw.keep)), dropna)
+    matrix = revised(matrix, raw=replace(columns, keep=recipe.raw.keep))
+    matrix = _without_missing(matrix, dropna, keep_columns=True)
     history = replace(matrix._recipe.history, reading=recipe.history.reading)
     return revised(matrix, steps=recipe.steps, by_name=recipe.by_name, history=history)
 
@@ -231,31 +256,39 @@ def _is_raw(matrix: Matrix) -> bool:
     return not matrix._recipe.steps and matrix._recipe.raw.keep is matrix._recipe.usual
 
 
-def _without_missing(matrix: Matrix, side: str | None) -> Matrix:
-    if side is None or matrix._dataset.source.dtype.kind != "f":
+def _without_missing(matrix: Matrix, dropna: str | None, *, keep_columns: bool = False) -> Matrix:
+    if dropna is None or matrix._dataset.source.dtype.kind != "f":
         return matrix
-    keep = statistics.complete(matrix._dataset, side)
-    if side == "rows":
-        return revised(matrix, matrix._samples.narrowed(keep))
-    return revised(matrix, raw=matrix._recipe.raw.narrowed(keep))
+    rows, columns = statistics.complete(matrix._dataset, dropna, keep_columns=keep_columns)
+    return revised(matrix, matrix._samples.narrowed(rows), raw=matrix._recipe.raw.narrowed(columns))
 
 
 def _open_all(
     source: Any,
-    open_one: Callable[[Any], Matrix],
+    open_one: Callable[[Any, int], Matrix],
     join: str,
     mask: Any,
     storage_options: Mapping[str, Any] | None,
+    check_frames: Callable[[Matrix], Matrix] = lambda matrix: matrix,
 ) -> Matrix:
-    if (sources := sources_in(source, storage_options)) is None:
+    """Open one source or a stack. `open_one` is told how many are stacked, which may be 0."""
+    found = sources_in(source, storage_options)
+    if not found.sources:
         try:
-            matrix = open_one(source)
+            matrix = open_one(source, 0)
         except InputError:
-            if not (sources := _remote_folder(source, storage_options)):
+            if not (found := _remote_folder(source, storage_options)).sources:
                 raise
-        else:
-            return matrix if mask is None else apply_mask(matrix, mask, storage_options)
-    masks = sources_in(mask, storage_options)
+    if found.unread:
+        warnings.warn(
+            f"{listed(found.unread)} may hold data, but will not be read. `mvca-dask info` says "
+            "why. Name the sources that are wanted with a glob or a list.",
+            FitWarning,
+            stacklevel=3,
+        )
+    if not (sources := found.sources):
+        return matrix if mask is None else apply_mask(matrix, mask, storage_options)
+    masks = sources_in(mask, storage_options).sources or None
     if masks is None and isinstance(mask, list | tuple) and mask and np.ndim(mask[0]):
         masks = list(mask)
     if masks is not None and len(masks) != len(sources):
@@ -270,18 +303,20 @@ def _open_all(
     def filled() -> Iterator[tuple[int, Matrix]]:
         for number, one in enumerate(sources):
             with suppress(NoRowsError):  # Spark and Dask write shards that have no rows.
-                yield number, open_one(one)
+                yield number, open_one(one, len(sources))
 
     rest = filled()
-    number, first = next(rest, None) or (0, open_one(sources[0]))
+    number, first = next(rest, None) or (0, open_one(sources[0], len(sources)))
     parts = chain([(number, first)], rest)
-    if mask is not None and masks is None and len(first._samples.dims) > 1:
+    if mask is not None and masks is None and len(first._samples.dims) > 1 and first.shape[0] > 1:
         masks = [mask] * len(sources)  # Images on one grid share a mask.
     named = redact(str(source)) if isinstance(source, _PATH) else "a list"
     description = f"{named} of {len(sources):,} sources"
     matrix = stack(
         (m if masks is None else masked(m, masks[i]) for i, m in parts), join, description
     )
+    if first._recipe.history.file_per_frame:
+        matrix = check_frames(as_frames(matrix))
     return matrix if masks or mask is None else apply_mask(matrix, mask, storage_options)
 
 
@@ -296,85 +331,39 @@ def is_list_of_sources(source: Any) -> bool:
     return not plain and min(map(len, shapes)) > 1
 
 
-def sources_in(source: Any, storage_options: Mapping[str, Any] | None) -> list[Any] | None:
-    """Return the members of a list, a glob or a folder on a disk, or None for a single source."""
-    if is_list_of_sources(source):
-        return [one for item in source for one in sources_in(item, storage_options) or [item]]
-    if not isinstance(source, _PATH):
-        return None
-    location = source if isinstance(source, Location) else Location.of(source, storage_options)
-    if location.local and location.path.is_dir():
-        whole = location.url.lower().endswith((".parquet", ".pq", ".zarr"))
-        return None if whole else listing.contents(location, SUFFIXES) or None
-    return listing.matches(location)
+def sources_in(source: Any, storage_options: Mapping[str, Any] | None) -> listing.Listing:
+    """List a list, a glob or a folder on a disk. The listing of a single source has no sources."""
+
+    def items_of(item: Any) -> list[Any]:
+        if is_list_of_sources(item):
+            return [one for inner in item for one in items_of(inner)]
+        return [Location.of(item, storage_options) if isinstance(item, str | os.PathLike) else item]
+
+    if not (isinstance(source, _PATH) or is_list_of_sources(source)):
+        return listing.Listing()
+    found = listing.find(items := items_of(source))
+    if isinstance(source, _PATH) and found.sources == items:
+        return replace(found, sources=[])
+    # A folder without any data may be an unfinished store, which zarr's reader explains.
+    if not found.sources and (found.unread or len(items) > 1 or not items[0].path.is_dir()):
+        names = (found.unread or list(found.reasons))[:3]
+        reasons = "".join(f" {name} is passed over: {found.reasons[name]}." for name in names)
+        raise InputError(
+            f"{items[0]} holds nothing that is read.{reasons} Name the sources with a list or a "
+            "glob, such as 'study/*/*.csv'."
+        )
+    return found
 
 
-def _remote_folder(source: Any, storage_options: Mapping[str, Any] | None) -> list[Any]:
-    """Return the files under a URL that could not be opened as a single source."""
+def _remote_folder(source: Any, storage_options: Mapping[str, Any] | None) -> listing.Listing:
+    """List the files under a URL that could not be opened as a single source."""
     if isinstance(source, _PATH):
         location = source if isinstance(source, Location) else Location.of(source, storage_options)
         if not (location.local or location.url.startswith("http") or ".zarr" in str(location)):
             with suppress(InputError):
-                return listing.contents(location, (".npy", ".parquet", ".pq"))
-    return []
-
-
-def _raw_matrix(
-    variable: Variable, origin: Origin, wanted: Features, options: ReadOptions, strict: bool | None
-) -> Matrix:
-    """Return a variable as a matrix with the `wanted` axes as columns."""
-    columns = feature_axes(variable, origin, wanted)
-    variable.check_chunks(strict, columns)
-    ndim = len(variable.dims)
-    remedy = ""
-    if origin.locations:
-        chosen = None if columns == feature_axes(variable, origin, None) else columns
-        given = {"variable": origin.name, "features": chosen, **options.given()}
-        headings = Axes.of(variable, [ndim - 1]).headings if options.given() else []
-        remedy = _convert_command(str(origin.locations[0]), given, [*headings, *variable.dropped])
-    rows = [axis for axis in range(ndim) if axis not in columns]
-    source = variable.source(rows, columns, origin.description, remedy)
-    samples, features = split_axes(variable, columns)
-    samples, features = _usual(samples, not options.earlier), _usual(features.loaded(), True)
-    positions = tuple(axis - ndim for axis in columns)
-    recipe = Recipe(
-        features,
-        # Other sources of the same cells will not have them in columns.
-        (-1,) if variable.samples_in_columns and wanted is None else positions,
-        variable=origin.name,
-        dropped=variable.dropped,
-        history=recipes.History(log_base=variable.log_base, units=variable.units),
-        usual=features.keep,
-    )
-    return Matrix(source, samples, recipe, origin)
-
-
-def _usual(axes: Axes, leave_out: bool) -> Axes:
-    """Turn the flags of the places that a source leaves out by default into a mask."""
-    if (flags := axes.labels(LEFT_OUT)) is None:
-        return axes
-    axes = replace(axes, coordinates={n: c for n, c in axes.coordinates.items() if n != LEFT_OUT})
-    return axes.narrowed(flags == 0) if leave_out and not flags.all() else axes
-
-
-def _convert_command(path: str, options: Mapping[str, Any], headings: list[str]) -> str:
-    """Return the command that converts a file, with `open_matrix`'s options as its flags."""
-
-    def column(value: Any) -> str:
-        # In a flag, 2 means the column headed "2" if there is one, but 02 is always a position.
-        value = {True: 0, False: "none"}[value] if isinstance(value, bool) else value
-        return f"0{value}" if isinstance(value, int) and str(value) in headings else str(value)
-
-    words = ["mvca-dask", "convert", path, "-o", "converted.zarr"]
-    for name, value in options.items():
-        if name == "header":
-            words.append("--header" if value else "--no-header")
-        elif value is not None:
-            values = [value] if isinstance(value, str | int) else value
-            text = ",".join(map(column if name in ("row_names", "drop_columns") else str, values))
-            if text:
-                words += [f"--{name.replace('_', '-')}", "tab" if text == "\t" else text]
-    return shlex.join(words)
+                if (found := listing.find([location], remote_folder=True)).sources != [location]:
+                    return found
+    return listing.Listing()
 
 
 def _holds_counts(matrix: Matrix) -> bool:
@@ -399,69 +388,3 @@ def _check_logs(recipe: Recipe, variable: Variable, matrix: Matrix, owner: str) 
         )
     if expects_logs:
         recipes.check_bases({owner: recipe.history.log_base, source: variable.log_base})
-
-
-def feature_axes(variable: Variable, origin: Origin, features: Features) -> tuple[int, ...]:
-    """Return the positions of the axes that become columns."""
-    ndim = len(variable.shape)
-    if ndim < 2:
-        raise InputError(
-            f"Expected at least 2 dimensions, but {origin.description} has the shape "
-            f"{variable.shape}. Reshape your data to have a row for each sample."
-        )
-    if features is None:
-        usual = (0,) if variable.samples_in_columns else variable.feature_axes
-        return tuple(axis % ndim for axis in usual)
-    dims, axes = variable.dims, []
-    for axis in [features] if isinstance(features, Integral | int | str) else features:
-        if axis in dims:
-            axes.append(dims.index(axis))
-        elif str(axis).removeprefix("-").isdecimal() and -ndim <= int(axis) < ndim:
-            axes.append(int(axis) % ndim)
-        else:
-            named = "" if dims == unnamed_dims(ndim) else f", and its axes are {', '.join(dims)}"
-            raise InputError(
-                f"features names the axis {axis!r}, which {origin.description} does not have. "
-                f"Its shape is {shape_text(variable.shape)}{named}."
-            )
-    if not 0 < len(set(axes)) == len(axes) < ndim:
-        raise InputError(
-            f"features must name some of the {ndim} axes, each once, and leave at least one "
-            f"for the rows, which {features!r} does not."
-        )
-    return tuple(axes)
-
-
-def _features_like(variable: Variable, recipe: Recipe) -> Features:
-    """Return the axes of a new source that correspond to a fit's columns.
-
-    They are found by the axes' names, or else by the labels along them, or else by position.
-    """
-    dims = variable.dims
-    if set(recipe.raw.dims) < set(dims):
-        return recipe.raw.dims
-    turned = variable.samples_in_columns and recipe.history.reading > 1
-    if (recipe.by_name or turned) and len(dims) == 2 and is_named(recipe.raw):
-        sides = [Axes.of(variable, [axis]) for axis in (0, 1)]
-        shared = [index_of(s).isin(index_of(recipe.raw)).sum() if is_named(s) else 0 for s in sides]
-        if shared[0] != shared[1]:
-            return int(shared[1] > shared[0])
-    if turned and variable.shape[0] == recipe.raw.size:
-        return 0
-    if len(dims) > len(recipe.positions) and -min(recipe.positions) <= len(dims):
-        return recipe.positions
-    return -1
-
-
-def split_axes(variable: Variable, columns: Sequence[int]) -> tuple[Axes, Axes]:
-    """Return the axes of the rows and of the columns. Unnamed ones are named for their role."""
-
-    def side(positions: Sequence[int], role: str) -> Axes:
-        axes = Axes.of(variable, positions)
-        if variable.dims != unnamed_dims(len(variable.dims)):
-            return axes
-        names = [role] if len(positions) == 1 else [f"{role}_{i}" for i in range(len(positions))]
-        return axes.renamed(dict(zip(axes.dims, names, strict=True)))
-
-    rows = [axis for axis in range(len(variable.dims)) if axis not in columns]
-    return side(rows, "sample"), side(columns, "feature")

@@ -275,6 +275,8 @@ class History:
     #: The base of the logarithms, and the units of the values, where the source declared them.
     log_base: float | None = None
     units: str | None = None
+    #: Whether each column was a file of its own.
+    file_per_frame: bool = False
     #: The revision of the rules by which files were read. A saved recipe that has none used 1.
     reading: int = 2
 

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from mvca_dask._core.block import Array
+from mvca_dask._core.block import Array, Source
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.layout import FRAME
 from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
 from mvca_dask._matrix.matrix import File, Matrix, Origin
 from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Normalize, Recipe, check_bases
 from mvca_dask._matrix.units import declared, in_common_units, value_factor
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import Joined, Part, Spread, Stack
-from mvca_dask._sources.variable import Coordinate, is_text
+from mvca_dask._sources.variable import Box, Coordinate, Variable, is_text
 
 #: The coordinate that says which file a row came from.
 SOURCE = "source"
@@ -89,6 +90,33 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
             usual=None if keep.all() else keep,
         ),
         Origin(description, tuple(locations), address=address, files=tuple(files)),
+    )
+
+
+class _Stacked(Variable):
+    """A dense stack as a variable, so that it can be read by columns."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.shape, self.dtype = source, source.shape, source.dtype
+        self.chunks, self.chunk_bytes = source.grid, source.chunk_bytes
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self._source.read(*box))
+
+
+def as_frames(matrix: Matrix) -> Matrix:
+    """Transpose a stack that has a row for each file, as if the files were one image's frames."""
+    source, rows, origin = matrix._dataset.source, matrix._samples, matrix._origin
+    if source.sparse or source.shape[0] != len(origin.files):
+        raise InputError(f"In {origin.description}, only some are a dense frame. Give `features`.")
+    # New data has other files, so their names and dates cannot label the columns.
+    labels = {name: c for name, c in rows.coordinates.items() if name not in (SOURCE, *rows.dims)}
+    frames = replace(rows, coordinates=labels).renamed({rows.dims[0]: FRAME}).loaded()
+    return Matrix(
+        _Stacked(source).source([1], [0], origin.description),
+        matrix._recipe.raw,
+        replace(matrix._recipe, raw=frames, positions=(-1,), by_name=False, usual=None),
+        replace(origin, geometry=origin.files[0].geometry, files=()),
     )
 
 

@@ -130,37 +130,52 @@ def most_variable(unlogged: Moments, n_top: int) -> Array:
     return np.flatnonzero(scores >= ranked[-min(n_top, len(ranked))])
 
 
-def complete(dataset: Dataset, side: str) -> Array:
-    """Return a flag for each of the "rows" or "columns": True if it has no missing value."""
+def complete(dataset: Dataset, dropna: str, *, keep_columns: bool) -> tuple[Array, Array]:
+    """Return flags for the rows and for the columns that `dropna` keeps, from one pass."""
     n_rows, n_columns = dataset.shape
     needs = Needs(summary=8 * n_columns, row=int(dataset.entries_per_row) + 16)
-    reduction = Reduction(partial(_gaps, side=side), phase="finding missing values")
-    found = reduce_rows(_any_values(dataset), reduction, needs)
-    gaps = np.concatenate(found) if side == "rows" else found
-    keep: Array = gaps == 0
-    if not keep.any():
-        other = "columns" if side == "rows" else "rows"
-        raise InputError(
-            f"All {len(keep)} {side} have a missing value, so dropna={side!r} leaves none. "
-            f"Try dropna={other!r}, or a mask. {_KEEP_GAPS}"
-        )
+    reduction = Reduction(_Gaps.of, phase="finding missing values")
+    gaps = reduce_rows(_any_values(dataset), reduction, needs)
+    in_rows, in_columns = np.concatenate(gaps.in_rows), gaps.in_columns
+    rows, columns = in_rows < n_columns, (in_columns < n_rows) | keep_columns
+    # An empty row puts a gap in every column, and the reverse. It goes too, unless choosing the
+    # other side would do.
+    other, advice = {"rows": "columns", "columns": "rows"}.get(dropna), "Every value is missing."
+    is_other_whole = not keep_columns and not (in_columns if other == "columns" else in_rows).all()
+    if rows.any():
+        advice = f"Try dropna={other!r}, or a mask. {_KEEP_GAPS}" if is_other_whole else _KEEP_GAPS
+    if dropna == "rows":
+        rows &= in_rows == (0 if is_other_whole else np.count_nonzero(~columns))
+    elif dropna == "columns":
+        columns &= in_columns == (0 if is_other_whole else np.count_nonzero(~rows))
+    if not (rows.any() and columns.any()):
+        raise InputError(f"The gaps are so many that dropna={dropna!r} leaves none. {advice}")
     # Only known values count as lost: dropping the land from a map of the sea loses none.
-    if 2 * keep.mean() * n_rows * n_columns < n_rows * n_columns - gaps.sum():
+    if 2 * int(rows.sum()) * int(columns.sum()) < n_rows * n_columns - in_columns.sum():
+        keep = rows if dropna == "rows" else columns
         warnings.warn(
-            f"dropna={side!r} keeps only {keep.sum():,} of {len(keep):,} {side}, and so drops most "
-            f"of the values that are known. {_KEEP_GAPS}",
+            f"dropna={dropna!r} keeps only {keep.sum():,} of {len(keep):,} {dropna}, and so drops "
+            f"most of the values that are known. {_KEEP_GAPS}",
             FitWarning,
             stacklevel=4,
         )
-    return keep
+    return rows, columns
 
 
-def _gaps(block: Block, side: str) -> Array | list[Array]:
-    """Count the NaNs of each column, or of each row. Lists are concatenated, and arrays added."""
-    gaps = _with_stored(block.rows, np.isnan(stored_values(block.rows)))
-    if side == "rows":
-        return [gaps.sum(axis=1).astype(np.min_scalar_type(gaps.shape[1]))]
-    return np.asarray(gaps.sum(axis=0))
+@dataclass(frozen=True)
+class _Gaps:
+    """The number of NaNs in each row, block by block, and in each column."""
+
+    in_rows: list[Array]
+    in_columns: Array
+
+    @classmethod
+    def of(cls, block: Block) -> "_Gaps":
+        gaps = _with_stored(block.rows, np.isnan(stored_values(block.rows)))
+        return cls([gaps.sum(axis=1).astype(np.min_scalar_type(gaps.shape[1]))], gaps.sum(axis=0))
+
+    def __add__(self, other: "_Gaps") -> "_Gaps":
+        return _Gaps(self.in_rows + other.in_rows, self.in_columns + other.in_columns)
 
 
 def _with_stored(rows: Rows, values: Array) -> Rows:

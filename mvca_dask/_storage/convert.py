@@ -15,8 +15,8 @@ from mvca_dask._core.block import Array, Rows
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
 from mvca_dask._formats import MATRIX_VERSION, ReadOptions
+from mvca_dask._matrix.layout import Features, feature_axes, split_axes
 from mvca_dask._matrix.matrix import open_variable
-from mvca_dask._matrix.opening import Features, feature_axes, split_axes
 from mvca_dask._sources.arrays import canonical, index_dtype
 from mvca_dask._sources.compressed import CsrSource, summable
 from mvca_dask._sources.location import Location
