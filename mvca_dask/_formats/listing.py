@@ -20,7 +20,7 @@ _ZARR = {"zarr.json", ".zarray", ".zgroup"}
 _STORES = (".parquet", ".pq", ".zarr")
 # These patterns are for names in lower case. First, prose, pictures, code and sidecars.
 _NO_DATA = re.compile(
-    r"[.~].*|_[a-z_]+|readme.*\.txt|(readme|licen[cs]e|changes|changelog|md5sums?)(\.txt)?"
+    r"(~\$|\._).*|[._][a-z_]+|readme.*\.txt|(readme|licen[cs]e|change(s|log)|md5sums?)(\.txt)?"
     r"|.*\.(md|rst|pdf|docx?|html?|log|png|svg|py|r|m|sh|ipynb|json|ya?ml|toml|xml|ini|db|md5"
     r"|sha256|crc|ovr|msk|tfw|prj|sta|enp|ome|bval|bvec)"
 )
@@ -224,7 +224,7 @@ def _leave_companions(listing: Listing, unnamed: set[str]) -> None:
             listing.pass_over(one, f"it is read with {os.path.basename(str(owners[path]))}")
         elif _NO_DATA.fullmatch(name) and not one.path.is_dir() and (found or one.path.is_file()):
             listing.pass_over(one, "it holds no data")
-        elif found and one.local and one.path.is_file() and not name.endswith((*SUFFIXES, ".raw")):
+        elif found and one.local and one.path.is_file() and not name.endswith(SUFFIXES):
             listing.pass_over(one, "it is in no format that is read", unread=True)
         elif found and twin:
             listing.pass_over(one, f"it looks like a copy of {twin}", unread=True)

@@ -34,7 +34,7 @@ def values(matrix):
         ("s.img s.hdr s.img.hdr", "s.img.hdr", ""),
         ("s s.hdr t.dat t.hdr u.dat", "s.hdr t.hdr u.dat", ""),
         ("s.hdr.gz s.img.gz", "s.hdr.gz", ""),
-        ("s.hdr s.bil s.raw", "s.bil s.raw", ""),
+        ("s.hdr s.bil s.raw", "s.bil", "s.raw"),
         ("s.hdr s.img s.csv", "s.hdr", "s.csv"),
         ("a_Matrix.mtx a_genes.tsv A_BARCODES.tsv.gz b_genes.tsv", "a_Matrix.mtx b_genes.tsv", ""),
         ("a.mtx a.rows.txt b.rows.txt", "a.mtx b.rows.txt", ""),
