@@ -104,14 +104,16 @@ def read_source(
 
     location = source if isinstance(source, Location) else Location.of(source, storage_options)
     name = _reader_name(location)
-    with location.explaining("read"):
+    is_file = location.local and location.path.is_file()
+    remedy = " It may be damaged, or not what its suffix says. Copy or write it again."
+    is_readable = is_file and os.access(location.url, os.R_OK)
+    with location.explaining("read", remedy if is_readable else ""):
         try:
             reader = import_module(f"{__name__}.{name}")
-            stamp = FileStamp(location.url) if location.local and location.path.is_file() else None
+            stamp = FileStamp(location.url) if is_file else None
             if name not in ("text", "parquet"):
                 options.refuse_table_options(str(location))
-            count = reader.read.__code__.co_argcount  # TEMPORARY
-            catalog = reader.read(*(location, options)[:count])
+            catalog = reader.read(location, options)
         except ModuleNotFoundError as error:
             raise missing_extra(error, f"Reading {location}") from None
     for variable in catalog.values():

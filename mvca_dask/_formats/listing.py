@@ -7,12 +7,14 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import SUFFIXES
+from mvca_dask._formats.rasters import envi_files
 from mvca_dask._sources.location import Location, retrying
 
 _ZARR = {"zarr.json", ".zarray", ".zgroup"}
@@ -224,7 +226,7 @@ def _leave_companions(listing: Listing, unnamed: set[str]) -> None:
             listing.pass_over(one, f"it is read with {os.path.basename(str(owners[path]))}")
         elif _NO_DATA.fullmatch(name) and not one.path.is_dir() and (found or one.path.is_file()):
             listing.pass_over(one, "it holds no data")
-        elif found and one.local and one.path.is_file() and not name.endswith(SUFFIXES):
+        elif found and one.local and not _has_reader(one.path):
             listing.pass_over(one, "it is in no format that is read", unread=True)
         elif found and twin:
             listing.pass_over(one, f"it looks like a copy of {twin}", unread=True)
@@ -233,9 +235,13 @@ def _leave_companions(listing: Listing, unnamed: set[str]) -> None:
     listing.sources = kept
 
 
+def _has_reader(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES) or path.is_dir() or bool(envi_files(path))
+
+
 def _ome_members(location: Location) -> list[str]:
     """Return, in lower case, the other files whose planes an OME-TIFF's XML includes."""
-    if location.local and location.url.lower().endswith((".tif", ".tiff")):
+    if location.local and location.url.lower().endswith((".tif", ".tiff", ".btf", ".tf8")):
         with suppress(Exception):  # Its reader will explain a bad file or a missing library.
             import tifffile
 

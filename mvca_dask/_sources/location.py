@@ -122,7 +122,7 @@ class Location:
         return text
 
     @contextmanager
-    def explaining(self, action: str) -> Iterator[None]:
+    def explaining(self, action: str, remedy: str = "") -> Iterator[None]:
         """Turn a library's failure here into an `InputError` that shows no key.
 
         Parsers and storage services share no base class for their errors.
@@ -135,7 +135,7 @@ class Location:
             reason = self.scrub(str(error)).strip().rstrip(".") or type(error).__name__
             if isinstance(error, ImportError) and self.url.startswith("s3"):
                 reason = "s3fs is needed. Install the package's extra 's3'"
-            failure = InputError(f"Cannot {action} {self}: {reason}.")
+            failure = InputError(f"Cannot {action} {self}: {reason}.{remedy}")
             if self.local:
                 raise failure from error
             raise failure from None

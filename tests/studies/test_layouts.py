@@ -1,6 +1,7 @@
 """Which files make a source, and a frame or a day to a file. The data is simulated."""
 
 import gzip
+import json
 import pickle
 
 import numpy as np
@@ -176,6 +177,23 @@ def test_land_and_an_empty_month_both_go(dropna):
     assert open_like(field, md.PCA(1).fit(matrix)._recipe, dropna="empty").shape == (5, 3)
     with pytest.raises(md.InputError, match="Every value is missing"):
         md.open_matrix(field * np.nan, dropna=dropna)
+
+
+@pytest.mark.parametrize("name", ["x.NPY", "x.Npz", "x.MAT", "x.MTX.GZ"])
+def test_a_bad_file_gets_a_remedy(tmp_path, name):
+    (tmp_path / name).write_bytes(bytes(range(256)))
+    with pytest.raises(md.InputError, match=f"{name}.*Copy or write it again"):
+        md.open_matrix(tmp_path / name)
+
+
+def test_a_record_without_a_revision_keeps_the_first_rules(tmp_path):
+    md.PCA(1).fit(X).save(tmp_path / "m.zarr")
+    assert md.load(tmp_path / "m.zarr")._recipe.history.reading == 2
+    root = json.loads((path := tmp_path / "m.zarr/zarr.json").read_text())
+    del root["attributes"]["recipe"]["history"]["reading"]
+    path.write_text(json.dumps(root))
+    md.load(tmp_path / "m.zarr").save(tmp_path / "again.zarr")
+    assert md.load(tmp_path / "again.zarr")._recipe.history.reading == 1
 
 
 def test_flagged_columns_are_left_out_unless_chosen():
