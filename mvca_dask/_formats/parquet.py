@@ -95,7 +95,7 @@ class _Lists(_Columns):
         (stamp, index, _), (name,) = group, self.columns
         with _opened(stamp) as file:
             lists = file.read_row_group(index, [name], use_threads=False)[name]
-        where = f"the column {name!r} of {stamp.path}, in row group {index}"
+        where = f"the column {name!r} in row group {index} of {stamp.path}"
         lists = lists.slice(skip, len(target))
         target[:] = as_rows(lists, self.shape[1], self.dtype, where, skip)[:, columns]
 

@@ -25,7 +25,7 @@ from mvca_dask._matrix.layout import (
     grid_axes,
     raw_matrix,
 )
-from mvca_dask._matrix.matching import listed
+from mvca_dask._matrix.matching import is_named, listed
 from mvca_dask._matrix.matrix import Matrix, open_variable, revised, with_notes, with_steps
 from mvca_dask._matrix.recipe import Log1p, Normalize, Recipe, ScaleColumns
 from mvca_dask._matrix.stacking import as_frames, in_columns_of, stack
@@ -220,7 +220,11 @@ def open_like(
     def in_columns(matrix: Matrix) -> Matrix:
         # The fit's choice of columns stands in for the one that the source declares.
         whole = revised(matrix, raw=replace(matrix._recipe.raw, keep=None), usual=None)
-        return in_columns_of(recipe, whole, owner, missing)
+        whole = in_columns_of(recipe, whole, owner, missing)
+        # The first rules saw no names in the files of anndata 0.14, and stacked them by position.
+        if options.earlier and recipe.variable == "X" and not is_named(recipe.raw):
+            return revised(whole, raw=replace(recipe.raw, keep=None))
+        return whole
 
     def open_one(one: Any, n_sources: int) -> Matrix:
         # By the first rules a Cell Ranger folder gave every type of feature, as "matrix" does.

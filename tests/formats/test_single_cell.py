@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+from dataclasses import replace
 
 import anndata
 import h5py
@@ -82,8 +83,7 @@ def test_an_earlier_model_still_reads_every_feature(tmp_path, counts, features):
     path = cell_ranger(tmp_path, counts, "plain")
     model = md.PCA(2).fit(md.open_matrix(path, variable="matrix", features=features))
     expected = model.transform(path)
-    model._recipe = model._recipe.noting(reading=1)
-    vars(model._recipe)["variable"] = None
+    model._recipe = replace(model._recipe.noting(reading=1), variable=None)
     assert_array_equal(model.transform(path), expected)
     assert len(expected) == counts.shape[features]
 
@@ -105,6 +105,11 @@ def test_the_genes_of_anndata_0_14_are_matched(real_data, stored):
             parts.append(dict(zip(names, file["X"][:].T, strict=True)))
     assert list(parts[0]) != list(parts[1])
     assert_array_equal(stored(paths).T, [[*parts[0][g], *parts[1][g]] for g in parts[0]])
+
+    by_position = np.vstack([np.transpose([*part.values()]) for part in parts])
+    model = md.PCA(1).fit(by_position)
+    model._recipe = replace(model._recipe.noting(reading=1), variable="X")
+    assert_allclose(model.transform(paths), model.transform(by_position))
 
 
 def logs(counts, base):

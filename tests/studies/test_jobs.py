@@ -182,7 +182,7 @@ def test_embeddings_keep_their_ids(root):
 
 def test_lists_of_two_lengths_are_refused():
     pyarrow.parquet.write_table(pa.table({"v": [[1.0, 2.0], [3.0], [4.0, 5.0, 6.0]]}), "x.parquet")
-    with pytest.raises(md.InputError, match=r"x\.parquet, row 1 .* has 1 values"):
+    with pytest.raises(md.InputError, match=r"x\.parquet, row 1 has 1 values"):
         md.PCA(1).fit("x.parquet")
 
 
