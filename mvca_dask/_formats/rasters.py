@@ -47,7 +47,7 @@ _OPENING = threading.Lock()
 
 def read(location: Location, options: ReadOptions) -> Catalog:
     path = location.path
-    if path.suffix.lower() not in _TIFF and (pair := envi_files(path)):
+    if path.suffix.lower() not in _TIFF and (pair := envi_files(path, options.earlier)):
         header, path = pair
         if path.suffix.lower() not in _TIFF:
             return {"": _read_envi(header, path, options.earlier)}
@@ -134,7 +134,7 @@ def _declared(dataset: Any) -> dict[str, Any]:
         "bbl": [own.get("bbl") for own in tags],
         "units": dataset.units[: len(set(dataset.units)) == 1],
     }
-    if None in fields["wavelength"]:
+    if None in fields["wavelength"] and "CENTRAL_WAVELENGTH_UM" in tags[0]:
         fields["wavelength"] = [own.get("CENTRAL_WAVELENGTH_UM") for own in tags]
         fields["wavelength units"] = ["Micrometers"]
     return {name: values for name, values in fields.items() if values and None not in values}
@@ -212,7 +212,7 @@ def create(
             photometric="minisblack",
             planarconfig="contig" if count > 1 else None,
             rowsperstrip=1,
-            extratags=[("GDAL_NODATA", "s", 0, str(nodata), False)],  # type: ignore[list-item]
+            extratags=[("GDAL_NODATA", "s", 0, str(nodata), False)],
             returnoffset=True,
         )
         assert place is not None
@@ -242,7 +242,7 @@ def create(
 
 def same_crs(first: str, second: str) -> bool:
     """Compare two CRSs in WKT. ENVI and GeoTIFF word one differently, and order its axes so."""
-    if first == second:
+    if first == second or "LOCAL_CS" in first + second:  # ENVI's "Arbitrary" names no system.
         return True
     from rasterio.crs import CRS
 
@@ -252,7 +252,7 @@ def same_crs(first: str, second: str) -> bool:
     return bool(one == other)
 
 
-def envi_files(path: Path) -> tuple[Path, Path] | None:
+def envi_files(path: Path, earlier: bool = False) -> tuple[Path, Path] | None:
     """Return the ENVI header and the data file of which `path` is one, or None if it is neither."""
 
     def existing(stem: Path, *endings: str) -> list[Path]:
@@ -261,13 +261,18 @@ def envi_files(path: Path) -> tuple[Path, Path] | None:
 
     stem, is_header = path.with_suffix(""), path.suffix.lower() == ".hdr"
     headers = [path] if is_header else existing(path, ".hdr") + existing(stem, ".hdr")
-    if not headers or not headers[0].read_bytes().lstrip().startswith(b"ENVI"):
+    if not headers or not (text := headers[0].read_bytes()).lstrip().startswith(b"ENVI"):
         return None
     if not is_header:
         return headers[0], path
-    # `scene.raw` belongs to `scene.raw.hdr`, if there is one.
-    free = [file for file in existing(stem, *_ENVI) if file == stem or not existing(file, ".hdr")]
-    return path, free[0] if free else Path(f"{stem}.img")
+    found = existing(stem, *_ENVI) or [Path(f"{stem}.img")]
+    if (
+        not earlier
+    ):  # Prefer a file with no header of its own, and then the one that this describes.
+        found.sort(
+            key=lambda f: (f != stem and bool(existing(f, ".hdr")), f.name.encode() not in text)
+        )
+    return path, found[0]
 
 
 def _read_envi(header: Path, path: Path, earlier: bool) -> Variable:
@@ -276,7 +281,7 @@ def _read_envi(header: Path, path: Path, earlier: bool) -> Variable:
     # GDAL passes over `bbl` and the reflectance scale factor, and all after a very long line.
     text = header.read_text("utf-8", errors="replace")
     fields = {
-        name.strip().lower(): [word.strip() for word in (listed or single).split(",")]
+        name.strip().lower(): [word.strip() for word in (listed or single).strip(", \n").split(",")]
         for name, listed, single in _FIELD.findall(text)
         if (listed or single).strip()
     }
@@ -292,11 +297,8 @@ def _read_envi(header: Path, path: Path, earlier: bool) -> Variable:
     order = one("byte order", {"0": "<", "1": ">"}.__getitem__, "0")
     dtype = np.dtype(order + one("data type", lambda code: _ENVI_TYPES[int(code)]))
     stamp, shape = FileStamp(path), tuple(sizes[dim] for dim in dims)
-    if earlier:
-        fields |= {
-            "data gain values": [1] * sizes["band"],
-            "data offset values": [0] * sizes["band"],
-        }
+    for name in ("data gain values", "data offset values", "bbl") if earlier else ():
+        fields.pop(name, None)
 
     if "spectral library" in one("file type", str):  # GDAL refuses these tables of spectra.
         table = RawArray(stamp, offset, (sizes["y"], sizes["x"]), dtype, fortran=False)
@@ -305,13 +307,16 @@ def _read_envi(header: Path, path: Path, earlier: bool) -> Variable:
         named = {"spectrum": names} if names.values.shape == (sizes["y"],) else {}
         return data.labelled(coordinates={**data.coordinates, **named})
 
-    with gzip.open(path) if one("file compression", int, "0") else path.open("rb") as file:
+    compressed = one("file compression", int, "0")
+    with gzip.open(path) if compressed else path.open("rb") as file:
         size = file.seek(0, 2)
     if size < (needed := offset + math.prod(shape) * dtype.itemsize):
         raise cut_short(path, size, needed)  # GDAL would read zeros past the end.
     with open_dataset(path, "ENVI") as dataset:
-        data = _Scene(stamp, dataset, dims, not earlier)
-        if max(map(len, text.splitlines())) >= 10_000:  # GDAL may not have seen the layout.
+        data = scene = _Scene(stamp, dataset, dims, not earlier)
+        # A plain array is copied up to eight times as fast without GDAL (measured on 200 bands).
+        padded = numbers_in(fields.get("major frame offsets")).any()
+        if not (compressed or padded or scene.masked):
             data = RawArray(stamp, offset, shape, dtype, fortran=False)
         data = _as_declared(data, dims, fields if earlier else _declared(dataset) | fields)
         return data.labelled(feature_axes=(dims.index("band"),), geometry=_geometry(dataset))
@@ -368,7 +373,7 @@ def _series(stamp: FileStamp, file: Any, number: int, earlier: bool) -> Variable
     if (tagged or has_mask or any(Path(name).exists() for name in sidecars)) and (
         first.parent is file and series.size == len(series) * first.size and not first.is_mask
     ):
-        data = _read_geotiff(stamp, number, series, dims, earlier)
+        data = _read_geotiff(stamp, number, series, data, dims, earlier)
     elif not earlier and (calibration := file.imagej_metadata or {}).get("cf") == 0:
         # A straight line, by which ImageJ also stores signed integers as unsigned.
         data = unpack(data, {"scale_factor": calibration["c1"], "add_offset": calibration["c0"]})
@@ -393,9 +398,17 @@ def _series(stamp: FileStamp, file: Any, number: int, earlier: bool) -> Variable
 
 
 def _read_geotiff(
-    stamp: FileStamp, number: int, series: Any, dims: tuple[str, ...], earlier: bool
+    stamp: FileStamp,
+    number: int,
+    series: Any,
+    plain: Variable,
+    dims: tuple[str, ...],
+    earlier: bool,
 ) -> Variable:
-    """To GDAL each page is a dataset, with a nodata value and gains of its own."""
+    """To GDAL each page is a dataset, with a nodata value and gains of its own.
+
+    `plain` is the series as tifffile gives it, which is faster where that is one block of bytes.
+    """
     order = tuple(_NAMES[axis] for axis in series.keyframe.axes)
     scenes: list[Variable] = []
     inherited: dict[str, Any] = {}
@@ -403,7 +416,9 @@ def _read_geotiff(
         name = f"GTIFF_DIR:off:{page.offset}:{stamp.path}" if page.index else stamp.path
         with open_dataset(name, "GTiff") as dataset:
             fields = {} if earlier else inherited | _declared(dataset)
-            scene = _as_declared(_Scene(stamp, dataset, order, not earlier), order, fields)
+            stored = _Scene(stamp, dataset, order, not earlier)
+            is_plain = series.dataoffset and stored.shape == series.shape and not stored.masked
+            scene = _as_declared(plain if is_plain else stored, order, fields)
             scenes.append(scene.labelled(geometry=None if scenes else _geometry(dataset)))
         # tifffile writes a stack's tags on its first page alone.
         inherited = {key: fields[key] for key in fields.keys() & {"data ignore value"}}

@@ -128,7 +128,7 @@ class Stack(Source):
             values = part.source.read(rows, columns)
         else:
             values = with_columns(self._typed(part.source.read(rows)), part.columns[columns])
-            if self._fill and not sp.issparse(values):
+            if self._fill and not sp.issparse(values) and values.dtype.kind == "f":
                 values[:, part.columns[columns] < 0] = self._fill
         return self._typed(values) if part.factor == 1 else self._typed(values) * part.factor
 

@@ -159,6 +159,12 @@ def test_envi_is_named_by_its_own_data_file(ending):
     assert_reads(f"a{ending}", np.where(PIXELS == 7, np.nan, PIXELS / 100))
 
 
+def test_a_header_means_the_file_that_it_describes():
+    write("a.bil", interleave="bil")
+    Path("a.raw").write_bytes(bytes(CUBE.nbytes))
+    assert_reads("a.hdr", PIXELS)
+
+
 def test_envi_may_be_compressed_or_have_a_very_long_line():
     write("a.img")
     edit_header("a.hdr", "file compression = 1")
@@ -168,6 +174,13 @@ def test_envi_may_be_compressed_or_have_a_very_long_line():
     text = Path("b.hdr").read_text().replace("byte order = 0\n", "")
     Path("b.hdr").write_text(f"{text}notes = {{{'a, ' * 4000}}}\nByte Order = 1\n")
     assert_reads("b.hdr", PIXELS)
+
+
+def test_a_folder_of_scenes_counts_each_once():
+    Path("scenes").mkdir()
+    write("scenes/a.img", nodata=0)
+    write("scenes/b.dat", suffix="add")
+    assert_reads("scenes", np.vstack([PIXELS, PIXELS]))
 
 
 def test_bad_bands_are_left_out():
@@ -204,7 +217,9 @@ def test_a_bad_header_is_refused(line, message):
 
 def test_damaged_pixels_are_refused():
     data = bytearray(Path(write("a.tif", compress="deflate")).read_bytes())
-    data[2000:2400] = bytes(400)
+    with tifffile.TiffFile("a.tif") as file:
+        start = file.pages[0].dataoffsets[0]
+    data[start : start + 40] = bytes(40)
     Path("a.tif").write_bytes(data)
     with pytest.raises(md.InputError, match=r"Cannot read .*a\.tif.*Copy or write it again"):
         md.PCA(1).fit("a.tif")
@@ -310,6 +325,15 @@ def test_labels_keep_control_points_and_mark_nodata(ending):
         assert [(p.row, p.x) for p in scene.gcps[0]] == [(p.row, p.x) for p in points]
         assert scene.gcps[1] == GRID["crs"]
         assert_array_equal(scene.read_masks(1) > 0, CUBE[0] > 30)
+
+
+def test_a_volume_is_exported_as_pages():
+    volume = CUBE.reshape(5, 37, 41, 1) * np.arange(1, 4) % 11
+    model = md.PCA(2).fit(volume)
+    model.export("out.tif", volume)
+    scores = np.asarray(model.transform(volume)).reshape(-1, 2)
+    assert_allclose(tifffile.imread("out.tif").reshape(-1, 2), scores, atol=1e-9)
+    assert_allclose(md.PCA(1).fit("out.tif").mean_, scores.mean(axis=0), atol=1e-9)
 
 
 def test_each_source_and_the_components_keep_their_grid():
