@@ -14,7 +14,7 @@ from mvca_dask._core.passes import Needs
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._formats import describe
 from mvca_dask._matrix.matrix import Matrix
-from mvca_dask._matrix.opening import sources_in
+from mvca_dask._matrix.opening import remote_folder, sources_in
 from mvca_dask._sources.location import Location, retrying
 from mvca_dask._sources.variable import Catalog, shape_text
 from mvca_dask._storage.group import KIND, read_root
@@ -31,6 +31,8 @@ def describe_input(options: Mapping[str, Any]) -> None:
         _describe_result(location)
         return
     found = sources_in(location, None)
+    if not (found.sources or location.local):
+        found = remote_folder(location, None)
     for name, reason in found.reasons.items():
         say(f"Passed over {name}: {reason}")
     if found.sources:

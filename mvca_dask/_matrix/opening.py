@@ -281,7 +281,7 @@ def _open_all(
         try:
             matrix = open_one(source, 0)
         except InputError:
-            if not (found := _remote_folder(source, storage_options)).sources:
+            if not (found := remote_folder(source, storage_options)).sources:
                 raise
     if found.unread:
         warnings.warn(
@@ -359,8 +359,8 @@ def sources_in(source: Any, storage_options: Mapping[str, Any] | None) -> listin
     return found
 
 
-def _remote_folder(source: Any, storage_options: Mapping[str, Any] | None) -> listing.Listing:
-    """List the files under a URL that could not be opened as a single source."""
+def remote_folder(source: Any, storage_options: Mapping[str, Any] | None) -> listing.Listing:
+    """List the files under a URL, unless it is a single source."""
     if isinstance(source, _PATH):
         location = source if isinstance(source, Location) else Location.of(source, storage_options)
         if not (location.local or location.url.startswith("http") or ".zarr" in str(location)):

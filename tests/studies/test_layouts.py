@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 
+import fsspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -89,6 +90,17 @@ def test_data_that_is_passed_over_is_named(tmp_path):
     said = CliRunner().invoke(main, ["info", str(tmp_path)]).output
     assert "day2: it is a subfolder" in said
     assert "a.txt.gz: it looks like a copy" in said
+
+
+def test_info_lists_a_folder_at_a_url(tmp_path):
+    files, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    with files.open(f"{root}/a.npy", "wb") as file:
+        np.save(file, X)
+    files.pipe(f"{root}/b.csv", b"1,2")
+    said = CliRunner().invoke(main, ["info", root]).output
+    files.rm(root, recursive=True)
+    assert "b.csv: it is not read from a URL" in said
+    assert "5 rows × 4 columns" in said
 
 
 def test_an_ome_tiff_set_is_one_source(tmp_path):
