@@ -216,13 +216,20 @@ def _shown(word: str, value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
 
 
+def _table(columns: Mapping[str, list[str]]) -> str:
+    head = "".join(f"<th>{escape(title)}</th>" for title in columns)
+    cells = ([f"<td>{escape(cell)}</td>" for cell in column] for column in columns.values())
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+
 def summary_html(model: Any) -> str:
     """Return what a notebook shows of a fitted model."""
     columns, n_more = per_component(model, MOST_ROWS)
     parts = [
         f"<p><code>{escape(repr(model))}</code>, fitted</p>",
-        pd.DataFrame([facts(model)]).to_html(index=False, border=0),
-        pd.DataFrame(columns).to_html(index=False, border=0) if columns else "",
+        _table({word: [value] for word, value in facts(model).items()}),
+        _table(columns) if columns else "",
         f"<p>and {n_more:,} more</p>" if n_more else "",
         *(f"<p><strong>Warning:</strong> {escape(note)}</p>" for note in model.warnings_),
     ]
