@@ -1,4 +1,4 @@
-# Worker processes on this machine, listening on loopback alone.
+# Worker processes on this machine, which listen on loopback and admit only holders of the run's key.
 #   mvca-dask mvca counts.zarr -k 3 -o model.zarr --cluster cluster_configs/local.yaml
 kind: local
 workers: 2

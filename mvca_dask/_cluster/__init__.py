@@ -23,6 +23,9 @@ from mvca_dask._engine.executors import WORKER_WAIT, worker_wait
 from mvca_dask._sources.location import Location
 
 _logger = logging.getLogger(__name__)
+# A scheduler's HTTP port asks for no key, so it serves only these pages, which change nothing.
+# Dask's configuration may add others, such as `scheduler.api`, with which anyone retires workers.
+_READ_ONLY = ("scheduler.prometheus", "scheduler.info", "scheduler.json", "health", "statics")
 
 
 def start_cluster(
@@ -36,7 +39,7 @@ def start_cluster(
     ----------
     config : path or mapping, optional
         A file like those in ``cluster_configs/``, or its keys and values. The default is a
-        cluster on this machine that listens on loopback alone.
+        cluster on this machine, which listens on loopback and admits only the client returned.
     **overrides
         Keys that replace the file's.
 
@@ -87,7 +90,10 @@ class _OwningClient(Client):
 
 def _connect(settings: Settings, resources: ExitStack) -> _OwningClient:
     if settings.kind != "scheduler":
-        return _OwningClient(LAUNCHERS[settings.kind](settings, resources))
+        routes = [f"distributed.http.{name}" for name in _READ_ONLY]
+        with dask.config.set({"distributed.scheduler.http.routes": routes}):
+            cluster = LAUNCHERS[settings.kind](settings, resources)
+        return _OwningClient(cluster)
     security = None
     if settings.tls_key:
         security = security_from(settings.tls_ca_file, settings.tls_cert, settings.tls_key)

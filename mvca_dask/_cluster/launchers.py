@@ -1,16 +1,17 @@
 """Starting each kind of cluster: on this machine, as SLURM or PBS jobs, or over SSH.
 
 A launcher returns Dask's cluster object, and adds whatever must be shut down to `resources`.
-Clusters that span machines use TLS, with one certificate for client, scheduler and workers.
+Every kind uses TLS, with one certificate for client, scheduler and workers.
 """
 
 import logging
+import os
 import shlex
 import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import dask
@@ -48,14 +49,32 @@ def temporary_security(folder: Path) -> Security:
     return security_from(cert, cert, key)
 
 
+def private_scratch(settings: Settings, resources: ExitStack) -> str:
+    """Return a folder for local workers that no other user can write to.
+
+    Workers import modules from their folders, and by default Dask puts every user's in one place.
+    The name is the same in each run, so that a run clears what a killed one left.
+    """
+    root = Path(settings.scratch or dask.config.get("temporary-directory", None) or gettempdir())
+    user = os.getuid() if os.name == "posix" else 0
+    folder = root / f"dask-scratch-space-{user}"  # Dask adds no subfolder to such a name.
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != user:
+        return resources.enter_context(TemporaryDirectory(prefix=f"{folder.name}-", dir=root))
+    folder.chmod(0o700)
+    return str(folder)
+
+
 def start_local(settings: Settings, resources: ExitStack) -> LocalCluster:
     # Dask gives up on a worker that is not back in 15 seconds, as on a busy machine it may not be.
     resources.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1 hour"}))
     cluster = LocalCluster(
         n_workers=settings.workers,
         threads_per_worker=settings.threads,
-        local_directory=settings.scratch,
+        local_directory=private_scratch(settings, resources),
         host="127.0.0.1",
+        # Other users of this machine can reach loopback too. The key reaches workers by a pipe.
+        security=Security.temporary(),
         dashboard_address="127.0.0.1:0",
         silence_logs=logging.ERROR,
         preload=[IGNORE_CTRL_C],

@@ -1,19 +1,28 @@
+import json
 import os
+import re
 import socket
 import ssl
 import sys
+import tempfile
 import types
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import dask
 import numpy as np
 import psutil
 import pytest
-from distributed import Client, LocalCluster, Security, default_client
+from distributed import Client, LocalCluster, Security, default_client, rpc
 
 import mvca_dask as md
 from mvca_dask._cluster import check_shared_output
-from mvca_dask._cluster.launchers import empty_cluster, security_from, temporary_security
+from mvca_dask._cluster.launchers import (
+    empty_cluster,
+    private_scratch,
+    security_from,
+    temporary_security,
+)
 from mvca_dask._cluster.settings import read_settings
 from mvca_dask._engine.executors import worker_wait
 from mvca_dask._sources.location import Location
@@ -26,16 +35,92 @@ def listening(*pids):
     return {socket.laddr for socket in found if socket.status == psutil.CONN_LISTEN}
 
 
-def test_a_local_cluster_listens_on_loopback_and_ends_with_its_block(shipped):
-    before = listening(os.getpid())
-    with pytest.raises(KeyboardInterrupt), md.start_cluster(shipped / "local.yaml") as client:  # noqa: PT012
+class Outsider(Security):
+    """Trusts any server, so that only the server can refuse. It shows the files given, if any."""
+
+    def __init__(self, *files):
+        super().__init__()
+        self.files = files
+
+    def get_connection_args(self, role):
+        context = ssl.create_default_context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if self.files:
+            context.load_cert_chain(*self.files)
+        return {"ssl_context": context}
+
+
+def assert_admits_only_its_key(client, folder):
+    """Ask the scheduler, a worker and its nanny who they are, with three kinds of certificate."""
+
+    async def ask(address, security):
+        async with rpc(address, connection_args=security.get_connection_args("client")) as server:
+            return await server.identity()
+
+    temporary_security(folder)
+    worker, details = client.scheduler_info()["workers"].popitem()
+    for address in (client.scheduler.address, worker, details["nanny"]):
+        assert client.sync(ask, address, client.security)["type"]
+        for outsider in (Outsider(), Outsider(folder / "cert.pem", folder / "key.pem")):
+            with pytest.raises(OSError, match="before comm was established") as refusal:
+                client.sync(ask, address, outsider)
+            assert re.search(
+                "certificate|unknown ca|EOF|reset|pipe|closed", str(refusal.value.__cause__)
+            )
+
+
+def request(port, method, path):
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request(method, path, json.dumps({"n": 1}) if method == "POST" else None)
+        return connection.getresponse().status
+
+
+def assert_http_only_shows(client):
+    details = client.scheduler_info()
+    for server in (details, *details["workers"].values()):
+        port = server["services"]["dashboard"]
+        assert request(port, "GET", "/health") == 200
+        assert request(port, "POST", "/api/v1/retire_workers") == 404
+    assert request(details["services"]["dashboard"], "GET", "/info/main/workers.html") == 200
+
+
+def test_a_local_cluster_is_private_and_ends_with_its_block(shipped, tmp_path, monkeypatch):
+    before, scratch = listening(os.getpid()), tmp_path / "tmp"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    # A site's own configuration may switch on the routes that retire workers.
+    site = dask.config.set(
+        {"distributed.scheduler.http.routes": ["distributed.http.scheduler.api"]}
+    )
+    with site, pytest.raises(KeyboardInterrupt), md.start_cluster(shipped / "local.yaml") as client:  # noqa: PT012
         workers = list(client.run(os.getpid).values())
         assert len(workers) == 2
         assert default_client() is client
         assert {address.ip for address in listening(os.getpid(), *workers)} == {"127.0.0.1"}
+        assert_admits_only_its_key(client, tmp_path)
+        assert_http_only_shows(client)
+
+        shown = [str(file.read_bytes()) for file in scratch.rglob("*") if file.is_file()]
+        shown += [str((p.cmdline(), p.environ())) for p in map(psutil.Process, workers)]
+        assert not [text for text in shown if "PRIVATE KEY" in text]
+        for folder in client.run(lambda dask_worker: dask_worker.local_directory).values():
+            assert os.stat(os.path.dirname(folder)).st_mode & 0o077 == 0
         raise KeyboardInterrupt
     assert not any(map(psutil.pid_exists, workers))
     assert listening(os.getpid()) <= before
+
+
+def test_a_scratch_folder_that_another_user_made_is_not_used(tmp_path, monkeypatch):
+    user = os.getuid() + 1
+    monkeypatch.setattr(os, "getuid", lambda: user)
+    taken = tmp_path / f"dask-scratch-space-{user}"
+    taken.mkdir()
+    with ExitStack() as resources:
+        folder = private_scratch(read_settings({"kind": "local"}, {"scratch": tmp_path}), resources)
+        assert not taken.samefile(folder)
+        assert os.stat(folder).st_mode & 0o077 == 0
+    assert list(tmp_path.iterdir()) == [taken]
 
 
 @pytest.fixture
@@ -70,15 +155,8 @@ def test_a_tls_scheduler_refuses_a_client_with_no_certificate(tls_cluster):
             md.start_cluster({"kind": "scheduler", "address": spelling, "timeout": "1s"})
 
     # Those stop before the handshake. This one trusts the scheduler and offers nothing.
-    class Anonymous(Security):
-        def get_connection_args(self, role):
-            context = ssl.create_default_context(cafile=tls_cluster["tls_ca_file"])
-            context.check_hostname = False
-            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-            return {"ssl_context": context}
-
     with pytest.raises(OSError, match=r"certificate required|EOF occurred|reset|Broken pipe"):
-        Client(address, security=Anonymous(), timeout=1)
+        Client(address, security=Outsider(), timeout=1)
 
 
 def test_the_wait_for_workers_is_announced_and_ends(caplog):
@@ -153,5 +231,5 @@ def test_a_worker_with_another_version_or_none_is_named(version):
     with md.start_cluster(workers=1) as client:
         client.run(pretend)
         has = "has mvca-dask 99.0" if version else "does not have mvca-dask"
-        with pytest.raises(md.ClusterError, match=f"worker at tcp.* {has}"):
+        with pytest.raises(md.ClusterError, match=f"worker at tls.* {has}"):
             md.PCA(1).fit(np.eye(3))

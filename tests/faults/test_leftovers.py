@@ -85,9 +85,9 @@ def test_nothing_is_left_after_ctrl_c(
     assert_same_fit(FITS["mu"]().fit(store), undisturbed("mu"))
 
 
-def fit_and_die(address, store):
+def fit_and_die(address, security, store):
     between_iterations(pytest.MonkeyPatch(), {3: kill})
-    with Client(address):
+    with Client(address, security=security):
         FITS["mu"]().fit(store)
 
 
@@ -96,7 +96,8 @@ def test_the_next_fit_clears_what_a_killed_driver_left(
 ):
     scheduler = expendable.cluster.scheduler
     clients = set(scheduler.clients)
-    assert in_a_process(fit_and_die, scheduler.address, store) == -signal.SIGKILL
+    ended = in_a_process(fit_and_die, scheduler.address, expendable.security, store)
+    assert ended == -signal.SIGKILL
     wait_until(lambda: set(scheduler.clients) <= clients)
     assert list(scratch.rglob("mvca-*"))
     FITS["pca"]().fit(store)
