@@ -117,7 +117,7 @@ class Unpacked(Variable):
         self.shape, self.chunks, self.dtype = packed.shape, packed.chunks, np.dtype(dtype)
         self.packed, self.scaling = packed.unlabelled(), scaling
         self.markers, self.valid, self.unsigned = markers, valid, unsigned
-        self.chunk_bytes = packed.chunk_bytes
+        self.chunk_bytes, self.remote = packed.chunk_bytes, packed.remote
 
     def read(self, box: Box) -> Array:
         packed = self.packed.read(box)

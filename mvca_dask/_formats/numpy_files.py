@@ -22,6 +22,7 @@ from mvca_dask._sources.variable import Catalog, Variable, attempt
 
 # A sparse .npz has one of these members, whatever its format.
 _SPARSE_INDICES = {"indptr", "offsets", "row", "coords"}
+_HEADER_BYTES = 2**12
 
 
 def read(location: Location, _options: ReadOptions) -> Catalog:
@@ -40,7 +41,7 @@ def read(location: Location, _options: ReadOptions) -> Catalog:
 
 
 def _uncompressed(file: FileStamp) -> Variable:
-    with file.open() as stream:
+    with file.open([(0, _HEADER_BYTES)]) as stream:
         shape, fortran, dtype = _header(stream)
         _refuse_objects(dtype, file.path)
         return RawArray(file, stream.tell(), shape, dtype, fortran=fortran)

@@ -1,9 +1,11 @@
 """Parquet files, and folders of them, read by row groups."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from mvca_dask._formats import ReadOptions, table_columns
 from mvca_dask._formats.listing import in_natural_order, live_files
 from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles
 from mvca_dask._sources import variable
-from mvca_dask._sources.location import FileStamp, Location, stamp_of
+from mvca_dask._sources.location import FileStamp, Location, many_at_once, stamp_of
 from mvca_dask._sources.stack import Joined
 from mvca_dask._sources.variable import Box, Catalog, Coordinate, Variable
 
@@ -42,6 +44,7 @@ class _Columns(Variable):
         self.shape = (int(self.edges[-1]), len(columns))[:ndim]
         self.chunks = (self.longest, 1)[:ndim]
         self.dtype = np.dtype(dtype)
+        self.remote = any(stamp.remote for stamp, _, _ in groups[:1])
 
     def read(self, box: Box) -> Array:
         start, stop = box[0].start, box[0].stop
@@ -49,24 +52,32 @@ class _Columns(Variable):
         if start == stop and self.groups:  # An empty read only checks that the file is unchanged.
             self.groups[0][0].check()
         edges = self.edges.clip(start, stop)
-        for index in np.flatnonzero(np.diff(edges)).tolist():
-            target = values[edges[index] - start : edges[index + 1] - start]
-            columns, target = (box[1], target) if len(box) == 2 else (slice(0, 1), target[:, None])
-            self._copy(self.groups[index], int(edges[index] - self.edges[index]), columns, target)
+        columns, rows = (box[1], values) if len(box) == 2 else (slice(0, 1), values[:, None])
+        names = self.columns if len(self.columns) == 1 else self.columns[columns]
+
+        def copy(places: list[int]) -> None:
+            """Copy some row groups of one file."""
+            groups = [self.groups[place] for place in places]
+            with _opened(groups[0][0], [index for _, index, _ in groups], names) as file:
+                for place, group in zip(places, groups, strict=True):
+                    target = rows[edges[place] - start : edges[place + 1] - start]
+                    self._copy(file, group, int(edges[place] - self.edges[place]), columns, target)
+
+        files = groupby(np.flatnonzero(np.diff(edges)).tolist(), lambda i: self.groups[i][0])
+        list(many_at_once(copy, [list(places) for _, places in files], self.remote))
         return values
 
-    def _copy(self, group: Group, skip: int, columns: slice, target: Array) -> None:
+    def _copy(self, file: Any, group: Group, skip: int, columns: slice, target: Array) -> None:
         """Fill `target` with the rows of a group that follow its first `skip`."""
-        stamp, index, length = group
+        _, index, length = group
         step = max(1, _DECODED_BYTES // (8 * length))
-        with _opened(stamp) as file:
-            for left in range(0, target.shape[1], step):
-                names = self.columns[columns][left : left + step]
-                table = file.read_row_group(index, names, use_threads=False)
-                if table.num_rows != length:
-                    raise ValueError(f"row group {index} has {table.num_rows} of {length} rows")
-                for place, name in enumerate(names, left):
-                    target[:, place] = self._values(table[name].slice(skip, len(target)))
+        for left in range(0, target.shape[1], step):
+            names = self.columns[columns][left : left + step]
+            table = file.read_row_group(index, names, use_threads=False)
+            if table.num_rows != length:
+                raise ValueError(f"row group {index} has {table.num_rows} of {length} rows")
+            for place, name in enumerate(names, left):
+                target[:, place] = self._values(table[name].slice(skip, len(target)))
 
     def _values(self, column: Any) -> Array:
         if self.dtype.kind == "O":
@@ -86,15 +97,19 @@ class _Lists(_Columns):
         self.shape, self.chunks = (self.shape[0], width), (self.longest, width)
 
     def _widths(self) -> Iterator[int | None]:
-        for stamp, index, _ in self.groups:
+        for stamp, index, length in self.groups:
+            # Without nulls the footer tells the width, which saves a download.
+            for chunk in _chunks(stamp, [index], self.columns):
+                whole = chunk.is_stats_set and chunk.statistics.null_count == 0
+                if whole and chunk.num_values % length == 0:
+                    yield chunk.num_values // length
             with _opened(stamp) as file:
                 for batch in file.iter_batches(16, [index], self.columns, False):
                     yield from (len(cell or ()) for cell in batch[0].to_pylist())
 
-    def _copy(self, group: Group, skip: int, columns: slice, target: Array) -> None:
+    def _copy(self, file: Any, group: Group, skip: int, columns: slice, target: Array) -> None:
         (stamp, index, _), (name,) = group, self.columns
-        with _opened(stamp) as file:
-            lists = file.read_row_group(index, [name], use_threads=False)[name]
+        lists = file.read_row_group(index, [name], use_threads=False)[name]
         where = f"the column {name!r} in row group {index} of {stamp.path}"
         lists = lists.slice(skip, len(target))
         target[:] = as_rows(lists, self.shape[1], self.dtype, where, skip)[:, columns]
@@ -157,12 +172,10 @@ class _Footers:
     index: dict[str, bool] = field(default_factory=dict)
     ranges: list[range] = field(default_factory=list)
 
-    def add(self, path: Location) -> None:
-        with _opened(stamp := stamp_of(path)) as file:
-            schema = file.schema_arrow
-            lengths = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
-            own = dict(zip(schema.names, schema.types, strict=True))
-            saved = schema.pandas_metadata or {}
+    def add(self, stamp: FileStamp, footer: Any, schema: Any) -> None:
+        lengths = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
+        own = dict(zip(schema.names, schema.types, strict=True))
+        path, saved = stamp.path, schema.pandas_metadata or {}
         if not any(lengths):  # Its types may be null, or its columns absent.
             return
         if len(own) < len(schema):
@@ -186,15 +199,24 @@ class _Footers:
 
 def read(location: Location, options: ReadOptions) -> Catalog:
     options.refuse_table_options(str(location), has_columns=True)
-    # Given a schema, Arrow only lists the files.
     filesystem, root = (None, location.url) if location.local else location.filesystem()
-    paths = pyarrow.dataset.dataset(root, pa.schema([]), "parquet", filesystem).files
-    paths = live_files(location, paths)
+    # A web server calls a folder a page. Arrow would download a file to see whether it is one.
+    facts = {} if location.local else location.info()
+    if facts.get("type") == "file" and facts.get("mimetype") != "text/html":
+        paths = [root]
+    else:  # Given a schema, Arrow only lists the files.
+        paths = pyarrow.dataset.dataset(root, pa.schema([]), "parquet", filesystem).files
+        paths = live_files(location, paths)
     if not paths:
         raise InputError(f"{location} holds no Parquet file.")
     footers = _Footers()
-    for path in sorted(paths, key=in_natural_order):
-        footers.add(location.sibling(path))
+
+    def described(path: str) -> tuple[FileStamp, Any, Any]:
+        with _opened(stamp := stamp_of(location.sibling(path))) as file:
+            return stamp, file.metadata, file.schema_arrow
+
+    for found in many_at_once(described, sorted(paths, key=in_natural_order), not location.local):
+        footers.add(*found)
     if not footers.groups:
         raise NoRowsError(f"{location} is empty: it has no rows.")
     folders = {part for path in paths for part in path[len(root) :].split("/")[:-1]}
@@ -212,7 +234,7 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
     # Partition keys, as in year=2020/, are in no file, so they count as text.
     labels = [name for name in (*types, *keys) if name not in index]
     numeric = [name in types and _are_numbers(types[name]) for name in labels]
-    roles = assign_roles(labels, numeric, lambda i: _head(groups, labels[i]), options, source)
+    roles = assign_roles(labels, numeric, _head_reader(groups, labels), options, source)
     columns = [labels[position] for position in roles.numbers]
 
     row_dim, column_dim = dims = variable.unnamed_dims(2)
@@ -257,31 +279,78 @@ def precision(kinds: set[Any]) -> Any:
 
 
 @contextmanager
-def _opened(stamp: FileStamp) -> Iterator[Any]:
-    stamp.check()
-    try:
-        with (
-            stamp.open() as stream,
-            pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True) as file,
-        ):
-            yield file
-    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
-        if getattr(error, "errno", None) is not None:  # An I/O error says nothing of the file.
-            raise
-        raise InputError(f"{stamp.path} is corrupt: {error}") from None
-    stamp.check()
+def _opened(
+    stamp: FileStamp, groups: Sequence[int] = (), names: Sequence[str] = ()
+) -> Iterator[Any]:
+    """Open a file. If it is remote, these columns of these row groups are fetched together."""
+    with stamp.unchanged():
+        try:
+            chunks = _chunks(stamp, groups, names)
+            starts = [c.dictionary_page_offset or c.data_page_offset for c in chunks]
+            ranges = [
+                (at, at + c.total_compressed_size) for at, c in zip(starts, chunks, strict=True)
+            ]
+            options = {"metadata": _footer(stamp), "pre_buffer": False} if stamp.remote else {}
+            with (
+                stamp.open(ranges) as stream,
+                pyarrow.parquet.ParquetFile(
+                    stream, page_checksum_verification=True, **options
+                ) as file,
+            ):
+                yield file
+        except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+            # An I/O error says nothing of the file.
+            if isinstance(error, InputError) or getattr(error, "errno", None) is not None:
+                raise
+            raise InputError(f"{stamp.path} is corrupt: {error}") from None
 
 
-def _head(groups: Sequence[Group], name: str, count: int = HEAD_ROWS) -> list[Any]:
-    cells: list[Any] = []
-    for stamp, index, _ in groups:
-        with _opened(stamp) as file:
-            batch = next(file.iter_batches(count, [index], [name], False))
-            cells += batch.to_pydict().get(name, [])
-        # Each small group costs a request, so fewer rows will do.
-        if len(cells) >= min(count, 200):
-            break
-    return cells[:count]
+@lru_cache(maxsize=64)
+def _footer(stamp: FileStamp) -> Any:
+    with stamp.open() as stream:
+        return pyarrow.parquet.read_metadata(stream)
+
+
+def _chunks(stamp: FileStamp, groups: Sequence[int], names: Sequence[str]) -> list[Any]:
+    """Return a remote footer's entries for some columns of some row groups."""
+    if not (stamp.remote and groups):
+        return []
+    footer, wanted = _footer(stamp), set(names)
+    # The values of a list are under a path such as name.list.element.
+    paths = enumerate(footer.schema.column(i).path for i in range(footer.num_columns))
+    places = [i for i, path in paths if wanted & {path, path.rsplit(".", 2)[0]}]
+    return [footer.row_group(group).column(place) for group in groups for place in places]
+
+
+def _head_reader(groups: Sequence[Group], names: Sequence[str]) -> Callable[[int], list[Any]]:
+    """Return a function that gives a column's first cells, to judge whether it names the rows."""
+    stamp, first, _ = groups[0]
+    # A column with a fraction is data. A remote footer shows that, which saves a download.
+    cells: dict[str, list[Any]] = {
+        chunk.path_in_schema: []
+        for chunk in _chunks(stamp, [first], names)
+        if chunk.is_stats_set
+        and any(
+            isinstance(x, float) and x % 1 for x in (chunk.statistics.min, chunk.statistics.max)
+        )
+    }
+
+    def head(place: int) -> list[Any]:
+        if names[place] not in cells:
+            # The next columns are asked for next, and in a remote file they share the request.
+            wanted = [n for n in names[place : place + 1 + 32 * stamp.remote] if n not in cells]
+            found: dict[str, list[Any]] = {name: [] for name in wanted}
+            for own, index, _ in groups:
+                with _opened(own, [index], wanted) as file:
+                    batch = next(file.iter_batches(HEAD_ROWS, [index], wanted, False)).to_pydict()
+                found = {name: found[name] + batch.get(name, []) for name in wanted}
+                # Each small group costs a request, so fewer rows will do.
+                if len(found[wanted[0]]) >= 200:
+                    break
+            cells.update(found)
+        return cells[names[place]][:HEAD_ROWS]
+
+    return head
 
 
 def _are_numbers(kinds: set[Any]) -> bool:

@@ -96,7 +96,8 @@ class _Scene(Variable):
         self.chunks = self.unit if dataset.compression else None
 
     def read(self, box: Box) -> Array:
-        return self.file.guard(lambda: self._read(box))
+        with self.file.unchanged():
+            return self._read(box)
 
     def _read(self, box: Box) -> Array:
         values = np.empty(box_shape(box), self.dtype)
@@ -454,7 +455,8 @@ class _Pages(Variable):
     def read(self, box: Box) -> Array:
         for file in self.files[1:]:
             file.check()
-        return self.files[0].guard(lambda: self._read(box))
+        with self.files[0].unchanged():
+            return self._read(box)
 
     def _read(self, box: Box) -> Array:
         import tifffile

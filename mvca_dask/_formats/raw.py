@@ -2,7 +2,8 @@
 
 import math
 import shutil
-from io import BufferedReader
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any
 from zipfile import ZipFile
@@ -12,7 +13,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._sources.location import FileStamp, cut_short
+from mvca_dask._sources.location import FileStamp, cut_short, many_at_once
 from mvca_dask._sources.variable import Box, Variable, box_shape
 
 # The most bytes that are read at once to take some values out of them.
@@ -20,6 +21,8 @@ _WINDOW_BYTES = 2**19
 # A slab is the values at one index of the first axis. Up to this size, reading all of it costs
 # less than seeking to a part.
 _SLAB_BYTES = 2**14
+# One read: its offset, the shape of its slabs, the box to take from each, and where that goes.
+_Piece = tuple[int, tuple[int, ...], Box, Array]
 
 
 def open_unpacked(path: str | Path) -> Any:
@@ -70,39 +73,45 @@ class RawArray(Variable):
         self.stored_dtype = np.dtype(dtype)
         self.shape, self.dtype = shape, self.stored_dtype.newbyteorder("=")
         self.file = file if isinstance(file, FileStamp) else FileStamp(file)
+        self.remote = self.file.remote
         needed = offset + math.prod(shape) * self.dtype.itemsize
         if (size := self.file.size) < needed:
             raise cut_short(self.file.path, size, needed)
 
     def read(self, box: Box) -> Array:
-        return self.file.guard(lambda: self._read(box))
-
-    def _read(self, box: Box) -> Array:
         values = np.empty(box_shape(box), self.stored_dtype, "F" if self.fortran else "C")
-        if values.size:
-            step = -1 if self.fortran else 1
-            target = np.atleast_1d(values.T if self.fortran else values)
-            with self.file.open() as file:
-                shape, box = self.shape[::step] or (1,), box[::step] or (slice(0, 1),)
-                self._copy(file, self.offset, shape, box, target)
+        step = -1 if self.fortran else 1
+        shape, box = self.shape[::step] or (1,), box[::step] or (slice(0, 1),)
+        target = np.atleast_1d(values.T if self.fortran else values)
+        pieces = self._pieces(self.offset, shape, box, target) if values.size else ()
+
+        def copy(piece: _Piece) -> None:
+            offset, slab, inside, part = piece
+            window = part if part.shape[1:] == slab else np.empty((len(part), *slab), part.dtype)
+            with self.file.open() if self.remote else nullcontext(shared) as file:
+                file.seek(offset)
+                file.readinto(window.reshape(-1).view(np.uint8).data)
+            if window is not part:
+                part[...] = window[(slice(None), *inside)]
+
+        with self.file.unchanged(), self.file.open() as shared:
+            list(many_at_once(copy, pieces, self.remote))
         return values.astype(self.dtype, copy=False)
 
-    def _copy(
-        self, file: BufferedReader, offset: int, shape: tuple[int, ...], box: Box, target: Array
-    ) -> None:
-        """Copy a box of the C-order array at an offset."""
+    def _pieces(
+        self, offset: int, shape: tuple[int, ...], box: Box, target: Array
+    ) -> Iterator[_Piece]:
+        """Yield the reads that copy a box of the C-order array at an offset."""
         slab_bytes = math.prod(shape[1:]) * self.dtype.itemsize
-        first, last = box[0].start, box[0].stop
-        file.seek(offset + first * slab_bytes)
+        offset += box[0].start * slab_bytes
         if target.shape[1:] == shape[1:]:
-            file.readinto(target.reshape(-1).view(np.uint8).data)
-        elif slab_bytes > _SLAB_BYTES and (
-            target.shape[1] < shape[1] or slab_bytes > _WINDOW_BYTES
+            yield offset, shape[1:], box[1:], target
+        elif slab_bytes > _WINDOW_BYTES or (
+            slab_bytes > _SLAB_BYTES and target.shape[1] < shape[1] and not self.remote
         ):
-            for index, part in zip(range(first, last), target, strict=True):
-                self._copy(file, offset + index * slab_bytes, shape[1:], box[1:], part)
+            for index, part in enumerate(target):
+                yield from self._pieces(offset + index * slab_bytes, shape[1:], box[1:], part)
         else:
             step = _WINDOW_BYTES // slab_bytes
-            for part in np.split(target, range(step, len(target), step)):
-                window = np.frombuffer(file.read(len(part) * slab_bytes), self.stored_dtype)
-                part[...] = window.reshape(-1, *shape[1:])[(slice(None), *box[1:])]
+            for top in range(0, len(target), step):
+                yield offset + top * slab_bytes, shape[1:], box[1:], target[top : top + step]

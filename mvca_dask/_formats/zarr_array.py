@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,20 +12,32 @@ import numcodecs
 import numpy as np
 import zarr
 from zarr.abc.store import Store
-from zarr.storage import LocalStore, StorePath, ZipStore
+from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats.labelled import PACKING_ATTRIBUTES
 from mvca_dask._formats.zarr_checks import Background, CheckedStore, check_length, with_checks
 from mvca_dask._sources import variable as variables
-from mvca_dask._sources.location import Location, changed, redact, retrying
+from mvca_dask._sources.location import (
+    Location,
+    changed,
+    fingerprint,
+    many_at_once,
+    redact,
+    retrying,
+    stale,
+)
 from mvca_dask._sources.variable import Box, Variable
 
 # A listing holds every key in memory, so the absent chunks of a larger array are not counted.
 _MOST_LISTED = 50_000
 # The most chunks that zarr is asked for at once, since it holds kilobytes for each.
 _CHUNKS_AT_ONCE = 1024
+# Zarr makes ten requests at once by default, so a remote read is split into batches of that many.
+_REQUESTS_AT_ONCE = 10
+# How many chunks of another host's copy are compared with the original's.
+_COMPARED_CHUNKS = 32
 # A codec does not say how much it wrote, so a buffer's last byte is set to this beforehand. Few
 # numbers have it as their top byte, and a chunk that does end in it is merely left to zarr.
 _UNWRITTEN = 0x81
@@ -70,8 +83,42 @@ class ZarrArray(Variable):
         #: The message that refuses an absent chunk, or None to read it as the fill value.
         self._refusal: str | None = None
         self._background: Background | None = None
+        self.remote = not location.local if location else isinstance(store, FsspecStore)
+        self._host = platform.node()
+        #: What that host saw when it sent the array to a worker, which may have its own copy.
+        self._original: list[int | None] | None = None
+        self._n_absent: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if platform.node() != self._host or not (prints := self._fingerprints()):
+            return vars(self)
+        if self._n_absent is None:
+            self._n_absent = sum(1 for _ in self.absent_chunks() or ())
+        return {**vars(self), "_original": prints}
+
+    def _fingerprints(self) -> list[int | None]:
+        """Return the fingerprints of evenly spread chunks, if the array is on a disk."""
+        store, sides = self.array.store, self.array.shards or self.array.chunks
+        if not isinstance(store, LocalStore):
+            return [fingerprint(store.path)] if isinstance(store, ZipStore) else []
+        grid = [-(-size // max(1, side)) for size, side in zip(self.shape, sides, strict=True)]
+        count = math.prod(grid)
+        places = np.linspace(0, count - 1, min(count, _COMPARED_CHUNKS), dtype=int)
+        indices = (tuple(map(int, np.unravel_index(place, grid))) for place in places)
+        keys = (self.array.metadata.encode_chunk_key(index) for index in indices)
+        return [fingerprint(store.root / self.array.path / key, 8) for key in keys]
+
+    def _check_copy(self) -> None:
+        """On another host, refuse a copy whose chunks differ from the original's."""
+        if self._original is None or platform.node() == self._host:
+            return
+        self.check_present()
+        if self._fingerprints() != self._original:
+            raise stale(self.name)
+        self._original = None
 
     def read(self, box: Box) -> Array:
+        self._check_copy()
         if self.pickled:
             raise InputError(f"{self.name} is stored as pickles, which could run code if read.")
         if self._files is not None and (values := self._files.read(box)) is not None:
@@ -80,9 +127,12 @@ class ZarrArray(Variable):
         values = self._decode(box, store)
         # An absent chunk may mean that the whole store has gone. Otherwise, to save requests, a
         # remote array is checked only at the first box of each pass.
-        remote = self.location is not None and not self.location.local
-        if store.absent or not remote or not values.size or not any(side.start for side in box):
+        if store.absent or not (self.remote and values.size and any(side.start for side in box)):
             self.check_present()
+        if store.absent and self._n_absent is not None and platform.node() != self._host:
+            if sum(1 for _ in self.absent_chunks() or ()) > self._n_absent:
+                raise stale(self.name)
+            self._n_absent = None
         if store.absent and self._refusal:
             raise InputError(self._refusal.format(key=store.absent, name=self.name, others=""))
         # A shard may lack some of its chunks, which only its values show.
@@ -148,7 +198,7 @@ class ZarrArray(Variable):
         except (FileNotFoundError, ValueError):
             return None
 
-    def _decode(self, box: Box, store: Store, fill: Any = None) -> Array:
+    def _decode(self, box: Box, store: CheckedStore, fill: Any = None) -> Array:
         """Read a box through zarr, naming any corrupt chunk. `fill` replaces the fill value."""
         if 0 in variables.box_shape(box):
             return np.empty(variables.box_shape(box), self.dtype)
@@ -159,13 +209,23 @@ class ZarrArray(Variable):
         try:
             sides = zip(box, array.chunks, strict=True)
             spanned = tuple((side.stop - 1) // n - side.start // n + 1 for side, n in sides)
-            if math.prod(spanned) <= _CHUNKS_AT_ONCE:
-                return np.asarray(array[box])
+            most, together = _CHUNKS_AT_ONCE, False
+            if self.remote and not array.shards:
+                # Only if the box has most of its chunks' values, since all are then held at once.
+                n_values = math.prod(spanned) * math.prod(array.chunks)
+                together = n_values <= 2 * math.prod(variables.box_shape(box))
+                most = _REQUESTS_AT_ONCE if together else most
+            if math.prod(spanned) <= most:
+                return self._select(array, box, store)
             values = np.empty(variables.box_shape(box), array.dtype)
-            counts = variables.contiguous_chunks(spanned, _CHUNKS_AT_ONCE)
-            batch = np.multiply(counts, array.chunks).tolist()
-            for _, part in variables.boxes_in_chunks(box, batch):
-                values[_relative(part, [side.start for side in box])] = array[part]
+
+            def copy(part: Box) -> None:
+                values[_relative(part, [s.start for s in box])] = self._select(array, part, store)
+
+            batch = np.multiply(variables.contiguous_chunks(spanned, most), array.chunks).tolist()
+            list(
+                many_at_once(copy, (p for _, p in variables.boxes_in_chunks(box, batch)), together)
+            )
             return values
         except InputError:
             raise
@@ -182,6 +242,15 @@ class ZarrArray(Variable):
                     raise InputError(message) from None
             # No chunk fails a second time, so the fault was temporary.
             raise OSError(self.scrub(str(failure))) from None
+
+    def _select(self, array: "zarr.Array[Any]", box: Box, store: CheckedStore) -> Array:
+        """Read a box, after telling the store which inner chunks of remote shards it touches."""
+        if self.remote and array.shards:
+            inner = np.floor_divide(array.shards, array.chunks)
+            for key, part in self._objects(box):
+                indices = np.array([i for i, _ in variables.boxes_in_chunks(part, array.chunks)])
+                store.wanted[key] = np.ravel_multi_index(tuple((indices % inner).T), tuple(inner))
+        return np.asarray(array[box])
 
     def _objects(self, box: Box) -> Iterator[tuple[str, Box]]:
         """Yield the key of each stored object that a box touches, and the part that it holds."""

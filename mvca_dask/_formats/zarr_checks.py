@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numcodecs
 import numpy as np
 from zarr.abc.codec import BytesBytesCodec
-from zarr.abc.store import RangeByteRequest, Store
+from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
 from zarr.codecs import ShardingCodec
 from zarr.storage import WrapperStore
 
 from mvca_dask._core.block import Array
-from mvca_dask._sources.location import pause_after
+from mvca_dask._sources.location import merged, no_ranges, pause_after
 from mvca_dask._sources.variable import Box, boxes_in_chunks, whole_box
 
 #: Reads a box of an array. Its second argument is the fill value to use for absent chunks.
@@ -35,8 +35,28 @@ class CheckedStore(WrapperStore[Store]):
         self.absent: str | None = None
         #: The keys that zarr has listed to count chunks: it has no public call that returns them.
         self.listed: set[str] = set()
+        #: By a shard's key, the places in its index of the inner chunks that will be asked for.
+        self.wanted: dict[str, Array] = {}
+        self._held: dict[str, list[tuple[RangeByteRequest, Any]]] = {}
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        for held, value in self._held.get(key, ()):
+            if isinstance(byte_range, RangeByteRequest):
+                start, stop = byte_range.start - held.start, byte_range.end - held.start
+                if value is not None and 0 <= start < stop <= len(value):
+                    return value[start:stop]
+        value = await self._request(key, prototype, byte_range)
+        # Zarr reads a shard's index, and then its inner chunks one by one. Fetch them together.
+        if byte_range and value is not None and (places := self.wanted.pop(key, None)) is not None:
+            # The index has an offset and a length for each chunk, both all ones if it is absent.
+            index = np.frombuffer(value.to_bytes(), "<i8", len(value) // 16 * 2).reshape(-1, 2)
+            ranges = merged((at, at + n) for at, n in index[places].tolist() if min(at, n) >= 0)
+            requests = [RangeByteRequest(*one) for one in ranges]
+            values = await asyncio.gather(*(self._request(key, prototype, r) for r in requests))
+            self._held[key] = list(zip(requests, values, strict=True))
+        return value
+
+    async def _request(self, key: str, prototype: Any, byte_range: Any) -> Any:
         tries = 0
         while True:
             try:
@@ -57,6 +77,10 @@ class CheckedStore(WrapperStore[Store]):
         # Zarr would take the missing bytes of a shard for chunks that were never written.
         elif len(value) < (byte_range.end - byte_range.start if ranged else 1):
             raise ValueError("it is cut short")
+        elif len(value) > (byte_range.end - byte_range.start if ranged else math.inf) or (
+            isinstance(byte_range, SuffixByteRequest) and len(value) > byte_range.suffix
+        ):
+            raise no_ranges(self.name)
         return value
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:

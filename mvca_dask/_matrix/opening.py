@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -29,7 +29,7 @@ from mvca_dask._matrix.matching import is_named, listed
 from mvca_dask._matrix.matrix import Matrix, open_variable, revised, with_notes, with_steps
 from mvca_dask._matrix.recipe import Log1p, Normalize, Recipe, ScaleColumns
 from mvca_dask._matrix.stacking import as_frames, in_columns_of, stack
-from mvca_dask._sources.location import Location, redact
+from mvca_dask._sources.location import Location, many_at_once, redact
 from mvca_dask._sources.variable import (
     Variable,
 )
@@ -304,12 +304,13 @@ def _open_all(
         except InputError as error:
             raise InputError(f"{part._origin.description}: {error}") from None
 
-    def filled() -> Iterator[tuple[int, Matrix]]:
-        for number, one in enumerate(sources):
-            with suppress(NoRowsError):  # Spark and Dask write shards that have no rows.
-                yield number, open_one(one, len(sources))
+    def filled(number: int) -> tuple[int, Matrix] | None:
+        with suppress(NoRowsError):  # Spark and Dask write shards that have no rows.
+            return number, open_one(sources[number], len(sources))
+        return None
 
-    rest = filled()
+    remote = all(isinstance(one, Location) and not one.local for one in sources)
+    rest = filter(None, many_at_once(filled, range(len(sources)), remote))
     number, first = next(rest, None) or (0, open_one(sources[0], len(sources)))
     parts = chain([(number, first)], rest)
     if mask is not None and masks is None and len(first._samples.dims) > 1 and first.shape[0] > 1:

@@ -13,6 +13,7 @@ from mvca_dask._core.block import EVERY, Array, Rows, Source
 from mvca_dask._core.errors import InputError
 from mvca_dask._sources.arrays import canonical, index_dtype
 from mvca_dask._sources.loaded import LoadedVariable
+from mvca_dask._sources.location import many_at_once
 from mvca_dask._sources.variable import Sequential, Variable, bounds_of, check_real
 
 # Entries read at once where only some columns are wanted, or where a matrix is streamed.
@@ -103,7 +104,7 @@ class CsrSource(Source):
         if indptr.shape != (shape[0] + 1,) or data.shape != indices.shape:
             raise InputError(f"{name} is corrupt: its data, indices and indptr do not agree.")
         self.data, self.indices, self.indptr = data, indices, indptr
-        self.name = name
+        self.name, self.remote = name, data.remote
         self.shape, self.stored_width = shape, shape[1]
         self.dtype = summable(np.empty(0, data.dtype)).dtype
         self.chunk_bytes = max(data.chunk_bytes + indices.chunk_bytes, indptr.chunk_bytes)
@@ -142,13 +143,14 @@ class CsrSource(Source):
     def _rows(self, offsets: Array) -> Rows:
         """Return the rows that have this range of `indptr`."""
         entries = (slice(int(offsets[0]), int(offsets[-1])),)
-        indices = self.indices.read(entries)
+        parts = many_at_once(lambda a: a.read(entries), (self.indices, self.data), self.remote)
+        indices = next(parts)
         # Compiled loops do not check bounds, so a bad index would crash them.
         if indices.size and not 0 <= indices.min() <= indices.max() < self.stored_width:
             raise InputError(f"{self.name} is corrupt: it holds an index outside its shape.")
         narrow = index_dtype(max(indices.size, self.shape[0], self.stored_width))
         indices, indptr = indices.astype(narrow, copy=False), (offsets - offsets[0]).astype(narrow)
-        data = summable(self.data.read(entries))
+        (data,) = map(summable, parts)
         rows = sp.csr_array((data, indices, indptr), shape=(len(offsets) - 1, self.stored_width))
         rows.sum_duplicates()
         return rows if self.kept is None else rows[:, self.kept]

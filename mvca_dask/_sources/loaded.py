@@ -5,6 +5,7 @@ import threading
 import uuid
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -41,7 +42,8 @@ class LoadedVariable(Variable):
         """Return all the values, as a NumPy or SciPy array."""
 
     def load_unchanged(self) -> Any:
-        return self.load() if self.stamp is None else self.stamp.guard(self.load)
+        with nullcontext() if self.stamp is None else self.stamp.unchanged():
+            return self.load()
 
     @property
     def nbytes(self) -> int:

@@ -1,18 +1,22 @@
 """Reach files and URLs safely.
 
 `Location` keeps keys out of messages, `retrying` tries again after a temporary failure, and
-`FileStamp` notices a file that has changed since it was opened.
+`FileStamp` notices a file that has changed since it was opened, or a stale copy of it.
 """
 
+import io
 import os
 import platform
 import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -29,7 +33,13 @@ T = TypeVar("T")
 
 #: The longest pause before each further try, in seconds.
 PAUSES = (0.1, 0.4, 1.6, 4.0)
+#: A web server that sends nothing for this many seconds is asked again. s3fs has its own limit.
+STALL_SECONDS = 20.0
 
+_THREADS = 32
+# Ranges that are closer than this are one request. The gap takes under 1 ms at 100 MB/s.
+_GAP_BYTES = 2**16
+_PAGE_BYTES = 2**12
 _RETRIED_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 # Failures on the way to a server, of which most are no `OSError`.
@@ -85,9 +95,25 @@ class Location:
         """Return fsspec's file system, and the path within it."""
         if self.local:
             return fsspec.filesystem("file", auto_mkdir=True), self.path.as_posix()
-        filesystem, path = fsspec.url_to_fs(self.url, **self.storage_options)
+        filesystem, path = fsspec.url_to_fs(self.url, **self._options())
         filesystem.invalidate_cache()
         return filesystem, path
+
+    def _options(self) -> dict[str, Any]:
+        """Return the caller's options, over defaults that suit a distant server."""
+        own = dict(self.storage_options)
+        if self.url.startswith(("http://", "https://")):
+            from aiohttp import ClientTimeout
+
+            limit = ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+            own["client_kwargs"] = {"timeout": limit, **own.get("client_kwargs", {})}
+        elif self.url.startswith("s3://"):
+            own["config_kwargs"] = {"max_pool_connections": 100, **own.get("config_kwargs", {})}
+        return own
+
+    def info(self) -> dict[str, Any]:
+        filesystem, path = self.filesystem()
+        return dict(retrying(lambda: filesystem.info(path), str(self), self.scrub))
 
     def sibling(self, path: str) -> "Location":
         """Return another path of this one's file system, with the same keys."""
@@ -103,7 +129,7 @@ class Location:
         if self.local:
             return LocalStore(self.url, read_only=read_only)
         # A cached listing would hide what has been written since.
-        options = {"use_listings_cache": False, **self.storage_options}
+        options = {"use_listings_cache": False, **self._options()}
         return FsspecStore.from_url(self.url, storage_options=options, read_only=read_only)
 
     def contains(self, other: "Location") -> bool:
@@ -167,12 +193,15 @@ def retrying(action: Callable[[], T], what: str, scrub: Callable[[str], str] = r
 
 
 def pause_after(
-    error: Exception, tries: int, what: str, scrub: Callable[[str], str]
+    error: BaseException, tries: int, what: str, scrub: Callable[[str], str]
 ) -> float | None:
     """Return how long to wait for the next try, or raise `InputError` if there is to be none.
 
     None means that storage is not what failed.
     """
+    # fsspec reports any failure to ask a web server about a file as "not found".
+    if isinstance(error, FileNotFoundError) and error.__cause__ and _is_temporary(error.__cause__):
+        error = error.__cause__
     temporary = _is_temporary(error)
     if temporary is None:
         return None
@@ -209,19 +238,70 @@ def _status(error: BaseException | None) -> int | None:
     return status if isinstance(status, int) and 400 <= status < 600 else None
 
 
+def many_at_once(action: Callable[[Any], T], items: Iterable[Any], remote: bool) -> Iterator[T]:
+    """Map in order. Requests to a `remote` store wait together, in threads."""
+    if not remote or len(items := list(items)) < 2:
+        yield from map(action, items)
+        return
+    with ThreadPoolExecutor(_THREADS) as threads:
+        yield from threads.map(action, items)
+
+
+def merged(ranges: Iterable[Sequence[int]]) -> list[list[int]]:
+    """Join the (start, stop) ranges of bytes that are neighbours."""
+    joined: list[list[int]] = []
+    for start, stop in sorted(ranges):
+        if joined and start <= joined[-1][1] + _GAP_BYTES:
+            joined[-1][1] = max(joined[-1][1], stop)
+        else:
+            joined.append([start, stop])
+    return joined
+
+
+def fingerprint(path: str | Path, n_pages: int = 256) -> int | None:
+    """Return a checksum of a file's size and of evenly spread pages, or None if it is absent."""
+    try:
+        now = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return _checksum(path, n_pages, now.st_size, (now.st_ino, now.st_mtime_ns, now.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
+def _checksum(path: str | Path, n_pages: int, size: int, _version: object) -> int:
+    checksum, n_pages = size % 2**32, min(n_pages, size // _PAGE_BYTES + 2)
+    with open(path, "rb", buffering=0) as file:
+        for page in range(n_pages):
+            file.seek(max(size - _PAGE_BYTES, 0) * page // (n_pages - 1))
+            checksum = zlib.crc32(file.read(_PAGE_BYTES), checksum)
+    return checksum
+
+
 class FileStamp:
-    """A file's inode, size and modification time when it was opened, to `check` it against.
+    """A file's inode, size, modification time and fingerprint when it was opened, to `check`.
 
     A file of many members, such as HDF5, may be edited in place, as when results are written into
     it. Its reader checks the member, and gives the `least_size` that the file must keep.
     """
 
+    remote = False
+
     def __init__(self, path: str | Path, *, least_size: int | None = None) -> None:
         self.path, self.least_size = os.path.abspath(path), least_size
         self.host, self.status = platform.node(), os.stat(path)
-        self.size = self.status.st_size
+        self.size, self.fingerprint = self.status.st_size, fingerprint(self.path)
 
-    def open(self) -> Any:
+    def __getstate__(self) -> dict[str, Any]:
+        # Only the host that opened the file can see an edit that the fingerprint misses.
+        if not self.remote and platform.node() == self.host:
+            try:
+                self.check()
+            except InputError:
+                return {**vars(self), "fingerprint": None}
+        return vars(self)
+
+    def open(self, ranges: Iterable[Sequence[int]] = ()) -> Any:
+        """Open the file. A remote one fetches these (start, stop) ranges of bytes in advance."""
         return open(self.path, "rb")
 
     def check(self) -> None:
@@ -229,19 +309,27 @@ class FileStamp:
             now, then = os.stat(self.path), self.status
         except FileNotFoundError:
             raise InputError(f"{self.path} is missing, or this process cannot see it.") from None
+        replaced = now.st_ino != then.st_ino
         if self.least_size is None:
             resized, rewritten = now.st_size != then.st_size, now.st_mtime_ns != then.st_mtime_ns
         else:
             resized, rewritten = now.st_size < self.least_size, False
-        # Another machine may have a copy of its own at the same path.
-        if resized or (platform.node() == self.host and (rewritten or now.st_ino != then.st_ino)):
-            raise changed(self.path)
+        if platform.node() == self.host:
+            if resized or rewritten or replaced:
+                raise changed(self.path)
+        # Another host may have a copy of its own at the same path, so only the contents count.
+        elif resized or (
+            (replaced or self.least_size is None) and fingerprint(self.path) != self.fingerprint
+        ):
+            raise stale(self.path)
 
-    def guard(self, read: Callable[[], T]) -> T:
-        """Return what was read, unless the file changed before or during the reading."""
-        self.check()
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Refuse what is read inside, if the file changed before or during the reading."""
+        if not self.remote:  # The check afterwards is enough, and each costs a request.
+            self.check()
         try:
-            return read()
+            yield
         finally:
             self.check()
 
@@ -249,23 +337,61 @@ class FileStamp:
 class RemoteStamp(FileStamp):
     """The same for a file behind a URL."""
 
+    remote = True
+
     def __init__(self, location: Location) -> None:
         self.path, self._location = str(location), location
         self._version = self._look()
         self.size = int(self._version[0])
 
-    def open(self) -> Any:
-        filesystem, path = self._location.filesystem()
-        return filesystem.open(path, "rb", cache_type="none")
+    def open(self, ranges: Iterable[Sequence[int]] = ()) -> Any:
+        return _RemoteFile(self, merged(ranges))
 
     def check(self) -> None:
         if self._look() != self._version:
             raise changed(self.path)
 
-    def _look(self) -> list[Any]:
+    def fetch(self, start: int, stop: int) -> bytes:
+        if start >= (stop := min(stop, self.size)):
+            return b""
         filesystem, path = self._location.filesystem()
-        facts = retrying(lambda: filesystem.info(path), self.path, self._location.scrub)
-        return [facts.get(key) for key in ("size", "ETag", "etag", "mtime")]
+
+        def request() -> bytes:
+            data: bytes = filesystem.cat_file(path, start=start, end=stop)
+            if len(data) > stop - start:
+                raise no_ranges(self.path)
+            if len(data) < stop - start:
+                raise OSError(f"{len(data)} of {stop - start} bytes arrived")
+            return data
+
+        return retrying(request, self.path, self._location.scrub)
+
+    def _look(self) -> list[Any]:
+        facts = self._location.info()
+        return [facts.get(key) for key in ("size", "ETag", "etag", "mtime", "Last-Modified")]
+
+
+class _RemoteFile(io.BytesIO):
+    """Reads from the ranges that were fetched in advance, and makes a request for any other."""
+
+    def __init__(self, stamp: RemoteStamp, ranges: Sequence[Sequence[int]]) -> None:
+        self._stamp = stamp
+        self._held = list(many_at_once(lambda r: (r[0], stamp.fetch(*r)), ranges, remote=True))
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return super().seek(offset + (0, self.tell(), self._stamp.size)[whence])
+
+    def read(self, size: int | None = -1) -> bytes:
+        start, end = self.tell(), self._stamp.size
+        stop = self.seek(end if size is None or size < 0 else min(start + size, end))
+        for first, data in self._held:
+            if first <= start and stop <= first + len(data):
+                return data[start - first : stop - first]
+        return self._stamp.fetch(start, stop)
+
+    def readinto(self, buffer: Any) -> int:
+        buffer[:] = self.read(len(buffer))
+        return len(buffer)
 
 
 def stamp_of(location: Location) -> FileStamp:
@@ -276,6 +402,20 @@ def changed(name: object) -> InputError:
     return InputError(
         f"{name} has changed: it was rewritten after it was opened. Open it again once nothing "
         "writes to it."
+    )
+
+
+def stale(name: object) -> InputError:
+    return InputError(
+        f"{name} has changed, or {platform.node()} has a stale or partial copy of it. Give every "
+        "host the same copy, and open it again."
+    )
+
+
+def no_ranges(name: object) -> InputError:
+    return InputError(
+        f"The server of {name} ignores requests for a range of bytes, and sends the whole file. "
+        "Use a server that supports ranges, or copy the data to a disk."
     )
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from mvca_dask._core.block import EVERY, Array, Rows, Source
 from mvca_dask._core.errors import InputError
+from mvca_dask._sources.location import many_at_once
 
 #: One slice for each axis, with a start and a stop inside the array and no step.
 Box: TypeAlias = tuple[slice, ...]
@@ -73,6 +74,8 @@ class Variable(_Labels, ABC):
     n_entries: int | None = None
     #: Whether `shape` or `n_entries` is a guess, because the file is too large to count them.
     estimated: bool = False
+    #: Whether its values come over a network.
+    remote: bool = False
 
     @cached_property
     def dims(self) -> tuple[str, ...]:
@@ -222,7 +225,7 @@ class FlatSource(Source):
         self.column_shape = tuple(array.shape[axis] for axis in column_axes)
         self.shape = (math.prod(self.row_shape), math.prod(self.column_shape))
         self.dtype = array.dtype
-        self.chunk_bytes = array.chunk_bytes
+        self.chunk_bytes, self.remote = array.chunk_bytes, array.remote
         if array.chunks is not None:
             self.grid = (
                 _aligned_length(self.row_shape, [array.chunks[axis] for axis in row_axes]),
@@ -281,7 +284,7 @@ class Sequential(Variable):
     """
 
     def __init__(self, array: Variable) -> None:
-        self._array = array
+        self._array, self.remote = array, array.remote
         self.shape, self.dtype, self.chunks = array.shape, array.dtype, array.chunks
         #: The box that is kept, and its values.
         self._kept: tuple[Box, Array] | None = None
@@ -308,12 +311,13 @@ class Sequential(Variable):
             return pieces[0]
         self._kept = None
         last_chunk = stop if stop == self.shape[0] or start == stop else stop - stop % step
-        if start < last_chunk or start == stop:
-            pieces.append(self._array.read((slice(start, last_chunk), *others)))
+        boxes = [(slice(start, last_chunk), *others)] if start < last_chunk or start == stop else []
         if last_chunk < stop:
-            kept = (slice(last_chunk, min(last_chunk + step, self.shape[0])), *others)
-            self._kept = kept, self._array.read(kept)
-            pieces.append(self._kept[1][max(start - last_chunk, 0) : stop - last_chunk])
+            boxes.append((slice(last_chunk, min(last_chunk + step, self.shape[0])), *others))
+        pieces += many_at_once(self._array.read, boxes, self.remote)
+        if last_chunk < stop:
+            self._kept = boxes[-1], pieces[-1]
+            pieces[-1] = pieces[-1][max(start - last_chunk, 0) : stop - last_chunk]
         # A view would keep the whole chunk alive, in a cache that counts only the view.
         return pieces[0] if len(pieces) == 1 and self._kept is None else np.concatenate(pieces)
 

@@ -115,6 +115,11 @@ def test_two_checkouts_are_compared(table, tiny):
     assert len(rows) == 9
 
 
+def test_distance(table):
+    rows = table("distance", "--rows", "2048", "--shards", "3")
+    assert all(int(row["Requests"]) > 0 for row in rows)
+
+
 def test_kernels(table):
     assert all(float(row["ns a row"]) > 0 for row in table("kernels", "--rows", "1000"))
 
