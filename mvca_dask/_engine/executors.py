@@ -1,16 +1,19 @@
 """Where a graph runs: on the current client's workers, or on this process's threads."""
 
+import asyncio
 import ctypes
 import os
 import platform
 import threading
+import time
 import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any
 from weakref import WeakSet
 
@@ -21,33 +24,39 @@ from dask.base import get_scheduler
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.local import get_sync
 from dask.system import CPU_COUNT
-from dask.utils import format_time, parse_timedelta
-from distributed import Client, Future, KilledWorker, Worker, worker_client
+from dask.task_spec import DataNode
+from dask.utils import format_bytes, format_time, parse_timedelta
+from distributed import Client, Future, KilledWorker, Reschedule, Worker, worker_client
 from distributed.comm.core import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
-from mvca_dask._core import process
+from mvca_dask._core import process, settings
 from mvca_dask._core.block import Source
-from mvca_dask._core.errors import ClusterError, FitWarning
+from mvca_dask._core.errors import BudgetError, ClusterError, FitWarning
 from mvca_dask._core.settings import clear_dead_scratch, current_worker, memory_budget, scratch_root
 from mvca_dask._engine.cache import CacheKey, clear_abandoned, clear_cache
 from mvca_dask._version import __version__
 
 Graph = dict[Any, Any]
-#: Anything larger goes straight to the workers, not through the scheduler with every task. Rows
-#: are used in many passes, so their limit is lower.
+#: A task's worker, the seconds that it took, and the bytes of its blocks.
+Timing = tuple[str, float, int]
+#: The scheduler keeps a smaller model, and can send it again. Smaller rows go with every task.
 LARGEST_IN_GRAPH, LARGEST_ROWS_IN_GRAPH = 2**20, 2**12
+#: Dask pauses a worker at this share of its limit, and the libraries take this much of it.
+PAUSE_SHARE, LIBRARY_BYTES = 0.8, 250 * 10**6
+#: A worker is slow if it takes so many times the median for each byte, and so many seconds more.
+SLOW_FACTOR, SLOW_SECONDS = 4, 0.1
 #: The setting for how long a fit waits when it has no worker at all.
 WORKER_WAIT = "mvca.worker-wait"
-#: How often the driver checks that a pass still has its workers.
-WATCH_SECONDS = 1.0
+#: How often the driver checks that a pass still has its workers, and waits if all are paused.
+WATCH_SECONDS, PAUSED_SECONDS = 1.0, 30.0
 SERIAL = ("sync", "synchronous", "single-threaded", get_sync)
 # From glibc's malloc.h and mallopt(3). The largest is where its own adaptive threshold stops.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 USUAL_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD = 2**17, 2**25
 
 
-class InputsLost(Exception):
+class InputsLost(ClusterError):
     """A pass lost what it needs with its workers, and must be sent again."""
 
 
@@ -96,17 +105,27 @@ class Threads:
     def check(self, sources: Sequence[Source], scratch: str | None) -> None:
         clear_dead_scratch(scratch_root(scratch))
 
-    def send(self, item: Any, slot: int | None = None) -> Any:
+    def place(self, n_batches: int) -> list[str]:
+        return n_batches * [""]
+
+    def send(self, item: Any, home: str | None = None) -> Any:
         return item
 
     def hold(self, graph: Graph, keys: list[Any]) -> list[Any]:
         return list(self._get(graph, keys, lambda _: None))
 
+    def gather(self, held: list[Any]) -> list[Any]:
+        return held
+
     def run(
-        self, graph: Graph, result: Any, batches: Mapping[Any, int], advance: Callable[[int], None]
+        self,
+        graph: Graph,
+        homes: Mapping[Any, str],
+        batches: Mapping[Any, int],
+        advance: Callable[[int], None],
     ) -> Any:
         with process.one_blas_thread():
-            return self._get(graph, result, lambda key: advance(batches.get(key, 0)))
+            return self._get(graph, list(homes)[-1], lambda key: advance(batches.get(key, 0)))
 
     def get(self, graph: Graph, keys: list[Any], finished: Callable[[], None]) -> Any:
         wanted = set(keys)
@@ -126,7 +145,9 @@ class Threads:
 class Cluster:
     """Runs graphs on a client's workers.
 
-    Each batch has a *home*: the worker that ran it last, and so has its blocks in its cache.
+    Each batch has a *home*: the worker that it is sent to, and so has its blocks in its cache.
+    The smallest worker at the start sets the budget. Workers that cannot hold that are not used,
+    nor are those that are paused or slow.
     """
 
     def __init__(self, client: Client) -> None:
@@ -134,8 +155,13 @@ class Cluster:
         self.client_id: str | None = client.id
         #: Whether the driver is itself a task on one of the workers.
         self.shares_process = current_worker() is not None
-        self._homes: dict[int, str] = {}
-        self._held: list[Future[Any]] = []
+        self._budget = 0
+        #: The homes of the batches, for each number of batches that a pass has had.
+        self._homes: dict[int, list[str]] = {}
+        #: The workers ever listed, those that lagged in the last pass, and those that did so twice.
+        self._seen: set[str] = set()
+        self._lagging: set[str] = set()
+        self._slow: set[str] = set()
         # A traceback keeps the futures of a failed pass alive, and so their data.
         self._sent: WeakSet[Future[Any]] = WeakSet()
 
@@ -144,12 +170,8 @@ class Cluster:
         return worker_client() if self.shares_process else nullcontext()
 
     def capacity(self) -> Capacity:
-        self._workers()
-        workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
-        limit = min((worker["memory_limit"] or MEMORY_LIMIT for worker in workers), default=None)
-        threads = max((worker["nthreads"] for worker in workers), default=1)
-        budget = memory_budget(limit or MEMORY_LIMIT)
-        return Capacity(budget, threads, max(len(workers), 1), local=False)
+        threads = self._workers()
+        return Capacity(self._budget, max(threads.values()), len(threads), local=False)
 
     def check(self, sources: Sequence[Source], scratch: str | None) -> None:
         """Raise if a worker lacks this version of the package, or cannot open the input."""
@@ -177,62 +199,110 @@ class Cluster:
                     "where every worker sees it, such as a shared file system or an object store."
                 )
 
-    def send(self, item: Any, slot: int | None = None) -> Any:
-        """Return the item, or a future if it is large. Rows go to the home of batch `slot`."""
+    def place(self, n_batches: int) -> list[str]:
+        """Return each batch's home, so that the load is even and as few as possible move."""
+        threads = self._workers()
+        homes = self._homes.setdefault(n_batches, n_batches * [""])
+        total = sum(threads.values())
+        load: Counter[str] = Counter()
+        homeless, takers = [], []
+        for slot, home in enumerate(homes):
+            if load[home] < n_batches * threads.get(home, 0) / total:
+                load[home] += 1
+            else:
+                homeless.append(slot)
+        for _ in homeless:
+            takers.append(min(threads, key=lambda at: (load[at] + 1) / threads[at]))
+            load[takers[-1]] += 1
+        # Neighbours share a home, where their summaries can be merged before they travel.
+        for slot, home in zip(homeless, sorted(takers), strict=True):
+            homes[slot] = home
+        return list(homes)
+
+    def note_speeds(self, timings: Sequence[Timing]) -> None:
+        """Stop using workers that lag in two passes running. One may be spent compiling kernels."""
+        totals: dict[str, tuple[float, int]] = {}
+        for at, seconds, nbytes in timings:
+            before = totals.get(at, (0.0, 1))
+            totals[at] = before[0] + seconds, before[1] + nbytes
+        most = SLOW_FACTOR * median_low(seconds / nbytes for seconds, nbytes in totals.values())
+        lagging = {at for at, (spent, size) in totals.items() if spent > most * size + SLOW_SECONDS}
+        # If the cause is in the rows, it moves with them. So about half of the workers always stay.
+        if len(self._slow) < len(totals) - 1:
+            self._slow |= lagging & self._lagging
+        self._lagging = lagging
+
+    def send(self, item: Any, home: str | None = None) -> Any:
+        """Return a future of what all tasks share, or of rows for the tasks at one `home`."""
         buffers: list[Any] = []
         size = len(cloudpickle.dumps(item, protocol=5, buffer_callback=buffers.append))
         size += sum(buffer.raw().nbytes for buffer in buffers)
-        if size <= (LARGEST_IN_GRAPH if slot is None else LARGEST_ROWS_IN_GRAPH):
+        if home and size <= LARGEST_ROWS_IN_GRAPH:
             return item
-        workers = list(self._workers())
-        home = None if slot is None else self._homes.setdefault(slot, workers[slot % len(workers)])
+        if not home and size <= LARGEST_IN_GRAPH:
+            key = f"mvca-shared-{uuid.uuid4().hex}"
+            return self.hold({key: DataNode(key, item)}, [key])[0]
         try:
-            (future,) = self._client.scatter(
-                [item], workers=[home] if home in workers else None, hash=False
-            )
-        except OSError as error:
-            raise InputsLost from error
+            workers = [home] if home else list(self._workers())
+            (future,) = self._client.scatter([item], workers=workers, hash=False)
+        except (OSError, KeyError) as error:  # The scheduler's KeyError is for a worker that left.
+            raise InputsLost(f"A worker was lost while it was sent data: {error}") from error
         self._sent.add(future)
         return future
 
     def hold(self, graph: Graph, keys: list[Any]) -> list[Any]:
-        """Compute the keys, keep them until `clear`, and return their futures."""
-        futures: list[Future[Any]] = self._client.get(graph, keys, sync=False)
-        self._held += futures
+        """Start computing the keys, and return their futures, which last until `clear` at most."""
+        try:
+            futures: list[Future[Any]] = self._client.get(graph, keys, sync=False)
+        except CancelledError as error:
+            raise InputsLost("Data was lost with its worker.") from error
+        self._sent.update(futures)
         return futures
 
-    def run(
-        self, graph: Graph, result: Any, batches: Mapping[Any, int], advance: Callable[[int], None]
-    ) -> Any:
-        """Compute a pass's result. `batches` gives each batch's key and its number of rows."""
-        homes = dict(zip(batches, self._place(len(batches)), strict=True))
-        placed = {key: graph[key] for key in batches}
-        others = {key: task for key, task in graph.items() if key not in batches}
-        # Only a preference, so that another worker can take over from one that is dead or slow.
-        annotations = {"workers": lambda key: [homes[key]], "allow_other_workers": True}
-        layers = {
-            "others": MaterializedLayer(others),
-            "batches": MaterializedLayer(placed, annotations),
-        }
-        layered = HighLevelGraph(layers, {"others": set(), "batches": set()})
-        futures: list[Future[Any]] = []
+    def gather(self, futures: list[Any]) -> list[Any]:
+        """Return the futures' values. Meanwhile, move their tasks off workers that are not used."""
+        fetching = self._client.gather(futures, asynchronous=True)
+        values = asyncio.run_coroutine_threadsafe(fetching, self._client.loop.asyncio_loop)
         try:
-            futures += self._client.get(layered, [result, *batches], sync=False)
+            while not (wait([values], WATCH_SECONDS).done or values.cancelled()):
+                if (usable := set(self._workers())) != self._seen:
+                    keys = [future.key for future in futures]
+                    self._client.run_on_scheduler(_move_stranded, keys, usable)
+            return list(values.result())
+        except KilledWorker as error:
+            raise ClusterError(
+                "The same task killed several workers, most likely by running out of memory. "
+                "Lower mvca.memory, or give the workers more."
+            ) from error
+        except (CancelledError, CommClosedError) as error:
+            raise InputsLost("Data was lost with its worker, or with the scheduler.") from error
+        finally:
+            values.cancel()
+
+    def run(
+        self,
+        graph: Graph,
+        homes: Mapping[Any, str],
+        batches: Mapping[Any, int],
+        advance: Callable[[int], None],
+    ) -> Any:
+        """Compute the last key of `homes`. `batches` gives each batch's key and its rows."""
+        # Only a preference, so that an idle worker can take over, unless it may be a slow one.
+        annotations = {"workers": lambda key: [homes[key]], "allow_other_workers": not self._slow}
+        layers = {
+            "others": MaterializedLayer({key: graph[key] for key in graph if key not in homes}),
+            "placed": MaterializedLayer({key: graph[key] for key in homes}, annotations),
+        }
+        layered: Any = HighLevelGraph(layers, {"others": set(), "placed": set()})
+        futures = self.hold(layered, [list(homes)[-1], *batches])
+        try:
             for future in futures[1:]:
                 future.add_done_callback(lambda done: advance(batches[done.key]))
-            self._wait(futures[0], homes)
-            return futures[0].result()
-        except BaseException as error:
+            return self.gather(futures[:1])[0]
+        except BaseException:
             if self._client.status == "running":
                 with suppress(OSError):  # The client has yet to notice that its scheduler is gone.
                     self._client.cancel(futures)
-            if isinstance(error, KilledWorker):
-                raise ClusterError(
-                    "The same task killed several workers, most likely by running out of memory. "
-                    "Lower mvca.memory, or give the workers more."
-                ) from error
-            if isinstance(error, CancelledError | CommClosedError):
-                raise InputsLost from error
             raise
         finally:
             for future in futures:
@@ -240,39 +310,23 @@ class Cluster:
 
     def get(self, graph: Graph, keys: list[Any], finished: Callable[[], None]) -> Any:
         """Compute the keys, and call `finished` as each is done."""
-        futures = self._client.get(graph, keys, sync=False)
+        futures = self.hold(graph, keys)
         try:
             for future in futures:
                 future.add_done_callback(lambda _: finished())
             with self.driving():
-                return self._client.gather(futures)
+                return self.gather(futures)
         finally:
             for future in futures:
                 future.release()
 
     def clear(self, key: CacheKey) -> None:
-        for future in [*self._held, *self._sent]:
+        for future in list(self._sent):
             future.release()
         if self._client.status == "running":
             with suppress(OSError):  # The scheduler has gone, and its workers go with it.
                 self._client.run(clear_cache, key, on_error="ignore")
         clear_cache(key)
-
-    def _wait(self, result: Future[Any], homes: Mapping[Any, str]) -> None:
-        """Wait for a pass, or raise `InputsLost` if it can never end.
-
-        If a task has ever found no worker at all, Dask holds it for its preferred worker, even
-        when that one is dead and others have arrived.
-        """
-        while not result.done():
-            with suppress(TimeoutError):
-                # `distributed.wait` would look for a default client, which this need not be.
-                result.exception(timeout=WATCH_SECONDS)
-                return
-            workers = self._workers()
-            orphans = [key for key, home in homes.items() if home not in workers]
-            if orphans and self._client.run_on_scheduler(_any_unplaced, orphans):
-                raise InputsLost
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         """Call a function on every worker that is still there to answer."""
@@ -280,48 +334,88 @@ class Cluster:
         return {at: answer for at, answer in answers.items() if not isinstance(answer, OSError)}
 
     def _workers(self) -> dict[str, int]:
-        """Return each worker's number of threads, waiting until there is at least one worker."""
-        while self._client.status == "running":
-            try:
-                workers = self._client.nthreads()
-            except OSError:
-                break
-            if workers:
-                return dict(sorted(workers.items()))
-            # An adaptive cluster starts workers only for the tasks that it knows of.
-            demand = self._client.submit(int, key=f"mvca-waiting-{uuid.uuid4().hex}")
-            try:
-                self._client.wait_for_workers(1, timeout=worker_wait())
-            except TimeoutError:
-                raise ClusterError(
-                    f"The cluster has had no worker for {format_time(worker_wait())}. "
-                    f"To wait longer, set {WORKER_WAIT}."
-                ) from None
-            finally:
+        """Return the threads of each worker that can be used, waiting until there is one."""
+        started, demand = time.monotonic(), None
+        try:
+            while self._client.status == "running":
+                listed = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
+                self._seen.update(listed)
+                if listed and not self._budget:
+                    self._budget = _budget_for([one["memory_limit"] for one in listed.values()])
+                fit = {a: w for a, w in listed.items() if _room(w["memory_limit"]) >= self._budget}
+                running = {a: w["nthreads"] for a, w in fit.items() if w["status"] == "running"}
+                if running:
+                    return {a: n for a, n in running.items() if a not in self._slow} or running
+                waited, states = time.monotonic() - started, [w["status"] for w in fit.values()]
+                if "paused" in states and waited > min(worker_wait(), PAUSED_SECONDS):
+                    raise ClusterError(
+                        "Dask has paused every worker for lack of memory. Lower mvca.memory, give "
+                        "the workers more, or free what else they hold."
+                    )
+                if waited > worker_wait():
+                    raise ClusterError(
+                        f"The cluster has had no worker for {format_time(worker_wait())}"
+                        f"{', or none with enough memory' if listed else ''}. "
+                        f"To wait longer, set {WORKER_WAIT}."
+                    )
+                # An adaptive cluster starts workers only for the tasks that it knows of.
+                demand = demand or self._client.submit(int, key=f"mvca-waiting-{uuid.uuid4().hex}")
+                time.sleep(WATCH_SECONDS / 10)
+        except OSError:
+            pass
+        finally:
+            if demand is not None:
                 demand.release()
         raise ClusterError("The connection to the scheduler was lost, or the client was closed.")
 
-    def _place(self, n_batches: int) -> list[str]:
-        """Return each batch's home, so that the load is even and as few as possible move."""
-        threads = self._workers()
-        total = sum(threads.values())
-        load: Counter[str] = Counter()
-        homeless = []
-        for slot in range(n_batches):
-            home = self._homes.get(slot, "")
-            if load[home] < n_batches * threads.get(home, 0) / total:
-                load[home] += 1
-            else:
-                homeless.append(slot)
-        for slot in homeless:
-            self._homes[slot] = home = min(threads, key=lambda at: (load[at] + 1) / threads[at])
-            load[home] += 1
-        return [self._homes[slot] for slot in range(n_batches)]
+
+def _room(limit: int | None) -> float:
+    """Return the largest budget with which a worker of this memory limit is not paused."""
+    return int(PAUSE_SHARE * limit) - LIBRARY_BYTES if limit else float("inf")
 
 
-def _any_unplaced(keys: list[Any], dask_scheduler: Any) -> bool:
-    tasks = dask_scheduler.tasks
-    return any(tasks[key].state == "no-worker" for key in keys if key in tasks)
+def _budget_for(limits: Sequence[int | None]) -> int:
+    """Return the smallest of the workers' budgets, among those workers that can hold theirs."""
+    budgets = {
+        limit: memory_budget(int(min(limit or MEMORY_LIMIT, _room(limit) / settings.DEFAULT_SHARE)))
+        for limit in limits
+    }
+    if held := [budget for limit, budget in budgets.items() if 0 < budget <= _room(limit)]:
+        return min(held)
+    largest = max(filter(None, limits))
+    raise BudgetError(
+        f"The workers' memory limit of {format_bytes(largest)} leaves "
+        f"{format_bytes(int(max(_room(largest), 0)))} for mvca.memory, and with more Dask would "
+        "pause them. Give the workers more, or lower mvca.memory (--memory on the command line)."
+    )
+
+
+def decline_without_room(budget: int) -> str:
+    """Return this task's worker's address, or hand the task back if that worker is too small."""
+    worker = current_worker()
+    assert worker is not None
+    if _room(worker.memory_manager.memory_limit) < budget:
+        raise Reschedule
+    return str(worker.address)
+
+
+def _move_stranded(keys: list[Any], usable: set[str], dask_scheduler: Any) -> None:
+    """Have the scheduler place anew the tasks that these keys await, if they could wait for ever.
+
+    Dask leaves a task with a paused worker, and may hold one for a preferred worker that is dead.
+    """
+    tasks = [dask_scheduler.tasks[key] for key in keys if key in dask_scheduler.tasks]
+    seen, stranded = set(tasks), {}
+    for task in tasks:
+        tasks += (awaited := set(task.waiting_on or ()) - seen)
+        seen |= awaited
+        worker = task.processing_on
+        stuck = worker and worker.address not in usable and task not in worker.executing
+        if stuck or task.state == "no-worker":
+            stranded[task.key] = "released"
+        if task.key in stranded or usable.isdisjoint(task.worker_restrictions or usable):
+            dask_scheduler.set_restrictions({task.key: usable})
+    dask_scheduler.transitions(stranded, stimulus_id=f"mvca-move-{uuid.uuid4().hex}")
 
 
 def _prepare_worker(

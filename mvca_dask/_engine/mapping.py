@@ -1,10 +1,13 @@
 """A result for every row: computed at once or as a dask array, and then written or streamed."""
 
 import uuid
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from operator import call
 from typing import Any
 
@@ -148,24 +151,48 @@ def write_chunks(pairs: Sequence[tuple[da.Array, ChunkWrite]], name: str, n_rows
 
 
 class RowStream:
-    """Gives the next rows of several arrays, in any amounts, and computes each chunk only once."""
+    """Gives the next rows of several arrays, in any amounts, and computes each chunk only once.
+
+    A cluster computes up to two chunks ahead for each thread, and they wait on its workers.
+    """
 
     def __init__(self, arrays: Mapping[str, Array | da.Array]) -> None:
-        self._arrays = arrays
-        self._ready = {name: np.empty((0, *a.shape[1:]), a.dtype) for name, a in arrays.items()}
-        self._taken = 0
+        self._ready, self._taken = dict(arrays), 0
+        self._graph: Graph = {}
+        #: For each lazy array: its chunks' first rows and keys, and the chunks that wait.
+        self._chunks: dict[str, tuple[list[int], list[Any], deque[Any]]] = {}
+        for name, array in arrays.items():
+            if isinstance(array, da.Array):
+                whole = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
+                self._graph.update(whole.__dask_graph__())
+                keys = [(whole.name, *index) for index in np.ndindex(whole.numblocks)]
+                self._chunks[name] = [0, *accumulate(whole.chunks[0][:-1])], keys, deque()
+                self._ready[name] = np.empty((0, *array.shape[1:]), array.dtype)
+        self._n_asked = dict.fromkeys(self._chunks, 0)
+        self._executor = current_executor() if self._chunks else Threads()
+        capacity = self._executor.capacity()
+        self._ahead = 0 if capacity.local else capacity.threads
 
     def take(self, count: int) -> dict[str, Array]:
-        lacking = {}
-        for name, array in self._arrays.items():
-            start, stop = self._taken + len(self._ready[name]), self._taken + count
-            if start < stop:
-                edges = np.cumsum(array.chunks[0]) if isinstance(array, da.Array) else [stop]
-                lacking[name] = array[start : int(edges[np.searchsorted(edges, stop)])]
-        # In one call, so that arrays that come from the same tasks run those only once.
-        for name, rows in zip(lacking, da.compute(*lacking.values()), strict=True):
-            self._ready[name] = np.concatenate([self._ready[name], rows])
-        taken = {name: rows[:count] for name, rows in self._ready.items()}
-        self._ready = {name: rows[count:] for name, rows in self._ready.items()}
         self._taken += count
+        needed = {name: bisect_left(own[0], self._taken) for name, own in self._chunks.items()}
+        if any(self._n_asked[name] < needed[name] + self._ahead for name in needed):
+            self._ask({name: n + 2 * self._ahead for name, n in needed.items()})
+        for name, (_, _, waiting) in self._chunks.items():
+            n_fetched = self._n_asked[name] - len(waiting)
+            if held := [waiting.popleft() for _ in range(n_fetched, needed[name])]:
+                with self._executor.driving():
+                    chunks = self._executor.gather(held)
+                self._ready[name] = np.concatenate([self._ready[name], *chunks])
+        taken = {name: np.asarray(rows[:count]) for name, rows in self._ready.items()}
+        self._ready = {name: rows[count:] for name, rows in self._ready.items()}
         return taken
+
+    def _ask(self, stops: Mapping[str, int]) -> None:
+        """Compute chunks in one call, so that tasks that several arrays share run only once."""
+        new = [(n, key) for n in stops for key in self._chunks[n][1][self._n_asked[n] : stops[n]]]
+        if keys := [key for _, key in new]:
+            chunks = self._executor.hold(cull(self._graph, keys)[0], keys)
+            for (name, _), chunk in zip(new, chunks, strict=True):
+                self._chunks[name][2].append(chunk)
+                self._n_asked[name] += 1

@@ -1,10 +1,12 @@
 """Runs solvers over a dataset: each reduction that they yield becomes a graph of tasks."""
 
+import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import chain, groupby
 from operator import add, call
 from typing import Any, Generic
 
@@ -13,49 +15,51 @@ from dask.task_spec import Task, TaskRef
 
 from mvca_dask._core import passes, process
 from mvca_dask._core.errors import BudgetError, ClusterError
-from mvca_dask._core.passes import Accumulator, Needs, Reduction, Solver, T
+from mvca_dask._core.passes import Needs, Reduction, Solver, T
 from mvca_dask._core.settings import memory_budget, scratch_name, scratch_root, temporary_directory
 from mvca_dask._engine import executors, plan
 from mvca_dask._engine.cache import CacheKey, Place, open_cache, refuse_changes
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.executors import Executor, Graph, InputsLost, Threads
+from mvca_dask._engine.executors import Cluster, Executor, Graph, InputsLost, Threads, Timing
 from mvca_dask._engine.plan import Batch, Loaded
 from mvca_dask._engine.progress import Progress
 from mvca_dask._engine.reading import Reader
 
 #: How often a pass is started before the cluster is given up.
 TRIES = 5
-#: A summary, and the checksums of the blocks that were new to the processes that made it.
-Outcome = tuple[Any, list[tuple[Place, int]]]
+#: A summary, the checksums of the blocks that were new to the processes that made it, and how
+#: long workers took over them.
+Outcome = tuple[Any, list[tuple[Place, int]], list[Timing]]
 
 
 def summarise_batch(
-    reader: Reader,
-    key: CacheKey,
-    new_accumulator: Callable[[], Accumulator],
-    columns: slice | None,
-    batch: Batch,
-    *inputs: Any,
+    fit: tuple[Reader, CacheKey], reduction: Reduction, batch: Batch, *inputs: Any
 ) -> Outcome:
     """The task that reads a batch's blocks, and adds each to one summary."""
+    reader, key = fit
+    worker = executors.decline_without_room(key.budget) if key.client else ""
     cache = open_cache(key)
     with reader.task_memory():
-        accumulator = new_accumulator()
-        for block in reader.blocks(batch, inputs, cache, columns):
+        accumulator, started, nbytes = reduction.new_accumulator(), time.perf_counter(), 0
+        for block in reader.blocks(batch, inputs, cache, reduction.columns):
             accumulator.add(block)
+            nbytes += block.nbytes
             del block  # Before the next is read.
             if cache.cleared:
                 raise ClusterError("The fit has ended.")
-        return accumulator.summary(), cache.new_checksums()
+        timing = worker, time.perf_counter() - started, nbytes
+        return accumulator.summary(), cache.new_checksums(), [timing]
 
 
-def merge_summaries(
-    merge: Callable[[Any, Any], Any], finish: Callable[[Any], Any] | None, *outcomes: Outcome
-) -> Outcome:
+def merge_summaries(reduction: Reduction, local: bool, last: bool, *outcomes: Outcome) -> Outcome:
     """The task that merges neighbouring summaries, in the order of their rows."""
-    merged = reduce(merge, (summary for summary, _ in outcomes))
-    checksums = [checksum for _, found in outcomes for checksum in found]
-    return merged if finish is None else finish(merged), checksums
+    # A cluster may need a summary again, so only threads merge in place.
+    merge = reduction.absorb if local and reduction.absorb else reduction.merge
+    summaries, checksums, timings = zip(*outcomes, strict=True)
+    merged = reduce(merge, summaries)
+    if last and reduction.finish is not None:
+        merged = reduction.finish(merged)
+    return merged, list(chain(*checksums)), list(chain(*timings))
 
 
 class Session(ExitStack):
@@ -80,6 +84,8 @@ class Session(ExitStack):
         # The batches of each range of rows that a pass has asked for. None is all the rows.
         self._dealt: dict[range | None, list[Loaded]] = {}
         self._checksums: dict[Place, int] = {}
+        # What the tasks of every pass share, or the future that stands for it.
+        self._shared: Any = None
         # The graph is empty unless the dataset is a dask array. Then Dask keeps its chunks, in
         # `_held`, and our cache is only for the method's memos.
         self._graph = plan.graph_of(dataset)
@@ -134,10 +140,13 @@ class Session(ExitStack):
             process.release_memory()  # The arrays of the pass before.
         for _ in range(TRIES):
             try:
-                summary, checksums = self._attempt(reduction)
+                summary, checksums, timings = self._attempt(reduction)
             except InputsLost:
                 self._dealt.clear()
+                self._shared = None
             else:
+                if isinstance(self._executor, Cluster):
+                    self._executor.note_speeds(timings)
                 refuse_changes(self._dataset, self._checksums, checksums)
                 return summary
         raise ClusterError(f"A pass lost its workers {TRIES} times in a row.")
@@ -150,44 +159,50 @@ class Session(ExitStack):
         batches, local = self._batches(reduction.rows), self._capacity.local
         advance = self._progress.start(reduction.phase, self._dataset.shape[0])
         advance(reduction.rows.start if reduction.rows else 0)
-        task = partial(
-            summarise_batch, self._reader, self._cache, reduction.new_accumulator, reduction.columns
-        )
-        # A cluster may need a summary again, so only threads merge in place.
-        merge = reduction.absorb if local and reduction.absorb else reduction.merge
+        if self._shared is None:
+            self._shared = self._executor.send((self._reader, self._cache))
         if local and not self._graph and len(batches) <= self._capacity.threads:
             # With a thread for each batch there is nothing to schedule, and a small fit makes
             # many passes that take less time than starting Dask's scheduler.
+            task = partial(summarise_batch, self._shared, reduction)
             calls = [partial(task, batch, *inputs) for batch, inputs in batches]
-            return merge_summaries(merge, reduction.finish, *process.map_threads(call, calls))
+            return merge_summaries(reduction, local, True, *process.map_threads(call, calls))
         # Dask's dashboard groups tasks by the words before the token.
         words = (word for word in reduction.phase.split() if word.isalpha())
         label, token = "-".join([self._name, *words]).lower(), uuid.uuid4().hex
-        shared, n_rows = self._executor.send(task), {}
+        model, n_rows = self._executor.send(reduction), {}
         graph: Graph = dict(self._graph)
         for index, (batch, inputs) in enumerate(batches):
             key = (f"{label}-{token}", index)
-            graph[key] = Task(key, call, shared, batch, *inputs)
+            graph[key] = Task(key, summarise_batch, self._shared, model, batch, *inputs)
             n_rows[key] = batch.n_kept
         if reduction.rows is not None and self._graph:
             graph = cull(graph, list(n_rows))[0]
         level: list[Any] = list(n_rows)
+        homes = dict(zip(level, self._executor.place(len(level)), strict=True))
         fan_in = 2 if self._needs.summary > passes.LARGE_SUMMARY else 16
         while True:
-            groups = [level[start : start + fan_in] for start in range(0, len(level), fan_in)]
-            level = [(f"{label}-merge-{token}", len(graph) + i) for i in range(len(groups))]
-            finish = reduction.finish if len(groups) == 1 else None
-            for key, group in zip(level, groups, strict=True):
-                graph[key] = Task(key, merge_summaries, merge, finish, *map(TaskRef, group))
-            if len(level) == 1:
-                outcome: Outcome = self._executor.run(graph, level[0], n_rows, advance)
+            # A worker merges its own summaries first, so that only one of them travels.
+            runs = [list(run) for _, run in groupby(level, homes.__getitem__)]
+            runs = runs if len(runs) < len(level) else [level]
+            groups = [run[at : at + fan_in] for run in runs for at in range(0, len(run), fan_in)]
+            level, last = [group[0] for group in groups], len(groups) == 1
+            for index, group in enumerate(groups):
+                if last or len(group) > 1:
+                    key = level[index] = (f"{label}-merge-{token}", len(graph))
+                    homes[key], parts = homes[group[0]], map(TaskRef, group)
+                    graph[key] = Task(key, merge_summaries, model, local, last, *parts)
+            if last:
+                outcome: Outcome = self._executor.run(graph, homes, n_rows, advance)
                 return outcome
 
     def _batches(self, rows: range | None) -> list[Loaded]:
-        """Return a pass's batches. They are dealt again only if the cluster has grown."""
+        """Return a pass's batches. They are dealt again if the cluster has grown."""
         if self._dealt and not self._capacity.local:
             before, self._capacity = self._capacity.threads, self._executor.capacity()
-            if self._capacity.threads > before:
+            # Large summaries have a batch for each thread, so one thread fewer would double a pass.
+            uneven = self._needs.summary > passes.LARGE_SUMMARY and not self._needs.sticky
+            if self._capacity.threads > before or (uneven and self._capacity.threads < before):
                 self._dealt.clear()
         if rows not in self._dealt:
             if self._must_hold:
@@ -195,17 +210,20 @@ class Session(ExitStack):
             dataset, capacity = self._dataset, self._capacity
             bounds = plan.span_bounds(dataset, self._plan, rows)
             count = plan.count_batches(dataset, self._needs, capacity, self._plan, len(bounds) - 1)
+            dealt = plan.deal(dataset, bounds, count)
             self._dealt[rows] = [
-                (batch, tuple(self._argument(item, slot) for item in inputs))
-                for slot, (batch, inputs) in enumerate(plan.deal(dataset, bounds, count))
+                (batch, tuple(self._argument(item, home) for item in inputs))
+                for home, (batch, inputs) in zip(
+                    self._executor.place(len(dealt)), dealt, strict=True
+                )
             ]
         return self._dealt[rows]
 
-    def _argument(self, item: Any, slot: int) -> Any:
-        """Return what stands for one input of batch number `slot` in the graph of every pass."""
+    def _argument(self, item: Any, home: str) -> Any:
+        """Return what stands for one input of a batch in the graph of every pass."""
         if isinstance(item, TaskRef):
             return self._held.get(item.key, item)
-        return self._executor.send(item, slot)
+        return self._executor.send(item, home)
 
     def _hold_chunks(self) -> None:
         """Have Dask keep as many of a dask array's chunks as fit in the cache's memory."""

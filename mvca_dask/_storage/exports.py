@@ -74,8 +74,9 @@ class _Export:
     geometry: Mapping[str, Any] | None
     #: Where each result goes. Only images have a file for each.
     files: Mapping[str, Path]
-    #: (n,) or (n, k) arrays over the kept places of `axes`.
+    #: (n,) or (n, k) arrays over the kept places of all the sources, and their rows yet to write.
     results: Mapping[str, Any]
+    stream: RowStream | None = None
     model: Components | None = None
 
     @property
@@ -95,12 +96,10 @@ def export_rows(
 
     An image holds one result for one source, so several go to files named after them.
     """
-    written, start = [], 0
-    for export in plan(path, matrix, rows, overwrite=overwrite):
-        stop = start + export.axes.n_kept
-        own = {name: values[start:stop] for name, values in rows.items()}
-        written += _write(replace(export, results=own, model=model), overwrite)
-        start = stop
+    exports = plan(path, matrix, rows, overwrite=overwrite)
+    written, stream = [], RowStream(rows)
+    for export in exports:
+        written += _write(replace(export, results=rows, stream=stream, model=model), overwrite)
     return written
 
 
@@ -109,7 +108,8 @@ def export_components(
 ) -> list[Path]:
     """Write (k, d) components or centres, as k maps or as a table with a row for each feature."""
     (export,) = plan(path, matrix, ["components"], overwrite=overwrite)
-    return _write(replace(export, results={"components": np.asarray(components).T}), overwrite)
+    results = {"components": np.asarray(components).T}
+    return _write(replace(export, results=results, stream=RowStream(results)), overwrite)
 
 
 def _write(export: _Export, overwrite: bool) -> list[Path]:
@@ -204,11 +204,12 @@ def _short_names(sources: Sequence[str]) -> list[str]:
     return [str(number) for number in range(len(sources))]
 
 
-def _pieces(results: Mapping[str, Any], axes: Axes) -> Iterator[tuple[Box, dict[str, Array]]]:
+def _pieces(export: _Export, axes: Axes) -> Iterator[tuple[Box, dict[str, Array]]]:
     """Yield consecutive boxes of the source's places, and each result's flat values there."""
+    results, stream, place = export.results, export.stream, 0
+    assert stream is not None
     row_bytes = _LABEL_BYTES + sum(8 * math.prod(values.shape[1:]) for values in results.values())
     length = max(1, int(_PIECE_SHARE * memory_budget() / row_bytes))
-    stream, place = RowStream(results), 0
     for box in variable.chunk_boxes(axes.shape, variable.contiguous_chunks(axes.shape, length)):
         size = math.prod(box_shape(box))
         keep = None if axes.keep is None else axes.keep[place : place + size]
@@ -225,7 +226,7 @@ def _tables(export: _Export) -> Iterator[pd.DataFrame]:
         for name, values in results.items()
     }
     axes = axes.renamed(axes.avoiding({heading for own in headings.values() for heading in own}))
-    for box, values in _pieces(results, axes):
+    for box, values in _pieces(export, axes):
         columns = _labels_in(axes, box)
         for name, own in headings.items():
             columns |= dict(zip(own, values[name].reshape(-1, len(own)).T, strict=True))
@@ -297,7 +298,7 @@ def _write_nifti(export: _Export) -> None:
         name: [files[name].with_name(f"{name}.{i}") for i in range(math.prod(values.shape[1:]))]
         for name, values in results.items()
     }
-    for _, piece in _pieces(results, axes):
+    for _, piece in _pieces(export, axes):
         for name, values in piece.items():
             for path, column in zip(volumes[name], values.reshape(len(values), -1).T, strict=True):
                 with path.open("ab") as scratch:
@@ -334,7 +335,7 @@ def _write_scene(export: _Export) -> None:
         file, count, dtype = export.files[name], math.prod(values.shape[1:]), dtypes[name]
         geometry = export.geometry if export.axes.dims == ("y", "x") else None
         starts[name] = rasters.create(file, shape, count, dtype, missing_value(dtype), geometry)
-    for _, piece in _pieces(export.results, export.axes):
+    for _, piece in _pieces(export, export.axes):
         for name, values in piece.items():
             with export.files[name].open("r+b") as image:
                 image.seek(starts[name])
@@ -351,7 +352,7 @@ def _write_netcdf(export: _Export) -> None:
         axes = _netcdf_axes(file, export.axes, taken)
         for name, values in results.items():
             _netcdf_variable(file, name, values.dtype, axes, values.shape[1:])
-        for box, piece in _pieces(results, export.axes):
+        for box, piece in _pieces(export, export.axes):
             for name, values in piece.items():
                 folded = values.T.reshape(*values.shape[1:], *box_shape(box))
                 file[name][(..., *box)] = folded
@@ -419,7 +420,7 @@ def _write_h5ad(export: _Export) -> None:
             group.attrs["ordered"] = False
             _h5ad_append(group, "categories", np.arange(len(model.vectors)).astype(str), 0, None)
             slots["labels"] += "/codes"
-        for box, piece in _pieces(results, axes):
+        for box, piece in _pieces(export, axes):
             columns = _h5ad_frame(axes, box, {slot.split("/")[1] for slot in slots.values()})
             for name, values in columns.items():
                 _h5ad_append(obs, name, values, start, axes.size)

@@ -6,7 +6,7 @@ import dask
 import numpy as np
 import pytest
 import zarr
-from distributed import Client, Future, LocalCluster
+from distributed import Client, LocalCluster
 from distributed.comm.core import CommClosedError
 from numpy.testing import assert_allclose
 
@@ -145,15 +145,15 @@ def test_a_cluster_that_stays_empty_ends_the_fit(small_cluster, store, monkeypat
 def test_a_pass_whose_summary_is_lost_on_its_way_is_made_again(
     expendable, store, undisturbed, monkeypatch
 ):
-    result, expected = Future.result, undisturbed("fcm")
+    gather, expected = Client.gather, undisturbed("fcm")
 
-    def fail_once(_):
-        monkeypatch.setattr(Future, "result", result)
+    async def fail_once(*_, **__):
+        monkeypatch.setattr(Client, "gather", gather)
         raise CommClosedError
 
-    monkeypatch.setattr(Future, "result", fail_once)
+    monkeypatch.setattr(Client, "gather", fail_once)
     assert_same_fit(FITS["fcm"]().fit(store), expected)
-    assert Future.result is result
+    assert Client.gather is gather
 
 
 def test_a_lost_scheduler_ends_the_fit(small_cluster, store, tmp_path):
