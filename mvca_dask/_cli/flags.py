@@ -13,9 +13,10 @@ from typing import Any
 from click import Choice, Parameter
 
 from mvca_dask._cli.program import Flag
+from mvca_dask._core.limits import LIMITS
 
 #: The longest list that `integers` accepts, so that a mistyped range cannot fill the memory.
-MOST_CANDIDATES = 1000
+MOST_CANDIDATES = LIMITS["values of k"]
 
 
 def count_or_share(text: str) -> int | float:

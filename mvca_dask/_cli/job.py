@@ -155,7 +155,7 @@ class CommandRun(ExitStack):
             same = saved.origin and saved.origin.description == matrix._origin.description
             old, new = (replace(axes, keep=None).names for axes in (theirs, own))
             if same or (old is not None and new is not None and np.array_equal(old, new)):
-                keep = theirs.keep if own.keep is None else theirs.keep & own.keep
+                keep = theirs.keep if own.keep is None else np.logical_and(theirs.keep, own.keep)
                 return revised(matrix, replace(own, keep=keep))
         if before.rows_before == own.size and not self._options["dropna"]:
             raise InputError(

@@ -95,6 +95,8 @@ class Source(ABC):
     #: Whether the rows are an array in the caller's memory, and whether they are a dask array.
     in_memory: bool = False
     computed: bool = False
+    #: Whether its rows come over a network.
+    remote: bool = False
     #: Reads that start and stop on multiples of (rows, columns) decode no chunk twice.
     grid: tuple[int, int] = (1, 1)
     #: The decoded size of one chunk: what even the smallest read must hold.

@@ -1,5 +1,6 @@
 """What a pass runs over: a matrix, what goes with its rows, and which values they may hold."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,6 +10,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import INDEX_BYTES, Array, Block, Rows, Source
 from mvca_dask._core.errors import InputError
+from mvca_dask._sources.masks import Mask, kept_places, n_kept
 
 #: The names of a dataset's matrix and of its sample weights, in `Dataset.parts` and in messages.
 MAIN, WEIGHTS = "X", "sample_weight"
@@ -44,7 +46,7 @@ class Dataset:
 
     source: Source
     #: (source rows,) bool: the rows that are kept. None keeps all.
-    keep: Array | None = None
+    keep: Mask | None = None
     #: The source's columns that are kept, in order. None keeps all.
     columns: Array | None = None
     #: Scales float rows once rows and columns are chosen. It never changes its argument.
@@ -69,7 +71,7 @@ class Dataset:
     def shape(self) -> tuple[int, int]:
         n_rows, n_columns = self.source.shape
         return (
-            n_rows if self.keep is None else int(np.count_nonzero(self.keep)),
+            n_rows if self.keep is None else n_kept(self.keep),
             self.n_prepared or (n_columns if self.columns is None else len(self.columns)),
         )
 
@@ -108,8 +110,8 @@ class Dataset:
         starts = source.cuts(n_rows).starts
         if self.keep is None:
             return starts
-        kept = np.flatnonzero(self.keep)
-        return sorted(set(kept.searchsorted(starts).tolist()) - {len(kept)})
+        kept = kept_places(self.keep)
+        return sorted({bisect_left(kept, start) for start in starts} - {len(kept)})
 
     @property
     def own_row_bytes(self) -> float:

@@ -22,6 +22,7 @@ from mvca_dask._core.process import CACHE_SHARE
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Capacity, current_executor
+from mvca_dask._sources import masks
 
 #: A sparse block of this size is still in the CPU's last cache when it is decoded and checked.
 LARGEST_DECODED = 8 * 2**20
@@ -208,11 +209,13 @@ def graph_of(dataset: Dataset) -> dict[Any, Any]:
 def span_bounds(dataset: Dataset, plan: Plan, rows: range | None) -> list[int]:
     """Return the source rows that bound the spans of the kept `rows`. None means all."""
     starts, keep = plan.cuts.starts, dataset.keep
-    if rows is None:
+    if rows is None and not isinstance(keep, masks.SparseMask):
         return [*starts, dataset.source.shape[0]]
+    rows = rows or range(dataset.shape[0])
     start, stop = rows.start, rows.stop
     if keep is not None:
-        start, stop = (np.flatnonzero(keep)[[start, stop - 1]] + [0, 1]).tolist()
+        places = masks.kept_places(keep)
+        start, stop = int(places[start]), int(places[stop - 1]) + 1
     return [start, *starts[bisect_right(starts, start) : bisect_left(starts, stop)], stop]
 
 
@@ -223,12 +226,12 @@ def deal(dataset: Dataset, bounds: Sequence[int], count: int) -> list[Loaded]:
     if count < n_spans:
         even = np.linspace(bounds[0], bounds[-1], count + 1)
         places = np.unique(np.rint(np.interp(even, bounds, places)).astype(int)).tolist()
-    first_kept = bounds[0] if keep is None else int(np.count_nonzero(keep[: bounds[0]]))
+    first_kept = bounds[0] if keep is None else masks.n_kept(keep[: bounds[0]])
     batches = []
     for first, last in pairwise(places):
         start, stop = bounds[first], bounds[last]
         mask = None if keep is None else keep[start:stop]
-        if n_kept := stop - start if mask is None else int(np.count_nonzero(mask)):
+        if n_kept := stop - start if mask is None else masks.n_kept(mask):
             inputs = [part.source.inputs(start, stop) for part in dataset.parts.values()]
             batch = Batch(bounds[first : last + 1], first_kept, n_kept, tuple(map(len, inputs)))
             batches.append((batch, (mask, *(item for part in inputs for item in part))))

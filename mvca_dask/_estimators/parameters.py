@@ -12,6 +12,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.limits import LIMITS, check_limit
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._sources.location import redact
 from mvca_dask._storage.checkpoint import CheckpointFiles
@@ -26,6 +27,8 @@ _FORMER_DEFAULTS = {"m": ("'auto'", "2.0")}
 def count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if name in LIMITS:
+        check_limit(name, int(value))
     return int(value)
 
 

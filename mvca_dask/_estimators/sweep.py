@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.base import clone
 
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.errors import BudgetError, FitWarning, InputError
+from mvca_dask._core.limits import LIMITS, check_limit
 from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solver, once, together
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.session import Job, run_job, run_jobs
@@ -128,6 +130,8 @@ def sweep(estimator: Estimator, X: Any, ks: Iterable[int], **fit_params: Any) ->
         raise InputError(f"ks must list the numbers to compare, such as range(2, 10), not {ks!r}.")
     if unknown := set(fit_params) - (set(signature(estimator.fit).parameters) - {"X", "y"}):
         raise InputError(f"{type(estimator).__name__}.fit takes no {', '.join(sorted(unknown))}.")
+    ks = list(islice(ks, LIMITS["values of k"] + 1))
+    check_limit("values of k", len(ks), "ks")
     candidates = sorted({parameters.count("Each k", k) for k in ks})
     if not candidates:
         raise InputError("ks is empty; give the numbers to compare, such as range(2, 10).")

@@ -20,6 +20,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from mvca_dask._core.block import Array
 from mvca_dask._sources import variable as variables
+from mvca_dask._sources.masks import Mask, Places, SparseMask, as_index, kept_places, n_kept, take
 from mvca_dask._sources.stack import Picked
 from mvca_dask._sources.variable import Coordinate, Counting, Variable, is_text, read_all
 
@@ -40,7 +41,7 @@ class Axes:
     shape: tuple[int, ...]
     coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
     #: (size,) bool: the places that the matrix has. None is all of them.
-    keep: Array | None = None
+    keep: Mask | None = None
     #: (4, 4): the map from voxels to space, if any of the axes is one of an image's `SPACE`.
     affine: Array | None = None
     #: Whether the places have a data frame's default labels, which `coordinates` leaves out.
@@ -68,7 +69,7 @@ class Axes:
 
     @property
     def n_kept(self) -> int:
-        return self.size if self.keep is None else int(np.count_nonzero(self.keep))
+        return self.size if self.keep is None else n_kept(self.keep)
 
     @property
     def own(self) -> Coordinate | None:
@@ -93,8 +94,8 @@ class Axes:
         """Return a coordinate's value at each kept place, or None if there is no such one."""
         if name not in self.coordinates:
             return None
-        flat = read_all(self.spread(name).values)
-        return flat if self.keep is None else flat[self.keep]
+        alone = replace(self, coordinates={name: self.coordinates[name]})
+        return read_all(alone.kept().spread(name).values)
 
     def spread(self, name: str) -> Coordinate:
         """Return a coordinate with a value for each place, whether it is kept or not."""
@@ -113,27 +114,30 @@ class Axes:
         """Keep only some of the places that are kept now: `keep` has a flag for each."""
         return self if keep.all() else replace(self, keep=unflatten(keep, self).ravel())
 
-    def chosen(self, places: Array) -> "Axes":
+    def chosen(self, places: Places) -> "Axes":
         """Return some of the kept places. If they are in order, the source's shape is kept."""
-        if (np.diff(places) <= 0).any():
+        if not increasing(places):
             return self.kept().taken(places)
-        keep = np.zeros(self.n_kept, bool)
-        keep[places] = True
-        return self.narrowed(keep)
+        return self.narrowed(np.asarray(SparseMask(places, self.n_kept)))
+
+    def located(self, places: Places) -> Places:
+        """Turn positions among the kept places into positions among all."""
+        return places if self.keep is None else take(kept_places(self.keep), places)
 
     def kept(self) -> "Axes":
         """Return the kept places alone, as one axis."""
-        return self if self.keep is None else self.taken(np.flatnonzero(self.keep))
+        return self if self.keep is None else self.taken(kept_places(self.keep))
 
-    def taken(self, places: Array) -> "Axes":
+    def taken(self, places: Places) -> "Axes":
         """Return any places, kept or not, as one axis."""
         dim = "_".join(self.dims)
-        coordinates = {dim: Coordinate((dim,), places)} if self.counted else {}
+        counts = Picked(Counting(self.size), places) if isinstance(places, range) else places
+        coordinates = {dim: Coordinate((dim,), counts)} if self.counted else {}
         for name in self.coordinates:
             values = (spread := self.spread(name)).values
-            some = Picked(values, places) if isinstance(values, Variable) else values[places]
-            coordinates[name] = replace(spread, values=some)
-        return Axes((dim,), places.shape, coordinates)
+            lazy = Picked(values, places) if isinstance(values, Variable) else None
+            coordinates[name] = replace(spread, values=lazy or read_all(values)[as_index(places)])
+        return Axes((dim,), (len(places),), coordinates)
 
     def loaded(self) -> "Axes":
         return replace(self, coordinates={n: c.loaded() for n, c in self.coordinates.items()})
@@ -167,6 +171,10 @@ class Axes:
         return names
 
 
+def increasing(places: Places) -> bool:
+    return bool((np.diff(places[:2] if isinstance(places, range) else places) > 0).all())
+
+
 def missing_value(dtype: np.dtype[Any]) -> Any:
     """Return what stands in a masked place: NaN, the label -1, or False."""
     return {"f": np.nan, "b": False}.get(dtype.kind, -1)
@@ -179,7 +187,7 @@ def unflatten(values: Array, axes: Axes, axis: int = 0) -> Array:
         # An unsigned type cannot hold the label -1.
         dtype = np.result_type(values, np.int8) if values.dtype.kind == "u" else values.dtype
         spread = np.full((*before, axes.size, *after), missing_value(dtype), dtype)
-        spread[(slice(None),) * axis + (axes.keep,)] = values
+        spread[(slice(None),) * axis + (np.asarray(axes.keep),)] = values
         values = spread
     return values.reshape(*before, *axes.shape, *after)
 

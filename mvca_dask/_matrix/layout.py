@@ -9,12 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.limits import check_limit
 from mvca_dask._formats import ReadOptions
 from mvca_dask._matrix import recipe as recipes
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import index_of, is_named
 from mvca_dask._matrix.matrix import Matrix, Origin, revised
 from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._sources.arrays import matrix_shape
 from mvca_dask._sources.variable import (
     LEFT_OUT,
     Coordinate,
@@ -55,15 +57,17 @@ def raw_matrix(
 ) -> Matrix:
     """Return a variable as a matrix with the `wanted` axes as columns."""
     columns = feature_axes(variable, origin, wanted, one_row=one_row)
-    variable.check_chunks(strict, columns)
     ndim = len(variable.dims)
+    rows = [axis for axis in range(ndim) if axis not in columns]
+    for side, size in zip(("rows", "columns"), matrix_shape(variable, rows, columns), strict=True):
+        check_limit(side, size, origin.description)
+    variable.check_chunks(strict, columns)
     remedy = ""
     if origin.locations and len(columns) < ndim:
         chosen = None if columns == feature_axes(variable, origin, None) else columns
         given = {"variable": origin.name, "features": chosen, **options.given()}
         headings = Axes.of(variable, [ndim - 1]).headings if options.given() else []
         remedy = _convert_command(str(origin.locations[0]), given, [*headings, *variable.dropped])
-    rows = [axis for axis in range(ndim) if axis not in columns]
     source = variable.source(rows, columns, origin.description, remedy)
     samples, features = split_axes(variable, columns)
     samples, features = _usual(samples, not options.earlier), _usual(features.loaded(), True)

@@ -16,6 +16,7 @@ from mvca_dask._formats.rasters import same_crs
 from mvca_dask._matrix.axes import SPACE, Axes, decoded
 from mvca_dask._matrix.units import as_text, in_common_units
 from mvca_dask._sources import variable
+from mvca_dask._sources.masks import Mask, Places
 from mvca_dask._sources.variable import Coordinate, Counting, as_labels, is_text, shape_text
 
 _LABELS_AT_ONCE = 2**16
@@ -327,14 +328,14 @@ def is_named(axes: Axes) -> bool:
     return axes.own is not None and is_text(axes.own.values)
 
 
-def places_of(wanted: Any, own: Any, source: str, needed: Array | None = None) -> Array | None:
+def places_of(wanted: Any, own: Any, source: str, needed: Mask | None = None) -> Array | None:
     """Return where each wanted name is among a source's own, or −1. None if they are the same.
 
     Only the `needed` ones are looked for.
     """
     if wanted.equals(own):
         return None
-    needed = np.ones(len(wanted), bool) if needed is None else needed
+    needed = np.ones(len(wanted), bool) if needed is None else np.asarray(needed)
     twice = own.duplicated(keep=False)
     doubtful = wanted.isin(own[twice]) | (wanted.duplicated(keep=False) & wanted.isin(own))
     if (doubtful := doubtful & needed).any():
@@ -353,12 +354,12 @@ def listed(names: Iterable[Any]) -> str:
     return shown + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
 
 
-def chosen_places(key: Any, axes: Axes, side: str) -> Array:
+def chosen_places(key: Any, axes: Axes, side: str) -> Places:
     """Return places among the kept ones, given a slice, positions, flags or names."""
     size = axes.n_kept
     if isinstance(key, slice):
         try:
-            return np.arange(*key.indices(size))
+            return range(size)[key]
         except TypeError:
             raise InputError(f"A slice of {side} takes positions. Give names in a list.") from None
     given = np.atleast_1d(key)

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from numbers import Integral, Real
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,11 +20,12 @@ from mvca_dask._engine.mapping import map_rows
 from mvca_dask._formats import ReadOptions, choose, read_source
 from mvca_dask._matrix import recipe as recipes
 from mvca_dask._matrix import statistics
-from mvca_dask._matrix.axes import Axes, labelled, unflatten, unflatten_lazily
+from mvca_dask._matrix.axes import Axes, increasing, labelled, unflatten, unflatten_lazily
 from mvca_dask._matrix.matching import check_aligned, chosen_places
 from mvca_dask._matrix.pet import blood_by_frame
 from mvca_dask._matrix.recipe import ChooseColumns, Normalize, Recipe, Standardize, Step
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.masks import Places, SparseMask, as_index
 from mvca_dask._sources.stack import picked_rows
 from mvca_dask._sources.variable import Variable
 
@@ -167,7 +169,7 @@ class Matrix:
         if (places := _places(rows, self._samples, "rows")) is not None:
             matrix = matrix._with_rows(places)
         places = _places(columns[0], self._recipe.features, "columns") if columns else None
-        return matrix if places is None else matrix._with_columns(places)
+        return matrix if places is None else matrix._with_columns(np.asarray(places))
 
     # Otherwise NumPy and Python would walk through the rows, one matrix each.
     __iter__ = None
@@ -178,7 +180,9 @@ class Matrix:
         ``total="median"`` is the median norm of the rows that are not all zero.
         """
         step = Normalize(norm)
-        if total == "median":
+        if total == "median" and (self._row_stats is None or self._dataset.in_memory):
+            total = statistics.median_norm(self._dataset, norm)
+        elif total == "median":
             norms = self._rows()[norm]
             total = float(np.median(norms[norms > 0])) if norms.any() else 1.0
         if not isinstance(total, Real):
@@ -266,12 +270,18 @@ class Matrix:
         matrix._column_stats = _taken(self._column_stats, places)
         return matrix
 
-    def _with_rows(self, places: Array) -> "Matrix":
+    def _with_rows(self, places: Places) -> "Matrix":
         samples = self._samples
-        if (np.diff(places) > 0).all():
-            matrix = revised(self, samples.chosen(places))
+        # A position takes 8 bytes and a flag takes 1, but a range of positions takes none.
+        is_light = isinstance(places, range) or 8 * len(places) < samples.size
+        if increasing(places):
+            if not is_light or isinstance(samples.keep, np.ndarray):
+                samples = samples.chosen(places)
+            elif len(places) < samples.n_kept:
+                samples = replace(samples, keep=SparseMask(samples.located(places), samples.size))
+            matrix = revised(self, samples)
         else:
-            index = places if samples.keep is None else np.flatnonzero(samples.keep)[places]
+            index = samples.located(places)
             source = picked_rows(self._dataset.source, index)
             origin = Origin(self._origin.description, self._origin.locations)
             matrix = Matrix(source, samples.taken(index), self._recipe, origin)
@@ -362,9 +372,9 @@ def files_of(matrix: Matrix) -> list[File]:
         return [File(name, matrix._samples, origin.geometry)]
     if keep is None:
         return list(origin.files)
-    masks = np.split(keep, np.cumsum([file.samples.size for file in origin.files]))
-    pairs = zip(origin.files, masks, strict=False)
-    return [replace(file, samples=replace(file.samples, keep=mask)) for file, mask in pairs]
+    edges = pairwise(accumulate((file.samples.size for file in origin.files), initial=0))
+    pairs = zip(origin.files, edges, strict=True)
+    return [replace(file, samples=replace(file.samples, keep=keep[a:b])) for file, (a, b) in pairs]
 
 
 def unshifted(matrix: Matrix) -> tuple[Dataset, Array | float]:
@@ -380,7 +390,7 @@ def unshifted(matrix: Matrix) -> tuple[Dataset, Array | float]:
     return replace(dataset, prepare=prepare, fills=False), last.scores(0.0)
 
 
-def _places(key: Any, axes: Axes, side: str) -> Array | None:
+def _places(key: Any, axes: Axes, side: str) -> Places | None:
     """Return the positions that one index of ``M[...]`` chooses, or None for all of them."""
     if key is Ellipsis or (isinstance(key, slice) and key == slice(None)):
         return None
@@ -391,8 +401,8 @@ def _places(key: Any, axes: Axes, side: str) -> Array | None:
     return places
 
 
-def _taken(stats: dict[str, Array] | None, places: Array) -> dict[str, Array] | None:
-    return stats and {name: values[places] for name, values in stats.items()}
+def _taken(stats: dict[str, Array] | None, places: Places) -> dict[str, Array] | None:
+    return stats and {name: values[as_index(places)] for name, values in stats.items()}
 
 
 def _axes_text(axes: Axes) -> str:

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from mvca_dask._core.errors import FitWarning, InputError, NoRowsError
+from mvca_dask._core.limits import check_limit
+from mvca_dask._core.settings import memory_budget
 from mvca_dask._formats import ReadOptions, listing
 from mvca_dask._formats.labelled import as_first_read
 from mvca_dask._matrix import recipe as recipes
@@ -37,6 +39,8 @@ from mvca_dask._sources.variable import (
 _PATH = (str, os.PathLike, Location)
 #: What may be done about the columns that new data lacks.
 MISSING = ("raise", "zero", "always-zero")
+#: What a source is taken to need while it waits to be stacked: the names of 30,000 columns.
+_OPENED_BYTES = 2**22
 
 
 def open_matrix(
@@ -292,6 +296,7 @@ def _open_all(
         )
     if not (sources := found.sources):
         return matrix if mask is None else apply_mask(matrix, mask, storage_options)
+    check_limit("files", len(sources), "The stack")
     masks = sources_in(mask, storage_options).sources or None
     if masks is None and isinstance(mask, list | tuple) and mask and np.ndim(mask[0]):
         masks = list(mask)
@@ -310,7 +315,9 @@ def _open_all(
         return None
 
     remote = all(isinstance(one, Location) and not one.local for one in sources)
-    rest = filter(None, many_at_once(filled, range(len(sources)), remote))
+    numbers, most = range(len(sources)), memory_budget() // _OPENED_BYTES + 1
+    groups = (many_at_once(filled, numbers[at : at + most], remote) for at in numbers[::most])
+    rest = filter(None, chain.from_iterable(groups))
     number, first = next(rest, None) or (0, open_one(sources[0], len(sources)))
     parts = chain([(number, first)], rest)
     if mask is not None and masks is None and len(first._samples.dims) > 1 and first.shape[0] > 1:
@@ -346,6 +353,7 @@ def sources_in(source: Any, storage_options: Mapping[str, Any] | None) -> listin
 
     if not (isinstance(source, _PATH) or is_list_of_sources(source)):
         return listing.Listing()
+    check_limit("files", 1 if isinstance(source, _PATH) else len(source), "The list")
     found = listing.find(items := items_of(source))
     if isinstance(source, _PATH) and found.sources == items:
         return replace(found, sources=[])

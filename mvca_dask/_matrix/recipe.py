@@ -21,6 +21,7 @@ from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_columns
 from mvca_dask._matrix.statistics import row_sums, stored_values
 from mvca_dask._matrix.units import value_factor
+from mvca_dask._sources.masks import Mask
 from mvca_dask._sources.stack import with_columns
 
 LOGGED = "is logged already, as its uns['log1p'] says"
@@ -298,7 +299,7 @@ class Recipe:
     by_name: bool = False
     history: History = History()
     #: `raw.keep` as the source itself declared it. It is not saved.
-    usual: Array | None = None
+    usual: Mask | None = None
 
     def __post_init__(self) -> None:
         if self.history.logged and self.has(Log1p):

@@ -8,6 +8,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array, Source
 from mvca_dask._core.errors import InputError
+from mvca_dask._core.limits import check_limit
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.layout import FRAME
 from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
@@ -27,8 +28,10 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
     sources = []
     files: list[File] = []
     locations: list[Location] = []
-    # Each file's column names, or None. Consecutive files with equal names share one index.
-    indexes: list[Any] = []
+    # Each file's column names as positions in `known`, the distinct names so far, or None.
+    # Consecutive files with equal names share one array.
+    codes: list[Array | None] = []
+    known = coded = None
     # Each file's flags for the columns that it keeps by default, or None.
     usual = []
     # The first units that are declared, whose they are, and what converts each file to them.
@@ -62,8 +65,9 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
             bases.setdefault(matrix._recipe.history.log_base, name)
             check_bases({first: base for base, first in bases.items()})
         if own is not None and not own.equals(index):
-            index = own
-        indexes.append(None if own is None else index)
+            index, known = own, (own if known is None else known.append(own)).unique()
+            coded = known.get_indexer(own).astype(np.int32)
+        codes.append(None if own is None else coded)
         if units is None:
             units, units_of = declared(matrix._recipe.history.units), name
         factors.append(value_factor(matrix._recipe.history.units, units, name, units_of))
@@ -72,7 +76,8 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
         locations += origin.locations
         all_paths = all_paths and origin.address is not None
     assert reference is not None
-    columns, places = _joined_columns(reference._recipe.raw, indexes, files, join)
+    check_limit("rows", sum(source.shape[0] for source in sources), description)
+    columns, places = _joined_columns(reference._recipe.raw, known, codes, files, join)
     keep = np.ones(columns.size, bool)
     for flags, at in zip(usual, places, strict=True):
         if flags is not None:  # A column is kept if every file that has it keeps it.
@@ -129,16 +134,17 @@ def _check_like(first: Axes, other: Axes, name: str, first_name: str) -> None:
 
 
 def _joined_columns(
-    first: Axes, indexes: list[Any], files: list[File], join: str
+    first: Axes, known: Any, codes: list[Any], files: list[File], join: str
 ) -> tuple[Axes, list[Array | None]]:
     """Return the stack's columns, and their positions in each file (None if they are its own)."""
-    named = {id(i): (i, file.name) for i, file in zip(indexes, files, strict=True) if i is not None}
+    named = {id(i): (i, file.name) for i, file in zip(codes, files, strict=True) if i is not None}
     if len(named) <= 1:
         return first, [None] * len(files)
-    if unnamed := [f.name for i, f in zip(indexes, files, strict=True) if i is None]:
+    if unnamed := [f.name for i, f in zip(codes, files, strict=True) if i is None]:
         raise InputError(f"{unnamed[0]} has no names, and the others differ in their columns.")
-    (wanted, first_name), *others = named.values()
-    for own, name in others:
+    wanted, first_name = known[codes[0]], files[0].name
+    for coded, name in list(named.values())[1:]:
+        own = known[coded]
         if join == "inner" and not len(wanted := wanted[wanted.isin(own)]):
             raise InputError(f"{name} has none of the columns that the files before it share.")
         if join == "outer":
@@ -148,9 +154,9 @@ def _joined_columns(
                 f"{name} does not have the columns of {first_name}: only one of them has "
                 f"{listed(odd)}. join='inner' or 'outer' (--join) keeps the shared ones, or all."
             )
-    maps = {key: places_of(wanted, own, name) for key, (own, name) in named.items()}
-    places = [maps[id(index)] for index in indexes]
-    if wanted.equals(indexes[0]):
+    maps = {key: places_of(wanted, known[own], name) for key, (own, name) in named.items()}
+    places = [maps[id(coded)] for coded in codes]
+    if wanted.equals(known[codes[0]]):
         return first, places
     (dim,) = first.dims
     labels = replace(first.coordinates[dim], values=wanted.to_numpy())

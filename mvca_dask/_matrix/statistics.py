@@ -3,7 +3,7 @@
 import copy
 import warnings
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -18,6 +18,8 @@ from mvca_dask._kernels.tiles import with_values
 
 # As in scanpy's highly_variable_genes.
 _MEAN_BINS = 20
+# The most distinct values that a pass counts on its way to a median.
+_MOST_BINS = 2**15
 _KEEP_GAPS = "PCA and NMF can fit around gaps, with missing='ignore'."
 
 
@@ -106,6 +108,67 @@ def _of_rows(block: Block) -> list[Array]:
     nonzero, total = row_sums(rows, values != 0), row_sums(rows, values)
     l1 = row_sums(rows, np.abs(values, out=values))
     return [np.stack([nonzero, total, l1, row_sums(rows, np.square(values, out=values))])]
+
+
+def median_norm(dataset: Dataset, norm: str) -> float:
+    """Return the exact median of the rows' nonzero norms, or 1 if there are none.
+
+    Positive floats sort as their bits do. A pass counts the norms by their leading bits, and the
+    next looks only inside the median's bin. Counts have few distinct totals, and take one pass.
+    """
+    needs = Needs(task=2**22, summary=16 * _MOST_BINS, row=int(16 * dataset.entries_per_row) + 128)
+
+    @cache
+    def histogram(low: int, high: int) -> _Histogram:
+        reduction = Reduction(partial(_Histogram.of, norm, low, high), phase="row statistics")
+        found: _Histogram = reduce_rows(_any_values(dataset), reduction, needs)
+        return found
+
+    every, middle = histogram(1, 2**63 - 1), []
+    if not (total := int(every.counts.sum())):
+        return 1.0
+    for rank in ((total - 1) // 2, total // 2):
+        found = every
+        while True:
+            index = np.cumsum(found.counts).searchsorted(rank, "right")
+            rank, low = (
+                rank - int(found.counts[:index].sum()),
+                int(found.bins[index]) << found.shift,
+            )
+            if not found.shift:
+                break
+            found = histogram(max(low, 1), low + 2**found.shift - 1)
+        middle.append(low)
+    return float(np.array(middle, np.int64).view(np.float64).mean())
+
+
+@dataclass(frozen=True)
+class _Histogram:
+    """How many norms have each pattern of bits, once the last `shift` bits are dropped."""
+
+    bins: Array
+    counts: Array
+    shift: int
+
+    @classmethod
+    def of(cls, norm: str, low: int, high: int, block: Block) -> "_Histogram":
+        *_, l1, squares = _of_rows(block)[0]
+        bits = (l1 if norm == "l1" else np.sqrt(squares)).view(np.int64)
+        return cls.binned(*np.unique(bits[(low <= bits) & (bits <= high)], return_counts=True), 0)
+
+    @classmethod
+    def binned(cls, bins: Array, counts: Array, shift: int) -> "_Histogram":
+        """Join sorted bins until there are few enough."""
+        while np.count_nonzero(first := np.diff(bins, prepend=-1)) > _MOST_BINS:
+            bins, shift = bins >> 4, shift + 4
+        starts = np.flatnonzero(first)
+        return cls(bins[starts], np.add.reduceat(counts, starts), shift)
+
+    def __add__(self, other: "_Histogram") -> "_Histogram":
+        shift = max(self.shift, other.shift)
+        bins = np.concatenate([one.bins >> (shift - one.shift) for one in (self, other)])
+        order = bins.argsort(kind="stable")
+        return self.binned(bins[order], np.append(self.counts, other.counts)[order], shift)
 
 
 def most_variable(unlogged: Moments, n_top: int) -> Array:

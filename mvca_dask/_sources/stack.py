@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +13,18 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import EVERY, Array, Cuts, Rows, Source, stack_rows
+from mvca_dask._core.settings import memory_budget
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import DaskSource, MemorySource
+from mvca_dask._sources.masks import Places, as_index
 from mvca_dask._sources.variable import Box, Coordinate, Variable
 
 # How much of a source, or of its labels, is read at once to pick rows from.
 _BYTES_AT_ONCE = 2**21
 _LABELS_AT_ONCE = 2**16
+# The share of the budget for loaded files that wait for their next task. One may always wait.
+_WAITING_SHARE = 1 / 8
+_WAITING_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,14 +61,17 @@ class Stack(Source):
         self.dtype = np.promote_types(self.dtype, np.float32) if self.sparse else self.dtype
         self.in_memory = all(source.in_memory for source in sources)
         self.computed = any(source.computed for source in sources)
-        #: Whether any rows reach a task as its arguments.
-        self._carried = any(source.in_memory or source.computed for source in sources)
+        self.remote = any(source.remote for source in sources)
         self.chunk_bytes = max(max(s.chunk_bytes, s.loaded_bytes) for s in sources)
         self.grid = (1, n_columns if maps else max(source.grid[1] for source in sources))
         #: In a task's own copy, the parts whose rows it was given.
         self._attached: dict[int, Part] | None = None
         #: The index of the part that was read last, and the copy of it that holds its values.
         self._loaded: tuple[int, Part] | None = None
+        #: Files that load whole and that several tasks read, by their first row in the stack.
+        #: Each waits here, with the number of its rows that no task has claimed yet.
+        self._waiting: dict[int, tuple[Source, int]] = {}
+        self._claimed: dict[int, Source] = {}
 
     def cuts(self, n_rows: int) -> Cuts:
         # `filled` is the size of the open span, in average rows: a denser row weighs more.
@@ -75,7 +84,8 @@ class Stack(Source):
                 starts += [top + start for start in own.starts if top + start]
                 filled = n_rows
             elif filled + size * weight > n_rows:
-                starts, filled = [*starts, top], size * weight
+                starts.append(top)
+                filled = size * weight
             else:  # Small files share a span.
                 filled += size * weight
         return Cuts.at(starts, self.shape[0])
@@ -89,30 +99,46 @@ class Stack(Source):
         return {key: task for part in self._parts for key, task in part.source.graph().items()}
 
     def inputs(self, start: int, stop: int) -> tuple[Any, ...]:
-        if not self._carried:
-            return ()
-        pieces = _pieces(self._edges, start, stop)
+        pieces = list(_pieces(self._edges, start, stop))
         inputs = [self._parts[index].source.inputs(a, b) for index, a, b in pieces]
-        # The first argument tells `attached` how many of the others belong to each part.
-        return np.array([*map(len, inputs)]), *(item for own in inputs for item in own)
+        own = _Own(self._only(pieces[0][0], pieces[-1][0] + 1), [*map(len, inputs)])
+        return own, *(item for some in inputs for item in some)
 
     def detached(self) -> Source:
+        return self._only(0, 1)  # Workers are checked by an empty read of the first part.
+
+    def _only(self, first: int, stop: int) -> "Stack":
+        """Return a copy that can read only these parts, and holds none of their rows."""
         other = copy.copy(self)
-        other._loaded = None
-        if self._carried:
-            other._parts = [replace(part, source=part.source.detached()) for part in self._parts]
+        other._parts = [replace(p, source=p.source.detached()) for p in self._parts[first:stop]]
+        other._edges, other._densities = self._edges[first : stop + 1], []
+        other._loaded, other._waiting = None, {}
         return other
 
     def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
-        """Return a copy for one task, which keeps one file loaded at a time."""
-        other, rest = copy.copy(self), iter(inputs[1:])
-        other._attached, other._loaded = {}, None
-        pieces = _pieces(self._edges, start, stop)
-        for (index, a, b), count in zip(pieces, inputs[0] if inputs else (), strict=False):
-            part = self._parts[index]
-            source = part.source.attached(a, b, list(islice(rest, count)))
-            other._attached[index] = replace(part, source=source)
+        """Return a copy for one task, which loads one file at a time."""
+        other: Stack = copy.copy(inputs[0].stack)
+        other._attached, other._claimed, rest = {}, {}, iter(inputs[1:])
+        pieces = _pieces(other._edges, start, stop)
+        for (index, a, b), count in zip(pieces, inputs[0].counts, strict=True):
+            part = other._parts[index]
+            if count:
+                source = part.source.attached(a, b, list(islice(rest, count)))
+                other._attached[index] = replace(part, source=source)
+            elif part.source.loaded_bytes and b - a < part.source.shape[0]:
+                other._claimed[index] = self._claim(part, other._edges[index], b - a)
         return other
+
+    def _claim(self, part: Part, top: int, n_rows: int) -> Source:
+        """Return the copy of a file that tasks share, so that a pass loads it only once."""
+        most = max(int(_WAITING_SHARE * memory_budget() / self.chunk_bytes), 1)
+        with _WAITING_LOCK:
+            source, left = self._waiting.pop(top, (_unloaded(part).source, part.source.shape[0]))
+            if left > n_rows:
+                self._waiting[top] = source, left - n_rows
+            for oldest in list(self._waiting)[:-most]:
+                del self._waiting[oldest]
+        return source
 
     def _read(self, index: int, rows: slice, columns: slice) -> Rows:
         part, in_task = self._parts[index], self._attached is not None
@@ -120,7 +146,7 @@ class Stack(Source):
             part = self._attached[index]
         elif (in_task or part.source.loaded_bytes) and rows.start < rows.stop:
             if (loaded := self._loaded) is None or loaded[0] != index:
-                source = _unloaded(part).source
+                source = self._claimed.pop(index, None) or _unloaded(part).source
                 source = source.attached(rows.start, source.shape[0], ()) if in_task else source
                 loaded = self._loaded = index, replace(part, source=source)
             part = loaded[1]
@@ -139,6 +165,14 @@ class Stack(Source):
         # SciPy's own `astype` would sort the entries.
         values = rows.data.astype(self.dtype, copy=False)
         return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
+
+
+@dataclass(frozen=True)
+class _Own:
+    """A task's first input: its own parts, and how many of its other inputs belong to each."""
+
+    stack: Stack
+    counts: list[int]
 
 
 def with_columns(rows: Rows, columns: Array) -> Rows:
@@ -198,24 +232,24 @@ class Spread(Variable):
         return np.broadcast_to(variables.read_all(self._coordinate.values)[index], places[0].shape)
 
 
-def picked_rows(source: Source, index: Array) -> Source:
+def picked_rows(source: Source, index: Places) -> Source:
     """Return `source[index]`, for row numbers in any order."""
     if isinstance(source, MemorySource):
-        return MemorySource(source.array[index])
+        return MemorySource(source.array[as_index(index)])
     if isinstance(source, DaskSource) and not source.sparse:
-        return DaskSource(source.array[index])
+        return DaskSource(source.array[as_index(index)])
     return _PickedRows(source, index)
 
 
 class _PickedRows(Source):
     entries_per_row = 0.0
 
-    def __init__(self, source: Source, index: Array) -> None:
+    def __init__(self, source: Source, index: Places) -> None:
         self._source, self._index, self.entries_per_row = source, index, source.entries_per_row
         self.shape, self.dtype = (len(index), source.shape[1]), source.dtype
         self.sparse, self.loaded_bytes = source.sparse, source.loaded_bytes
         self.chunk_bytes = max(source.chunk_bytes, _BYTES_AT_ONCE)
-        self.grid = (1, source.shape[1])
+        self.grid, self.remote = (1, source.shape[1]), source.remote
         self._starts = source.cuts(int(_BYTES_AT_ONCE / (12 * self.entries_per_row + 1)) + 1).starts
 
     def cuts(self, n_rows: int) -> Cuts:
@@ -228,16 +262,17 @@ class _PickedRows(Source):
 class Picked(Variable):
     """`vector[index]`, read on demand."""
 
-    def __init__(self, vector: Variable, index: Array) -> None:
+    def __init__(self, vector: Variable, index: Places) -> None:
         self._vector, self._index = vector, index
-        self.shape, self.dtype = index.shape, vector.dtype
+        self.shape, self.dtype = (len(index),), vector.dtype
 
     def read(self, box: Box) -> Array:
         starts = range(0, self._vector.shape[0], _LABELS_AT_ONCE)
-        return np.asarray(_gathered(lambda at: self._vector.read((at,)), self._index[box], starts))
+        wanted = self._index[box[0]]
+        return np.asarray(_gathered(lambda at: self._vector.read((at,)), wanted, starts))
 
 
-def _gathered(read: Callable[[slice], Rows], wanted: Array, starts: Any) -> Rows:
+def _gathered(read: Callable[[slice], Rows], wanted: Places, starts: Any) -> Rows:
     """Return the wanted rows, reading once from each span that has any. Spans begin at `starts`."""
     if not len(wanted):
         return read(slice(0, 0))

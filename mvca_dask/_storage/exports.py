@@ -165,7 +165,9 @@ def plan(
     # An ENVI scene is two files, whichever of them named it.
     pairs = [rasters.envi_files(own.path) or () for own in origin.locations if own.local]
     inputs = [*origin.locations, *(Location(str(file)) for pair in pairs for file in pair)]
-    exports = []
+    # Inputs are looked up by path, since a stack of n files may have n outputs to compare.
+    on_disk = {own.path.resolve(): own for own in inputs if own.local}
+    others, exports = [own for own in inputs if not own.local], []
     for prefix, (axes, geometry) in layouts.items():
         reason = None
         if write is _write_nifti and (geometry is None or axes.dims != ("x", "y", "z")):
@@ -184,7 +186,9 @@ def plan(
             paths = {name: target.with_name(f"{prefix}_{name}{ending}") for name in results}
         for file in set(paths.values()):
             for own in (file, *filter(Path.exists, _sidecars(file))):
-                check_file(own, overwrite=overwrite, inputs=inputs)
+                real = own.resolve()
+                above = [on_disk[path] for path in (real, *real.parents) if path in on_disk]
+                check_file(own, overwrite=overwrite, inputs=above + others)
         exports.append(_Export(write, axes, geometry, paths, results={}))
     try:
         for library in libraries:

@@ -160,7 +160,8 @@ def _write_axes(writer: GroupWriter, axes: Axes, taken: set[str], mask: str) -> 
     for name, coordinate in stored.coordinates.items():
         writer.write(name, coordinate.values, coordinate.dims, coordinate.attrs)
     if axes.keep is not None:
-        writer.write(mask, axes.keep.reshape(axes.shape), stored.dims)
+        flags = axes.keep if len(axes.shape) == 1 else np.asarray(axes.keep).reshape(axes.shape)
+        writer.write(mask, flags, stored.dims)
     return {
         "dims": list(stored.dims),
         "shape": list(axes.shape),

@@ -181,7 +181,7 @@ def fullest_cuts(axes: Features) -> dict[str, int]:
     if axes.keep is None:
         return {}
     drawn = _plane_dims(dict(zip(axes.dims, axes.shape, strict=True)))
-    counts = axes.keep.reshape(axes.shape).sum(axis=tuple(map(axes.dims.index, drawn)))
+    counts = np.reshape(axes.keep, axes.shape).sum(axis=tuple(map(axes.dims.index, drawn)))
     # Of equally full slices, the middle one.
     ties = np.argwhere(counts == counts.max())
     cut = [dim for dim in axes.dims if dim not in drawn]
