@@ -151,7 +151,7 @@ class Cluster:
     """
 
     def __init__(self, client: Client) -> None:
-        self._client = client
+        self._client: Any = client
         self.client_id: str | None = client.id
         #: Whether the driver is itself a task on one of the workers.
         self.shares_process = current_worker() is not None
@@ -299,12 +299,8 @@ class Cluster:
             for future in futures[1:]:
                 future.add_done_callback(lambda done: advance(batches[done.key]))
             return self.gather(futures[:1])[0]
-        except BaseException:
-            if self._client.status == "running":
-                with suppress(OSError):  # The client has yet to notice that its scheduler is gone.
-                    self._client.cancel(futures)
-            raise
         finally:
+            # This also stops what is unfinished. `Client.cancel` can fail on a tree of merges.
             for future in futures:
                 future.release()
 

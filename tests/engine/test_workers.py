@@ -152,13 +152,17 @@ def test_a_model_and_a_summary_travel_once_for_each_worker(cluster):
     assert sum(isinstance(key, tuple) for key in keys) == 3
 
 
-def test_an_export_uses_every_worker(cluster, tmp_path):
-    path = store(tmp_path, X, (1000, 32))
+@pytest.mark.parametrize(("how", "name"), [("export", "out.parquet"), ("save", "out.zarr")])
+def test_an_output_uses_every_worker(cluster, tmp_path, how, name):
+    path, out = store(tmp_path, X, (1000, 32)), tmp_path / name
     model = md.PCA(8).fit(path)
     with dask.config.set({"mvca.memory": "8MB"}), get_task_stream() as tasks:
-        model.export(tmp_path / "scores.parquet", path)
+        getattr(model, how)(out, path)
     readers = Counter(task["worker"] for task in tasks.data)
     assert len(readers) == 4
     assert max(readers.values()) <= readers.total() / 2
-    scores = pd.read_parquet(tmp_path / "scores.parquet").filter(like="scores")
+    if how == "save":
+        scores = zarr.open_group(out)["scores"][:]
+    else:
+        scores = pd.read_parquet(out).filter(like="scores")
     assert_allclose(scores, (X - X.mean(axis=0)) @ model.components_.T, atol=1e-10)
