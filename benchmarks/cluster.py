@@ -1,138 +1,120 @@
-"""What a cluster costs: its speed beside threads, its traffic and tasks, and its memory.
+"""What a cluster costs: default fits of real stores on worker processes, and a pass's traffic.
 
-python -m benchmarks.cluster -o docs/benchmarks
+    python -m benchmarks.cluster -o docs/benchmarks [--only PATTERN] [--list]
+
+Every worker has one thread, and so has the driver, whose CPU time includes the scheduler's.
+Traffic is of simulated rows, on workers in this process that talk over TCP. It omits heartbeats.
 """
 
-import argparse
-import statistics
+import re
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import dask
-import psutil
+import numpy as np
 from distributed import Client, LocalCluster
+from distributed.comm.tcp import TCP
+from threadpoolctl import threadpool_limits
 
 import mvca_dask as md
-from benchmarks import blas, simulated, tables
-from benchmarks.resident import peak_in
-from benchmarks.simulated import K
+from benchmarks import blas, racing, simulated, stores, tables
+from benchmarks.data import Data, parser_for
+from mvca_dask._engine.session import Session
 
-ROW_BYTES = 512
-MODELS = {
-    "MVCA": md.MVCA(K),
-    "k-means": md.KMeans(K, random_state=0),
-    "FCM": md.FuzzyCMeans(K, m=1.3, random_state=0),
-    "NMF": md.NMF(K, random_state=0),
-}
+SPEEDS = ("Work", "1 worker, s", "2 workers, s", "2 workers ÷ 1", "Driver's share of CPU on 2")
+TRAFFIC = ("Cluster", "Model, MB", "Through the scheduler, MB", "Between workers, MB", "Tasks")
+N_ROWS, N_COLUMNS = 4096, 4096
 
 
 @contextmanager
-def workers(count: int, memory_limit: str | None = None) -> Iterator[Client]:
+def workers(count: int, *, processes: bool) -> Iterator[Client]:
     loopback = "127.0.0.1:0"
     with (
         LocalCluster(
             n_workers=count,
             threads_per_worker=1,
-            memory_limit=memory_limit or "auto",
+            processes=processes,
+            memory_limit=0,
+            protocol="tcp",
             host="127.0.0.1",
             dashboard_address=loopback,
             worker_dashboard_address=loopback,
         ) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        Client(cluster) as client,
+        dask.config.set(num_workers=1),
+        threadpool_limits(1),
     ):
         yield client
 
 
-def timed(model: Any, store: Path, scheduler: Any) -> float:
-    with dask.config.set(scheduler=scheduler, num_workers=2):
-        start = time.perf_counter()
-        model.fit(store)
-        return time.perf_counter() - start
+def speed(data: Data, job: stores.Job) -> list[str]:
+    store, seconds = data.store(job.store), []
+    for count in (1, 2):
+        with workers(count, processes=True) as client:
+            fit = stores.prepared(job.model, store, data.first_rows(store), job.budget)
+            before = [time.process_time(), *client.run(time.process_time).values()]
+            seconds.append(racing.timed(fit, 0).seconds)
+            after = [time.process_time(), *client.run(time.process_time).values()]
+    (one, two), cpu = seconds, np.subtract(after, before)
+    return [f"{one:.1f}", f"{two:.1f}", f"{two / one:.2f}", f"{cpu[0] / cpu.sum():.0%}"]
 
 
-def speeds(store: Path, tiny: Path, repeats: int) -> str:
-    rows = []
-    with ExitStack() as stack, dask.config.set({"mvca.memory": "256MB"}):
-        places = [*(stack.enter_context(workers(count)) for count in (1, 2)), "threads"]
-        for name, model in MODELS.items():
-            for place in places:  # Imports and compilation are not timed.
-                timed(model, tiny, place)
-            rounds = [[timed(model, store, place) for place in places] for _ in range(repeats)]
-            one, two, threads = map(statistics.median, zip(*rounds, strict=True))
-            figures = (one, two, threads, one / two, two / threads)
-            rows.append([name, model.n_passes_, *(f"{figure:.2f}" for figure in figures)])
-    header = ["Method", "Passes", "1 worker, s", "2 workers, s", "2 threads, s"]
-    return tables.markdown([*header, "1 worker ÷ 2", "2 workers ÷ threads"], rows)
+def traffic(count: int) -> list[str]:
+    """Count the median pass of fuzzy c-means, whose summary is as large as its model."""
+    written, passes, start = [], [], simulated.mixtures(simulated.K, N_COLUMNS).astype(float)
 
+    async def write(
+        comm: TCP, message: Any, *more: Any, real: Any = TCP.write, **named: Any
+    ) -> Any:
+        nbytes = await real(comm, message, *more, **named)
+        if not (isinstance(message, dict) and message.get("op") == "heartbeat_worker"):
+            written.append(nbytes)
+        return nbytes
 
-def traffic(stores: dict[int, Path]) -> str:
-    """A pass's share is the difference between fits of 2 and of 6 steps, over 4."""
-    rows, start = [], simulated.mixtures(K)
-    models = {
-        "k-means": md.KMeans(K, init=start, tol=0),
-        "NMF": md.NMF(K, init="custom", tol=0),
-        "NMF, mu": md.NMF(K, solver="mu", init="custom", tol=0),
-    }
-    with workers(2) as client, dask.config.set({"scheduler": client, "mvca.memory": "256MB"}):
-        for (name, model), n_rows in ((m, n) for m in models.items() for n in stores):
-            counts = []
-            for steps in (2, 6):
-                given = {"H": start} if "NMF" in name else {}
-                before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-                tasks = client.cluster.scheduler.n_tasks
-                model.set_params(max_iter=steps).fit(stores[n_rows], **given)
-                sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
-                counts.append((model.n_passes_, sent, client.cluster.scheduler.n_tasks - tasks))
-            passes, sent, tasks = (many - few for few, many in zip(*counts, strict=True))
-            size = f"{n_rows * ROW_BYTES / 1e6:,.0f}"
-            rows.append([name, f"{n_rows:,}", size, f"{sent / passes / 1e6:.2f}", tasks // passes])
-    header = ["Method", "Rows", "Matrix, MB", "Moved in a pass, MB", "Tasks in a pass"]
-    return tables.markdown(header, rows)
+    def totals() -> list[int]:
+        logs = [worker.transfer_outgoing_log for worker in client.cluster.workers.values()]
+        between = sum(sent["compressed"] for log in logs for sent in log if sent["who"])
+        return [sum(written) - between, between, client.cluster.scheduler.n_tasks]
 
+    def run(session: Session, reduction: Any, real: Any = Session.run) -> Any:
+        before, summary = totals(), real(session, reduction)
+        passes.append(np.subtract(totals(), before))
+        return summary
 
-def limited(store: Path) -> str:
-    rows = []
-    for name, model in MODELS.items():
-        with workers(2, "1GB") as client:
-            first = set(client.nthreads())
-            seconds = timed(model, store, client)
-            with dask.config.set(scheduler=client):
-                model.save(store.with_name("out.zarr"), store, overwrite=True)
-            events = [event for log in client.get_events().values() for _, event in log]
-            paused = sum(isinstance(e, dict) and e.get("status") == "paused" for e in events)
-            statuses = client.run(Path("/proc/self/status").read_text).values()
-            peak = max(map(peak_in, statuses))
-            lost = len(first - set(client.nthreads()))
-            rows.append([name, model.n_passes_, f"{seconds:.1f}", peak // 10**6, paused, lost])
-    return tables.markdown(["Method", "Passes", "Fit, s", "Peak, MB", "Paused", "Killed"], rows)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        workers(count, processes=False) as client,
+        mock.patch.object(TCP, "write", write),
+        mock.patch.object(Session, "run", run),
+    ):
+        store = simulated.mixture_store(Path(folder, "x.zarr"), N_ROWS, N_COLUMNS, chunk_rows=32)
+        model = md.FuzzyCMeans(len(start), m=1.3, init=start, tol=0, max_iter=3)
+        racing.timed(lambda _: model.fit(store), 0)
+    scheduler, between, tasks = np.median(passes[-3:], axis=0)
+    return [*(f"{size / 1e6:.2f}" for size in (start.nbytes, scheduler, between)), f"{tasks:.0f}"]
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-o", "--output", type=Path, help="the folder for the three tables")
-    parser.add_argument("--rows", type=int, default=400_000, help="of the smallest store")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--parts", nargs="*", default=["speeds", "traffic", "limited"])
-    options = parser.parse_args(arguments)
-    with tempfile.TemporaryDirectory() as folder, dask.config.set({"mvca.progress": False}):
-
-        @cache
-        def store(factor: int) -> Path:
-            path = Path(folder, f"{factor}.zarr")
-            return simulated.mixture_store(path, factor * options.rows, chunk_rows=16_384)
-
-        parts = {
-            "speeds": lambda: speeds(store(10), store(1), options.repeats),
-            "traffic": lambda: traffic({n * options.rows: store(n) for n in (1, 10)}),
-            "limited": lambda: limited(store(50)),
-        }
-        for part in options.parts:
-            tables.publish(parts[part](), options.output, f"cluster_{part}.md")
+    options = parser_for(__doc__).parse_args(arguments)
+    data = Data(options.matrices, options.scale)
+    jobs = [job for job in stores.jobs(data) if job.budget == stores.BUDGETS[job.store]]
+    jobs.append(stores.Job("ConsensusNMF(10)", md.ConsensusNMF(10), "code", stores.BUDGETS["code"]))
+    parts = [
+        ({job.name: partial(speed, data, job) for job in jobs}, SPEEDS, "speeds"),
+        ({f"{n} workers": partial(traffic, n) for n in (4, 16, 32)}, TRAFFIC, "traffic"),
+    ]
+    chosen = [part for part in parts if any(re.search(options.only, name) for name in part[0])]
+    if not chosen:
+        sys.exit(f"No row's name matches {options.only!r}.")
+    for entries, header, name in chosen:
+        tables.measure_rows(entries, header, options, f"cluster_{name}.md")
 
 
 if __name__ == "__main__":

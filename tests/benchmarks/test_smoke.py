@@ -124,8 +124,14 @@ def test_kernels(table):
     assert all(float(row["ns a row"]) > 0 for row in table("kernels", "--rows", "1000"))
 
 
-@linux
-def test_no_rows_move_on_a_cluster(table):
-    rows = table("cluster", "--rows", "4000", "--parts", "traffic", name="cluster_traffic")
-    for row in rows[1::2]:
-        assert 0 < float(row["Moved in a pass, MB"]) < float(row["Matrix, MB"]) / 5
+def test_a_cluster_moves_a_model_and_a_summary_for_each_worker(table):
+    (row,) = table("cluster", "--only", "^4 workers", name="cluster_traffic")
+    model = float(row["Model, MB"])
+    # Each enters the scheduler and leaves it once, and passes to or from three other workers.
+    assert 3 * model < float(row["Through the scheduler, MB"]) < 5 * model
+    assert 4 * model < float(row["Between workers, MB"]) < 7 * model
+
+
+def test_a_fit_on_one_worker_and_on_two(table, tiny):
+    (row,) = table("cluster", *tiny, "--only", "^PCA.*patches", name="cluster_speeds")
+    assert 0 < float(row["Driver's share of CPU on 2"].rstrip("%")) < 100
