@@ -10,6 +10,7 @@ import math
 import operator
 import tempfile
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from contextvars import ContextVar
@@ -64,6 +65,8 @@ class Needs:
     accumulates: bool = False
     #: The most that the driver holds between passes, if that is more than `driver`.
     peak: int = 0
+    #: What a worker holds during a call of `map_workers`. At 0 the driver makes such calls itself.
+    on_sample: int = 0
 
     def __add__(self, other: "Needs") -> "Needs":
         """Return the needs of two solvers that share their passes, and take turns on each block."""
@@ -80,6 +83,7 @@ class Needs:
             shared=self.shared + other.shared,
             accumulates=self.accumulates and other.accumulates,
             peak=max(self.peak + other.driver, other.peak + self.driver),
+            on_sample=max(self.on_sample, other.on_sample),
         )
 
 
@@ -112,6 +116,14 @@ class Accumulator(Protocol):
 
     def summary(self) -> Any:
         """Return the summary of all the blocks. It is called once, after at least one block."""
+
+
+class Selecting(ABC):
+    """An accumulator that chooses its task's blocks, and need not read them from the source."""
+
+    @abstractmethod
+    def select(self, blocks: Iterable[Block], rows: range, cache: Cache) -> Iterator[Block]:
+        """Yield what is to be added for these rows. `blocks` reads them only if it is iterated."""
 
 
 class Merging:
@@ -227,6 +239,8 @@ class PassCounter:
 
 #: The counters of the solver whose code is running. Solvers that share passes each have their own.
 _counters: ContextVar[list[PassCounter] | None] = ContextVar("counters", default=None)
+#: How `together` changes the blocks of the solver whose code is running.
+adapter: ContextVar[Callable[[Block], Block] | None] = ContextVar("adapter", default=None)
 _solver_numbers = itertools.count()
 
 
@@ -255,7 +269,8 @@ class _Running(Generic[T]):
         # A pass may be made in parts. `_summary` is of the rows before `_reached`.
         self.wanted, self._summary, self._reached = None, None, 0
         try:
-            with process.set_to(_counters, self._counters):
+            adapt = self.adapt or adapter.get()
+            with process.set_to(_counters, self._counters), process.set_to(adapter, adapt):
                 self.wanted = self._solver.send(result.pop())
         except StopIteration as end:
             self.result = end.value

@@ -42,6 +42,9 @@ class Workspace:
     #: Shows a phase of so many rows, and returns the function that is told of finished rows.
     start_phase: Callable[[str, int], Callable[[int], None]] = lambda *_: lambda _: None
     show_objective: Callable[[float], None] = lambda _: None
+    #: On a cluster, these have the workers map a function over a list, and make a pass.
+    run_calls: Callable[[Any, Any], list[Any]] | None = None
+    run_pass: Callable[[Any], Any] | None = None
 
 
 workspace = ContextVar("workspace", default=Workspace())  # noqa: B039  (it is immutable)

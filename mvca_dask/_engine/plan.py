@@ -47,6 +47,8 @@ class Plan:
     budget: int
     #: Whether the caches of all the processes can hold the whole matrix.
     fits_cache: bool
+    #: Whether a cluster's workers have room to do the driver's work on a sample.
+    solves_samples: bool = False
 
     @property
     def n_blocks(self) -> int:
@@ -122,6 +124,9 @@ def make_plan(
     if capacity.local:
         # The cache must also leave room for the driver's peak, when tasks work on a sample.
         room = min(room, capacity.budget - needs.peak)
+    solves_samples = not capacity.local and 0 < needs.on_sample <= capacity.budget
+    if solves_samples:
+        room = min(room, capacity.budget - needs.on_sample)
     cache_bytes = int(CACHE_SHARE * max(room - work_bytes, 0))
     matrix_bytes = int(row_bytes * dataset.shape[0])
     return Plan(
@@ -134,6 +139,7 @@ def make_plan(
         work_bytes=work_bytes,
         cache_bytes=cache_bytes,
         budget=capacity.budget,
+        solves_samples=solves_samples,
         fits_cache=matrix_bytes <= cache_bytes * capacity.processes,
     )
 

@@ -2,8 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import chain, groupby
@@ -15,10 +15,11 @@ from dask.task_spec import Task, TaskRef
 
 from mvca_dask._core import passes, process
 from mvca_dask._core.errors import BudgetError, ClusterError
-from mvca_dask._core.passes import Needs, Reduction, Solver, T
+from mvca_dask._core.passes import Needs, Reduction, Selecting, Solver, T
 from mvca_dask._core.settings import memory_budget, scratch_name, scratch_root, temporary_directory
 from mvca_dask._engine import executors, plan
 from mvca_dask._engine.cache import CacheKey, Place, open_cache, refuse_changes
+from mvca_dask._engine.calls import run_calls
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Cluster, Executor, Graph, InputsLost, Threads, Timing
 from mvca_dask._engine.plan import Batch, Loaded
@@ -41,7 +42,11 @@ def summarise_batch(
     cache = open_cache(key)
     with reader.task_memory():
         accumulator, started, nbytes = reduction.new_accumulator(), time.perf_counter(), 0
-        for block in reader.blocks(batch, inputs, cache, reduction.columns):
+        blocks = reader.blocks(batch, inputs, cache, reduction.columns)
+        if isinstance(accumulator, Selecting):
+            rows = range(batch.first_kept, batch.first_kept + batch.n_kept)
+            blocks = accumulator.select(blocks, rows, cache)
+        for block in blocks:
             accumulator.add(block)
             nbytes += block.nbytes
             del block  # Before the next is read.
@@ -113,6 +118,9 @@ class Session(ExitStack):
                 scratch=scratch_root(scratch) / self._cache.name,
                 start_phase=self._progress.start,
                 show_objective=self.report,
+                # The driver solves a sample itself only if no worker has the memory for it.
+                run_calls=self._run_calls if self._plan.solves_samples else None,
+                run_pass=None if self._capacity.local or self._graph else self.run,
             )
             self.callback(self._executor.clear, self._cache)
             # A traceback keeps the session alive, and would keep these rows with it.
@@ -150,6 +158,13 @@ class Session(ExitStack):
                 refuse_changes(self._dataset, self._checksums, checksums)
                 return summary
         raise ClusterError(f"A pass lost its workers {TRIES} times in a row.")
+
+    def _run_calls(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        self._progress.start("working on a sample", self._dataset.shape[0])
+        for _ in range(TRIES):
+            with suppress(InputsLost):
+                return run_calls(self._executor, self._cache, self._needs, function, items)
+        raise ClusterError(f"The work on a sample lost its workers {TRIES} times in a row.")
 
     def report(self, objective: float) -> None:
         self._progress.objective = objective

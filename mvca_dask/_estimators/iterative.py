@@ -66,12 +66,12 @@ class Setup:
         if self.start is not None:
             return needs
         held = int(min(schedule.sample_size, self.matrix.shape[0]) * schedule.row_bytes)
+        needs = replace(needs, on_sample=max(needs.peak, needs.driver + held))
         if not schedule.n_spilled:
             return replace(needs, driver=needs.driver + held)
         # With a sample on disk, no rows are held during the passes.
         indices = SPILLED_ROW_BYTES * schedule.n_spilled
-        peak = max(needs.peak, needs.driver + held) + indices
-        return replace(needs, driver=needs.driver + indices, peak=peak)
+        return replace(needs, driver=needs.driver + indices, peak=needs.on_sample + indices)
 
 
 def make_schedule(

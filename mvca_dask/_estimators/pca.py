@@ -207,8 +207,8 @@ class PCA(Estimator):
         seed = parameters.seed_from(self.random_state)
         solve = partial(gappy.solve, problem=problem, k=k, schedule=schedule, seed=seed)
         needs = gappy.fit_needs(k, shape[1])
-        sample_bytes = int(2 * min(size, shape[0]) * dataset.row_bytes)
-        solver = Candidate(replace(needs, driver=needs.driver + sample_bytes), solve)
+        held = needs.driver + int(2 * min(size, shape[0]) * dataset.row_bytes)
+        solver = Candidate(replace(needs, driver=held, on_sample=held), solve)
         # The solution is in scaled units already.
         unscaled = replace(problem, scaled=False)
         fitted = partial(spectral.as_fitted, unscaled, self._describe, shape, 0.0)

@@ -15,6 +15,7 @@ from dask.utils import format_bytes
 from sklearn.base import clone
 
 from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.calls import map_workers
 from mvca_dask._core.errors import BudgetError, FitWarning, InputError
 from mvca_dask._core.limits import LIMITS, check_limit
 from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solver, once, together
@@ -37,7 +38,7 @@ from mvca_dask._methods.nmf import Objective
 from mvca_dask._methods.nmf.starts import filled_and_scaled
 from mvca_dask._methods.unmixing import CornerSearch
 from mvca_dask._solvers.fitting import SampleFit, draw_sample, fit_from_sample, fit_sample
-from mvca_dask._solvers.method import Method
+from mvca_dask._solvers.method import Method, Schedule
 from mvca_dask._solvers.sampling import Sample, draw
 
 
@@ -307,28 +308,43 @@ def _fit_each(
     setups: dict[int, Setup], sample: Sample, rng: np.random.Generator
 ) -> tuple[dict[int, SampleFit], dict[int, float]]:
     """Return each k's fit to a sample, and how well fits to halves of the sample agree with it."""
-    fits, stability, halves = {}, {}, selection.halves(sample, 2 * max(setups), rng)
-    for k, setup in setups.items():
-        others = [_fit_to(half, setup, rng).model for half in halves]
-        fits[k] = _fit_to(sample, setup, rng, others)
-        models = [fits[k].model, *others]
-        own, *theirs = (m["centres"] if "centres" in m else unit_rows(m["H"]) for m in models)
-        stability[k] = float(agreement.stability(own, theirs).mean()) if theirs else np.nan
-    return fits, stability
+    halves = selection.halves(sample, 2 * max(setups), rng)
+    # A setup holds the matrix, which must not be sent to a worker.
+    plans = [(setup.method, setup.schedule, rng.spawn(1)[0]) for setup in setups.values()]
+    fits, stability = zip(*map_workers(lambda p: _fit_one(sample, halves, *p), plans), strict=True)
+    return dict(zip(setups, fits, strict=True)), dict(zip(setups, stability, strict=True))
+
+
+def _fit_one(
+    sample: Sample,
+    halves: list[Sample],
+    method: Method,
+    schedule: Schedule,
+    rng: np.random.Generator,
+) -> tuple[SampleFit, float]:
+    others = [_fit_to(half, method, schedule, rng).model for half in halves]
+    fit = _fit_to(sample, method, schedule, rng, others)
+    own, *theirs = (
+        m["centres"] if "centres" in m else unit_rows(m["H"]) for m in [fit.model, *others]
+    )
+    return fit, float(agreement.stability(own, theirs).mean()) if theirs else np.nan
 
 
 def _fit_to(
-    sample: Sample, setup: Setup, rng: np.random.Generator, others: Iterable[State] = ()
+    sample: Sample,
+    method: Method | CornerSearch,
+    schedule: Schedule,
+    rng: np.random.Generator,
+    others: Iterable[State] = (),
 ) -> SampleFit:
     """Fit one k to a sample. A clustering also starts from the centres of the `others`."""
-    method: Method | CornerSearch = setup.method
     if isinstance(method, CornerSearch):
         model = method.fit_sample(sample.block)
         return SampleFit(model, model, None)
-    starts = method.starts(sample.block, rng, setup.schedule)
+    starts = method.starts(sample.block, rng, schedule)
     # More starts make the optimum, and so the choice of k, depend less on the seed.
     starts += [starts[0] | {"centres": other["centres"]} for other in others if "centres" in other]
-    return fit_sample(method, setup.schedule, sample, starts)
+    return fit_sample(method, schedule, sample, starts)
 
 
 def _sums(scorers: Iterable[Callable[[Block], Array]], n_rows: int) -> Solver[Array]:

@@ -17,6 +17,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, State
+from mvca_dask._core.calls import map_workers, on_worker
 from mvca_dask._core.passes import Context, PassCounter, Reduction, Solver, once, solve_on, together
 from mvca_dask._core.process import show_objective
 from mvca_dask._solvers.method import Method, Schedule, Stopping, Totals, part_of
@@ -186,18 +187,36 @@ def fit_sample(
     method: Method, schedule: Schedule, sample: Sample, starts: list[State]
 ) -> SampleFit:
     """Converge each start on the sample, and return the best."""
-    block, stopping = sample.block, schedule.on_sample(sample.whole)
-    loop = Loop(Context.of(block), method, stopping, "on a sample, iteration")
+    stopping, must_score = schedule.on_sample(sample.whole), len(starts) > 1 or sample.whole
+    fits = map_workers(partial(_fit_start, method, stopping, sample, must_score), starts)
     best, least = None, math.inf
-    for start in starts:
-        model, history, converged = method.refine(start, block, sample.whole, stopping)
-        if converged and len(starts) == 1 and not sample.whole:
-            return SampleFit(start, model, None)
-        run = solve_on(block, loop.converge(model, history, converged))
-        if best is None or run.totals.objective < (1 - TIE) * least:
-            best, least = SampleFit(start, run.model, run), run.totals.objective
+    for start, (model, run) in zip(starts, fits, strict=True):
+        objective = 0.0 if run is None else run.totals.objective
+        if best is None or objective < (1 - TIE) * least:
+            best, least = SampleFit(start, model, run), objective
     assert best is not None
     return best
+
+
+def _fit_start(
+    method: Method, stopping: Stopping, sample: Sample, must_score: bool, start: State
+) -> tuple[State, Run | None]:
+    model, history, converged = method.refine(start, sample.block, sample.whole, stopping)
+    if converged and not must_score:
+        return model, None
+    run = converge_on(sample.block, method, stopping, model, history, converged)
+    return run.model, run
+
+
+def find_starts(
+    method: Method, schedule: Schedule, sample: Block, rng: np.random.Generator
+) -> tuple[list[State], np.random.Generator]:
+    """Return a method's starts, and the generator to go on with: a worker advances a copy."""
+
+    def find() -> tuple[list[State], np.random.Generator]:
+        return method.starts(sample, rng, schedule), rng
+
+    return find() if method.shares_out_starts else on_worker(find)
 
 
 def draw_sample(context: Context, schedule: Schedule, rng: np.random.Generator) -> Solver[Sample]:
@@ -239,7 +258,7 @@ def fit(
             first = _from_spilled(loop, schedule, drawn[0], rng)
         else:
             sample = drawn.pop()
-            starts = method.starts(sample.block, rng, schedule)
+            starts, rng = find_starts(method, schedule, sample.block, rng)
             if len(starts) == 1 and _begins_at_start(loop, schedule, sample):
                 best = SampleFit(starts[0], starts[0], None)
             else:
@@ -282,21 +301,22 @@ def _from_spilled(
     if (pilot := schedule.pilot) is not None:
         # Most of the objective lies in the rows that are hard to fit, so half of the sample is
         # drawn by cost. Rounding the costs keeps the draw the same under any chunking.
-        (rough,) = pilot.starts(sample.block, rng, schedule)
+        (rough,), rng = find_starts(pilot, schedule, sample.block, rng)
         del sample
         scoring = Reduction(partial(_row_costs, pilot, rough), phase="scoring the rows")
-        costs = np.concatenate(solve_on(spilled.blocks, once(scoring)))
+        costs = np.concatenate(spilled.solve(once(scoring)))
         sample = subsample(np.round(costs / (costs.mean() or 1)) + 1)
-    model = fit_sample(method, schedule, sample, method.starts(sample.block, rng, schedule)).model
+    starts, rng = find_starts(method, schedule, sample.block, rng)
+    model = fit_sample(method, schedule, sample, starts).model
     n_values, is_all = sample.block.rows.size, len(sample.block) == spilled.context.shape[0]
-    del sample
+    del sample, starts
     if not is_all:
         tol = schedule.default_tols.spilled or schedule.default_tols.passes
         stopping = Stopping(tol, min(MOST_SPILLED_ITERATIONS, schedule.max_iter))
         larger = Loop(spilled.context, method, stopping, "on a larger sample, iteration")
         converging = larger.converge(method.generalise(model, n_values))
         del model
-        model = solve_on(spilled.blocks, converging).model
+        model = spilled.solve(converging).model
     model = method.generalise(model, spilled.n_values)
     return _check_and_mend(loop, schedule, lambda: subsample().block, model)
 

@@ -134,6 +134,9 @@ class Method(ABC):
     Only the first three hooks are required.
     """
 
+    #: Whether `starts` calls `map_workers`, and so must itself be called by the driver.
+    shares_out_starts = False
+
     @abstractmethod
     def starts(self, sample: Block, rng: np.random.Generator, schedule: Schedule) -> list[State]:
         """Return the models from which to start, normally `schedule.n_init` of them."""

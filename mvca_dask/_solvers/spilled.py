@@ -1,7 +1,11 @@
-"""A sample that is kept in a scratch file, so that its size does not depend on the budget.
+"""A sample that is kept in scratch files, so that its size does not depend on the budget.
 
 How close a sample's model comes to the best depends mostly on the sample's size, and iterating
 over a local file with no compression costs no pass over the matrix.
+
+On a cluster each worker keeps the rows that it drew, and draws any that it lacks again. The
+exception is a dask array, whose chunks would be computed for every task. Its sample goes to the
+driver.
 """
 
 import os
@@ -16,36 +20,39 @@ from typing import IO
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, size_of, stack_blocks
-from mvca_dask._core.errors import InputError
-from mvca_dask._core.passes import Context, Reduction, Solver, SpilledBlock, solve_on
+from mvca_dask._core.passes import Context, Reduction, Solver, SpilledBlock, T, solve_on
+from mvca_dask._core.process import workspace
+from mvca_dask._solvers.kept import LARGEST_PIECE, KeptSample, writing_sample
 from mvca_dask._solvers.sampling import Sample, choose_rows, draw, no_weight, pick
-
-# A task writes the rows that it has gathered once they take this many bytes.
-LARGEST_PIECE = 2**22
 
 
 @dataclass(frozen=True)
 class SpilledSample:
-    blocks: list[SpilledBlock]
+    blocks: list[SpilledBlock] | KeptSample
     #: The shape of the sample, and whether it was drawn by weight.
     context: Context
     #: Its stored entries.
     n_values: int
 
-    def subsample(self, size: int, seed: int, importance: Array | None = None) -> Sample:
-        """Draw some of the rows into memory. A seed gives the same ones every time.
-
-        A row's chance is in proportion to its `importance`, and its weight makes up for that.
-        """
-        blocks, context = self.blocks, self.context
+    def solve(self, solver: Solver[T], importance: Array | None = None) -> T:
+        """Run a solver over the sample, with the rows' weights multiplied by any `importance`."""
+        if isinstance(blocks := self.blocks, KeptSample):
+            return replace(blocks, importance=importance).solve(solver)
         if importance is not None:
             parts = np.split(importance, list(accumulate(map(len, blocks)))[:-1])
             blocks = [
                 replace(block, weights=part if block.weights is None else part * block.weights)
                 for block, part in zip(blocks, parts, strict=True)
             ]
-            context = replace(context, weighted=True)
-        sample = solve_on(blocks, draw(context, size, np.random.default_rng(seed)))
+        return solve_on(blocks, solver)
+
+    def subsample(self, size: int, seed: int, importance: Array | None = None) -> Sample:
+        """Draw some of the rows into memory. A seed gives the same ones every time.
+
+        A row's chance is in proportion to its `importance`, and its weight makes up for that.
+        """
+        context = self.context if importance is None else replace(self.context, weighted=True)
+        sample = self.solve(draw(context, size, np.random.default_rng(seed)), importance)
         block = sample.block
         if importance is not None:
             block = replace(block, weights=block.counts / importance[sample.index])
@@ -55,11 +62,15 @@ class SpilledSample:
 def spill(
     context: Context, file: IO[bytes], size: int, n_held: int, rng: np.random.Generator
 ) -> Solver[SpilledSample]:
-    """Draw `size` rows into a file, with at most about `n_held` of them in memory at a time."""
+    """Draw `size` rows into files, with at most about `n_held` of them in memory at a time."""
     n_rows, n_columns = context.shape
     index, least_weight = yield from choose_rows(context, size, rng)
+    own, most_rows = Context((len(index), n_columns), context.weighted), max(n_held // 16, 1)
+    if workspace.get().run_pass is not None:
+        kept = KeptSample.of(index, least_weight, most_rows)
+        return SpilledSample(kept, own, (yield from kept.draw()))
     picking, store = partial(pick, index, least_weight), _BlockFile(file)
-    writer = partial(_Writer, store, max(n_held // 16, 1))
+    writer = partial(_Writer, store, most_rows)
     if context.cuts is None:
         blocks = yield Reduction(accumulator=partial(writer, picking), phase="sampling")
     else:
@@ -73,7 +84,7 @@ def spill(
         blocks = here.summary()
     if not any(block.weights is None or block.weights.any() for block in blocks):
         raise no_weight()
-    return SpilledSample(blocks, Context((len(index), n_columns), context.weighted), store.n_values)
+    return SpilledSample(blocks, own, store.n_values)
 
 
 class _BlockFile:
@@ -83,17 +94,11 @@ class _BlockFile:
         self._file, self._lock, self.n_values = file, threading.Lock(), 0
 
     def write(self, block: Block) -> SpilledBlock:
-        try:
-            with self._lock:
-                offset = self._file.seek(0, os.SEEK_END)
-                pickle.dump(block, self._file, protocol=5)
-                self._file.flush()
-                self.n_values += block.rows.size
-        except OSError as error:
-            raise InputError(
-                f"Cannot keep a sample in a scratch file: {error}. Set Dask's temporary-directory "
-                "to a folder with more room."
-            ) from error
+        with writing_sample(), self._lock:
+            offset = self._file.seek(0, os.SEEK_END)
+            pickle.dump(block, self._file, protocol=5)
+            self._file.flush()
+            self.n_values += block.rows.size
         return SpilledBlock(len(block), block.nbytes, block.weights, partial(self._read, offset))
 
     def _read(self, offset: int) -> Block:

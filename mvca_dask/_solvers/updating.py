@@ -15,6 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Block, State, stack_blocks
+from mvca_dask._core.calls import on_worker
 from mvca_dask._core.passes import Context, Solver, solve_on, together
 from mvca_dask._solvers.fitting import Loop, Run, fit_sample, loop_of
 from mvca_dask._solvers.method import Method, Schedule, Totals, part_of
@@ -61,7 +62,7 @@ def add_rows(
         draw(replace(context, weighted=False), schedule.sample_size, rng),
     ]
     new, sample = yield from together(both, context.shape[0])
-    restart = _restart(method, schedule, model, old, new, sample, rng)
+    restart = on_worker(_restart, method, schedule, model, old, new, sample, rng)
     del sample
     if restart is None:
         return (yield from loop.iterate(Run(model, new + old)))

@@ -11,9 +11,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+from dask.utils import format_bytes
 
 from mvca_dask._core.block import State
-from mvca_dask._core.errors import InputError
+from mvca_dask._core.errors import BudgetError, InputError
+from mvca_dask._core.passes import Needs
+from mvca_dask._core.process import workspace
 from mvca_dask._sources.location import Location, redact
 from mvca_dask._storage.folder import Folder, Lock
 
@@ -89,9 +92,10 @@ class CheckpointFiles:
         damaged: list[str] = []
         with self._location.explaining("read a checkpoint in"):
             for number in self._numbers():
+                self._refuse_too_large(_name(number))
                 content = self._folder.read(_name(number)) or b""
-                content, digest = content[:-DIGEST_BYTES], content[-DIGEST_BYTES:]
-                if hashlib.sha256(content).digest() == digest:
+                digest = hashlib.sha256(memoryview(content)[:-DIGEST_BYTES]).digest()
+                if digest == content[-DIGEST_BYTES:]:
                     break
                 damaged.append(f"{self._location}/{_name(number)}")
             else:
@@ -126,6 +130,18 @@ class CheckpointFiles:
                 self._folder.remove(_name(number))
         now = time.monotonic()
         self._next_due = now + WORK_PER_SAVE * (now - started)
+
+    def _refuse_too_large(self, name: str) -> None:
+        """Refuse a state that is larger than this fit has planned for, before it is read."""
+        space, (files, path) = workspace.get(), self._location.filesystem()
+        size = self._folder.with_retries(lambda: files.size(f"{path}/{name}"), "read")
+        needs = space.needs or Needs()
+        if size > max(needs.driver, needs.peak, space.budget // 8):
+            raise BudgetError(
+                f"The checkpoint in {self._location} takes {format_bytes(size)}, which is too much "
+                f"for an mvca.memory of {format_bytes(space.budget)}. Resume with the budget that "
+                "it was made in, or empty the folder to start again."
+            )
 
     def _refuse_another(self, header: Mapping[str, Any]) -> None:
         ours, theirs = self._header["parameters"], header.get("parameters", {})

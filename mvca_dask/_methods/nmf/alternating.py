@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State, stack_blocks
+from mvca_dask._core.calls import map_workers, on_worker
 from mvca_dask._core.passes import Accumulator, Context, Solver, solve_on
 from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, unit_rows
 from mvca_dask._methods import agreement, nmf, nnls
@@ -15,7 +17,7 @@ from mvca_dask._methods.nmf.scoring import FactorSums, Scorer, next_components, 
 from mvca_dask._methods.nmf.starts import FactorMethod
 from mvca_dask._solvers.fitting import Run, converge_on, fit_sample
 from mvca_dask._solvers.method import Schedule, Stopping, Totals
-from mvca_dask._solvers.sampling import Sample, random_rows
+from mvca_dask._solvers.sampling import Sample, WorstRows, random_rows
 
 #: The rows fitted worst may show a component that the sample missed if they hold this share of the
 #: objective, and the very worst costs this many times the mean.
@@ -139,7 +141,11 @@ class Alternating(FactorMethod):
         rows = replace(rows, weights=rows.counts * (totals.weight / rows.counts.sum()))
         rows = stack_blocks([rows, worst.block])
         stopping = schedule.on_sample(whole=False)
+        return on_worker(self._mended, model, rows, worst, stopping, passes_left)
 
+    def _mended(
+        self, model: State, rows: Block, worst: WorstRows, stopping: Stopping, passes_left: float
+    ) -> State | None:
         def refitted(start: State) -> Run:
             return converge_on(rows, self, stopping, *self.refine(start, rows, False, stopping))
 
@@ -152,7 +158,7 @@ class Alternating(FactorMethod):
         if best is unchanged:
             # Refitting on few rows loses what more rows taught, so it must halve the worst's cost.
             left = solve_on(worst.block, self.evaluate(best.model, "scoring the worst rows"))
-            if passes_left <= 1 or left.objective > cost / 2:
+            if passes_left <= 1 or left.objective > worst.costs @ worst.block.counts / 2:
                 return None
         return self.generalise(best.model, rows.rows.size)
 
@@ -235,19 +241,21 @@ class Alternating(FactorMethod):
 class Consensus(Alternating):
     """Starts from the median components of many fits. The model also holds their "stability"."""
 
+    shares_out_starts = True
+
     def starts(self, sample: Block, rng: np.random.Generator, schedule: Schedule) -> list[State]:
         rows, n_fits = sample.take(np.flatnonzero(sample.counts)), max(schedule.n_init, 2)
-        fits = [self._fit_to_half(rows, rng, schedule) for _ in range(n_fits)]
+        fits = list(map_workers(partial(self._fit_to_half, rows, schedule), rng.spawn(n_fits)))
         H = unit_rows(agreement.consensus(fits))
         # Columns of large variance give components that recur in noise too.
-        rows = agreement.shuffled(rows, rng)
-        by_chance = [self._fit_to_half(rows, rng, schedule) for _ in range(min(n_fits, NOISE_FITS))]
+        rows, rngs = agreement.shuffled(rows, rng), rng.spawn(min(n_fits, NOISE_FITS))
+        by_chance = list(map_workers(partial(self._fit_to_half, rows, schedule), rngs))
         # Fits lie nearer to their own median than to the truth, hence Bessel's correction.
         spread = (1 - agreement.stability(H, fits, by_chance)) * np.sqrt(n_fits / (n_fits - 1))
         # A median has zeros where most of the fits do, which multiplicative steps could not leave.
         return [{"H": H + 1e-4 * (H.mean() or 1), "stability": np.maximum(1 - spread, 0)}]
 
-    def _fit_to_half(self, rows: Block, rng: np.random.Generator, schedule: Schedule) -> Array:
+    def _fit_to_half(self, rows: Block, schedule: Schedule, rng: np.random.Generator) -> Array:
         """Return unit components from one random start on a random half of the rows."""
         size = max(len(rows) // 2, min(len(rows), 2 * self.n_components))
         index = random_rows(len(rows), size, rng)

@@ -241,6 +241,7 @@ def _krylov_needs(problem: Problem, work: Workload, limits: krylov.Limits) -> Ne
         driver=max(basis, 2 * sample_bytes) + itemsize * block + COLUMN_BYTES * n_columns,
         # The basis is freed before the axes are signed, which copies them twice.
         peak=max(basis + results, 24 * n_columns * n_axes) + COLUMN_BYTES * n_columns,
+        on_sample=sample_bytes and basis * 2 // 3 + sample_bytes + results,
         advice=f"The Krylov solver holds at least {limits.capacity} vectors of {dimension} "
         "values; ask for fewer components.",
     )
@@ -261,5 +262,5 @@ def _with_fallback(first: Candidate, direct: Candidate) -> Candidate:
 
 def _larger(first: Needs, second: Needs) -> Needs:
     """Return the needs of two solvers that run one after the other."""
-    names = ("task", "summary", "row", "shared", "driver", "peak")
+    names = ("task", "summary", "row", "shared", "driver", "peak", "on_sample")
     return replace(first, **{n: max(getattr(first, n), getattr(second, n)) for n in names})

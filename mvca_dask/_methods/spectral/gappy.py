@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State, view_rows
+from mvca_dask._core.calls import on_worker
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.passes import Accumulator, Context, Merging, Needs, Reduction, Solver
 from mvca_dask._kernels.columns import column_moments
@@ -312,13 +313,19 @@ def _likeliest(methods: list[Gappy], context: Context, k: int, schedule: Schedul
     rng = np.random.default_rng(0)
     size = min(schedule.sample_size, max(TRIAL_ROWS, 10 * k))
     sample = (yield from draw(context, size, rng)).block
+    return methods[on_worker(_likeliest_on, sample, methods, schedule, rng)]
+
+
+def _likeliest_on(
+    sample: Block, methods: list[Gappy], schedule: Schedule, rng: np.random.Generator
+) -> int:
     objectives = []
     for method in methods:
         (start,) = method.starts(sample, rng, schedule)
         run = fitting.converge_on(sample, method, Stopping(1e-3, 30), start)
         # Scaling a column changes its density, so compare the likelihoods in the data's units.
         objectives.append(np.log(run.totals.objective) + 2 * np.log(method.units.spreads).mean())
-    return methods[int(np.argmin(objectives))]
+    return int(np.argmin(objectives))
 
 
 def _grams(axes: Array, weights: Array, ridge: Array | float) -> Array:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from mvca_dask._core.block import Array, State
+from mvca_dask._core.calls import on_worker
 from mvca_dask._core.passes import Context, Reduction, Solver, once, solve_on, together
 from mvca_dask._core.process import map_threads
 from mvca_dask._kernels.columns import column_moments
@@ -142,8 +143,10 @@ class _Search:
             starts += guesses
         self.basis.add(starts, rng)
 
-    def start_from(self, sample: LengthSample, rng: np.random.Generator) -> None:
-        """Begin from the sample's leading axes."""
+    def guess_from(
+        self, sample: LengthSample, rng: np.random.Generator
+    ) -> tuple[Array, float, Limits, np.random.Generator]:
+        """Return the sample's leading axes, and the noise, limits and generator to start with."""
         limits = self.limits
         # The sample takes some of the basis's memory.
         self.limits = replace(limits, capacity=max(limits.capacity * 2 // 3, 3 * limits.width))
@@ -166,12 +169,13 @@ class _Search:
         # the sample misses its axis with probability exp(−n). Add more noise if that is likely.
         each_row = sample.most_stood_for
         n_rows = smallest * self.columns.weight / each_row if each_row else np.inf
-        self.start_again(vectors[:n_guesses], rng, max(NOISE, np.exp(-n_rows / 2)))
+        guesses = self.basis.vectors(vectors[: min(n_guesses, self._n_guesses())])
+        return guesses, max(NOISE, np.exp(-n_rows / 2)), self.limits, rng
 
-    def start_again(self, ritz: Array, rng: np.random.Generator, noise: float = NOISE) -> None:
+    def start_again(self, ritz: Array, rng: np.random.Generator) -> None:
         """Begin afresh from the leading Ritz vectors, given by their coordinates."""
         guesses = self.basis.vectors(ritz[: self._n_guesses()])
-        self.start(rng, len(guesses), guesses, noise)
+        self.start(rng, len(guesses), guesses)
 
     def _n_guesses(self) -> int:
         """A block, or all the pairs wanted and a few more if the basis has room for them."""
@@ -319,7 +323,9 @@ def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solv
     if state is not None:
         search.restore(state, rng)
     elif sample is not None:
-        search.start_from(sample, rng)
+        guesses, noise, search.limits, rng = on_worker(search.guess_from, sample, rng)
+        search.start(rng, len(guesses), guesses, noise)
+        del guesses
     else:
         search.start(rng)
     del sample

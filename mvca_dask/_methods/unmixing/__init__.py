@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.calls import on_worker
 from mvca_dask._core.passes import Context, Needs, Reduction, Solver, once, solve_on, together
 from mvca_dask._methods import nnls
 from mvca_dask._methods.nmf import Objective
@@ -88,7 +89,7 @@ class CornerSearch:
         first: list[Solver[Any]] = [resume(context), draw(context, sample_size, rng)]
         saved, sample = yield from together(first, n_rows)
         if saved is None:
-            model = self.fit_sample(sample.block)
+            model = on_worker(self.fit_sample, sample.block)
             if not sample.whole:
                 model[PROVISIONAL] = np.array(True)
             context.save(lambda: {f"model_{name}": a for name, a in model.items()}, force=True)
