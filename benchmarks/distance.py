@@ -10,7 +10,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -69,6 +69,10 @@ class Handler(BaseHTTPRequestHandler):
         if n_bytes:
             with path.open("rb") as file:
                 self.connection.sendfile(file, start, n_bytes)
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # A client may hang up.
+            super().handle()
 
     def do_HEAD(self) -> None:
         self.do_GET()

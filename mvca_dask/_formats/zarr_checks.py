@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numcodecs
 import numpy as np
 from zarr.abc.codec import BytesBytesCodec
-from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
+from zarr.abc.store import RangeByteRequest, Store
 from zarr.codecs import ShardingCodec
 from zarr.storage import WrapperStore
 
 from mvca_dask._core.block import Array
-from mvca_dask._sources.location import merged, no_ranges, pause_after
+from mvca_dask._sources.location import merged, pause_after
 from mvca_dask._sources.variable import Box, boxes_in_chunks, whole_box
 
 #: Reads a box of an array. Its second argument is the fill value to use for absent chunks.
@@ -77,10 +77,6 @@ class CheckedStore(WrapperStore[Store]):
         # Zarr would take the missing bytes of a shard for chunks that were never written.
         elif len(value) < (byte_range.end - byte_range.start if ranged else 1):
             raise ValueError("it is cut short")
-        elif len(value) > (byte_range.end - byte_range.start if ranged else math.inf) or (
-            isinstance(byte_range, SuffixByteRequest) and len(value) > byte_range.suffix
-        ):
-            raise no_ranges(self.name)
         return value
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:

@@ -106,7 +106,8 @@ class Location:
             from aiohttp import ClientTimeout
 
             limit = ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
-            own["client_kwargs"] = {"timeout": limit, **own.get("client_kwargs", {})}
+            client = {"timeout": limit, "raise_for_status": _refuse_whole_file}
+            own["client_kwargs"] = {**client, **own.get("client_kwargs", {})}
         elif self.url.startswith("s3://"):
             own["config_kwargs"] = {"max_pool_connections": 100, **own.get("config_kwargs", {})}
         return own
@@ -167,6 +168,21 @@ class Location:
             raise failure from None
 
 
+async def _refuse_whole_file(response: Any) -> None:
+    """Stop before downloading a whole file in answer to a request for a range of it."""
+    asked = response.request_info.headers.get("Range")
+    if (
+        asked
+        and response.status == 200
+        and asked != f"bytes=0-{(response.content_length or 0) - 1}"
+    ):
+        response.close()
+        raise InputError(
+            f"The server of {redact(str(response.url))} ignores requests for a range of bytes. "
+            "Use a server that supports ranges, or copy the data to a disk."
+        )
+
+
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
@@ -200,8 +216,9 @@ def pause_after(
     None means that storage is not what failed.
     """
     # fsspec reports any failure to ask a web server about a file as "not found".
-    if isinstance(error, FileNotFoundError) and error.__cause__ and _is_temporary(error.__cause__):
-        error = error.__cause__
+    cause = error.__cause__
+    if isinstance(error, FileNotFoundError) and cause:
+        error = cause if _is_temporary(cause) or hasattr(cause, "status") else error
     temporary = _is_temporary(error)
     if temporary is None:
         return None
@@ -250,7 +267,7 @@ def many_at_once(action: Callable[[Any], T], items: Iterable[Any], remote: bool)
 def merged(ranges: Iterable[Sequence[int]]) -> list[list[int]]:
     """Join the (start, stop) ranges of bytes that are neighbours."""
     joined: list[list[int]] = []
-    for start, stop in sorted(ranges):
+    for start, stop in sorted(map(tuple, ranges)):
         if joined and start <= joined[-1][1] + _GAP_BYTES:
             joined[-1][1] = max(joined[-1][1], stop)
         else:
@@ -358,9 +375,7 @@ class RemoteStamp(FileStamp):
 
         def request() -> bytes:
             data: bytes = filesystem.cat_file(path, start=start, end=stop)
-            if len(data) > stop - start:
-                raise no_ranges(self.path)
-            if len(data) < stop - start:
+            if len(data) != stop - start:
                 raise OSError(f"{len(data)} of {stop - start} bytes arrived")
             return data
 
@@ -409,13 +424,6 @@ def stale(name: object) -> InputError:
     return InputError(
         f"{name} has changed, or {platform.node()} has a stale or partial copy of it. Give every "
         "host the same copy, and open it again."
-    )
-
-
-def no_ranges(name: object) -> InputError:
-    return InputError(
-        f"The server of {name} ignores requests for a range of bytes, and sends the whole file. "
-        "Use a server that supports ranges, or copy the data to a disk."
     )
 
 

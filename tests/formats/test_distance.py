@@ -126,7 +126,8 @@ def served(server, name):
     ("name", "most"), [("x.npy", 2), ("x.parquet", 2), ("lists.parquet", 2), ("shards.zarr", 4)]
 )
 def test_neighbouring_ranges_are_one_request(server, name, most):
-    source = source_of(served(server, name))
+    source = pickle.loads(pickle.dumps(source_of(served(server, name))))
+    source.read(slice(1, 2))
     assert source.remote
     assert not source_of(server.folder / name).remote
     server.counters.reset()
