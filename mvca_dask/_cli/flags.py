@@ -150,9 +150,11 @@ ABSENT = _input(
 )
 
 MEMORY = _running("--memory", metavar="SIZE", help="Memory for each process, such as 2GB.")
+DISK = _running("--disk", metavar="SIZE", help="Scratch for each process to cache rows in, or 0.")
 PROGRESS = _running("--progress/--no-progress", help="Whether to show progress.")
 RUNNING = (
     MEMORY,
+    DISK,
     _running("--scheduler", metavar="ADDRESS", help="Use a running Dask scheduler, not threads."),
     _running("--cluster", metavar="FILE", help="Start the cluster that this YAML file describes."),
     PROGRESS,
@@ -185,9 +187,10 @@ def configured(options: Mapping[str, Any]) -> Iterator[None]:
     """Apply the flags that are Dask's configuration."""
     import dask
 
-    from mvca_dask._core.settings import memory_budget
+    from mvca_dask._core.settings import disk_budget, memory_budget
 
-    chosen = given((MEMORY, PROGRESS), options)
+    chosen = given((MEMORY, DISK, PROGRESS), options)
     with dask.config.set({f"mvca.{name}": value for name, value in chosen.items()}):
-        memory_budget()  # Refuses a malformed --memory before any work.
+        memory_budget()  # These refuse a malformed size before any work.
+        disk_budget()
         yield

@@ -158,6 +158,18 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def release_thread_memory(budget: int) -> None:
+    """Return what this thread has freed, if that matters beside the budget. It takes about 3 ms.
+
+    glibc gives each further thread a heap, and `release_memory` leaves up to 64 MiB at its end.
+    """
+    if budget < 2**30 and threading.current_thread() is not threading.main_thread():
+        # Claim that end in pieces too small to be mapped separately, and free all but the last.
+        pieces = [np.empty(2**16, np.uint8) for _ in range(2**10)]
+        del pieces[:-1]
+        release_memory()
+
+
 class _Ledger:
     """The bytes that fits, or tasks, have reserved. A newcomer waits until its own fit too."""
 

@@ -27,21 +27,28 @@ from mvca_dask._core.errors import InputError
 #: The default budget, as a share of a process's limit. A worker starts to spill at 70% of its
 #: limit, and the libraries themselves take some of that.
 DEFAULT_SHARE = 0.4
+#: The share of free scratch that cached blocks may fill by default, and whatever the setting.
+DEFAULT_DISK_SHARE, MOST_DISK_SHARE = 0.5, 0.9
 _HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
 def memory_budget(process_limit: int = MEMORY_LIMIT) -> int:
     """Return ``mvca.memory`` in bytes: by default a share of the process's limit."""
-    setting = dask.config.get("mvca.memory", None)
-    if setting is None:
-        return int(DEFAULT_SHARE * process_limit)
-    try:
-        budget = parse_bytes(setting)
-    except (ValueError, AttributeError, OverflowError):
-        budget = 0
-    if budget <= 0:
-        raise InputError(f"mvca.memory must be a positive size such as '2GB', not {setting!r}.")
-    return budget
+    return _size("mvca.memory", 1, "a positive size") or int(DEFAULT_SHARE * process_limit)
+
+
+def disk_budget() -> int | None:
+    """Return ``mvca.disk`` in bytes, or None if each process is to choose with `scratch_room`."""
+    return _size("mvca.disk", 0, "0 or a size")
+
+
+def _size(name: str, least: int, wanted: str) -> int | None:
+    if (setting := dask.config.get(name, None)) is None:
+        return None
+    with suppress(ValueError, AttributeError, OverflowError):
+        if (size := parse_bytes(setting)) >= least:
+            return size
+    raise InputError(f"{name} must be {wanted} such as '2GB', not {setting!r}.")
 
 
 def progress_wanted() -> bool:
@@ -67,6 +74,19 @@ def scratch_root(configured: str | None = None, worker: Worker | None = None) ->
         # The worker's own folder is deleted when it dies, and its successor may want the files.
         return Path(worker.local_directory).parent
     return Path(temporary_directory() or tempfile.gettempdir())
+
+
+def scratch_room(root: Path, budget: int | None, held: int) -> int:
+    """Return the bytes that this process may cache in a folder, where it has `held` already."""
+    # Dask gives each of a machine's workers a folder, side by side.
+    worker = current_worker()
+    n_workers = len([*Path(worker.local_directory).parent.glob("worker-*/")]) if worker else 1
+    share = (shutil.disk_usage(root).free + held) / max(n_workers, 1)
+    if budget is not None:
+        return min(budget, int(MOST_DISK_SHARE * share))
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((kinds[at] for at in (root.resolve(), *root.resolve().parents) if at in kinds), "")
+    return 0 if kind in ("tmpfs", "ramfs", "devtmpfs") else int(DEFAULT_DISK_SHARE * share)
 
 
 def scratch_name() -> str:

@@ -1,24 +1,32 @@
 """Each fit's cache in each process, and the checksums that show a source changing during a fit."""
 
+import pickle
+import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
 from distributed import Worker
 
-from mvca_dask._core.block import Array, Rows
+from mvca_dask._core.block import Array, Block, Rows
 from mvca_dask._core.errors import FitWarning, InputError
-from mvca_dask._core.process import Cache
-from mvca_dask._core.settings import scratch_root
+from mvca_dask._core.process import Cache, release_thread_memory
+from mvca_dask._core.settings import scratch_file, scratch_room, scratch_root
 from mvca_dask._engine.dataset import Dataset
 
 #: What was read: the name of a dataset's part, start and stop rows, first column and width.
 Place: TypeAlias = tuple[str, int, int, int, int]
 
+#: The bytes of a block's Python objects, which matter where blocks are tiny.
+BLOCK_OBJECTS = 2048
+#: Below this many bytes of blocks a second, a thread reads them faster from a scratch disk.
+SLOW_READING = 100e6
 #: A checksum adds up 64-bit words in this many sums. It is a prime, so that reordering rows of any
 #: width moves their values into other sums.
 N_SUMS = 2039
@@ -47,15 +55,88 @@ class CacheKey:
     temporary_directory: str | None
 
 
+class DiskCache:
+    """Blocks in a scratch file, which has no name and so cannot outlive its process.
+
+    Like `Cache`, it evicts nothing. But on a full disk it gives all its room back.
+    """
+
+    #: What all the files of this process hold.
+    total_bytes = 0
+    _lock = threading.Lock()
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._size, self._room, self._closed = root, 0, 0, False
+        self._file: IO[bytes] | None = None
+        #: How many of each block's columns are here, and where their strips are in the file.
+        self._places: dict[Hashable, tuple[int, list[int]]] = {}
+
+    def width(self, name: Hashable) -> int:
+        return self._places.get(name, (0, []))[0]
+
+    def get(self, name: Hashable) -> Block | None:
+        strips: list[Block] = []
+        with self._lock:
+            if self._file is None or name not in self._places:
+                return None
+            for offset in self._places[name][1]:
+                self._file.seek(offset)
+                strips.append(pickle.load(self._file))
+        if len(strips) == 1:
+            return strips[0]
+        return replace(strips[0], rows=np.hstack([strip.rows for strip in strips]))
+
+    def put(self, name: Hashable, block: Block, first_column: int, budget: int | None) -> None:
+        """Keep a block, or its next strip of columns, if ``mvca.disk`` leaves room."""
+        try:
+            with self._lock:
+                width, offsets = self._places.get(name, (0, [])) if first_column else (0, [])
+                if self._closed or budget == 0 or width != first_column:
+                    return
+                if self._file is None:
+                    self._file = scratch_file(str(self._root))
+                    self._room = scratch_room(self._root, budget, DiskCache.total_bytes)
+                if DiskCache.total_bytes + block.nbytes + BLOCK_OBJECTS <= self._room:
+                    offset = self._file.seek(self._size)
+                    pickle.dump(block, self._file, protocol=5)
+                    self._file.flush()
+                    self._places[name] = width + block.rows.shape[1], [*offsets, offset]
+                    self._size = self._file.tell()
+                    DiskCache.total_bytes += self._size - offset
+        except OSError:
+            self.close()
+
+    def close(self) -> None:
+        with self._lock, suppress(OSError):  # Closing tries a failed write again.
+            DiskCache.total_bytes -= self._size
+            self._size, self._closed, self._places = 0, True, {}
+            if self._file is not None:
+                self._file.close()
+
+
 class FitCache(Cache):
-    """A cache that also remembers the checksum of each block that its process has read."""
+    """A cache with a `disk` for what it refuses, and the checksum of each block that was read."""
 
     def __init__(self, key: CacheKey, worker: Worker | None = None) -> None:
         folder = scratch_root(key.temporary_directory, worker) / key.name
         super().__init__(key.capacity, key.budget, folder, on_worker=key.client is not None)
-        self.key = key
+        self.key, self.disk = key, DiskCache(folder.parent)
+        self._seconds_reading, self._bytes_read = 0.0, 0
         self._checked: dict[Place, tuple[int, np.dtype[Any]]] = {}
         self._unreported: list[tuple[Place, int]] = []
+
+    def has_block(self, name: Hashable, n_columns: int) -> bool:
+        return self.get(name) is not None or self.disk.width(name) == n_columns
+
+    def clear(self) -> None:
+        super().clear()
+        self.disk.close()
+
+    def reads_slowly(self, seconds: float, nbytes: int) -> bool:
+        """Count one more block's reading, and return whether scratch has been proved faster."""
+        self._seconds_reading += seconds
+        self._bytes_read += nbytes
+        return self._seconds_reading > 1 + self._bytes_read / SLOW_READING
 
     def check_once(self, place: Place, rows: Rows, check: Callable[[Rows], Rows]) -> Rows:
         """Return ``check(rows)``, which may widen them, but skip the check if they are unchanged.
@@ -91,6 +172,7 @@ def clear_cache(key: CacheKey, dask_worker: Worker | None = None) -> None:
     with Cache.lock:
         _ended.append(key.name)
         (_caches.pop(key.name, None) or FitCache(key, dask_worker)).clear()
+    release_thread_memory(key.budget)
 
 
 def clear_abandoned(clients: Collection[str]) -> None:

@@ -39,6 +39,8 @@ class Plan:
     matrix_bytes: int
     #: The columns to decode at a time, where a span's chunks do not fit together.
     stage_columns: int | None
+    #: The blocks that a task reads from a remote source while it computes on another.
+    reads_ahead: int
     #: What one task may hold, and what all the tasks of a process may.
     task_bytes: int
     work_bytes: int
@@ -120,6 +122,12 @@ def make_plan(
             "that. Store the matrix in smaller chunks."
         )
         raise _refusal(taken + task_bytes, capacity.budget, advice)
+    ahead = 0
+    if source.remote and stage_columns is None:
+        # The first read ahead adds only the block in use. A task with buffers must read in order.
+        block, spare = block_rows * row_bytes, 0.75 * (room / n_tasks - task_bytes)
+        ahead = int(np.clip((spare / block + 2) // passes.READ_COPIES, 0, 1 if buffers else 8))
+        task_bytes += int(max(passes.READ_COPIES * ahead - 2, 0) * block)
     work_bytes = task_bytes * min(n_tasks, room // task_bytes)
     if capacity.local:
         # The cache must also leave room for the driver's peak, when tasks work on a sample.
@@ -135,6 +143,7 @@ def make_plan(
         block_bytes=int(block_rows * row_bytes),
         matrix_bytes=matrix_bytes,
         stage_columns=stage_columns,
+        reads_ahead=ahead,
         task_bytes=task_bytes,
         work_bytes=work_bytes,
         cache_bytes=cache_bytes,
@@ -154,7 +163,8 @@ def _wanted_block_bytes(dataset: Dataset, needs: Needs, capacity: Capacity) -> f
         wanted = max(per_thread, passes.SMALLEST_BLOCK)
     else:  # Reads take uneven times, so each thread gets several blocks.
         wanted = max(per_thread / 4, passes.SMALLEST_BLOCK, summary)
-    largest = LARGEST_DECODED if source.sparse and not source.in_memory else passes.LARGEST_BLOCK
+    on_disk = not (source.in_memory or source.remote)
+    largest = LARGEST_DECODED if source.sparse and on_disk else passes.LARGEST_BLOCK
     return min(wanted, max(largest, 4 * summary))
 
 
@@ -179,6 +189,8 @@ def count_batches(
             # Two tasks both decode the chunk where they meet, so give each at least 32 chunks.
             n_chunks = plan.matrix_bytes // source.chunk_bytes
             per_thread = min(per_thread, max(n_chunks // (32 * threads), 1))
+        if source.remote:  # Nothing hides a task's first request, so give each at least 32 spans.
+            per_thread = min(per_thread, max(n_spans // (32 * threads), 1))
     return threads * min(per_thread, passes.TASKS_PER_THREAD)
 
 

@@ -1,6 +1,12 @@
 import platform
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+
+from benchmarks.resident import peak_in
+from tests.estimators.simulated import store
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these settings")
@@ -23,3 +29,24 @@ def test_a_worker_reuses_memory_during_a_task(client):
 
     pages = 3 * 2**20 // 4096
     assert client.submit(page_faults).result() < 3 * pages
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
+def test_ten_fits_in_threads_share_one_budget(tmp_path):
+    X = np.random.default_rng(0).random((200_000, 64), dtype=np.float32)
+    program = f"""
+import concurrent.futures, pathlib, dask, psutil, mvca_dask as md
+dask.config.set({{"mvca.memory": "64MB", "mvca.progress": False}})
+path = {store(tmp_path, X, (8000, 64))!r}
+def fit(matrix):
+    md.KMeans(8, max_iter=2, random_state=0).fit(matrix)
+fit(md.open_matrix(path)[:9000])
+pathlib.Path("/proc/self/clear_refs").write_text("5")
+print(psutil.Process().memory_info().rss)
+with concurrent.futures.ThreadPoolExecutor(10) as threads:
+    list(threads.map(fit, [path] * 10))
+print(pathlib.Path("/proc/self/status").read_text())
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert peak_in(output) - int(output.split()[0]) < 64e6

@@ -25,7 +25,10 @@ CHANGES = {
 def test_a_store_that_changes_is_refused(change, tmp_path, scheduler):
     path = tmp_path / "x.zarr"
     zarr.create_array(path, data=X, chunks=(2000, 10))
-    with dask.config.set({"mvca.memory": "2MB"}), extend.open_passes(path) as passes:
+    with (
+        dask.config.set({"mvca.memory": "2MB", "mvca.disk": 0}),
+        extend.open_passes(path) as passes,
+    ):
         for _ in range(2):
             assert passes.fold(lambda block: block.rows.sum()) == pytest.approx(X.sum())
         CHANGES[change](path)
