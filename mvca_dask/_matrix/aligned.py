@@ -116,10 +116,10 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
             variable = _broadcast(variable, samples, name)
         if samples.keep is not None and variable.shape == (samples.n_kept,) and n_columns == 1:
             check_aligned(samples.kept(), Axes.of(variable, [0]), name, across=features)
-            own = _load(variable, [0], name).astype(np.float64, copy=False)
             if isinstance(samples.keep, SparseMask):
-                return Dataset(Scattered(MemorySource(own[:, None]), samples.keep), samples.keep)
-            spread = unflatten(own, samples)
+                scattered = Scattered(variable.source([0], [], name), samples.keep)
+                return Dataset(scattered, samples.keep, address=origin.address)
+            spread = unflatten(_load(variable, [0], name).astype(np.float64), samples)
             return Dataset(MemorySource(spread.reshape(-1, 1)), samples.keep)
         rows, columns = _side_axes(variable, matrix, name, n_columns)
         given = Axes.of(variable, rows), Axes.of(variable, columns)

@@ -72,11 +72,11 @@ def take(places: Places, index: Places) -> Places:
 class Scattered(Source):
     """A column with the given values at the kept rows, and zeros at the others."""
 
-    in_memory = True
-
     def __init__(self, values: Source, keep: SparseMask) -> None:
         self._values, self._keep = values, keep
         self.shape, self.dtype = (keep.shape[0], 1), values.dtype
+        self.in_memory, self.computed = values.in_memory, values.computed
+        self.chunk_bytes, self.remote = values.chunk_bytes, values.remote
 
     def _among_kept(self, *rows: int) -> list[int]:
         return [bisect_left(self._keep.places, row) for row in rows]
@@ -86,6 +86,9 @@ class Scattered(Source):
         spread = np.zeros((keep.shape[0], 1), self.dtype)
         spread[as_index(keep.places)] = self._values.read(own)
         return spread
+
+    def graph(self) -> dict[Any, Any]:
+        return self._values.graph()
 
     def inputs(self, start: int, stop: int) -> tuple[Any, ...]:
         return self._values.inputs(*self._among_kept(start, stop))

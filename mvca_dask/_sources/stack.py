@@ -277,7 +277,8 @@ def _gathered(read: Callable[[slice], Rows], wanted: Places, starts: Any) -> Row
     if not len(wanted):
         return read(slice(0, 0))
     distinct, order = np.unique(wanted, return_inverse=True)
-    spans = np.searchsorted(starts, distinct, "right")
+    even = isinstance(starts, range)
+    spans = distinct // starts.step if even else np.searchsorted(starts, distinct, "right")
     groups = np.split(distinct, np.flatnonzero(np.diff(spans)) + 1)
     parts = [read(slice(int(rows[0]), int(rows[-1]) + 1))[rows - rows[0]] for rows in groups]
     return stack_rows(parts)[order]

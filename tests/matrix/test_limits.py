@@ -5,6 +5,8 @@ import subprocess
 import sys
 import textwrap
 
+import dask
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -121,8 +123,12 @@ def test_slices_keep_their_labels_weights_and_exports(keys, tmp_path):
     for key in keys:
         matrix, rows = matrix[key], rows[key]
     assert list(matrix.row_names) == [names[row] for row in rows]
-    model = md.PCA(1).fit(matrix, sample_weight=weights[rows])
-    np.testing.assert_allclose(model.mean_, np.average(X[rows], 0, weights[rows]))
+    np.save(tmp_path / "w.npy", weights[rows])
+    # Rows that are reordered make a new source, which the old one's weights do not fit.
+    for_all = [weights] if rows[0] < rows[1] else []
+    for given in (*for_all, weights[rows], da.from_array(weights[rows], 9), tmp_path / "w.npy"):
+        model = md.PCA(1).fit(matrix, sample_weight=given)
+        np.testing.assert_allclose(model.mean_, np.average(X[rows], 0, weights[rows]))
     expected = (X[rows] - model.mean_) @ model.components_[0]
     model.export(tmp_path / "out.csv", matrix)
     table = pd.read_csv(tmp_path / "out.csv", index_col=0).dropna()
@@ -149,8 +155,6 @@ def test_a_task_is_told_only_of_its_own_files(tmp_path):
 
 def test_compressed_images_are_not_unpacked_for_every_task(tmp_path, monkeypatch):
     nibabel = pytest.importorskip("nibabel")
-    import dask
-
     from mvca_dask._formats.nifti import _CompressedImage
 
     scans = np.random.default_rng(0).random((3, 40, 40, 40, 8), "f4")
