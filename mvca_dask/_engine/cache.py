@@ -161,7 +161,7 @@ def open_cache(key: CacheKey) -> FitCache:
     with Cache.lock:
         cache = _caches.get(key.name) or FitCache(key)
         if key.name in _ended:
-            cache.cleared = True
+            cache.clear()
         else:
             _caches[key.name] = cache
         return cache

@@ -195,17 +195,18 @@ class _ReadAhead:
     """
 
     def __init__(self, source: Callable[[], Source], coming: Iterator[_Window], depth: int) -> None:
-        self._start = partial(ThreadPoolExecutor(depth).submit, _read)
         self._source, self._coming, self._depth = source, coming, depth
+        self._pool = ThreadPoolExecutor(depth)
         self._started: dict[int, Future[Rows]] = {}
 
     def read(self, rows: slice, columns: slice) -> Rows:
         for window in islice(self._coming, self._depth + 1 - len(self._started)):
-            place = slice(window.start, window.stop), window.columns
-            self._started[window.start] = self._start(self._source(), *place)
+            self._started[window.start] = self._start(slice(*window.name), window.columns)
         # A block that the cache had a moment ago, and has lost, was not asked for.
-        future = self._started.pop(rows.start, None) or self._start(self._source(), rows, columns)
-        return future.result()
+        return (self._started.pop(rows.start, None) or self._start(rows, columns)).result()
+
+    def _start(self, rows: slice, columns: slice) -> Future[Rows]:
+        return self._pool.submit(_read, self._source(), rows, columns)
 
 
 class _StagedSpan:

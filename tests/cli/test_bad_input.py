@@ -34,6 +34,7 @@ def files(run, X):
         ("pca x.zarr -k 0 -o out.zarr", "n_components"),
         ("pca x.zarr -k 2 -o out.zarr --seed -1", "random_state"),
         ("pca x.zarr -k 2 -o out.zarr --memory lots", "'lots'"),
+        ("pca x.zarr -k 2 -o out.zarr --disk lots", "mvca.disk"),
         ("pca x.zarr -k 2 -o out.zarr --memory 1kB", "--memory"),
         ("pca x.zarr -k 2 -o out.zarr --features 5", "5"),
         ("pca x.zarr -k 2 -o out.zarr --sample-weight narrow.npy", "sample_weight"),
