@@ -31,6 +31,13 @@ from mvca_dask._engine.session import Session
 SPEEDS = ("Work", "1 worker, s", "2 workers, s", "2 workers ÷ 1", "Driver's share of CPU on 2")
 TRAFFIC = ("Cluster", "Model, MB", "Through the scheduler, MB", "Between workers, MB", "Tasks")
 N_ROWS, N_COLUMNS = 4096, 4096
+# Dozens of workers in one process would spend most of its time in watching themselves.
+UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "60s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 
 
 @contextmanager
@@ -90,6 +97,7 @@ def traffic(count: int) -> list[str]:
 
     with (
         tempfile.TemporaryDirectory() as folder,
+        dask.config.set(UNWATCHED),
         workers(count, processes=False) as client,
         mock.patch.object(TCP, "write", write),
         mock.patch.object(Session, "run", run),
