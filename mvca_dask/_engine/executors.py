@@ -261,6 +261,7 @@ class Cluster:
 
     def gather(self, futures: list[Any]) -> list[Any]:
         """Return the futures' values. Meanwhile, move their tasks off workers that are not used."""
+        # It ends when the futures are released. If cancelled, it would log an error of its own.
         fetching = self._client.gather(futures, asynchronous=True)
         values = asyncio.run_coroutine_threadsafe(fetching, self._client.loop.asyncio_loop)
         try:
@@ -276,8 +277,6 @@ class Cluster:
             ) from error
         except (CancelledError, CommClosedError) as error:
             raise InputsLost("Data was lost with its worker, or with the scheduler.") from error
-        finally:
-            values.cancel()
 
     def run(
         self,
