@@ -401,23 +401,29 @@ def solve_on(sample: Block | Sequence[SpilledBlock], solver: Solver[T]) -> T:
             del block, rows  # Before the next is loaded.
         return accumulator.summary()
 
-    def run(reduction: Reduction) -> Any:
-        assert reduction.rows is None
-        advance = space.start_phase(reduction.phase, n_rows)
-        summaries = process.map_threads(partial(summarise, reduction, advance), batches)
-        summary = reduce(reduction.absorb or reduction.merge, summaries)
-        return summary if reduction.finish is None else reduction.finish(summary)
-
     # The allocator still holds the freed pieces that a sample was stacked from, or loaded into.
     is_large = nbytes > space.budget // 64
     if is_large:
         process.release_memory()
     try:
-        return drive(solver, run)
+        running = _Running(solver)
+        while running.wanted is not None:
+            assert running.wanted.rows is None
+            advance = space.start_phase(running.wanted.phase, n_rows)
+            summaries = process.map_threads(partial(summarise, running.wanted, advance), batches)
+            summaries = [_merged(running.wanted, summaries)]
+            running.send(summaries)
+        return running.result
     finally:
+        solver.close()
         cache.clear()
         if is_large and not held:
             process.release_memory()
+
+
+def _merged(reduction: Reduction, summaries: list[Any]) -> Any:
+    summary = reduce(reduction.absorb or reduction.merge, summaries)
+    return summary if reduction.finish is None else reduction.finish(summary)
 
 
 def _plan_sample(n_rows: int, row_bytes: float, held: int) -> tuple[int, int, int]:

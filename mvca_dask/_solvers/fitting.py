@@ -204,7 +204,8 @@ def _fit_start(
     model, history, converged = method.refine(start, sample.block, sample.whole, stopping)
     if converged and not must_score:
         return model, None
-    run = converge_on(sample.block, method, stopping, model, history, converged)
+    loop = Loop(Context.of(sample.block), method, stopping, "on a sample, iteration")
+    run = solve_on(sample.block, loop.converge(model, history, converged))
     return run.model, run
 
 
