@@ -81,7 +81,7 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
     keep = np.ones(columns.size, bool)
     for flags, at in zip(usual, places, strict=True):
         if flags is not None:  # A column is kept if every file that has it keeps it.
-            keep &= flags if at is None else flags[at] | (at < 0)
+            keep &= flags if at is None else np.asarray(flags)[at] | (at < 0)
     columns = columns if keep.all() else replace(columns, keep=keep)
     names = [str(reference._origin.name), *(file.name for file in files)]
     address = "\n".join(names) if all_paths else None
