@@ -2,8 +2,10 @@
 # Build the Dockerfile beside this file, name your image and bucket below, then:
 #   kubectl create secret generic mvca-dask-s3 \
 #     --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
+#   openssl req -x509 -newkey rsa:3072 -nodes -days 365 -subj /CN=mvca-dask -keyout - | kubectl create secret generic mvca-dask-tls --from-file=tls.pem=/dev/stdin
 #   kubectl apply -f daskjob.yaml
-# Any pod that reaches the scheduler can run code on the workers: use a namespace closed to others.
+# Whoever connects to a scheduler can run code on its workers, so only holders of that key may.
+# The operator holds none: add no DaskAutoscaler or idleTimeout, and do not lower `replicas` mid-fit.
 apiVersion: kubernetes.dask.org/v1
 kind: DaskJob
 metadata:
@@ -23,13 +25,26 @@ spec:
             - --seed=0
             - --output=s3://my-bucket/model.zarr
             - --checkpoint=s3://my-bucket/checkpoint
-            - --scheduler=$(DASK_SCHEDULER_ADDRESS)  # which the operator sets
+            - --scheduler=$(DASK_SCHEDULER_ADDRESS)
+          env: &tls
+            # In place of the tcp:// address that the operator would set.
+            - {name: DASK_SCHEDULER_ADDRESS, value: "tls://mvca-dask-scheduler:8786"}
+            - {name: DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION, value: "True"}
+            # The one file holds both the certificate and its key.
+            - {name: DASK_DISTRIBUTED__COMM__TLS__CA_FILE, value: /tls/tls.pem}
+            - {name: DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT, value: /tls/tls.pem}
+            - {name: DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__CERT, value: /tls/tls.pem}
+            - {name: DASK_DISTRIBUTED__COMM__TLS__WORKER__CERT, value: /tls/tls.pem}
           envFrom: &keys
             - secretRef:
                 name: mvca-dask-s3
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits: {memory: 4Gi}
+          volumeMounts:
+            - &tls-mount {name: tls, mountPath: /tls, readOnly: true}
+      volumes:
+        - &tls-volume {name: tls, secret: {secretName: mvca-dask-tls}}
   cluster:
     spec:
       worker:
@@ -45,20 +60,24 @@ spec:
                 - --nthreads=4
                 - --memory-limit=8GiB
                 - --local-directory=/scratch
+              env: *tls
               envFrom: *keys
               resources:
                 requests: {cpu: "4", memory: 8Gi}
                 limits: {memory: 8Gi}
               volumeMounts:
                 - {name: scratch, mountPath: /scratch}
+                - *tls-mount
           volumes:
             - {name: scratch, emptyDir: {}}
+            - *tls-volume
       scheduler:
         spec:
           containers:
             - name: scheduler
               image: *image
               args: [dask, scheduler]
+              env: *tls
               # The operator finds the ports by these names.
               ports:
                 - {name: tcp-comm, containerPort: 8786, protocol: TCP}
@@ -68,6 +87,8 @@ spec:
               resources:
                 requests: {cpu: "1", memory: 2Gi}
                 limits: {memory: 2Gi}
+              volumeMounts: [*tls-mount]
+          volumes: [*tls-volume]
         service:
           type: ClusterIP
           selector:

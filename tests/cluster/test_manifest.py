@@ -25,3 +25,16 @@ def test_the_service_finds_the_scheduler(job):
     assert service["selector"]["dask.org/cluster-name"] == job["metadata"]["name"]
     ports = {port["name"]: port["port"] for port in service["ports"]}
     assert ports == {"tcp-comm": 8786, "http-dashboard": 8787}
+
+
+def test_every_pod_has_the_key_and_the_schedulers_tls_address(job):
+    cluster = job["spec"]["cluster"]["spec"]
+    for part in (job["spec"]["job"], cluster["worker"], cluster["scheduler"]):
+        (container,) = part["spec"]["containers"]
+        variables = {entry["name"]: entry["value"] for entry in container["env"]}
+        address = f"tls://{job['metadata']['name']}-scheduler:8786"
+        assert variables["DASK_SCHEDULER_ADDRESS"] == address
+        assert variables["DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION"] == "True"
+        (volume,) = (volume for volume in part["spec"]["volumes"] if "secret" in volume)
+        (mount,) = (m for m in container["volumeMounts"] if m["name"] == volume["name"])
+        assert variables["DASK_DISTRIBUTED__COMM__TLS__CA_FILE"].startswith(mount["mountPath"])
