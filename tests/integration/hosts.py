@@ -55,7 +55,6 @@ class Hosts:
             "AWS_SECRET_ACCESS_KEY": "mvca-test-secret",
             "AWS_EC2_METADATA_DISABLED": "true",
             "DASK_MVCA__PROGRESS": "False",
-            "DASK_MVCA__WORKER_WAIT": "5s",
             # Both are 30 s by default, which only makes the tests longer.
             "DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "11s",
             "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "5s",

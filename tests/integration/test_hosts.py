@@ -162,6 +162,7 @@ def fit_while_a_small_worker_joins(client, hosts):
 def test_a_small_worker_that_joins_large_ones_keeps_to_its_own_memory(cluster):
     model, expected, joined, afterwards = cluster.drive(fit_while_a_small_worker_joins, cluster)
     assert_same_fit(model, expected)
+    assert model.n_iter_ == 4
     assert (afterwards["id"], afterwards["status"]) == (joined["id"], "running")
 
 
@@ -189,7 +190,7 @@ def fit_with_paused_workers(client):
         between_iterations(pytest.MonkeyPatch(), {3: pause})
         midway = FITS["mu"]().fit(STORE)
         from_the_start = FITS["kmeans-sampled"]().fit(STORE)
-        with paused(client, "worker1"):
+        with paused(client, "worker1"), dask.config.set({"mvca.worker-wait": "3s"}):
             return midway, from_the_start, outcome(FITS["pca"]().fit, STORE)
 
 
