@@ -11,8 +11,9 @@ from mvca_dask._core import process
 from mvca_dask._core.errors import ClusterError
 from mvca_dask._core.passes import Needs
 from mvca_dask._core.settings import current_worker
+from mvca_dask._engine import executors
 from mvca_dask._engine.cache import CacheKey, open_cache
-from mvca_dask._engine.executors import Executor, Graph, decline_without_room, reusing_memory
+from mvca_dask._engine.executors import Executor, Graph
 
 
 def run_calls(
@@ -37,7 +38,7 @@ def _call_each(
     key: CacheKey, needs: Needs, function: Callable[[Any], Any], items: Sequence[Any]
 ) -> list[Any]:
     """The task. It waits to have the worker to itself, and uses all its threads and its budget."""
-    decline_without_room(key.budget)
+    executors.decline_without_room(key.budget)
     cache, worker = open_cache(key), current_worker()
     assert worker is not None
 
@@ -49,8 +50,8 @@ def _call_each(
     space = process.Workspace(worker.state.nthreads, key.budget, needs, cache.folder, start_phase)
     alone = process.tasks.holding(key.budget, lambda: key.budget)
     try:
-        with alone, reusing_memory, process.set_to(process.workspace, space):
-            return list(map(function, items))
+        with alone, executors.reusing_memory, process.set_to(process.workspace, space):
+            return list(map(executors.opened(function), items))
     finally:
         process.release_memory()
 

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import os
 import platform
+import sys
 import threading
 import time
 import uuid
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median_low
 from typing import Any
 from weakref import WeakSet
@@ -20,6 +22,7 @@ from weakref import WeakSet
 import cloudpickle
 import dask
 import dask.threaded
+import numpy as np
 from dask.base import get_scheduler
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.local import get_sync
@@ -142,6 +145,34 @@ class Threads:
         return dask.threaded.get(graph, keys, pool=self._pool, callbacks=callbacks)
 
 
+class Parcel:
+    """An object that travels as bytes, and is unpickled by the first task that needs it.
+
+    A fault in unpickling is then that task's error. If Dask met it while moving the object between
+    workers, the task would wait for ever.
+    """
+
+    def __init__(self, item: Any) -> None:
+        buffers: list[Any] = []
+        self._pickle = cloudpickle.dumps(item, protocol=5, buffer_callback=buffers.append)
+        self._buffers = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_pickle": self._pickle, "_buffers": self._buffers}
+
+    def __sizeof__(self) -> int:
+        return len(self._pickle) + sum(map(len, self._buffers))
+
+    @cached_property
+    def item(self) -> Any:
+        return cloudpickle.loads(self._pickle, buffers=self._buffers)
+
+
+def opened(sent: Any) -> Any:
+    """Return what a task was given through `send`."""
+    return sent.item if isinstance(sent, Parcel) else sent
+
+
 class Cluster:
     """Runs graphs on a client's workers.
 
@@ -234,12 +265,11 @@ class Cluster:
 
     def send(self, item: Any, home: str | None = None) -> Any:
         """Return a future of what all tasks share, or of rows for the tasks at one `home`."""
-        buffers: list[Any] = []
-        size = len(cloudpickle.dumps(item, protocol=5, buffer_callback=buffers.append))
-        size += sum(buffer.raw().nbytes for buffer in buffers)
-        if home and size <= LARGEST_ROWS_IN_GRAPH:
+        parcel = Parcel(item)
+        if home and sys.getsizeof(parcel) <= LARGEST_ROWS_IN_GRAPH:
             return item
-        if not home and size <= LARGEST_IN_GRAPH:
+        item = item if home else parcel
+        if not home and sys.getsizeof(parcel) <= LARGEST_IN_GRAPH:
             key = f"mvca-shared-{uuid.uuid4().hex}"
             return self.hold({key: DataNode(key, item)}, [key])[0]
         try:

@@ -37,7 +37,7 @@ def summarise_batch(
     fit: tuple[Reader, CacheKey], reduction: Reduction, batch: Batch, *inputs: Any
 ) -> Outcome:
     """The task that reads a batch's blocks, and adds each to one summary."""
-    reader, key = fit
+    (reader, key), reduction = executors.opened(fit), executors.opened(reduction)
     worker = executors.decline_without_room(key.budget) if key.client else ""
     cache = open_cache(key)
     with reader.task_memory():
@@ -58,6 +58,7 @@ def summarise_batch(
 
 def merge_summaries(reduction: Reduction, local: bool, last: bool, *outcomes: Outcome) -> Outcome:
     """The task that merges neighbouring summaries, in the order of their rows."""
+    reduction = executors.opened(reduction)
     # A cluster may need a summary again, so only threads merge in place.
     merge = reduction.absorb if local and reduction.absorb else reduction.merge
     summaries, checksums, timings = zip(*outcomes, strict=True)
