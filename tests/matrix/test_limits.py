@@ -1,9 +1,11 @@
 """Choosing and preparing rows takes no memory that grows with them, and limits refuse at once."""
 
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -14,6 +16,7 @@ import scipy.sparse as sp
 import xarray as xr
 
 import mvca_dask as md
+from mvca_dask._core.limits import LIMITS
 from mvca_dask._matrix import statistics
 
 CAPPED = """
@@ -168,3 +171,9 @@ def test_compressed_images_are_not_unpacked_for_every_task(tmp_path, monkeypatch
         assert len(loads) == 3
         model.transform(matrix).compute()
     assert len(loads) == 6
+
+
+def test_the_manual_lists_every_limit():
+    manual = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    rows = re.findall(r"^\| `?([\w ]+)`? \| ([\d,]+) \|", manual, re.M)
+    assert {name.lower(): int(most.replace(",", "")) for name, most in rows} == LIMITS
