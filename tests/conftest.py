@@ -20,12 +20,15 @@ settings.load_profile("quick")
 THOROUGH = {
     "test_contract.py",
     "test_default_choice.py",
+    "test_disk.py",
+    "test_distance.py",
     "test_few_passes.py",
     "test_hard_sparse.py",
     "test_many.py",
     "test_many_clusters.py",
     "test_nmf_large.py",
     "test_proof.py",
+    "test_rasters.py",
     "test_sources.py",
     "test_sweep.py",
 }

@@ -315,6 +315,8 @@ class FileStamp:
                 self.check()
             except InputError:
                 return {**vars(self), "fingerprint": None}
+            if self.least_size is not None:  # Other hosts must see any edit that was allowed.
+                return {**vars(self), "fingerprint": fingerprint(self.path)}
         return vars(self)
 
     def open(self, ranges: Iterable[Sequence[int]] = ()) -> Any:
@@ -335,9 +337,7 @@ class FileStamp:
             if resized or rewritten or replaced:
                 raise changed(self.path)
         # Another host may have a copy of its own at the same path, so only the contents count.
-        elif resized or (
-            (replaced or self.least_size is None) and fingerprint(self.path) != self.fingerprint
-        ):
+        elif resized or fingerprint(self.path) != self.fingerprint:
             raise stale(self.path)
 
     @contextmanager

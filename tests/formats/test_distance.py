@@ -62,6 +62,22 @@ def test_another_host_reads_a_faithful_copy_and_no_stale_one(tmp_path, monkeypat
     assert_array_equal(source.read(slice(None)), VALUES)
 
 
+def test_a_stale_hdf5_file_is_refused_even_with_the_same_inode(tmp_path, monkeypatch):
+    """Hosts that were cloned from one image have their files at the same inodes."""
+    write_hdf5(path := tmp_path / "x.h5", VALUES)
+    source = source_of(path)
+    with h5py.File(path, "r+") as file:
+        (name,) = file
+        file["results"] = np.arange(5)
+    source = pickle.loads(pickle.dumps(source))
+    monkeypatch.setattr(platform, "node", lambda: "another")
+    assert_array_equal(source.read(slice(None)), VALUES)
+    with h5py.File(path, "r+") as file:
+        file[name][...] = VALUES[::-1]
+    with pytest.raises(InputError, match="stale or partial copy"):
+        source.read(slice(None))
+
+
 def test_an_edit_of_one_value_is_reported_by_the_host_that_opened_the_file(tmp_path, monkeypatch):
     np.save(path := tmp_path / "x.npy", np.zeros((10**6, 2)))
     source, before = source_of(path), location.fingerprint(path)
