@@ -113,7 +113,8 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser_for(__doc__).parse_args(arguments)
     data = Data(options.matrices, options.scale)
     jobs = [job for job in stores.jobs(data) if job.budget == stores.BUDGETS[job.store]]
-    jobs.append(stores.Job("ConsensusNMF(10)", md.ConsensusNMF(10), "code", stores.BUDGETS["code"]))
+    consensus = md.ConsensusNMF(10)
+    jobs.append(stores.Job("ConsensusNMF(10)", consensus, "patches", stores.BUDGETS["patches"]))
     parts = [
         ({job.name: partial(speed, data, job) for job in jobs}, SPEEDS, "speeds"),
         ({f"{n} workers": partial(traffic, n) for n in (4, 16, 32)}, TRAFFIC, "traffic"),

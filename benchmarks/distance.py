@@ -166,11 +166,11 @@ def measure(url: str, counters: Counters, n_bytes: int, centres: Any) -> list[ob
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, help="the folder for the table")
-    parser.add_argument("--rows", type=int, default=2**18)
+    parser.add_argument("--rows", type=int, default=2**20)
     parser.add_argument("--shards", type=int, default=1000)
     options = parser.parse_args(arguments)
     X = np.random.default_rng(0).standard_normal((options.rows, N_COLUMNS), np.float32)
-    rows, settings = [], {"mvca.progress": False, "mvca.memory": "128MB"}
+    rows, settings = [], {"mvca.progress": False, "mvca.memory": "256MB"}
     with (
         tempfile.TemporaryDirectory() as folder,
         serving(Path(folder)) as (url, counters),
@@ -190,7 +190,7 @@ def main(arguments: list[str] | None = None) -> None:
         share = counters.bytes.value / (options.shards * first.stat().st_size)
     text = (
         f"Simulated: {options.rows:,} rows of {N_COLUMNS} float32 values, with mvca.memory at "
-        f"128 MB. A pass assigns the rows to 1,024 centres.\n\n{tables.markdown(HEADER, rows)}\n"
+        f"256 MB. A pass assigns the rows to 1,024 centres.\n\n{tables.markdown(HEADER, rows)}\n"
         f"Opening {options.shards:,} Parquet shards at 40 ms takes {seconds:.1f} s and "
         f"{counters.requests.value:,} requests, and fetches {share:.1%} of their bytes.\n\n"
         f"{tables.machine()}\n"
