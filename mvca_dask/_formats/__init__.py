@@ -10,7 +10,6 @@ from importlib import import_module
 from typing import Any
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import FileStamp, Location
 from mvca_dask._sources.variable import Catalog, Unreadable, Variable, shape_text
 
@@ -101,6 +100,9 @@ def read_source(
 
         catalog, path = read_object(source, options)
         return catalog, Location.of(path) if path else None
+
+    # It imports dask.array, which a worker that only reads a store should not wait for.
+    from mvca_dask._sources.loaded import LoadedVariable
 
     location = source if isinstance(source, Location) else Location.of(source, storage_options)
     name = _reader_name(location)

@@ -302,6 +302,11 @@ def _opened(
             # An I/O error says nothing of the file.
             if isinstance(error, InputError) or getattr(error, "errno", None) is not None:
                 raise
+            if "Expected all lists to be of size" in str(error):
+                raise InputError(
+                    f"{stamp.path} has null vectors of a fixed size, or vectors of another size. "
+                    "To read the nulls, upgrade pyarrow to version 26 or later."
+                ) from None
             raise InputError(f"{stamp.path} is corrupt: {error}") from None
 
 

@@ -15,7 +15,6 @@ import statistics
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -72,10 +71,11 @@ def read(location: Location, options: ReadOptions) -> Catalog:
         books = (archive.read(n) for n in archive.namelist() if n.endswith("workbook.xml"))
         pending = any(re.search(rb'fullCalcOnLoad="(1|true)"', xml) for xml in books)
     options = replace(options, delimiter="\t", decimal=".", streamed=False)
-    with warnings.catch_warnings(action="ignore"):  # Of styles and extensions.
-        book = openpyxl.load_workbook(location.url, read_only=True, data_only=True)
-        written = openpyxl.load_workbook(location.url, read_only=True)  # With its formulas.
-    with closing(book), closing(written):
+    # openpyxl would leave a file of its own open until every unfinished iterator was collected.
+    with location.path.open("rb") as file:
+        with warnings.catch_warnings(action="ignore"):  # Of styles and extensions.
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            written = openpyxl.load_workbook(file, read_only=True)  # With its formulas.
         catalog = {}
         for sheet, formulas in zip(book.worksheets, written.worksheets, strict=True):
             sheet.reset_dimensions()  # Some programs record them wrongly.

@@ -32,6 +32,10 @@ def test_null_vectors_and_empty_shards(tmp_path, stored, kind, folder):
     pd.DataFrame({"id": [], "embedding": []}, dtype=object).to_parquet(path / "0.parquet")
     for number, part in enumerate((table[:4], table[:0], table[4:]), 1):
         pq.write_table(part, path / f"{number}.parquet", row_group_size=2)
+    if kind in ("fixed", "tensor") and int(pa.__version__.split(".")[0]) < 26:
+        with pytest.raises(md.InputError, match="upgrade pyarrow"):
+            stored(path)
+        return
     assert_array_equal(stored(path), GAPPED)
     assert md.open_matrix(path, variable="embedding", dropna="rows").shape == (3, 6)
     with pytest.raises(md.InputError, match="no rows"):
