@@ -383,7 +383,10 @@ def solve_on(sample: Block | Sequence[SpilledBlock], solver: Solver[T]) -> T:
     # Each task takes a run of neighbouring pieces: views of the sample, or spilled blocks.
     pieces = list(_cut(sample, 0, block_rows)) if isinstance(sample, Block) else sample
     starts = [0, *itertools.accumulate(map(len, pieces))]
-    batches = np.array_split(np.arange(len(pieces)), min(n_tasks, len(pieces)))
+    # The runs are of equal bytes, since the last piece may be tiny.
+    sizes = np.array([piece.nbytes + 1 for piece in pieces])
+    owners = (sizes.cumsum() - sizes / 2) * n_tasks // sizes.sum()
+    batches = [np.flatnonzero(owners == task) for task in np.unique(owners)]
 
     def blocks(index: int) -> Iterable[Block]:
         if isinstance(piece := pieces[index], Block):
