@@ -37,8 +37,8 @@ _READERS = {
     "text": (".xlsx", ".xlsm", *_TEXT),
 }
 SUFFIXES = tuple(suffix for suffixes in _READERS.values() for suffix in suffixes)
-# What is read from a URL, besides zarr.
-_REMOTE = {"numpy_files": (".npy",), "parquet": (".parquet", ".pq")}
+#: What is read from a URL, besides zarr.
+REMOTE_SUFFIXES = (".npy", ".parquet", ".pq")
 # The extra of this package that installs each optional library.
 _EXTRAS = {
     "h5py": "hdf5",
@@ -125,13 +125,12 @@ def read_source(
 
 
 def _reader_name(location: Location) -> str:
+    name = str(location).lower()
+    reader = next((r for r, suffixes in _READERS.items() if name.endswith(suffixes)), None)
     if not location.local:
-        url = str(location).lower()
-        return next((name for name, ends in _REMOTE.items() if url.endswith(ends)), "zarr_store")
+        return reader if reader and name.endswith(REMOTE_SUFFIXES) else "zarr_store"
     if not os.path.exists(location.url):
         raise InputError(f"{location} does not exist.")
-    name = location.path.name.lower()
-    reader = next((r for r, suffixes in _READERS.items() if name.endswith(suffixes)), None)
     if location.path.is_dir():
         if any(location.path.glob("matrix.mtx*")):
             return "market"
@@ -177,13 +176,13 @@ def choose(catalog: Catalog, wanted: str | None, source: str) -> str:
     name, *others = _candidates(catalog) if wanted is None else [wanted.strip("/")]
     if others:
         raise InputError(
-            f"{source} holds several arrays: {_listing(catalog, [name, *others])}. "
+            f"{source} holds several arrays: {_with_shapes(catalog, [name, *others])}. "
             "Choose one with `variable` (--variable)."
         )
     if name not in catalog and "" in catalog:
         raise InputError(f"{source} is a single array, with no variable {wanted!r} to choose.")
     if name not in catalog:
-        listing = _listing(catalog, list(catalog))
+        listing = _with_shapes(catalog, list(catalog))
         raise InputError(f"{source} has no numeric variable {wanted!r}. It has {listing}.")
     if isinstance(catalog[name], Unreadable):
         catalog[name].load()  # Raises the reason.
@@ -202,7 +201,7 @@ def may_be_matrix(variable: Variable) -> bool:
     return unknown or sum(size > 1 for size in variable.shape) > 1
 
 
-def _listing(catalog: Catalog, names: Sequence[str]) -> str:
+def _with_shapes(catalog: Catalog, names: Sequence[str]) -> str:
     def note(variable: Variable) -> str:
         return "unreadable" if isinstance(variable, Unreadable) else shape_text(variable.shape)
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from xml.etree import ElementTree
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._formats import SUFFIXES
+from mvca_dask._formats import REMOTE_SUFFIXES, SUFFIXES
 from mvca_dask._formats.rasters import envi_files
 from mvca_dask._sources.location import Location, retrying
 
@@ -46,7 +46,8 @@ class Listing:
 
     def pass_over(self, location: Location, reason: str, *, unread: bool = False) -> None:
         self.reasons[str(location)] = reason
-        self.unread += [str(location)] * unread
+        if unread:
+            self.unread.append(str(location))
 
 
 def in_natural_order(path: str) -> list[Any]:
@@ -82,7 +83,8 @@ def find(items: Sequence[Any], *, remote_folder: bool = False) -> Listing:
     A URL is listed only if it is said to be a `remote_folder`, since that takes requests.
     """
     listing = Listing()
-    seen = {item.url for item in items if isinstance(item, Location)}
+    named = {item.url for item in items if isinstance(item, Location)}
+    seen = set(named)
     for item in items:
         if not isinstance(item, Location):
             listing.sources.append(item)
@@ -93,15 +95,14 @@ def find(items: Sequence[Any], *, remote_folder: bool = False) -> Listing:
             matched = {match.url for match in matches}
             matches = [one for one in live if matched & {one.url, *_parents(one.url)}]
         for match in [item] if matches is None else matches:
-            inside = None
-            if remote_folder or (match.local and match.path.is_dir()):
-                inside = _contents(match, listing)
+            is_folder = remote_folder or (match.local and match.path.is_dir())
+            inside = _contents(match, listing) if is_folder else None
             for one in [match] if inside is None else inside:
                 if one is item or one.url not in seen:
                     listing.sources.append(one)
                     seen.add(one.url)
-    if len(listing.sources) > 1 or listing.sources[:1] != list(items):
-        _leave_companions(listing, seen - {i.url for i in items if isinstance(i, Location)})
+    if len(listing.sources) > 1 or listing.sources != list(items):
+        listing.sources = _without_companions(listing.sources, seen - named, listing)
     # A recursive glob matches a folder as well as the files in it.
     read = [str(one) for one in listing.sources if isinstance(one, Location)]
     for name in {folder for path in read for folder in (path, *_parents(path))}:
@@ -123,9 +124,9 @@ def _contents(location: Location, listing: Listing) -> list[Location] | None:
     if location.url.lower().endswith(_STORES):
         return None
     filesystem, root = location.filesystem()
-    suffixes = SUFFIXES if location.local else (".npy", ".parquet", ".pq")
+    suffixes = SUFFIXES if location.local else REMOTE_SUFFIXES
 
-    def listed(folder: str) -> dict[str, bool]:
+    def entries_of(folder: str) -> dict[str, bool]:
         """Return the paths in a folder, and whether each is itself a folder."""
         entries = filesystem.ls(folder, detail=True)
         named = {e["name"].rstrip("/"): e["type"] == "directory" for e in entries}
@@ -139,34 +140,33 @@ def _contents(location: Location, listing: Listing) -> list[Location] | None:
 
     def found_in(entries: dict[str, bool]) -> list[str]:
         files, stores, others = [], [], {}
+        has_source = False
         for path, is_folder in entries.items():
-            name = os.path.basename(path).lower()
+            name, one = os.path.basename(path).lower(), location.sibling(path)
+            is_data = not _NO_DATA.fullmatch(name)
             if name.startswith((".", "_")):
                 unread = name.startswith("_") and name.endswith(SUFFIXES)
-                listing.pass_over(location.sibling(path), "it is hidden", unread=unread)
+                listing.pass_over(one, "it is hidden", unread=unread)
             elif not (is_folder or location.local or name.endswith(suffixes)):
-                unread = not _NO_DATA.fullmatch(name)
-                listing.pass_over(
-                    location.sibling(path), "it is not read from a URL", unread=unread
-                )
+                listing.pass_over(one, "it is not read from a URL", unread=is_data)
             elif not is_folder:
                 files.append(path)
-            elif name.endswith(_STORES) or is_matrix(inner := listed(path)):
+                has_source |= is_data and name.endswith(suffixes)
+            elif name.endswith(_STORES) or is_matrix(inner := entries_of(path)):
                 stores.append(path)
             elif inner:
                 others[path] = inner
-        names = [os.path.basename(path).lower() for path in files]
-        any_source = stores or any(
-            n.endswith(suffixes) and not _NO_DATA.fullmatch(n) for n in names
-        )
-        if not any_source and (len(others) == 1 or all("=" in os.path.basename(p) for p in others)):
+        partitioned = all("=" in os.path.basename(path) for path in others)
+        if not (has_source or stores) and (len(others) == 1 or partitioned):
             return files + [path for inner in others.values() for path in found_in(inner)]
         for path in others:
             listing.pass_over(location.sibling(path), "it is a subfolder", unread=True)
         return files + stores
 
     with location.explaining("list"):
-        if not filesystem.isdir(root) or _ZARR & set(map(os.path.basename, top := listed(root))):
+        if not filesystem.isdir(root) or _ZARR & set(
+            map(os.path.basename, top := entries_of(root))
+        ):
             return None
         paths = sorted(found_in(top), key=in_natural_order)
         live = set(live_files(location, paths))
@@ -175,23 +175,18 @@ def _contents(location: Location, listing: Listing) -> list[Location] | None:
     found = [location.sibling(path) for path in paths if path in live]
     if not is_matrix(top):
         return found
-    beside = Listing(found)
-    _leave_companions(beside, {one.url for one in found})
-    listing.reasons |= beside.reasons
-    listing.unread += beside.unread
-    for other in beside.sources:
+    for other in _without_companions(found, {one.url for one in found}, listing):
         if not other.path.name.startswith("matrix.mtx"):
             listing.pass_over(other, "its folder is read as matrix.mtx", unread=True)
     return None
 
 
-def _leave_companions(listing: Listing, unnamed: set[str]) -> None:
-    """Pass over the files that belong to another, and those that hold no data.
+def _without_companions(sources: list[Any], unnamed: set[str], listing: Listing) -> list[Any]:
+    """Return the sources to read. Pass over files that belong to another, or that hold no data.
 
     Of the `unnamed` ones, which a folder or a glob gave, pass over copies and other formats too.
     """
-    locations = [one for one in listing.sources if isinstance(one, Location)]
-    paths = {str(one).lower(): one for one in locations}
+    paths = {str(one).lower(): one for one in sources if isinstance(one, Location)}
     owners: dict[str, Location] = {}
     headers: dict[str, Location] = {}
     # NAME.img.hdr comes before NAME.hdr, so that it has the first claim to NAME.img.
@@ -214,7 +209,7 @@ def _leave_companions(listing: Listing, unnamed: set[str]) -> None:
             owners |= dict.fromkeys(_ome_members(one), one)
 
     kept = []
-    for one in listing.sources:
+    for one in sources:
         path = str(one).lower() if isinstance(one, Location) else ""
         name, found = os.path.basename(path), bool(path) and one.url in unnamed
         # Such as a.nii.gz beside a.nii, or Cell Ranger's .h5 beside its folder.
@@ -232,7 +227,7 @@ def _leave_companions(listing: Listing, unnamed: set[str]) -> None:
             listing.pass_over(one, f"it looks like a copy of {twin}", unread=True)
         else:
             kept.append(one)
-    listing.sources = kept
+    return kept
 
 
 def _has_reader(path: Path) -> bool:

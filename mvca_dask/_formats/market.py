@@ -63,7 +63,7 @@ class _MarketFile(LoadedVariable):
 
     def __init__(self, path: Path) -> None:
         with open_unpacked(path) as stream:
-            header = io.BytesIO(_header(stream))
+            header = io.BytesIO(_read_header(stream))
         n_rows, n_columns, count, layout, field, symmetry = scipy.io.mminfo(header)
         super().__init__((n_rows, n_columns), np.complex128 if field == "complex" else np.float64)
         self.path, self.pattern, self.stored_shape = path, field == "pattern", self.shape
@@ -87,9 +87,10 @@ class _MarketFile(LoadedVariable):
     def load(self) -> Any:
         if self.n_entries is not None:
             index = index_dtype(max(self.shape))
-            rows, columns, values = _joined(self.entries(), self.n_entries, [index, index, float])
+            dtypes = [index, index, float]
+            rows, columns, values = _concatenated(self.entries(), self.n_entries, dtypes)
             return sp.coo_array((values, (rows, columns)), self.shape)
-        (values,) = _joined(self._batches(), self.count, [float])
+        (values,) = _concatenated(self._batches(), self.count, [float])
         if not self.mirror:
             return values.reshape(self.shape, order="F")
         # The lower triangle is stored column by column, without the diagonal if it is skew.
@@ -131,7 +132,7 @@ class _MarketFile(LoadedVariable):
         """Yield (rows, columns, values) of a sparse file, or (values,) of a dense one."""
         seen = 0
         with open_unpacked(self.path) as stream:
-            _header(stream)
+            _read_header(stream)
             while text := stream.read(_BYTES_AT_ONCE) + stream.readline():
                 batch = self._parse_plain(text) or self._parse(text)
                 if (seen := seen + len(batch[0])) <= self.count:
@@ -168,7 +169,7 @@ class _MarketFile(LoadedVariable):
         return rows, columns, np.ones(len(table)) if self.pattern else table[:, 2]
 
 
-def _joined(batches: Iterator[tuple[Array, ...]], room: int, dtypes: list[Any]) -> list[Array]:
+def _concatenated(batches: Iterator[Any], room: int, dtypes: list[Any]) -> list[Array]:
     """Concatenate each field of the batches, without holding them all twice."""
     arrays, end = [np.empty(room, dtype) for dtype in dtypes], 0
     for batch in batches:
@@ -178,7 +179,7 @@ def _joined(batches: Iterator[tuple[Array, ...]], room: int, dtypes: list[Any]) 
     return [array[:end] for array in arrays]
 
 
-def _header(stream: IO[bytes]) -> bytes:
+def _read_header(stream: IO[bytes]) -> bytes:
     """Read up to the values, and return the banner and the line of sizes."""
     return b"%s\n%s\n" % (stream.readline().strip(), next(filter(_is_content, stream), b"").strip())
 
@@ -194,8 +195,9 @@ def _beside(path: Path, side: str, stems: list[str], size: int) -> _Names | None
     files += [prefix + stem + end for stem in stems if found for end in (".tsv.gz", ".tsv")]
     there = {file.name.lower(): file for file in path.parent.iterdir()}
     for name in files:
-        names = path.with_name(name)
-        if (names := names if names.exists() else there.get(name.lower(), names)).is_file():
+        exact = path.with_name(name)
+        names = exact if exact.exists() else there.get(name.lower(), exact)
+        if names.is_file():
             with Location.of(names).explaining("read"), open_unpacked(names) as stream:
                 count = sum(1 for line in stream if line.strip())
             if count != size:

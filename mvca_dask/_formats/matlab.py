@@ -38,7 +38,7 @@ def read(location: Location, _options: ReadOptions) -> Catalog:
         return _read_hdf5(location)
     path, size = location.path, location.path.stat().st_size
     catalog: Catalog = {}
-    for name, shape, kind in _listing(path) if major else scipy.io.whosmat(path):
+    for name, shape, kind in _checked_variables(path) if major else scipy.io.whosmat(path):
         if kind in _DTYPES and not name.startswith("__"):
             catalog[name] = variable = _MatlabArray(path, name, shape, _DTYPES[kind])
             # The header gives no count of entries, and does not say if a logical array is sparse.
@@ -69,7 +69,7 @@ class _MatlabArray(LoadedVariable):
         return with_checked_indices(array)
 
 
-def _listing(path: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
+def _checked_variables(path: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
     """List the variables one by one, after checking each for damage.
 
     SciPy parses a compressed variable before it reaches the checksum, and can crash on damage. It

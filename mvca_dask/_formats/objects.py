@@ -6,14 +6,15 @@ A library is imported here only once an object of it has been passed.
 import sys
 import warnings
 from functools import partial
+from itertools import compress
 from numbers import Real
-from operator import methodcaller
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 from dask.base import is_dask_collection
+from dask.delayed import delayed
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError, NoRowsError
@@ -34,7 +35,7 @@ _TEXT = ("string", "str", "category")
 def read_object(source: Any, options: ReadOptions) -> tuple[Catalog, Any]:
     """Return the variables of an object, and the path of the file behind it or None."""
     if any(_is_instance(source, m, "DataFrame", "Series") for m in ("pandas", "dask.dataframe")):
-        return _read_table(source, options), None
+        return _read_frame(source, options), None
     options.refuse_table_options(f"a {type(source).__name__}")
     if _is_instance(source, "xarray", "DataArray"):
         return {"": _read_data_array(source, options)}, source.encoding.get("source")
@@ -90,10 +91,12 @@ def _as_array(source: Any) -> Any:
         return source.copy().compute_chunk_sizes() if np.isnan(source.size) else source
     if is_dask_collection(source):
         raise InputError(f"A {type(source).__name__} is not an array. Make a dask array of it.")
-    if _gives_no_rows(source):
+    # NumPy would index such an object row by row, and never finish if its rows keep both axes.
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    if len(getattr(first, "shape", ())) > 1 and not hasattr(first, "__array__"):
         raise InputError(
-            f"This {type(source).__name__} is not an array, and its items are not rows of numbers. "
-            "Join its parts, and pass one array, file or store."
+            f"This {type(source).__name__} is not an array, or its items are not rows of numbers. "
+            "Join its parts or convert it, and pass one array, file or store."
         )
     try:
         # netCDF4's variables, and lists of rows, may hold masks that `asarray` would drop.
@@ -109,17 +112,6 @@ def _as_array(source: Any) -> Any:
             f"{type(source).__name__} is neither."
         )
     return array
-
-
-def _gives_no_rows(source: Any) -> bool:
-    """Return whether indexing it removes no axis, in which case `np.asarray` would never end."""
-    item = source[0] if isinstance(source, list | tuple) and source else source
-    if hasattr(item, "__array__") or len(getattr(item, "shape", ())) < 2:
-        return False
-    try:
-        return len(item[0].shape) == len(item.shape)
-    except (TypeError, LookupError, AttributeError, NotImplementedError):
-        return False
 
 
 def _read_anndata(annotated: Any) -> Catalog:
@@ -188,9 +180,10 @@ def _unpacked(variable: Any) -> Any:
     as_stored = variable.dtype.kind in "iu" or variable.encoding
     names = PACKING_ATTRIBUTES if as_stored else ("_FillValue", "missing_value")
     given = {name: variable.attrs.get(name) for name in names if name not in variable.encoding}
-    packing: dict[str, Any]
-    packing = {n: v.squeeze()[()] for n in given if np.isfinite(v := numbers_in(given[n])).any()}
-    packing |= {"_Unsigned": "true"} if str(given.get("_Unsigned")).lower() == "true" else {}
+    numbers = {name: numbers_in(value).squeeze()[()] for name, value in given.items()}
+    packing: dict[str, Any] = {name: v for name, v in numbers.items() if np.isfinite(v).any()}
+    if str(given.get("_Unsigned")).lower() == "true":
+        packing["_Unsigned"] = "true"
     if not packing or variable.dtype.kind not in "iuf":
         return variable
     packed = variable.copy(deep=False)
@@ -238,7 +231,7 @@ class _UnreadXarray(Variable):
             raise InputError(f"Cannot read {source}: {redact(str(error))}") from None
 
 
-def _read_table(frame: Any, options: ReadOptions) -> Catalog:
+def _read_frame(frame: Any, options: ReadOptions) -> Catalog:
     """Return a data frame's numbers as one matrix, or else each of its columns of vectors."""
     options.refuse_table_options("a data frame", has_columns=True)
     frame, source = frame.to_frame() if frame.ndim == 1 else frame, "The data frame"
@@ -255,15 +248,15 @@ def _read_table(frame: Any, options: ReadOptions) -> Catalog:
     vectors = [name for name in labels if _is_vector(firsts.get(name))]
     vectors, key = table_columns.vectors_and_key(labels, vectors, options, source)
     if not vectors:
-        return {"": _read_frame(frame, options)}
+        return {"": _frame_as_matrix(frame, options)}
     catalog = {}
     for name in vectors:
         at = (labels.index(name), None if key is None else labels.index(key))
         single = getattr(firsts[name], "dtype", None) in (np.float32, np.float16)
         spread = partial(_spread, *at, np.size(firsts[name]), "f4" if single else "f8")
         wide = frame.map_partitions(spread, meta=spread(frame.head(0))) if lazy else spread(frame)
-        catalog[name] = _read_frame(wide, ReadOptions(row_names=False))
-    numbers = [n for n, dtype in zip(labels, frame.dtypes, strict=True) if _is_number(dtype)]
+        catalog[name] = _frame_as_matrix(wide, ReadOptions(row_names=False))
+    numbers = [n for n, dtype in zip(labels, frame.dtypes, strict=True) if _is_numeric_type(dtype)]
     return table_columns.with_vectors(catalog, set(numbers) - {key}, source.lower())
 
 
@@ -299,18 +292,18 @@ def _spread(position: int, key: int | None, width: int, dtype: str, frame: Any) 
     return pd.DataFrame(values, index, copy=False)
 
 
-def _read_frame(frame: Any, options: ReadOptions) -> Variable:
+def _frame_as_matrix(frame: Any, options: ReadOptions) -> Variable:
     import pandas as pd
 
     lazy = not isinstance(frame, pd.DataFrame)
     frame = frame if lazy else _without_objects(frame)
-    top = methodcaller("head", table_columns.HEAD_ROWS)
+    top = partial(pd.DataFrame.head, n=table_columns.HEAD_ROWS)
     first_rows = frame.partitions[0].map_partitions(top).compute() if lazy else top(frame)
     # A dask frame's `meta` cannot say what kind of objects a column holds.
     seen = _without_objects(first_rows) if lazy and len(first_rows) else frame
     roles = table_columns.assign_roles(
         [str(column) for column in frame.columns],
-        [_is_number(dtype) for dtype in seen.dtypes],
+        [_is_numeric_type(dtype) for dtype in seen.dtypes],
         lambda position: first_rows.iloc[:, position].tolist(),
         options,
         "The data frame",
@@ -358,7 +351,7 @@ def _without_objects(frame: Any) -> Any:
     return frame
 
 
-def _is_number(dtype: Any) -> bool:
+def _is_numeric_type(dtype: Any) -> bool:
     import pandas as pd
 
     other = dtype.kind == "O" and not dtype.name.startswith("extension<")  # pandas fails on those.
@@ -367,32 +360,29 @@ def _is_number(dtype: Any) -> bool:
 
 def _lazy_values(frame: Any) -> Any:
     """Return a dask frame's array. Each partition is asked its type, as `meta` may be wrong."""
-    meta = {"length": "i8", "dtype": object, "columns": object}
-    parts = frame.map_partitions(_describe, meta=meta, enforce_metadata=False).compute()
-    if (odd := np.flatnonzero([names != list(frame.columns) for names in parts["columns"]])).size:
+    parts = delayed([delayed(_describe_partition)(part) for part in frame.to_delayed()]).compute()
+    lengths, dtypes, columns = zip(*parts, strict=True)
+    if odd := [i for i, names in enumerate(columns) if names != list(frame.columns)]:
         raise InputError(
             f"Partition {odd[0]} of the data frame has other columns than its `meta`, or has them "
             "in another order. Choose them by name first, as in frame[list(frame.columns)]."
         )
-    filled = parts["dtype"][parts["length"] > 0]
-    if filled.isna().any():
+    filled = set(compress(dtypes, lengths))
+    if None in filled:
         raise InputError(
             "A column of the data frame starts with numbers and goes on with something else. "
             "Convert it, or leave it out with `drop_columns`."
         )
-    dtype = np.result_type(_common_dtype(frame.dtypes), *set(filled))
+    dtype = np.result_type(_common_dtype(frame.dtypes), *filled)
     blocks = frame.map_partitions(_to_numpy, dtype, meta=np.empty((0, 0), dtype))
-    chunks = (tuple(parts["length"].tolist()), (len(frame.columns),))
-    return blocks.map_blocks(np.asarray, chunks=chunks, dtype=dtype)
+    return blocks.map_blocks(np.asarray, chunks=(lengths, (len(frame.columns),)), dtype=dtype)
 
 
-def _describe(part: Any) -> Any:
-    """Return a partition's length, common numeric type or None, and columns, as one row."""
-    import pandas as pd
-
+def _describe_partition(part: Any) -> tuple[int, Any, list[Any]]:
+    """Return its length, the type that holds all its columns or None, and their names."""
     dtypes = _without_objects(part).dtypes
-    dtype = _common_dtype(dtypes) if all(map(_is_number, dtypes)) else None
-    return pd.DataFrame([{"length": len(part), "dtype": dtype, "columns": [*part.columns]}])
+    dtype = _common_dtype(dtypes) if all(map(_is_numeric_type, dtypes)) else None
+    return len(part), dtype, list(part.columns)
 
 
 def _common_dtype(dtypes: Any) -> np.dtype[Any]:

@@ -1,6 +1,5 @@
 """Parquet files, and folders of them, read by row groups."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,8 +20,8 @@ from mvca_dask._formats.listing import in_natural_order, live_files
 from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles
 from mvca_dask._sources import variable
 from mvca_dask._sources.location import FileStamp, Location, many_at_once, stamp_of
-from mvca_dask._sources.stack import Joined
-from mvca_dask._sources.variable import Box, Catalog, Coordinate, Variable
+from mvca_dask._sources.stack import Joined, Picked
+from mvca_dask._sources.variable import Box, Catalog, Coordinate, Counting, Variable
 
 #: A file, the index of one of its row groups, and that group's length.
 Group = tuple[FileStamp, int, int]
@@ -77,19 +76,18 @@ class _Columns(Variable):
             if table.num_rows != length:
                 raise ValueError(f"row group {index} has {table.num_rows} of {length} rows")
             for place, name in enumerate(names, left):
-                target[:, place] = self._values(table[name].slice(skip, len(target)))
-
-    def _values(self, column: Any) -> Array:
-        if self.dtype.kind == "O":
-            return variable.as_labels(np.array(column.to_pylist(), object))
-        return _numbers(column, self.dtype)
+                column = table[name].slice(skip, len(target))
+                if self.dtype.kind == "O":
+                    target[:, place] = variable.as_labels(np.array(column.to_pylist(), object))
+                else:
+                    target[:, place] = _numbers(column, self.dtype)
 
 
 class _Lists(_Columns):
     """A column of lists of one length, or of tensors, as a matrix. A chunk is one row group."""
 
     def __init__(self, groups: Sequence[Group], column: str, kinds: set[Any]) -> None:
-        super().__init__(groups, column, precision({kind.value_type for kind in kinds}))
+        super().__init__(groups, column, _float_type({kind.value_type for kind in kinds}))
         # Only if the type does not give the length is it read, from the first list that is there.
         sizes = (getattr(kind, "storage_type", kind) for kind in kinds)
         width = max(getattr(kind, "list_size", 0) for kind in sizes)
@@ -99,7 +97,7 @@ class _Lists(_Columns):
     def _widths(self) -> Iterator[int | None]:
         for stamp, index, length in self.groups:
             # Without nulls the footer tells the width, which saves a download.
-            for chunk in _chunks(stamp, [index], self.columns):
+            for chunk in _column_chunks(stamp, [index], self.columns):
                 whole = chunk.is_stats_set and chunk.statistics.null_count == 0
                 if whole and chunk.num_values % length == 0:
                     yield chunk.num_values // length
@@ -120,11 +118,8 @@ def as_rows(lists: Any, width: int, dtype: Any, where: str, first_row: int = 0) 
     if lists.null_count == len(lists):
         return np.full((len(lists), width), np.nan, dtype)
     kind = lists.type
-    order: Any = slice(None)
     if isinstance(kind, pa.FixedShapeTensorType):
         lists = lists.cast(kind.storage_type)
-        if kind.permutation:  # The tensor's axes are stored in another order than they are meant.
-            order = np.arange(math.prod(kind.shape)).reshape(kind.shape).transpose(kind.permutation)
     lengths = pa.compute.list_value_length(lists).fill_null(width).to_numpy()
     if len(odd := np.flatnonzero(lengths != width)):
         raise InputError(
@@ -132,7 +127,8 @@ def as_rows(lists: Any, width: int, dtype: Any, where: str, first_row: int = 0) 
             f"{width}. Give every list the same length, or make it null if it is missing."
         )
     values = _numbers(pa.compute.list_flatten(lists), dtype).reshape(-1, width)
-    values = values[:, order].reshape(-1, width)
+    if axes := getattr(kind, "permutation", None):  # A tensor's axes are stored in another order.
+        values = values[:, np.arange(width).reshape(kind.shape).transpose(axes).ravel()]
     if not lists.null_count:
         return values
     rows = np.full((len(lists), width), np.nan, dtype)
@@ -146,19 +142,9 @@ def _numbers(column: Any, dtype: Any) -> Array:
     return np.asarray(column.cast(pa.from_numpy_dtype(dtype), safe=False))
 
 
-def holds_vectors(kind: Any) -> bool:
+def _holds_vectors(kind: Any) -> bool:
     nested = pa.types.is_nested(kind) or isinstance(kind, pa.FixedShapeTensorType)
     return nested and _are_numbers({getattr(kind, "value_type", pa.string())})
-
-
-class _Range(Variable):
-    """An index of which pandas has saved only the start, stop and step."""
-
-    def __init__(self, index: range) -> None:
-        self.index, self.shape, self.dtype = index, (len(index),), np.dtype(np.int64)
-
-    def read(self, box: Box) -> Array:
-        return self.index.start + self.index.step * np.arange(box[0].start, box[0].stop)
 
 
 @dataclass
@@ -170,6 +156,7 @@ class _Footers:
     types: dict[str, set[Any]] = field(default_factory=dict)
     #: The columns that are pandas's index, each with whether it can have gaps.
     index: dict[str, bool] = field(default_factory=dict)
+    #: The indexes of which pandas has saved only the start, stop and step.
     ranges: list[range] = field(default_factory=list)
 
     def add(self, stamp: FileStamp, footer: Any, schema: Any) -> None:
@@ -247,11 +234,11 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
         coordinates[row_dim if name == naming[0] else name] = Coordinate(
             (row_dim,), _Columns(groups, name, np.int64 if whole else object)
         )
-    values = _Columns(groups, columns, precision({kind for n in columns for kind in types[n]}))
-    ranges = Joined(list(map(_Range, footers.ranges)), np.int64)
+    values = _Columns(groups, columns, _float_type({kind for n in columns for kind in types[n]}))
     renumbered = any(rows != range(len(rows)) for rows in footers.ranges)
-    if renumbered and not naming and ranges.shape == values.shape[:1]:
-        coordinates[row_dim] = Coordinate((row_dim,), ranges)
+    if renumbered and not naming and sum(map(len, footers.ranges)) == values.shape[0]:
+        ranges = [Picked(Counting(max(rows.start + 1, rows.stop)), rows) for rows in footers.ranges]
+        coordinates[row_dim] = Coordinate((row_dim,), Joined(ranges, np.int64))
     return values.labelled(dims=dims, coordinates=coordinates, dropped=roles.dropped)
 
 
@@ -260,7 +247,7 @@ def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catal
     groups, types, labels = footers.groups, footers.types, list(footers.types)
     # A file in which every vector is missing may have the type null.
     kinds = {name: types[name] - {pa.null()} for name in labels}
-    lists = [name for name in labels if kinds[name] and all(map(holds_vectors, kinds[name]))]
+    lists = [name for name in labels if kinds[name] and all(map(_holds_vectors, kinds[name]))]
     flat = [n for n in labels if n in lists or not any(map(pa.types.is_nested, kinds[n]))]
     lists, key = table_columns.vectors_and_key(labels, lists, options, source)
     if key not in flat and options.row_names is None:
@@ -274,7 +261,7 @@ def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catal
     return {n: array.labelled(dims=dims, coordinates=coordinates) for n, array in arrays.items()}
 
 
-def precision(kinds: set[Any]) -> Any:
+def _float_type(kinds: set[Any]) -> Any:
     return np.float32 if kinds <= {pa.float32(), pa.float16(), pa.null()} else np.float64
 
 
@@ -285,11 +272,10 @@ def _opened(
     """Open a file. If it is remote, these columns of these row groups are fetched together."""
     with stamp.unchanged():
         try:
-            chunks = _chunks(stamp, groups, names)
-            starts = [c.dictionary_page_offset or c.data_page_offset for c in chunks]
-            ranges = [
-                (at, at + c.total_compressed_size) for at, c in zip(starts, chunks, strict=True)
-            ]
+            ranges = []
+            for chunk in _column_chunks(stamp, groups, names):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                ranges.append((start, start + chunk.total_compressed_size))
             options = {"metadata": _footer(stamp), "pre_buffer": False} if stamp.remote else {}
             with (
                 stamp.open(ranges) as stream,
@@ -316,7 +302,7 @@ def _footer(stamp: FileStamp) -> Any:
         return pyarrow.parquet.read_metadata(stream)
 
 
-def _chunks(stamp: FileStamp, groups: Sequence[int], names: Sequence[str]) -> list[Any]:
+def _column_chunks(stamp: FileStamp, groups: Sequence[int], names: Sequence[str]) -> list[Any]:
     """Return a remote footer's entries for some columns of some row groups."""
     if not (stamp.remote and groups):
         return []
@@ -331,19 +317,17 @@ def _head_reader(groups: Sequence[Group], names: Sequence[str]) -> Callable[[int
     """Return a function that gives a column's first cells, to judge whether it names the rows."""
     stamp, first, _ = groups[0]
     # A column with a fraction is data. A remote footer shows that, which saves a download.
-    cells: dict[str, list[Any]] = {
-        chunk.path_in_schema: []
-        for chunk in _chunks(stamp, [first], names)
-        if chunk.is_stats_set
-        and any(
-            isinstance(x, float) and x % 1 for x in (chunk.statistics.min, chunk.statistics.max)
-        )
-    }
+    cells: dict[str, list[Any]] = {}
+    for chunk in _column_chunks(stamp, [first], names):
+        extremes = (chunk.statistics.min, chunk.statistics.max) if chunk.is_stats_set else ()
+        if any(isinstance(extreme, float) and extreme % 1 for extreme in extremes):
+            cells[chunk.path_in_schema] = []
 
     def head(place: int) -> list[Any]:
         if names[place] not in cells:
             # The next columns are asked for next, and in a remote file they share the request.
-            wanted = [n for n in names[place : place + 1 + 32 * stamp.remote] if n not in cells]
+            stop = place + (33 if stamp.remote else 1)
+            wanted = [name for name in names[place:stop] if name not in cells]
             found: dict[str, list[Any]] = {name: [] for name in wanted}
             for own, index, _ in groups:
                 with _opened(own, [index], wanted) as file:

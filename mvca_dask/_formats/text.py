@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,8 +45,6 @@ from mvca_dask._sources.variable import (
     attempt,
     unnamed_dims,
 )
-
-V = TypeVar("V", bound=Variable)
 
 # Commas and spaces come last, because they also occur inside numbers and names.
 _DELIMITERS = "\t;|, "
@@ -143,7 +141,7 @@ def _read_text(path: Path, name: str, options: ReadOptions) -> "_TextTable":
     table = _TextTable(replace(file, delimiter=delimiter), options)
     row_bytes = 8 * table.shape[1] + table.bytes_per_name
     names = table.gather(0 if options.streamed else memory_budget() // row_bytes)
-    return table.with_labels(table, names)
+    return table.labelled(**table.labels_with(names))
 
 
 @dataclass(frozen=True)
@@ -162,7 +160,7 @@ class _TextFile:
         line = self.first_line
         with open_unpacked(self.path) as stream, io.TextIOWrapper(stream, self.encoding) as file:
             try:
-                next(itertools.islice(file, line - 1, line - 1), None)
+                next(itertools.islice(file, line - 1, line - 1), None)  # Skips the lines above.
                 while text := file.read(n_characters) + file.readline():
                     if '"' in text and text.count('"') % 2:
                         for more in itertools.islice(file, _CELL_LINES):
@@ -253,16 +251,16 @@ class _TextTable(LoadedVariable):
                     names.append(_SavedNames(scratch / f"names-{n_rows}", its_names))
                 n_rows += len(rows)
         values = RawArray(path, 0, (n_rows, self.shape[1]), "f8", fortran=False)
-        return self.with_labels(values, Joined(names, object))
+        return values.labelled(**self.labels_with(Joined(names, object)))
 
-    def with_labels(self, values: V, names: Array | Variable | None) -> V:
+    def labels_with(self, names: Array | Variable | None) -> dict[str, Any]:
         (rows, columns), coordinates = unnamed_dims(2), {}
         if self.roles.names is not None and names is not None:
             coordinates[rows] = Coordinate((rows,), names)
         if self.layout.has_header:
             headings = [self.layout.labels[position] for position in self.roles.numbers]
             coordinates[columns] = Coordinate((columns,), np.array(headings, object))
-        return values.labelled(coordinates=coordinates, dropped=self.roles.dropped)
+        return {"coordinates": coordinates, "dropped": self.roles.dropped}
 
     def gather(self, most: float) -> Array | None:
         """Keep the values and return the rows' names. Past `most` rows, only estimate the shape."""
@@ -328,7 +326,7 @@ class _TextTable(LoadedVariable):
         return {str(position): kind for position, kind in types.items()}
 
     def _by_arrow(self, text: str, types: dict[str, Any]) -> tuple[Array, list[str]] | None:
-        """Return a piece's values and names, or None if it must be read row by row."""
+        """Return a piece's values and names, or None if it needs `_by_rows`, at 9× the time."""
         # Arrow's default pool keeps what it has freed, which would exceed the budget.
         pool, data = pa.system_memory_pool(), text.encode()
         width = max(len(self.layout.labels), len(self.layout.first_row.cells))

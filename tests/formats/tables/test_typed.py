@@ -35,6 +35,7 @@ INDEXES = {
     "integers": pd.Index([7, 3, 9, 1], name="key"),
     "integers with a gap": pd.Index([7, None, 9, 1], dtype="Int64", name="key"),
     "a range": pd.RangeIndex(10, 18, 2, name="key"),
+    "a falling range": pd.RangeIndex(3, -9, -3, name="key"),
     "categories": pd.CategoricalIndex(list("xyxy")),
 }
 
