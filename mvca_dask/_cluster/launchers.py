@@ -5,13 +5,12 @@ Every kind uses TLS, with one certificate for client, scheduler and workers.
 """
 
 import logging
-import os
 import shlex
 import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import dask
@@ -20,6 +19,7 @@ from distributed.deploy.spec import ProcessInterface
 
 from mvca_dask._cluster.settings import Settings
 from mvca_dask._core.errors import ClusterError, InputError
+from mvca_dask._core.private_scratch import private_scratch
 
 ROLES = ("client", "scheduler", "worker")
 # A batch job's worker retires after 85 ± 5% of the walltime, which leaves at least a tenth to start
@@ -49,29 +49,20 @@ def temporary_security(folder: Path) -> Security:
     return security_from(cert, cert, key)
 
 
-def private_scratch(settings: Settings, resources: ExitStack) -> str:
-    """Return a folder for local workers that no other user can write to.
-
-    Workers import modules from their folders, and by default Dask puts every user's in one place.
-    The name is the same in each run, so that a run clears what a killed one left.
-    """
-    root = Path(settings.scratch or dask.config.get("temporary-directory", None) or gettempdir())
-    user = os.getuid() if os.name == "posix" else 0
-    folder = root / f"dask-scratch-space-{user}"  # Dask adds no subfolder to such a name.
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if folder.lstat().st_uid != user:
-        return resources.enter_context(TemporaryDirectory(prefix=f"{folder.name}-", dir=root))
-    folder.chmod(0o700)
-    return str(folder)
+def remote_python(settings: Settings) -> str:
+    """Return the command that stands for Python on another host. It chooses a private folder."""
+    return shlex.join([settings.python or sys.executable, "-m", private_scratch.__module__])
 
 
 def start_local(settings: Settings, resources: ExitStack) -> LocalCluster:
     # Dask gives up on a worker that is not back in 15 seconds, as on a busy machine it may not be.
     resources.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1 hour"}))
+    scratch = resources.enter_context(private_scratch(settings.scratch))
     cluster = LocalCluster(
         n_workers=settings.workers,
         threads_per_worker=settings.threads,
-        local_directory=private_scratch(settings, resources),
+        local_directory=scratch,
+        scheduler_kwargs={"local_directory": scratch},
         host="127.0.0.1",
         # Other users of this machine can reach loopback too. The key reaches workers by a pipe.
         security=Security.temporary(),
@@ -121,6 +112,7 @@ def empty_cluster(settings: Settings, resources: ExitStack) -> Any:
 
     minutes, seconds = divmod(round(settings.walltime), 60)
     listen = {} if settings.interface else {"host": socket.gethostname()}
+    scratch = resources.enter_context(private_scratch())
     cluster = cluster_class(
         job_cls=BatchJob,
         job_name="mvca-dask",
@@ -133,13 +125,17 @@ def empty_cluster(settings: Settings, resources: ExitStack) -> Any:
         account=settings.account,
         job_extra_directives=list(settings.directives),
         job_script_prologue=list(settings.prologue),
-        python=shlex.quote(settings.python or sys.executable),
+        python=remote_python(settings),
         # Double quotes, so that the node expands a variable such as $TMPDIR.
         local_directory=settings.scratch and f'"{settings.scratch}"',
         log_directory=settings.log_directory and str(settings.log_directory),
         interface=settings.interface,
         security=temporary_security(Path(keys)),
-        scheduler_options={"dashboard_address": "127.0.0.1:0", **listen},
+        scheduler_options={
+            "dashboard_address": "127.0.0.1:0",
+            "local_directory": scratch,
+            **listen,
+        },
         worker_extra_args=[
             f"--lifetime={LIFETIME * settings.walltime:.0f}s",
             f"--lifetime-stagger={STAGGER * settings.walltime:.0f}s",
@@ -166,6 +162,8 @@ def start_over_ssh(settings: Settings, resources: ExitStack) -> Any:
     connect = {"connect_timeout": settings.timeout}
     if settings.ssh_config:
         connect["config"] = [settings.ssh_config]
+    python = remote_python(settings)
+    on_workers = f"{python} --local-directory={shlex.quote(settings.scratch or '')}"
     try:
         with dask.config.set(tls):
             cluster = SSHCluster(
@@ -176,17 +174,16 @@ def start_over_ssh(settings: Settings, resources: ExitStack) -> Any:
                     **listen,
                     "nthreads": settings.threads,
                     "memory_limit": settings.memory or "auto",
-                    "local_directory": settings.scratch,
                     "death_timeout": 60,
                 },
-                remote_python=shlex.quote(settings.python or sys.executable),
+                remote_python=[python, *len(settings.hosts) * [on_workers]],
             )
     except Exception as error:  # Dask raises a bare Exception when a remote process fails.
         message = f"The SSH cluster did not start: {error}."
         if not isinstance(error, asyncssh.Error):
             message += (
                 " Each host must let you log in, and have `python` and the TLS files at the paths"
-                " given."
+                " given. That Python needs this version of mvca-dask."
             )
         raise ClusterError(message) from error
     resources.callback(cluster.close)

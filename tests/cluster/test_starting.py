@@ -17,12 +17,7 @@ from distributed import Client, LocalCluster, Security, default_client, rpc
 
 import mvca_dask as md
 from mvca_dask._cluster import check_shared_output
-from mvca_dask._cluster.launchers import (
-    empty_cluster,
-    private_scratch,
-    security_from,
-    temporary_security,
-)
+from mvca_dask._cluster.launchers import empty_cluster, security_from, temporary_security
 from mvca_dask._cluster.settings import read_settings
 from mvca_dask._engine.executors import worker_wait
 from mvca_dask._sources.location import Location
@@ -109,18 +104,6 @@ def test_a_local_cluster_is_private_and_ends_with_its_block(shipped, tmp_path, m
         raise KeyboardInterrupt
     assert not any(map(psutil.pid_exists, workers))
     assert listening(os.getpid()) <= before
-
-
-def test_a_scratch_folder_that_another_user_made_is_not_used(tmp_path, monkeypatch):
-    user = os.getuid() + 1
-    monkeypatch.setattr(os, "getuid", lambda: user)
-    taken = tmp_path / f"dask-scratch-space-{user}"
-    taken.mkdir()
-    with ExitStack() as resources:
-        folder = private_scratch(read_settings({"kind": "local"}, {"scratch": tmp_path}), resources)
-        assert not taken.samefile(folder)
-        assert os.stat(folder).st_mode & 0o077 == 0
-    assert list(tmp_path.iterdir()) == [taken]
 
 
 @pytest.fixture
