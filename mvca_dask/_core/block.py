@@ -1,7 +1,7 @@
 """The rows of a matrix: a `Source` reads any range of them, and a `Block` holds some in memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -188,6 +188,26 @@ def view_rows(rows: Rows, place: slice) -> Rows:
     view.data, view.indices = rows.data[entries], rows.indices[entries]
     view.indptr = rows.indptr[place.start : place.stop + 1] - entries.start
     return view
+
+
+def cut_block(block: Block, n_rows: int) -> Iterator[Block]:
+    """Yield views of a block, of at most `n_rows` average rows, each with a memo of its own."""
+    rows, start = block.rows, 0
+    while start < len(block):
+        stop = min(start + n_rows, len(block))
+        if sp.issparse(rows):
+            last_entry = int(rows.indptr[start]) + int(n_rows * (rows.nnz / len(block) + 0.25))
+            fitting = int(rows.indptr.searchsorted(min(last_entry, rows.nnz), "right")) - 1
+            stop = max(start + 1, min(stop, fitting))
+        place = slice(start, stop)
+        yield Block(
+            canonical(view_rows(rows, place)),
+            block.start + start,
+            None if block.weights is None else np.asarray(block.weights[place], np.float64),
+            {name: canonical(view_rows(side, place)) for name, side in block.sides.items()},
+            block.memo and block.memo.scoped(str(start)),
+        )
+        start = stop
 
 
 def stack_rows(parts: Sequence[Rows]) -> Rows:

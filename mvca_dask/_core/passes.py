@@ -8,22 +8,19 @@ solver over a whole matrix, `solve_on` runs it over a sample, and `together` joi
 import itertools
 import math
 import operator
-import tempfile
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
-from typing import IO, Any, Generic, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
-import scipy.sparse as sp
 
 from mvca_dask._core import process
-from mvca_dask._core.block import Array, Block, State, canonical, size_of, view_rows
+from mvca_dask._core.block import Block, State, cut_block, size_of
 from mvca_dask._core.process import Cache, Memo
 
 T = TypeVar("T")
@@ -118,12 +115,14 @@ class Accumulator(Protocol):
         """Return the summary of all the blocks. It is called once, after at least one block."""
 
 
-class Selecting(ABC):
-    """An accumulator that chooses its task's blocks, and need not read them from the source."""
+class StoredSample(Protocol):
+    """Some of a matrix's rows, which are kept in the scratch folders of the fit's caches."""
 
-    @abstractmethod
-    def select(self, blocks: Iterable[Block], rows: range, cache: Cache) -> Iterator[Block]:
-        """Yield what is to be added for these rows. `blocks` reads them only if it is iterated."""
+    @property
+    def name(self) -> str: ...
+
+    def pieces(self, rows: range, source: Iterable[Block], cache: Cache) -> Iterator[Block]:
+        """Yield its part of these rows of the matrix. Iterating `source` reads them all."""
 
 
 class Merging:
@@ -158,9 +157,10 @@ class Reduction:
     #: In place of `summarise`, where a summary is too large to make one for every block.
     accumulator: Callable[[], Accumulator] | None = None
     phase: str = "pass"
-    #: The part of the matrix to read, if not all.
-    rows: range | None = None
+    #: The columns to read, if not all.
     columns: slice | None = None
+    #: What the pass goes over, if not the matrix.
+    sample: StoredSample | None = None
 
     @property
     def new_accumulator(self) -> Callable[[], Accumulator]:
@@ -168,6 +168,9 @@ class Reduction:
             return self.accumulator
         assert self.summarise is not None
         return partial(Merging, self.summarise, self.absorb or self.merge)
+
+    def finished(self, summary: Any) -> Any:
+        return summary if self.finish is None else self.finish(summary)
 
 
 Solver: TypeAlias = Generator[Reduction, Any, T]
@@ -194,10 +197,6 @@ class Context:
     shape: tuple[int, int]
     weighted: bool = False
     checkpoint: CheckpointStore | None = None
-    #: ``cuts(n)`` gives the first rows of ranges of about n rows, which are cheap to read one by
-    #: one. It is None where tasks run in the driver's process, and need send no rows back.
-    cuts: Callable[[int], Sequence[int]] | None = None
-    scratch_file: Callable[[], IO[bytes]] = tempfile.TemporaryFile
     #: Given the final model before the last pass, it returns other work to share that pass.
     last_pass: Callable[[State], Solver[Any]] | None = None
 
@@ -221,16 +220,12 @@ class PassCounter:
     It does not enforce `limit`: the solver checks `left` before it asks for a pass.
     """
 
-    def __init__(self, n_rows: int = 1, limit: int | None = None) -> None:
-        self.n_rows, self._limit, self.n_read = n_rows, limit, 0
+    def __init__(self, *, limit: int | None = None) -> None:
+        self._limit, self.spent = limit, 0
         if (counters := _counters.get()) is not None:
             counters.append(self)
         elif limit is not None:
             raise RuntimeError("A counter with a limit must be created by a running solver.")
-
-    @property
-    def spent(self) -> int:
-        return math.ceil(self.n_read / self.n_rows)
 
     @property
     def left(self) -> float:
@@ -266,8 +261,7 @@ class _Running(Generic[T]):
 
     def send(self, result: list[Any]) -> None:
         """Resume the solver. The result comes in a list, so that no caller keeps it alive."""
-        # A pass may be made in parts. `_summary` is of the rows before `_reached`.
-        self.wanted, self._summary, self._reached = None, None, 0
+        self.wanted = None
         try:
             adapt = self.adapt or adapter.get()
             with process.set_to(_counters, self._counters), process.set_to(adapter, adapt):
@@ -276,24 +270,12 @@ class _Running(Generic[T]):
             self.result = end.value
         else:
             for counter in self._counters:
-                counter.n_read += len(self.wanted.rows or range(counter.n_rows))
-
-    def rows_left(self, n_rows: int) -> range:
-        rows = self.wanted.rows or range(n_rows)
-        return range(self._reached or rows.start, rows.stop)
-
-    def add(self, summary: Any, stop: int, n_rows: int) -> None:
-        """Take the summary of the next rows, up to `stop`, and go on if that completes the pass."""
-        self._summary = self.wanted.merge(self._summary, summary) if self._reached else summary
-        self._reached = stop
-        if not self.rows_left(n_rows):
-            finish = self.wanted.finish
-            self.send([self._summary if finish is None else finish(self._summary)])
+                counter.spent += 1
 
 
 def together(
     solvers: Iterable[Solver[T]],
-    n_rows: int,
+    *,
     adapters: Iterable[Callable[[Block], Block] | None] | None = None,
 ) -> Solver[list[T]]:
     """Run solvers side by side, so that one read of the matrix serves them all.
@@ -305,21 +287,15 @@ def together(
         for solver, adapt in zip(solvers, adapters or itertools.repeat(None), strict=False):
             everyone.append(_Running(stack.enter_context(closing(solver)), adapt))
         while waiting := [one for one in everyone if one.wanted is not None]:
-            # Whoever is furthest behind reads next, with all who want the same rows and columns.
-            first = min(waiting, key=lambda one: one.rows_left(n_rows).start)
-            start = first.rows_left(n_rows).start
-            alike = [one for one in waiting if one.wanted.columns == first.wanted.columns]
-            left = {one: one.rows_left(n_rows) for one in alike}
-            sharing = [one for one, rows in left.items() if rows.start == start]
-            # The read ends where one of them is done, or where another solver can join in.
-            stop = min(rows.stop if rows.start == start else rows.start for rows in left.values())
-            summaries = yield _joint_pass(sharing, range(start, stop), n_rows)
+            columns = waiting[0].wanted.columns
+            sharing = [one for one in waiting if one.wanted.columns == columns]
+            summaries = yield _joint_pass(sharing)
             for one in sharing:
-                one.add(summaries.pop(0), stop, n_rows)
+                one.send([one.wanted.finished(summaries.pop(0))])
     return [one.result for one in everyone]
 
 
-def _joint_pass(sharing: list[_Running[T]], rows: range, n_rows: int) -> Reduction:
+def _joint_pass(sharing: list[_Running[T]]) -> Reduction:
     """Return the pass whose summary is the list of these solvers' summaries."""
     wanted: list[Reduction] = [one.wanted for one in sharing]
     members = [(one.name, one.adapt, one.wanted.new_accumulator) for one in sharing]
@@ -329,7 +305,6 @@ def _joint_pass(sharing: list[_Running[T]], rows: range, n_rows: int) -> Reducti
         merge=partial(_merge_each, [its.merge for its in wanted]),
         absorb=partial(_merge_each, [its.absorb or its.merge for its in wanted]),
         finish=None,
-        rows=None if len(rows) == n_rows else rows,
     )
 
 
@@ -354,90 +329,55 @@ def _merge_each(
     return [merge(*pair) for merge, *pair in zip(merges, first, second, strict=True)]
 
 
-@dataclass(frozen=True)
-class SpilledBlock:
-    """A block of a sample that waits in a scratch file."""
-
-    n_rows: int
-    nbytes: int
-    #: (n_rows,) or None. They stay in memory, and replace those of the loaded block.
-    weights: Array | None
-    load: Callable[[], Block]
-
-    def __len__(self) -> int:
-        return self.n_rows
-
-
-def solve_on(sample: Block | Sequence[SpilledBlock], solver: Solver[T]) -> T:
-    """Run a solver over rows that this process holds, on the fit's threads and within its budget.
+def solve_on(sample: Block, solver: Solver[T]) -> T:
+    """Run a solver over rows in memory, on the fit's threads and within its budget.
 
     Each of its passes goes over all of the sample. Blocks keep their memos until this returns.
     """
     space = process.workspace.get()
-    parts = [sample] if isinstance(sample, Block) else sample
-    n_rows, nbytes = sum(map(len, parts)), sum(part.nbytes for part in parts)
-    held = size_of(sample.rows) if isinstance(sample, Block) else 0
-    n_tasks, block_rows, cache_bytes = _plan_sample(n_rows, max(nbytes / n_rows, 1), held)
+    n_tasks, block_rows, cache_bytes = _plan_sample(sample)
     folder = space.scratch and Path(f"{space.scratch}-{uuid.uuid4().hex}")
     cache = Cache(cache_bytes, space.budget, folder)
-    # Each task takes a run of neighbouring pieces: views of the sample, or spilled blocks.
-    pieces = list(_cut(sample, 0, block_rows)) if isinstance(sample, Block) else sample
-    starts = [0, *itertools.accumulate(map(len, pieces))]
-    # The runs are of equal bytes, since the last piece may be tiny.
-    sizes = np.array([piece.nbytes + 1 for piece in pieces])
+    blocks = list(cut_block(replace(sample, start=0, memo=Memo(cache, "sample")), block_rows))
+    # Each task takes neighbouring blocks of equal bytes in all, since the last may be tiny.
+    sizes = np.array([block.nbytes + 1 for block in blocks])
     owners = (sizes.cumsum() - sizes / 2) * n_tasks // sizes.sum()
-    batches = [np.flatnonzero(owners == task) for task in np.unique(owners)]
+    batches = [list(itertools.compress(blocks, owners == task)) for task in np.unique(owners)]
 
-    def blocks(index: int) -> Iterable[Block]:
-        if isinstance(piece := pieces[index], Block):
-            return [piece]
-        return _cut(replace(piece.load(), weights=piece.weights), starts[index], block_rows)
+    def run(reduction: Reduction) -> Any:
+        assert reduction.columns is None
+        advance = space.start_phase(reduction.phase, len(sample))
 
-    def summarise(reduction: Reduction, advance: Callable[[int], None], batch: Array) -> Any:
-        accumulator = reduction.new_accumulator()
-        for block in itertools.chain.from_iterable(map(blocks, batch)):
-            if cache.cleared:  # The solver failed or was interrupted, and nobody waits for this.
-                return None
-            rows = block.rows if reduction.columns is None else block.rows[:, reduction.columns]
-            accumulator.add(replace(block, rows=rows, memo=Memo(cache, str(block.start))))
-            advance(len(block))
-            del block, rows  # Before the next is loaded.
-        return accumulator.summary()
+        def summarise(batch: list[Block]) -> Any:
+            accumulator = reduction.new_accumulator()
+            for block in batch:
+                if cache.cleared:  # The solver failed or was interrupted, and nobody waits.
+                    return None
+                accumulator.add(block)
+                advance(len(block))
+            return accumulator.summary()
 
-    # The allocator still holds the freed pieces that a sample was stacked from, or loaded into.
-    is_large = nbytes > space.budget // 64
-    if is_large:
-        process.release_memory()
+        summaries = process.map_threads(summarise, batches)
+        return reduction.finished(reduce(reduction.absorb or reduction.merge, summaries))
+
+    if sample.nbytes > space.budget // 64:
+        process.release_memory()  # The allocator still holds the pieces that it was stacked from.
     try:
-        running = _Running(solver)
-        while running.wanted is not None:
-            assert running.wanted.rows is None
-            advance = space.start_phase(running.wanted.phase, n_rows)
-            summaries = process.map_threads(partial(summarise, running.wanted, advance), batches)
-            summaries = [_merged(running.wanted, summaries)]
-            running.send(summaries)
-        return running.result
+        return drive(solver, run)
     finally:
-        solver.close()
         cache.clear()
-        if is_large and not held:
-            process.release_memory()
 
 
-def _merged(reduction: Reduction, summaries: list[Any]) -> Any:
-    summary = reduce(reduction.absorb or reduction.merge, summaries)
-    return summary if reduction.finish is None else reduction.finish(summary)
-
-
-def _plan_sample(n_rows: int, row_bytes: float, held: int) -> tuple[int, int, int]:
-    """Return the tasks, a block's rows and the cache's bytes, for a sample of `held` bytes."""
-    space = process.workspace.get()
+def _plan_sample(sample: Block) -> tuple[int, int, int]:
+    """Return the number of tasks, a block's rows and the cache's bytes."""
+    space, n_rows = process.workspace.get(), len(sample)
+    row_bytes = max(sample.nbytes / n_rows, 1)
     needs = space.needs or Needs()
     # Tasks get what the driver and the sample leave. But the fit's plan may have counted the
     # sample already, so they get at least room for two of them, and a quarter of the budget.
     two_tasks = 2 * (needs.task + TASKS_PER_THREAD * min(needs.summary, LARGE_SUMMARY))
     left = space.budget - needs.driver
-    room = max(left - held, min(two_tasks, left), space.budget // 4)
+    room = max(left - size_of(sample.rows), min(two_tasks, left), space.budget // 4)
     fixed = fixed_task_bytes(needs, local=True)
     row_cost = READ_COPIES * row_bytes + needs.row
     n_tasks, allowed = share_memory(room, fixed, row_bytes, row_cost, space.n_threads)
@@ -446,22 +386,3 @@ def _plan_sample(n_rows: int, row_bytes: float, held: int) -> tuple[int, int, in
     block_rows = max(1, min(int(allowed / row_cost), math.ceil(wanted / row_bytes), n_rows))
     spare = room - n_tasks * (fixed + block_rows * row_cost)
     return n_tasks, block_rows, int(process.CACHE_SHARE * max(spare, 0))
-
-
-def _cut(block: Block, first_row: int, n_rows: int) -> Iterator[Block]:
-    """Yield views of a block, numbered from `first_row`, of at most `n_rows` average rows."""
-    rows, start = block.rows, 0
-    while start < len(block):
-        stop = min(start + n_rows, len(block))
-        if sp.issparse(rows):
-            last_entry = int(rows.indptr[start]) + int(n_rows * (rows.nnz / len(block) + 0.25))
-            fitting = int(rows.indptr.searchsorted(min(last_entry, rows.nnz), "right")) - 1
-            stop = max(start + 1, min(stop, fitting))
-        place = slice(start, stop)
-        yield Block(
-            canonical(view_rows(rows, place)),
-            first_row + start,
-            None if block.weights is None else np.asarray(block.weights[place], np.float64),
-            {name: canonical(view_rows(side, place)) for name, side in block.sides.items()},
-        )
-        start = stop

@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
@@ -42,8 +42,9 @@ class Workspace:
     #: Shows a phase of so many rows, and returns the function that is told of finished rows.
     start_phase: Callable[[str, int], Callable[[int], None]] = lambda *_: lambda _: None
     show_objective: Callable[[float], None] = lambda _: None
-    #: On a cluster, these have the workers map a function over a list, and make a pass.
+    #: On a cluster, it has the workers map a function over a list.
     run_calls: Callable[[Any, Any], list[Any]] | None = None
+    #: Has the engine make a pass that no other solver shares.
     run_pass: Callable[[Any], Any] | None = None
 
 
@@ -254,13 +255,33 @@ class Cache:
             Cache.total_bytes -= nbytes
             return item
 
-    def clear(self) -> None:
+    def drop_items(self) -> None:
         with self.lock:
-            self.cleared = True
             for name in list(self._items):
                 self.pop(name)
+
+    def clear(self) -> None:
+        """Drop the items and the files, and keep nothing from now on."""
+        self.cleared = True
+        self.drop_items()
         if self.folder is not None:
             shutil.rmtree(self.folder, ignore_errors=True)
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield the cache's folder, to write files in."""
+        assert self.folder is not None
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            yield self.folder
+        except OSError as error:
+            raise InputError(
+                f"Cannot write scratch files in {self.folder.parent}: {error}. Set Dask's "
+                "temporary-directory to a folder with more room."
+            ) from error
+        finally:
+            if self.cleared:  # The fit ended during the write.
+                self.clear()
 
 
 @dataclass(frozen=True)
@@ -274,7 +295,7 @@ class Memo:
     name: str
 
     def scoped(self, name: str) -> "Memo":
-        """Return a separate memo, for one of several solvers that share a pass."""
+        """Return a separate memo, for part of the rows or for one of several solvers."""
         return Memo(self.cache, f"{self.name}.{name}")
 
     def take(self, key: str) -> Any:
@@ -303,21 +324,12 @@ class Memo:
         in_memory = not cache.on_worker and cache.put((name, step), state, state.nbytes)
         if cache.cleared or cache.folder is None:
             return
-        try:
-            if not in_memory:
-                cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with tempfile.NamedTemporaryFile(dir=cache.folder, delete=False) as file:
+        if not in_memory:
+            # Another worker on this host may delete the folder, as the fit ends.
+            with cache.writing() as folder, suppress(FileNotFoundError):
+                with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
                     np.save(file, state)
-                Path(file.name).replace(cache.folder / f"{name}-{step}.npy")
-            if not was_in_memory:
+                Path(file.name).replace(folder / f"{name}-{step}.npy")
+        if not was_in_memory:
+            with suppress(OSError):  # There may be no such step.
                 (cache.folder / f"{name}-{step - 2}.npy").unlink()
-        except FileNotFoundError:
-            pass  # There was no such step, or the folder was deleted meanwhile.
-        except OSError as error:
-            raise InputError(
-                f"Cannot write scratch files in {cache.folder.parent}: {error}. Set Dask's "
-                "temporary-directory to a folder with more room."
-            ) from error
-        finally:
-            if cache.cleared:  # The fit ended during the write.
-                cache.clear()

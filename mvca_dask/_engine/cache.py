@@ -121,6 +121,8 @@ class FitCache(Cache):
         folder = scratch_root(key.temporary_directory, worker) / key.name
         super().__init__(key.capacity, key.budget, folder, on_worker=key.client is not None)
         self.key, self.disk = key, DiskCache(folder.parent)
+        #: For the memos of a sample on disk, which the next pass over the matrix drops.
+        self.of_sample = Cache(key.capacity, key.budget, None)
         self._seconds_reading, self._bytes_read = 0.0, 0
         self._checked: dict[Place, tuple[int, np.dtype[Any]]] = {}
         self._unreported: list[tuple[Place, int]] = []
@@ -130,6 +132,7 @@ class FitCache(Cache):
 
     def clear(self) -> None:
         super().clear()
+        self.of_sample.clear()
         self.disk.close()
 
     def reads_slowly(self, seconds: float, nbytes: int) -> bool:

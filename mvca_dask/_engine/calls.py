@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 
 from mvca_dask._core import process
 from mvca_dask._core.errors import ClusterError
@@ -29,9 +29,7 @@ def run_calls(
     for i, (key, home) in enumerate(homes.items()):
         own = tuple(items[len(items) * i // n_tasks : len(items) * (i + 1) // n_tasks])
         graph[key] = Task(key, _call_each, cache, needs, shared, executor.send(own, home))
-    graph[name], homes[name] = Task(name, _joined, *map(TaskRef, homes)), homes[name, 0]
-    results: list[Any] = executor.run(graph, homes, {}, lambda _: None)
-    return results
+    return list(chain(*executor.run(graph, list(homes), {}, lambda _: None, homes)))
 
 
 def _call_each(
@@ -54,7 +52,3 @@ def _call_each(
             return list(map(executors.opened(function), items))
     finally:
         process.release_memory()
-
-
-def _joined(*results: list[Any]) -> list[Any]:
-    return list(chain(*results))

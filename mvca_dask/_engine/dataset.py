@@ -1,7 +1,6 @@
 """What a pass runs over: a matrix, what goes with its rows, and which values they may hold."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import INDEX_BYTES, Array, Block, Rows, Source
 from mvca_dask._core.errors import InputError
-from mvca_dask._sources.masks import Mask, kept_places, n_kept
+from mvca_dask._sources.masks import Mask, n_kept
 
 #: The names of a dataset's matrix and of its sample weights, in `Dataset.parts` and in messages.
 MAIN, WEIGHTS = "X", "sample_weight"
@@ -101,17 +100,6 @@ class Dataset:
         # Scaling a row needs all of it, and sparse rows are stored whole.
         changed = self.columns is not None or self.prepare or self.adapt
         return not (changed or self.source.sparse or self.in_memory)
-
-    def starts(self, n_rows: int) -> Sequence[int]:
-        """Cut the kept rows into ranges of at most ``2 * n_rows`` average rows. Return starts."""
-        source = self.source
-        if not source.sparse and (self.keep is not None or source.grid[0] > 2 * n_rows):
-            return range(0, self.shape[0], n_rows)
-        starts = source.cuts(n_rows).starts
-        if self.keep is None:
-            return starts
-        kept = kept_places(self.keep)
-        return sorted({bisect_left(kept, start) for start in starts} - {len(kept)})
 
     @property
     def own_row_bytes(self) -> float:

@@ -123,16 +123,19 @@ class Threads:
     def run(
         self,
         graph: Graph,
-        homes: Mapping[Any, str],
-        batches: Mapping[Any, int],
+        keys: list[Any],
+        n_rows: Mapping[Any, int],
         advance: Callable[[int], None],
-    ) -> Any:
-        with process.one_blas_thread():
-            return self._get(graph, list(homes)[-1], lambda key: advance(batches.get(key, 0)))
+        homes: Mapping[Any, str],
+        *,
+        pinned: bool = False,
+    ) -> list[Any]:
+        def done(key: Any) -> None:
+            if key in n_rows:
+                advance(n_rows[key])
 
-    def get(self, graph: Graph, keys: list[Any], finished: Callable[[], None]) -> Any:
-        wanted = set(keys)
-        return self._get(graph, keys, lambda key: finished() if key in wanted else None)
+        with process.one_blas_thread():
+            return list(self._get(graph, keys, done))
 
     def clear(self, key: CacheKey) -> None:
         clear_cache(key)
@@ -311,37 +314,31 @@ class Cluster:
     def run(
         self,
         graph: Graph,
-        homes: Mapping[Any, str],
-        batches: Mapping[Any, int],
+        keys: list[Any],
+        n_rows: Mapping[Any, int],
         advance: Callable[[int], None],
-    ) -> Any:
-        """Compute the last key of `homes`. `batches` gives each batch's key and its rows."""
-        # Only a preference, so that an idle worker can take over, unless it may be a slow one.
-        annotations = {"workers": lambda key: [homes[key]], "allow_other_workers": not self._slow}
+        homes: Mapping[Any, str],
+        *,
+        pinned: bool = False,
+    ) -> list[Any]:
+        """Return the keys' values. As each task in `n_rows` ends, `advance` is told of its rows.
+
+        An idle worker may take over a task from its home, unless `pinned` or some worker is slow.
+        """
+        may_move = not (pinned or self._slow)
+        annotations = {"workers": lambda key: [homes[key]], "allow_other_workers": may_move}
         layers = {
             "others": MaterializedLayer({key: graph[key] for key in graph if key not in homes}),
             "placed": MaterializedLayer({key: graph[key] for key in homes}, annotations),
         }
         layered: Any = HighLevelGraph(layers, {"others": set(), "placed": set()})
-        futures = self.hold(layered, [list(homes)[-1], *batches])
+        futures = self.hold(layered, [*keys, *n_rows])
         try:
-            for future in futures[1:]:
-                future.add_done_callback(lambda done: advance(batches[done.key]))
-            return self.gather(futures[:1])[0]
+            for future in futures[len(keys) :]:
+                future.add_done_callback(lambda done: advance(n_rows[done.key]))
+            return self.gather(futures[: len(keys)])
         finally:
             # This also stops what is unfinished. `Client.cancel` can fail on a tree of merges.
-            for future in futures:
-                future.release()
-
-    def get(self, graph: Graph, keys: list[Any], finished: Callable[[], None]) -> Any:
-        """Compute the keys, and call `finished` as each is done."""
-        futures = self.hold(graph, keys)
-        try:
-            for future in futures:
-                future.add_done_callback(lambda _: finished())
-            with self.driving():
-                return self.gather(futures)
-        finally:
             for future in futures:
                 future.release()
 

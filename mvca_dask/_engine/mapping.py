@@ -94,7 +94,7 @@ def map_rows(
     )
     graph = {**graph_of(dataset), shared.key: shared}
     trailing = () if n_columns is None else (n_columns,)
-    batches = deal(dataset, span_bounds(dataset, plan, None), len(plan.cuts.starts))
+    batches = deal(dataset, span_bounds(dataset, plan), len(plan.cuts.starts))
     for index, (batch, inputs) in enumerate(batches):
         key = (name, index, *(0 for _ in trailing))
         graph[key] = Task(key, call, shared.ref(), batch, *inputs)
@@ -137,16 +137,16 @@ def write_chunks(pairs: Sequence[tuple[da.Array, ChunkWrite]], name: str, n_rows
     # In the order of the rows, so that chunks of different arrays from one read are neighbours.
     keys = sorted(places, key=places.__getitem__)
     # For the progress display, each chunk stands for an equal share of the rows.
-    shares = iter([(n_rows + index) // len(keys) for index in range(len(keys))])
+    shares = {key: (n_rows + index) // len(keys) for index, key in enumerate(keys)}
     executor, start = current_executor(), 0
-    with closing(Progress(name)) as progress:
+    with closing(Progress(name)) as progress, executor.driving():
         advance = progress.start("writing the results", n_rows)
         while start < len(keys):
             some = keys[start : start + KEYS_PER_THREAD * executor.capacity().threads]
             if len(cull(graph, some)[0]) > 2 * len(graph) * len(some) / len(keys):
                 # Each round would repeat shared work, such as the mean that an array is centred on.
                 some = keys[start:]
-            executor.get(cull(graph, some)[0], some, lambda: advance(next(shares)))
+            executor.run(cull(graph, some)[0], some, {k: shares[k] for k in some}, advance, {})
             start += len(some)
 
 

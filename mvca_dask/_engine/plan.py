@@ -224,16 +224,12 @@ def graph_of(dataset: Dataset) -> dict[Any, Any]:
     return {key: task for p in dataset.parts.values() for key, task in p.source.graph().items()}
 
 
-def span_bounds(dataset: Dataset, plan: Plan, rows: range | None) -> list[int]:
-    """Return the source rows that bound the spans of the kept `rows`. None means all."""
+def span_bounds(dataset: Dataset, plan: Plan) -> list[int]:
+    """Return the source rows that bound the spans. A slice of a long source has only its own."""
     starts, keep = plan.cuts.starts, dataset.keep
-    if rows is None and not isinstance(keep, masks.SparseMask):
+    if not isinstance(keep, masks.SparseMask):
         return [*starts, dataset.source.shape[0]]
-    rows = rows or range(dataset.shape[0])
-    start, stop = rows.start, rows.stop
-    if keep is not None:
-        places = masks.kept_places(keep)
-        start, stop = int(places[start]), int(places[stop - 1]) + 1
+    start, stop = int(keep.places[0]), int(keep.places[-1]) + 1
     return [start, *starts[bisect_right(starts, start) : bisect_left(starts, stop)], stop]
 
 
@@ -244,8 +240,7 @@ def deal(dataset: Dataset, bounds: Sequence[int], count: int) -> list[Loaded]:
     if count < n_spans:
         even = np.linspace(bounds[0], bounds[-1], count + 1)
         places = np.unique(np.rint(np.interp(even, bounds, places)).astype(int)).tolist()
-    first_kept = bounds[0] if keep is None else masks.n_kept(keep[: bounds[0]])
-    batches = []
+    first_kept, batches = 0, []
     for first, last in pairwise(places):
         start, stop = bounds[first], bounds[last]
         mask = None if keep is None else keep[start:stop]

@@ -12,7 +12,8 @@ from typing import IO, Any
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import EVERY, Array, Block, Rows, Source, canonical, size_of
+from mvca_dask._core.block import EVERY, Array, Block, Rows, Source, canonical, cut_block, size_of
+from mvca_dask._core.passes import StoredSample
 from mvca_dask._core.process import Memo, one_blas_thread, tasks
 from mvca_dask._core.settings import disk_budget, scratch_file, temporary_directory
 from mvca_dask._engine.cache import BLOCK_OBJECTS, FitCache
@@ -26,6 +27,10 @@ BLOCK_SHARE = 0.9
 
 #: Reads a range of rows and a range of columns.
 Read = Callable[[slice, slice], Rows]
+
+
+class RowsNotSent(Exception):
+    """A task must read the matrix after all, and was not given its inputs."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,8 @@ class Reader:
         columns: slice | None = None,
     ) -> Iterator[Block]:
         """Yield the blocks of a batch that have kept rows, from the cache where they are in it."""
+        if not inputs:
+            raise RowsNotSent("This host lacks its part of a sample, which is now drawn again.")
         dataset, first_kept, width = self.dataset, batch.first_kept, self.dataset.shape[1]
         keep, rest = inputs[0], iter(inputs[1:])
         ends = batch.bounds[0], batch.bounds[-1]
@@ -114,6 +121,15 @@ class Reader:
                     first_kept += len(block)
                     yield block
                     del block  # Before the next is read.
+
+    def sample_blocks(
+        self, sample: StoredSample, batch: Batch, inputs: Sequence[Any], cache: FitCache
+    ) -> Iterator[Block]:
+        """Yield a batch's part of a sample on disk, in blocks no larger than the matrix's."""
+        rows = range(batch.first_kept, batch.first_kept + batch.n_kept)
+        for piece in sample.pieces(rows, self.blocks(batch, inputs, cache), cache):
+            memo = Memo(cache.of_sample, f"{sample.name}-{piece.start}-{piece.stop}")
+            yield from cut_block(replace(piece, memo=memo), self._block_rows)
 
     def _windows(
         self, keep: Array | None, first: int, columns: slice, span: tuple[int, int]

@@ -15,7 +15,7 @@ from dask.task_spec import Task, TaskRef
 
 from mvca_dask._core import passes, process
 from mvca_dask._core.errors import BudgetError, ClusterError
-from mvca_dask._core.passes import Needs, Reduction, Selecting, Solver, T
+from mvca_dask._core.passes import Needs, Reduction, Solver, T
 from mvca_dask._core.settings import memory_budget, scratch_name, scratch_root, temporary_directory
 from mvca_dask._engine import executors, plan
 from mvca_dask._engine.cache import CacheKey, Place, open_cache, refuse_changes
@@ -24,13 +24,13 @@ from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.executors import Cluster, Executor, Graph, InputsLost, Threads, Timing
 from mvca_dask._engine.plan import Batch, Loaded
 from mvca_dask._engine.progress import Progress
-from mvca_dask._engine.reading import Reader
+from mvca_dask._engine.reading import Reader, RowsNotSent
 
 #: How often a pass is started before the cluster is given up.
 TRIES = 5
-#: A summary, the checksums of the blocks that were new to the processes that made it, and how
-#: long workers took over them.
-Outcome = tuple[Any, list[tuple[Place, int]], list[Timing]]
+#: A list of one summary, or of none if the tasks had no rows of a sample. Then the checksums of the
+#: blocks that were new to the processes that made it, and how long workers took over them.
+Outcome = tuple[list[Any], list[tuple[Place, int]], list[Timing]]
 
 
 def summarise_batch(
@@ -42,10 +42,11 @@ def summarise_batch(
     cache = open_cache(key)
     with reader.task_memory():
         accumulator, started, nbytes = reduction.new_accumulator(), time.perf_counter(), 0
-        blocks = reader.blocks(batch, inputs, cache, reduction.columns)
-        if isinstance(accumulator, Selecting):
-            rows = range(batch.first_kept, batch.first_kept + batch.n_kept)
-            blocks = accumulator.select(blocks, rows, cache)
+        if reduction.sample is None:
+            cache.of_sample.drop_items()
+            blocks = reader.blocks(batch, inputs, cache, reduction.columns)
+        else:
+            blocks = reader.sample_blocks(reduction.sample, batch, inputs, cache)
         for block in blocks:
             accumulator.add(block)
             nbytes += block.nbytes
@@ -53,7 +54,7 @@ def summarise_batch(
             if cache.cleared:
                 raise ClusterError("The fit has ended.")
         timing = worker, time.perf_counter() - started, nbytes
-        return accumulator.summary(), cache.new_checksums(), [timing]
+        return [accumulator.summary()] if nbytes else [], cache.new_checksums(), [timing]
 
 
 def merge_summaries(reduction: Reduction, local: bool, last: bool, *outcomes: Outcome) -> Outcome:
@@ -61,11 +62,11 @@ def merge_summaries(reduction: Reduction, local: bool, last: bool, *outcomes: Ou
     reduction = executors.opened(reduction)
     # A cluster may need a summary again, so only threads merge in place.
     merge = reduction.absorb if local and reduction.absorb else reduction.merge
-    summaries, checksums, timings = zip(*outcomes, strict=True)
-    merged = reduce(merge, summaries)
-    if last and reduction.finish is not None:
-        merged = reduction.finish(merged)
-    return merged, list(chain(*checksums)), list(chain(*timings))
+    summaries, checksums, timings = (list(chain(*lists)) for lists in zip(*outcomes, strict=True))
+    if summaries:
+        merged = reduce(merge, summaries)
+        summaries = [reduction.finished(merged) if last else merged]
+    return summaries, checksums, timings
 
 
 class Session(ExitStack):
@@ -87,8 +88,7 @@ class Session(ExitStack):
         self._dataset, self._needs, self._name = dataset, needs, name
         self._progress = Progress(name)
         self._executor = executor or executors.current_executor(dataset.in_memory)
-        # The batches of each range of rows that a pass has asked for. None is all the rows.
-        self._dealt: dict[range | None, list[Loaded]] = {}
+        self._batches: list[Loaded] = []
         self._checksums: dict[Place, int] = {}
         # What the tasks of every pass share, or the future that stands for it.
         self._shared: Any = None
@@ -121,11 +121,11 @@ class Session(ExitStack):
                 show_objective=self.report,
                 # The driver solves a sample itself only if no worker has the memory for it.
                 run_calls=self._run_calls if self._plan.solves_samples else None,
-                run_pass=None if self._capacity.local or self._graph else self.run,
+                run_pass=self.run,
             )
             self.callback(self._executor.clear, self._cache)
             # A traceback keeps the session alive, and would keep these rows with it.
-            self.callback(self._dealt.clear)
+            self.callback(self._batches.clear)
             self.callback(self._held.clear)
             self.callback(self._progress.close)
             self._executor.check([p.source for p in self._reader.dataset.parts.values()], scratch)
@@ -147,37 +147,46 @@ class Session(ExitStack):
     def run(self, reduction: Reduction) -> Any:
         if self._needs.summary > 8 * passes.LARGE_SUMMARY:
             process.release_memory()  # The arrays of the pass before.
-        for _ in range(TRIES):
-            try:
-                summary, checksums, timings = self._attempt(reduction)
-            except InputsLost:
-                self._dealt.clear()
-                self._shared = None
-            else:
-                if isinstance(self._executor, Cluster):
-                    self._executor.note_speeds(timings)
-                refuse_changes(self._dataset, self._checksums, checksums)
-                return summary
-        raise ClusterError(f"A pass lost its workers {TRIES} times in a row.")
+        summaries, checksums, timings = self._retrying(partial(self._attempt, reduction))
+        if isinstance(self._executor, Cluster):
+            self._executor.note_speeds(timings)
+        refuse_changes(self._dataset, self._checksums, checksums)
+        return summaries[0]
 
     def _run_calls(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         self._progress.start("working on a sample", self._dataset.shape[0])
+        calls = partial(run_calls, self._executor, self._cache, self._needs, function, items)
+        return self._retrying(calls)
+
+    def _retrying(self, attempt: Callable[[], T]) -> T:
         for _ in range(TRIES):
-            with suppress(InputsLost):
-                return run_calls(self._executor, self._cache, self._needs, function, items)
-        raise ClusterError(f"The work on a sample lost its workers {TRIES} times in a row.")
+            try:
+                return attempt()
+            except InputsLost:
+                self._batches.clear()
+                self._shared = None
+        raise ClusterError(f"A pass lost its workers {TRIES} times in a row.")
 
     def report(self, objective: float) -> None:
         self._progress.objective = objective
 
     def _attempt(self, reduction: Reduction) -> Outcome:
-        """Run a task for each batch, and a tree of tasks that merge their summaries."""
-        batches, local = self._batches(reduction.rows), self._capacity.local
+        # A sample's files belong to the batches that drew it, so those stay while it is used.
+        if not self._batches or (reduction.sample is None and self._has_resized()):
+            self._deal()
+        if reduction.sample is not None and self._graph:
+            # Inputs would have a dask array computed, so give them only if a task lacks its file.
+            with suppress(RowsNotSent):
+                return self._run_batches(reduction, [(b, ()) for b, _ in self._batches], {})
+        return self._run_batches(reduction, self._batches, dict(self._graph))
+
+    def _run_batches(self, reduction: Reduction, batches: list[Loaded], graph: Graph) -> Outcome:
+        """Add to the graph a task for each batch and a tree of tasks that merge, and run it."""
+        local = self._capacity.local
         advance = self._progress.start(reduction.phase, self._dataset.shape[0])
-        advance(reduction.rows.start if reduction.rows else 0)
         if self._shared is None:
             self._shared = self._executor.send((self._reader, self._cache))
-        if local and not self._graph and len(batches) <= self._capacity.threads:
+        if local and not graph and len(batches) <= self._capacity.threads:
             # With a thread for each batch there is nothing to schedule, and a small fit makes
             # many passes that take less time than starting Dask's scheduler.
             task = partial(summarise_batch, self._shared, reduction)
@@ -187,13 +196,10 @@ class Session(ExitStack):
         words = (word for word in reduction.phase.split() if word.isalpha())
         label, token = "-".join([self._name, *words]).lower(), uuid.uuid4().hex
         model, n_rows = self._executor.send(reduction), {}
-        graph: Graph = dict(self._graph)
         for index, (batch, inputs) in enumerate(batches):
             key = (f"{label}-{token}", index)
             graph[key] = Task(key, summarise_batch, self._shared, model, batch, *inputs)
             n_rows[key] = batch.n_kept
-        if reduction.rows is not None and self._graph:
-            graph = cull(graph, list(n_rows))[0]
         level: list[Any] = list(n_rows)
         homes = dict(zip(level, self._executor.place(len(level)), strict=True))
         fan_in = 2 if self._needs.summary > passes.LARGE_SUMMARY else 16
@@ -209,31 +215,34 @@ class Session(ExitStack):
                     homes[key], parts = homes[group[0]], map(TaskRef, group)
                     graph[key] = Task(key, merge_summaries, model, local, last, *parts)
             if last:
-                outcome: Outcome = self._executor.run(graph, homes, n_rows, advance)
-                return outcome
+                break
+        # If a task left the host that has its file, the whole dask array would be computed.
+        pinned = reduction.sample is not None and bool(self._graph)
+        outcome: Outcome = self._executor.run(graph, level, n_rows, advance, homes, pinned=pinned)[
+            0
+        ]
+        return outcome
 
-    def _batches(self, rows: range | None) -> list[Loaded]:
-        """Return a pass's batches. They are dealt again if the cluster has grown."""
-        if self._dealt and not self._capacity.local:
-            before, self._capacity = self._capacity.threads, self._executor.capacity()
-            # Large summaries have a batch for each thread, so one thread fewer would double a pass.
-            uneven = self._needs.summary > passes.LARGE_SUMMARY and not self._needs.sticky
-            if self._capacity.threads > before or (uneven and self._capacity.threads < before):
-                self._dealt.clear()
-        if rows not in self._dealt:
-            if self._must_hold:
-                self._hold_chunks()
-            dataset, capacity = self._dataset, self._capacity
-            bounds = plan.span_bounds(dataset, self._plan, rows)
-            count = plan.count_batches(dataset, self._needs, capacity, self._plan, len(bounds) - 1)
-            dealt = plan.deal(dataset, bounds, count)
-            self._dealt[rows] = [
-                (batch, tuple(self._argument(item, home) for item in inputs))
-                for home, (batch, inputs) in zip(
-                    self._executor.place(len(dealt)), dealt, strict=True
-                )
-            ]
-        return self._dealt[rows]
+    def _has_resized(self) -> bool:
+        """Note the cluster's size, and return whether the batches should be dealt again."""
+        if self._capacity.local:
+            return False
+        before, self._capacity = self._capacity.threads, self._executor.capacity()
+        # Large summaries have a batch for each thread, so one thread fewer would double a pass.
+        uneven = self._needs.summary > passes.LARGE_SUMMARY and not self._needs.sticky
+        return self._capacity.threads > before or (uneven and self._capacity.threads < before)
+
+    def _deal(self) -> None:
+        dataset, bounds = self._dataset, plan.span_bounds(self._dataset, self._plan)
+        count = plan.count_batches(
+            dataset, self._needs, self._capacity, self._plan, len(bounds) - 1
+        )
+        dealt = plan.deal(dataset, bounds, count)
+        if self._must_hold:
+            self._hold_chunks(dealt)
+        self._batches.clear()
+        for home, (batch, inputs) in zip(self._executor.place(len(dealt)), dealt, strict=True):
+            self._batches.append((batch, tuple(self._argument(item, home) for item in inputs)))
 
     def _argument(self, item: Any, home: str) -> Any:
         """Return what stands for one input of a batch in the graph of every pass."""
@@ -241,10 +250,8 @@ class Session(ExitStack):
             return self._held.get(item.key, item)
         return self._executor.send(item, home)
 
-    def _hold_chunks(self) -> None:
+    def _hold_chunks(self, batches: list[Loaded]) -> None:
         """Have Dask keep as many of a dask array's chunks as fit in the cache's memory."""
-        bounds = plan.span_bounds(self._dataset, self._plan, None)
-        batches = plan.deal(self._dataset, bounds, len(bounds))
         room = self._plan.cache_bytes * self._capacity.processes * 0.9
         keys = _referenced(batches[: int(len(batches) * room / max(self._plan.matrix_bytes, 1))])
         held = self._executor.hold(self._graph, keys) if keys else []
@@ -297,14 +304,14 @@ def run_jobs(jobs: Sequence[Job[T]]) -> list[T]:
             groups.append({index: job})
     results: dict[int, T] = {}
     for group in groups:
-        results.update(zip(group, run_job(_joined(list(group.values()))), strict=True))
+        results.update(zip(group, run_job(_as_one_job(list(group.values()))), strict=True))
     return [results[index] for index in range(len(jobs))]
 
 
 def _can_share(jobs: list[Job[T]]) -> bool:
     if len({job.dataset.fills for job in jobs}) > 1:
         return False  # Some want their blocks sparse, and others dense.
-    joined = _joined(jobs)
+    joined = _as_one_job(jobs)
     try:
         plan.make_plan(joined.dataset, joined.needs)
     except BudgetError:
@@ -312,7 +319,7 @@ def _can_share(jobs: list[Job[T]]) -> bool:
     return True
 
 
-def _joined(jobs: list[Job[T]]) -> Job[list[T]]:
+def _as_one_job(jobs: list[Job[T]]) -> Job[list[T]]:
     """Return one job that runs these side by side, and allows only the values that all allow."""
     first = jobs[0].dataset
     rules = {name: reduce(add, (job.dataset.rule(name) for job in jobs)) for name in first.parts}
@@ -324,5 +331,5 @@ def _joined(jobs: list[Job[T]]) -> Job[list[T]]:
         dataset, adapters = replace(dataset, adapt=None), [job.dataset.adapt for job in jobs]
         needs = replace(needs, row=needs.row + int(first.row_bytes))
     name = "+".join(dict.fromkeys(job.name for job in jobs))
-    solver = passes.together([job.solver for job in jobs], dataset.shape[0], adapters)
+    solver = passes.together([job.solver for job in jobs], adapters=adapters)
     return Job(name, dataset, needs, solver, any(job.rereads for job in jobs))

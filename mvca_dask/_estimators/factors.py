@@ -141,7 +141,7 @@ def scheduled(model: Any, method: Alternating, dataset: Dataset) -> tuple[Altern
 
 def finish(setup: Setup, run: Run, as_given: bool = False) -> Solver[Fitted]:
     """Return the fitted values. The order and scale of H stay if `as_given`, or with penalties."""
-    method, passes = setup.method, PassCounter(setup.matrix.shape[0])
+    method, passes = setup.method, PassCounter()
     assert isinstance(method, FactorMethod)
     H = yield from method.final_components(run.model, run.totals)
     sort = not (as_given or method.objective.penalised)

@@ -11,9 +11,8 @@ import numpy as np
 from mvca_dask._core.block import State
 from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.passes import Context, Needs, PassCounter, Solver
-from mvca_dask._core.settings import memory_budget, scratch_file
+from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.executors import Threads, current_executor
 from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, NotConverged
@@ -54,10 +53,7 @@ class Setup:
 
     @property
     def context(self) -> Context:
-        local = isinstance(current_executor(self.dataset.in_memory), Threads)
-        cuts = None if local else self.dataset.starts
-        weighted = self.dataset.weights is not None
-        return Context(self.matrix.shape, weighted, cuts=cuts, scratch_file=scratch_file)
+        return Context(self.matrix.shape, self.dataset.weights is not None)
 
     @property
     def total_needs(self) -> Needs:
@@ -159,7 +155,7 @@ def plan_fit(estimator: Estimator, setup: Setup, last_pass: LastPass | None = No
 
     def solver() -> Solver[Fitted]:
         context = replace(setup.context, checkpoint=checkpoint, last_pass=record)
-        passes = PassCounter(context.shape[0])
+        passes = PassCounter()
         with checkpoint or nullcontext():
             run = yield from fit(context, setup.method, setup.schedule, rng, setup.start)
         fitted = yield from finished(estimator, setup, run, passes.spent)
@@ -176,7 +172,7 @@ def plan_update(estimator: Estimator, setup: Setup, memory: State) -> Job[Fitted
     rng = np.random.default_rng(parameters.seed_from(estimator.random_state))
 
     def solver() -> Solver[Fitted]:
-        passes = PassCounter(setup.matrix.shape[0])
+        passes = PassCounter()
         run = yield from add_rows(setup.context, setup.method, setup.schedule, memory, rng)
         return (yield from finished(estimator, setup, run, passes.spent))
 

@@ -94,7 +94,7 @@ class KernelECA(Estimator):
         context = Context(matrix.shape, dataset.weights is not None)
 
         def solving() -> Solver[Fitted]:
-            passes = PassCounter(n_rows)
+            passes = PassCounter()
             sample = yield from draw(context, size, rng)
             kernel, among_landmarks = keca.Kernel.on(sample, name, gamma)
             whitener, negative_share = keca.whitening(among_landmarks)

@@ -81,7 +81,7 @@ def job(
     """Return a job that runs the solver, and hands its solution and passes to `fitted`."""
 
     def solving() -> Solver[Fitted]:
-        passes = PassCounter(dataset.shape[0])
+        passes = PassCounter()
         context = Context(dataset.shape, dataset.weights is not None, checkpoint)
         with checkpoint or nullcontext():
             solution = yield from solver.solve(context)

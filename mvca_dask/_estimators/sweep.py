@@ -259,7 +259,7 @@ def _sweep_iterative(
     seed = parameters.seed_from(estimator.random_state)
 
     def solver() -> Solver[tuple[SweepResult, Fitted | None, int]]:
-        passes, rng = PassCounter(n_rows), np.random.default_rng(seed)
+        passes, rng = PassCounter(), np.random.default_rng(seed)
         sample = yield from draw_sample(largest.context, largest.schedule, rng)
         if isinstance(estimator, Clustering):
             if isinstance(estimator, FuzzyCMeans) and estimator.m == "auto":
@@ -347,10 +347,10 @@ def _fit_to(
     return fit_sample(method, schedule, sample, starts)
 
 
-def _sums(scorers: Iterable[Callable[[Block], Array]], n_rows: int) -> Solver[Array]:
+def _sums(scorers: Iterable[Callable[[Block], Array]]) -> Solver[Array]:
     """Sum each scorer over all the blocks in one pass, and return a column for each."""
     solvers = (once(Reduction(scorer, phase="comparing")) for scorer in scorers)
-    return np.column_stack((yield from together(solvers, n_rows)))
+    return np.column_stack((yield from together(solvers)))
 
 
 def _compare_factors(
@@ -362,7 +362,7 @@ def _compare_factors(
     objectives: dict[int, Objective] = {k: setups[k].method.objective for k in ks}  # type: ignore[attr-defined]
     held_out_sums = partial(selection.held_out_sums, seed, n_rows)
     scorers = (partial(held_out_sums, objectives[k], fits[k].model["H"]) for k in ks)
-    weights, losses = yield from _sums(scorers, n_rows)
+    weights, losses = yield from _sums(scorers)
     errors = np.sqrt(2 * losses / np.maximum(weights * n_columns, np.finfo(float).tiny))
     rng = np.random.default_rng(seed)
     some = selection.subsample(sample, ks[-1], rng)
@@ -381,7 +381,7 @@ def _compare_clusters(
     """Choose among those of `ks` whose clusters beat noise. `fits` may also have k beyond them."""
     tried, centres = list(fits), {k: fit.model["centres"] for k, fit in fits.items()}
     scorers = (partial(selection.cluster_sums, setups[k].method, fits[k].model) for k in tried)
-    weights, objectives, sharpness = yield from _sums(scorers, setups[ks[0]].matrix.shape[0])
+    weights, objectives, sharpness = yield from _sums(scorers)
     table = pd.DataFrame(index=pd.Index(tried, name="k"))
     if is_fuzzy := sharpness.any():
         table["objective"], table["partition_coefficient"] = objectives, sharpness / weights

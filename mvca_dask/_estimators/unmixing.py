@@ -102,7 +102,7 @@ class Unmixing(Estimator):
 
         def solver() -> Solver[Fitted]:
             context = replace(setup.context, checkpoint=checkpoint)
-            passes = PassCounter(matrix.shape[0])
+            passes = PassCounter()
             with checkpoint or nullcontext():
                 run = yield from search.fit(context, setup.schedule.sample_size, rng)
             return _fitted(search.objective, run, passes.spent)

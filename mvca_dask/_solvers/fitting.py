@@ -8,7 +8,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -139,7 +138,7 @@ class Loop:
         evaluating = self.method.evaluate(model, phase, n_worst)
         if self.passes.left == 1 and self.context.last_pass is not None:
             both = [evaluating, self.context.last_pass(model)]
-            totals: Totals = (yield from together(both, self.context.shape[0]))[0]
+            totals: Totals = (yield from together(both))[0]
         else:
             totals = yield from evaluating
         return totals if self.old_totals is None else totals + self.old_totals(model)
@@ -156,7 +155,7 @@ class Loop:
 
 def loop_of(context: Context, method: Method, schedule: Schedule) -> Loop:
     """Return the loop over all the rows. Call it inside a solver, whose passes it then counts."""
-    passes = PassCounter(context.shape[0], schedule.max_passes)
+    passes = PassCounter(limit=schedule.max_passes)
     return Loop(context, method, schedule.on_all(context.shape[0]), passes=passes)
 
 
@@ -204,8 +203,7 @@ def _fit_start(
     model, history, converged = method.refine(start, sample.block, sample.whole, stopping)
     if converged and not must_score:
         return model, None
-    loop = Loop(Context.of(sample.block), method, stopping, "on a sample, iteration")
-    run = solve_on(sample.block, loop.converge(model, history, converged))
+    run = converge_on(sample.block, method, stopping, model, history, converged)
     return run.model, run
 
 
@@ -242,32 +240,30 @@ def fit(
     loop = loop_of(context, method, schedule)
     # Drawing by weight takes one more pass.
     drawing = replace(context, weighted=context.weighted and loop.passes.left > 2)
-    with ExitStack() as files:
-        # One read identifies the data for the checkpoint, and draws the sample.
-        solvers: list[Solver[Any]] = [resume(context)]
-        if start is None and schedule.n_spilled:
-            file = files.enter_context(context.scratch_file())
-            solvers.append(spill(drawing, file, schedule.n_spilled, schedule.sample_size, rng))
-        elif start is None:
-            solvers.append(draw_sample(drawing, schedule, rng))
-        state, *drawn = yield from together(solvers, context.shape[0])
-        if state is not None:
-            first = loop.resumed(state)
-        elif start is not None:
-            first = loop.begin(start)
-        elif schedule.n_spilled:
-            first = _from_spilled(loop, schedule, drawn[0], rng)
+    # One read identifies the data for the checkpoint, and draws the sample.
+    solvers: list[Solver[Any]] = [resume(context)]
+    if start is None and schedule.n_spilled:
+        solvers.append(spill(drawing, schedule.n_spilled, schedule.sample_size, rng))
+    elif start is None:
+        solvers.append(draw_sample(drawing, schedule, rng))
+    state, *drawn = yield from together(solvers)
+    if state is not None:
+        first = loop.resumed(state)
+    elif start is not None:
+        first = loop.begin(start)
+    elif schedule.n_spilled:
+        first = _from_spilled(loop, schedule, drawn[0], rng)
+    else:
+        sample = drawn.pop()
+        starts, rng = find_starts(method, schedule, sample.block, rng)
+        if len(starts) == 1 and _begins_at_start(loop, schedule, sample):
+            best = SampleFit(starts[0], starts[0], None)
         else:
-            sample = drawn.pop()
-            starts, rng = find_starts(method, schedule, sample.block, rng)
-            if len(starts) == 1 and _begins_at_start(loop, schedule, sample):
-                best = SampleFit(starts[0], starts[0], None)
-            else:
-                best = fit_sample(method, schedule, sample, starts)
-            first = _after_sample(loop, schedule, sample, best)
-            del sample, starts, best
-        del state, drawn
-        run = yield from first
+            best = fit_sample(method, schedule, sample, starts)
+        first = _after_sample(loop, schedule, sample, best)
+        del sample, starts, best
+    del state, drawn
+    run = yield from first
     return (yield from loop.iterate(run))
 
 

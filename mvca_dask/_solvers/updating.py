@@ -61,7 +61,7 @@ def add_rows(
         # Rows are drawn alike whatever their weights, so that one read serves both.
         draw(replace(context, weighted=False), schedule.sample_size, rng),
     ]
-    new, sample = yield from together(both, context.shape[0])
+    new, sample = yield from together(both)
     restart = on_worker(_restart, method, schedule, model, old, new, sample, rng)
     del sample
     if restart is None:

@@ -15,49 +15,41 @@ def column_sums(block):
     return block.rows.sum(axis=0)
 
 
-def summing(*ranges):
+def summing(n_passes, factor=1):
     found = []
-    for rows in ranges:
-        found.append((yield Reduction(column_sums, rows=rows)))
+    for _ in range(n_passes):
+        found.append((yield Reduction(column_sums, finish=lambda sums: factor * sums)))
     return found
 
 
 def counting(solver):
-    passes = PassCounter(len(X))
+    passes = PassCounter()
     yield from solver
     return passes.spent
 
 
 def test_solvers_share_their_reads_and_get_their_own_results():
-    plans = [
-        (None, None, None),
-        (range(5), range(5, 20), None),
-        (range(3, 12), None),
-        (),
-    ]
-    loop = Plain(X, 3)
-    results = drive(together([summing(*plan) for plan in plans], len(X)), loop)
-    for plan, found in zip(plans, results, strict=True):
-        expected = [X[rows or slice(None)].sum(axis=0) for rows in plan]
-        np.testing.assert_array_equal(found, expected)
-    assert loop.n_read < (3 + 1) * len(X)  # One that starts over has to catch up with the rest.
+    plans, loop = [(3, 1), (1, 2), (2, 3), (0, 4)], Plain(X, 3)
+    results = drive(together([summing(*plan) for plan in plans]), loop)
+    for (n_passes, factor), found in zip(plans, results, strict=True):
+        np.testing.assert_array_equal(found, n_passes * [factor * X.sum(axis=0)])
+    assert loop.n_read == 3 * len(X)
 
 
 def test_work_that_reads_nothing_does_not_put_solvers_out_of_step():
     def sampling():
-        solve_on(Block(X[:4]), summing(None, None))
+        solve_on(Block(X[:4]), summing(2))
         assert map_threads(abs, [-1, -2]) == [1, 2]
-        return (yield from summing(None))
+        return (yield from summing(1))
 
     loop = Plain(X, 7)
-    n_passes = drive(counting(together([summing(None), sampling()], len(X))), loop)
+    n_passes = drive(counting(together([summing(1), sampling()])), loop)
     assert (n_passes, loop.n_read) == (1, len(X))
 
 
 def test_each_solver_counts_its_own_passes():
-    plans = [(None, None, None), (range(5), range(5, 20)), ()]
-    solvers = [counting(summing(*plan)) for plan in plans]
-    assert drive(together(solvers, len(X)), Plain(X, 3)) == [3, 1, 0]
+    solvers = [counting(summing(n_passes)) for n_passes in (3, 1, 0)]
+    assert drive(together(solvers), Plain(X, 3)) == [3, 1, 0]
 
 
 def test_a_failure_closes_every_solver():
@@ -65,14 +57,14 @@ def test_a_failure_closes_every_solver():
 
     def tidy():
         try:
-            yield from summing(None, None)
+            yield from summing(2)
         finally:
             closed.append(True)
 
     def failing():
-        yield from summing(None)
+        yield from summing(1)
         raise ValueError("no")
 
     with pytest.raises(ValueError, match="no"):
-        drive(together([tidy(), failing(), tidy()], len(X)), Plain(X, 7))
+        drive(together([tidy(), failing(), tidy()]), Plain(X, 7))
     assert closed == [True, True]

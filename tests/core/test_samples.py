@@ -1,7 +1,6 @@
 """Solvers over a sample, and maps, on this process's threads."""
 
 import threading
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import scipy.sparse as sp
 from threadpoolctl import threadpool_info
 
 from mvca_dask._core.block import Block
-from mvca_dask._core.passes import Needs, Reduction, SpilledBlock, once, solve_on
+from mvca_dask._core.passes import Needs, Reduction, once, solve_on
 from mvca_dask._core.process import Cache, Workspace, map_threads, set_to, workspace
 
 X = np.random.default_rng(0).random((4000, 40))
@@ -23,25 +22,15 @@ def two_threads():
         yield
 
 
-def spilled(rows):
-    pieces = [slice(0, 7), slice(7, 3000), slice(3000, 4000)]
-    loads = [partial(Block, rows[at], sides={"twice": 2 * rows[at]}) for at in pieces]
-    return [
-        SpilledBlock(len(load()), load().nbytes, WEIGHTS[at], load)
-        for at, load in zip(pieces, loads, strict=True)
-    ]
-
-
 def in_memory(rows):
     return Block(rows, 123, WEIGHTS, {"twice": 2 * rows})
 
 
-@pytest.mark.parametrize("form", [in_memory, spilled])
 @pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
-def test_blocks_come_in_order_and_fit_the_budget(form, container):
+def test_blocks_come_in_order_and_fit_the_budget(container):
     needs = Needs(row=5000)
     with set_to(workspace, Workspace(n_threads=2, budget=BUDGET, needs=needs)):
-        blocks = solve_on(form(container(X)), once(Reduction(lambda block: [block])))
+        blocks = solve_on(in_memory(container(X)), once(Reduction(lambda block: [block])))
     assert [block.start for block in blocks] == [0, *(block.stop for block in blocks[:-1])]
     assert 2 * needs.row * max(map(len, blocks)) <= BUDGET
     np.testing.assert_array_equal(np.concatenate([block.counts for block in blocks]), WEIGHTS)
@@ -51,8 +40,7 @@ def test_blocks_come_in_order_and_fit_the_budget(form, container):
         np.testing.assert_array_equal(sp.csr_array(block.sides["twice"]).toarray(), 2 * expected)
 
 
-@pytest.mark.parametrize("form", [in_memory, spilled])
-def test_memos_last_for_one_solve(form):
+def test_memos_last_for_one_solve():
     def visit(block):
         visits = (block.memo.take("visits") or 0) + 1
         block.memo.put("visits", visits, 8)
@@ -62,7 +50,7 @@ def test_memos_last_for_one_solve(form):
         first = yield Reduction(visit, set.union)
         return first, (yield Reduction(visit, set.union))
 
-    sample, before = form(X), Cache.total_bytes
+    sample, before = in_memory(X), Cache.total_bytes
     assert solve_on(sample, twice()) == solve_on(sample, twice()) == ({1}, {2})
     assert Cache.total_bytes == before
 

@@ -27,11 +27,11 @@ def test_outputs_go_a_few_at_a_time_unless_they_share_work(centred, sizes, few_k
         computed[block[0]] += 1
         return block
 
-    def get(self, graph, keys, finished, real=Threads.get):
+    def run(self, graph, keys, *others, real=Threads.run):
         seen.append(len(keys))
-        return real(self, graph, keys, finished)
+        return real(self, graph, keys, *others)
 
-    monkeypatch.setattr(Threads, "get", get)
+    monkeypatch.setattr(Threads, "run", run)
     array = da.arange(40.0, chunks=1).map_blocks(noting, meta=np.empty(0))
     array = array - array.mean() if centred else array
     with dask.config.set(num_workers=2):

@@ -12,6 +12,7 @@ from sklearn.datasets import load_iris, make_blobs
 from sklearn.metrics import adjusted_rand_score
 
 import mvca_dask as md
+from mvca_dask._core.passes import Reduction, once
 from mvca_dask._solvers import spilled
 from tests.estimators.simulated import blobs, store
 from tests.storage.saved_progress import fit_until_saved
@@ -64,7 +65,7 @@ def test_a_sample_has_the_rows_that_were_asked_for(weights, monkeypatch):
     X, sizes, subsample = blobs(50_000, 16, 4)[0], [], spilled.SpilledSample.subsample
 
     def noted(self, *arguments):
-        sizes.append(sum(map(len, self.blocks)))
+        sizes.append(self.solve(once(Reduction(len))))
         return subsample(self, *arguments)
 
     monkeypatch.setattr(spilled.SpilledSample, "subsample", noted)

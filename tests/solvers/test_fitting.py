@@ -7,6 +7,7 @@ import pytest
 from scipy.optimize import minimize
 
 from mvca_dask._core.passes import Context, Merging, drive
+from mvca_dask._core.process import Workspace, set_to, workspace
 from mvca_dask._solvers.fitting import fit
 from mvca_dask._solvers.method import Method, Schedule, Totals
 from tests.looping import Plain
@@ -34,10 +35,11 @@ def objective(centre):
     return np.linalg.norm(X - centre, axis=1).sum()
 
 
-def fitted(step=700, **changes):
+def fitted(step=700, folder=None, **changes):
     schedule = Schedule(**{"n_init": 2, "tol": 1e-14, "max_iter": 99, "sample_size": 200} | changes)
-    loop = Plain(X, step)
-    run = drive(fit(Context(X.shape), Median(), schedule, np.random.default_rng(0)), loop)
+    loop = Plain(X, step, folder=folder)
+    with set_to(workspace, Workspace(run_pass=loop)):
+        run = drive(fit(Context(X.shape), Median(), schedule, np.random.default_rng(0)), loop)
     return run, loop.n_read / len(X)
 
 
@@ -57,7 +59,8 @@ def test_max_passes_bounds_the_reads(most):
     assert run.totals.objective == pytest.approx(exact, rel=0.1 if run.estimated else 1e-12)
 
 
-def test_a_sample_on_disk_brings_the_first_model_closer_in_no_more_reads():
-    (small, _), (large, n_passes) = fitted(max_passes=2), fitted(max_passes=2, n_spilled=2000)
+def test_a_sample_on_disk_brings_the_first_model_closer_in_no_more_reads(tmp_path):
+    small, _ = fitted(max_passes=2)
+    large, n_passes = fitted(max_passes=2, n_spilled=2000, folder=tmp_path)
     assert n_passes == 2
     assert large.totals.objective < small.totals.objective

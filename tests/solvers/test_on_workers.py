@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -70,16 +71,16 @@ def test_calls_are_shared_among_the_workers_unless_they_lack_the_memory(client):
 
 
 @pytest.mark.parametrize("size", [3, 900])
-@pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
-def test_workers_keep_a_sample_and_draw_again_what_they_lose(size, container, client, tmp_path):
+@pytest.mark.parametrize("container", [np.asarray, sp.csr_array, lambda X: da.from_array(X, 700)])
+def test_tasks_keep_a_sample_and_draw_again_what_they_lose(size, container, scheduler, tmp_path):
     """Two jobs share the passes, and each sees its own multiple of the rows."""
     index = np.sort(np.random.default_rng(0).choice(len(X), size, replace=False, shuffle=False))
 
     def solver():
         context, rng = Context(X.shape), np.random.default_rng(0)
-        sample = yield from spilled.spill(context, None, size, 160, rng)
+        sample = yield from spilled.spill(context, size, 160, rng)
         found = [sample.solve(once(Reduction(lambda block: [(block.start, block.rows)])))]
-        files = sorted(tmp_path.glob(f"*/{sample.blocks.name}/*.rows"))
+        files = sorted(tmp_path.glob(f"*/{sample.name}-*.rows"))
         files[len(files) // 2].unlink()
         found.append(sample.solve(once(Reduction(lambda block: [(block.start, block.rows)]))))
         return found
@@ -98,6 +99,46 @@ def test_workers_keep_a_sample_and_draw_again_what_they_lose(size, container, cl
             stacked = sp.vstack(list(map(sp.csr_array, rows))).toarray()
             np.testing.assert_array_equal(stacked, factor * X[index])
     assert not list(tmp_path.glob("mvca-*"))
+
+
+def test_a_dask_array_is_computed_for_its_sample_only_if_a_file_is_lost(scheduler, tmp_path):
+    log = tmp_path / "computed"
+
+    def noting(chunk):
+        with log.open("a") as file:
+            file.write(".")
+        return chunk
+
+    def solver():
+        sample = yield from spilled.spill(Context(X.shape), 900, 160, np.random.default_rng(0))
+        n_computed = []
+        for n_lost in (0, 1, 0):
+            for file in sorted(tmp_path.glob("*/*.rows"))[:n_lost]:
+                file.unlink()
+            log.write_text("")
+            assert sample.solve(once(Reduction(len))) == 900
+            n_computed.append(len(log.read_text()))
+        return n_computed
+
+    lazy = da.from_array(X, 700).map_blocks(noting, meta=np.empty((0, 0)))
+    with dask.config.set({"temporary-directory": str(tmp_path)}):
+        job = Job("test", md.open_matrix(lazy)._dataset, Needs(), solver(), rereads=False)
+        assert run_job(job) == [0, lazy.npartitions, 0]
+
+
+def test_a_samples_memos_last_until_the_next_pass_over_the_matrix():
+    def visit(block):
+        visits = (block.memo.take("visits") or 0) + 1
+        block.memo.put("visits", visits, 8)
+        return {visits}
+
+    def solver():
+        sample = yield from spilled.spill(Context(X.shape), 900, 160, np.random.default_rng(0))
+        visits = [sample.solve(once(Reduction(visit, set.union))) for _ in range(2)]
+        yield Reduction(len)
+        return [*visits, sample.solve(once(Reduction(visit, set.union)))]
+
+    assert run_job(Job("test", md.open_matrix(X)._dataset, Needs(), solver())) == [{1}, {2}, {1}]
 
 
 def test_a_checkpoint_too_large_for_the_budget_is_refused_unread(tmp_path):

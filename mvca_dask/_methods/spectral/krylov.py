@@ -317,7 +317,7 @@ def solve(context: Context, problem: Problem, limits: Limits, seed: int) -> Solv
         first: list[Solver[Any]] = [once(Reduction(column_moments, phase="column means"))]
         if limits.sample_entries:
             first.append(sample_by_length(limits.sample_entries, seed))
-        found = yield from together(first, n_rows)
+        found = yield from together(first)
         columns, sample = Columns.of(found.pop(0)), found.pop() if found else None
     search, rng = _Search(problem, limits, columns, n_rows), np.random.default_rng([seed, step, 1])
     if state is not None:

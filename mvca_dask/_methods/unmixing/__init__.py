@@ -85,9 +85,8 @@ class CornerSearch:
 
     def fit(self, context: Context, sample_size: int, rng: np.random.Generator) -> Solver[Run]:
         """Return the sources with their totals on all the rows. A checkpoint holds the sample's."""
-        n_rows = context.shape[0]
         first: list[Solver[Any]] = [resume(context), draw(context, sample_size, rng)]
-        saved, sample = yield from together(first, n_rows)
+        saved, sample = yield from together(first)
         if saved is None:
             model = on_worker(self.fit_sample, sample.block)
             if not sample.whole:
@@ -106,7 +105,7 @@ class CornerSearch:
             space = Subspace(self.n_components, roots, model["axes"], *model["limits"])
             known = None if WIDENED in model else model
             surveying = Reduction(partial(Survey.of, space=space, model=known, **sizes))
-            totals, survey = yield from together([self._scored(model), once(surveying)], n_rows)
+            totals, survey = yield from together([self._scored(model), once(surveying)])
             revised = self._revised(model, space, survey) if n_left else None
             del survey
             if revised is None:
