@@ -8,10 +8,10 @@ from ._core.errors import FitWarning as FitWarning
 from ._core.errors import InputError as InputError
 from ._estimators.clustering import FuzzyCMeans as FuzzyCMeans
 from ._estimators.clustering import KMeans as KMeans
-from ._estimators.keca import KernelECA as KernelECA
 from ._estimators.loading import load as load
 from ._estimators.loading import save as save
 from ._estimators.mvca import MVCA as MVCA
+from ._estimators.mvca import KernelECA as KernelECA
 from ._estimators.nmf import NMF as NMF
 from ._estimators.nmf import ConsensusNMF as ConsensusNMF
 from ._estimators.pca import PCA as PCA

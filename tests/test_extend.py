@@ -82,18 +82,17 @@ class KLines(Estimator):
         self.k, self.n_init, self.tol, self.max_iter = k, n_init, tol, max_iter
         self.max_passes, self.checkpoint, self.random_state = max_passes, checkpoint, random_state
 
-    def fit(self, X, y=None):
-        return self._fit(X)
+    _plan = plan_fit
 
-    def _plan(self, matrix):
+    def _setup(self, matrix, sample_weight):
         def finish(setup, run):
             yield from ()
             return Fitted({"components": run.model["lines"]}, 0)
 
-        dataset = weighted(matrix, None)
+        dataset = weighted(matrix, sample_weight)
         schedule = make_schedule(self, dataset, self.k, 10_000)
         needs = Needs(summary=8 * self.k * matrix.shape[1], row=32 * self.k)
-        return plan_fit(self, Setup(matrix, dataset, Lines(self.k), schedule, needs, finish))
+        return Setup(matrix, dataset, Lines(self.k), schedule, needs, finish)
 
 
 def test_a_method_in_the_package_gets_restarts_and_checkpoints(tmp_path, scheduler):

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 from sklearn import get_config
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, estimator_html_repr
 from sklearn.utils.validation import check_is_fitted
@@ -29,11 +29,11 @@ from mvca_dask._engine.dataset import WEIGHTS, Dataset
 from mvca_dask._engine.mapping import PerRow, per_row
 from mvca_dask._engine.progress import showing
 from mvca_dask._engine.session import Job, run_job
-from mvca_dask._estimators import display, parameters
+from mvca_dask._estimators import annotation, display, parameters
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.matrix import Matrix, note_model
-from mvca_dask._matrix.opening import MISSING, as_matrix, is_list_of_sources, open_like
+from mvca_dask._matrix.opening import as_matrix, is_list_of_sources, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._methods import linear
 from mvca_dask._storage.exports import Components, export_rows
@@ -67,7 +67,7 @@ class Fitted:
     arrange: Callable[[PerRow], PerRow] | None = None
 
 
-class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """A subclass declares what is saved, and implements `_plan` and `_results_for`."""
 
     #: The fitted arrays with their dimensions, and the other fitted values, named without their
@@ -86,6 +86,10 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         super().__init_subclass__(**options)
         for name in vars(cls).keys() & {"transform", "fit_transform"}:
             setattr(cls, name, _with_row_names(vars(cls)[name]))
+
+    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+        """Fit to X, which is whatever :func:`open_matrix` takes, or its result."""
+        return self._fit(X, sample_weight=sample_weight)
 
     def fit_transform(self, X: Any, y: None = None, **fit_params: Any) -> PerRow:
         """Fit, and return what `transform` gives for X."""
@@ -106,7 +110,6 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             What to do about columns that X lacks. "zero" fills them unless most are absent.
         """
         check_is_fitted(self)
-        missing = parameters.choice("missing", missing, MISSING)
         return open_like(numeric(X), self._recipe, owner=type(self).__name__, missing=missing)
 
     def annotate(
@@ -138,12 +141,12 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if not hasattr(adata, "obsm"):
             raise InputError(f"annotate takes an AnnData, not a {type(adata).__name__}.")
         if variable is None:
-            variable = display.default_variable(self, adata)
+            variable = annotation.default_variable(self, adata)
         owner = type(self).__name__
         matrix = open_like(adata, self._recipe, owner=owner, variable=variable, missing=missing)
         of_genes = not str(matrix._origin.name).startswith("obs")
         rows, components = self._results_for(matrix), components_of(self, key)
-        display.annotate(self, adata, rows, components, digest_of(self), of_genes=of_genes)
+        annotation.annotate(self, adata, rows, components, digest_of(self), of_genes=of_genes)
 
     def top_features(self, n: int = 10) -> pd.DataFrame:
         """Return the n weights of each component that are largest in magnitude.
@@ -199,21 +202,6 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         with showing(type(self).__name__, "writing the results"):
             export_rows(rows, matrix, path, overwrite=overwrite, model=components_of(self))
 
-    def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """Return the names of `transform`'s columns, such as ``pca0``."""
-        check_is_fitted(self)
-        if input_features is not None:
-            names = getattr(self, "feature_names_in_", input_features)
-            if not np.array_equal(names, input_features):
-                raise InputError("input_features is not equal to feature_names_in_.")
-            if len(input_features) != self.n_features_in_:
-                raise InputError(
-                    "input_features should have length equal to number of features "
-                    f"({self.n_features_in_}), got {len(input_features)}."
-                )
-        prefix = type(self).__name__.lower()
-        return np.array([f"{prefix}{index}" for index in range(self._width)], dtype=object)
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -256,8 +244,8 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return fitted
 
     @property
-    def _width(self) -> int:
-        """The number of components or clusters, which is that of `transform`'s columns."""
+    def _n_features_out(self) -> int:
+        """The number of components or clusters. `get_feature_names_out` asks for this name."""
         name, dims = next(item for item in self._ARRAYS.items() if "component" in item[1])
         return int(getattr(self, f"{name}_").shape[dims.index("component")])
 
@@ -335,9 +323,15 @@ def apply_to_rows(
 
     By default the result has the rows' type, and a task holds three copies of the components.
     """
-    needs = needs or Needs(task=SCRATCH_BYTES // 2 + 24 * model._width * dataset.shape[1])
+    needs = needs or Needs(task=SCRATCH_BYTES // 2 + 24 * model._n_features_out * dataset.shape[1])
     name = f"{type(model).__name__.lower()}-rows"
     return per_row(dataset, function, n_columns, dtype or dataset.dtype, needs=needs, name=name)
+
+
+def inverse_transform(self: Estimator, X: Any) -> PerRow:
+    """Return the rows, (n, d), that have the scores X. They have no gaps."""
+    check_is_fitted(self)
+    return reconstruct(self, X, self.components_)
 
 
 def reconstruct(

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClusterMixin
 
-from mvca_dask._core.block import Array, Block, State
+from mvca_dask._core.block import Array, State
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Reduction, Solver
 from mvca_dask._engine.dataset import Dataset
-from mvca_dask._engine.session import Job, reduce_rows, run_job
+from mvca_dask._engine.session import reduce_rows, run_job
 from mvca_dask._estimators import base, iterative, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, Model, PathLike, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup
@@ -24,7 +24,7 @@ from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
 from mvca_dask._methods.cluster.packed import Centres
 from mvca_dask._solvers.fitting import Run
 from mvca_dask._solvers.method import Schedule
-from mvca_dask._storage.results import LastPass, RowResults
+from mvca_dask._storage.results import RowResults
 
 # A second, larger sample does the work of the early passes, and the rest gain little each.
 LARGER_SAMPLE_TOL, TOL_AFTER_LARGER_SAMPLE = 2e-4, 5e-4
@@ -63,11 +63,9 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         How many rows the start is found on. By default 32,768, or more for many clusters. What
         the budget cannot hold is kept in a scratch file.
     tol : float, optional
-        Stop once the objective changes by less than this share. If the sample holds every row,
-        the default is 1e-7, or 1e-4 for more than 32,768 rows. Otherwise the starts converge on
-        the sample to 1e-5, or to `tol` if that is less, and the default for the passes over all
-        the rows is 1e-4. It is 5e-4 where many clusters get a second, larger sample.
-        With 0, make exactly `max_iter` iterations over all the rows.
+        Stop once the objective changes by less than this share. With 0, make exactly `max_iter`
+        iterations over all the rows. :doc:`methods` lists the defaults, from 1e-7 to 5e-4.
+        On a sample that lacks some rows, the starts converge to 1e-5, or to `tol` if that is less.
     max_iter : int, default 300
     max_passes : int, optional
         Read X at most so many times. The first read draws the sample, so with 1 the centres are
@@ -113,10 +111,7 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
 
     _ARRAYS = ARRAYS
     _VALUES = ("inertia", "n_iter", "converged")
-
-    def fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
-        """Cluster X, which is whatever :func:`open_matrix` takes, or its result."""
-        return self._fit(X, sample_weight=sample_weight)
+    _plan = iterative.plan_fit
 
     def partial_fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
         """Add rows to the model, or `fit` it if it is new. Only that first call uses `checkpoint`.
@@ -145,7 +140,7 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         matrix = self._matrix_like_fit(X)
         dataset = _dataset(self._method(matrix), matrix)
         distances = partial(kmeans.distances_to, Centres(self.cluster_centers_))
-        return labelled_like(matrix, apply_to_rows(self, dataset, distances, self._width))
+        return labelled_like(matrix, apply_to_rows(self, dataset, distances, self._n_features_out))
 
     def nearest(self: Estimator, X: Any, n: int = 1) -> tuple[Array, Array]:
         """Return the distances and the indices, each (k, n), of the rows nearest to each centre."""
@@ -170,11 +165,6 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         tags = ClusterMixin.__sklearn_tags__(self)
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]  # ClusterMixin empties it.
         return tags
-
-    def _plan(
-        self: Any, matrix: Matrix, *, sample_weight: Any = None, last_pass: LastPass | None = None
-    ) -> Job[Fitted]:
-        return iterative.plan_fit(self, self._setup(matrix, sample_weight=sample_weight), last_pass)
 
     def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
         k, seeding, start = _checked_init(self, matrix)
@@ -204,8 +194,8 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
 
     def _method(self, matrix: Matrix) -> kmeans.KMeansMethod:
         """Return the method of the fitted model, for other rows."""
-        seeding = _default_seeding(self._width, matrix.shape[1])
-        return kmeans.KMeansMethod(self._width, seeding, cosine=self._cosine)
+        k, n_columns = self.cluster_centers_.shape
+        return kmeans.KMeansMethod(k, _default_seeding(k, n_columns), cosine=self._cosine)
 
     def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
         return _labels(self, self._method(matrix), matrix, self.cluster_centers_, distances)
@@ -266,13 +256,12 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     _KEY = "fcm"
     _VALUES = ("m", "objective", "partition_coefficient", "n_iter", "converged")
 
-    fit = KMeans.fit
     partial_fit = KMeans.partial_fit
     predict = KMeans.predict
     nearest = KMeans.nearest
     score = KMeans.score
     __sklearn_tags__ = KMeans.__sklearn_tags__
-    _plan = KMeans._plan
+    _plan = iterative.plan_fit
 
     def transform(self, X: Any) -> PerRow:
         """Return the memberships, (n, k). Each row's sum to 1."""
@@ -302,21 +291,19 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     def _method(self, matrix: Matrix) -> FuzzyMethod:
         """Return the method of the fitted model, for other rows."""
         m = parameters.number("m", self.m_ if self.m == "auto" else self.m, 1, above=True)
-        seeding = _default_seeding(self._width, matrix.shape[1])
-        precision = least_precision(matrix.shape)
-        return FuzzyMethod(self._width, seeding, precision, m, self.membership_tol is not None)
+        k, n_columns = self.cluster_centers_.shape
+        seeding, precision = _default_seeding(k, n_columns), least_precision(matrix.shape)
+        return FuzzyMethod(k, seeding, precision, m, self.membership_tol is not None)
 
     def _memberships(self, matrix: Matrix) -> PerRow:
         memberships = partial(self._method(matrix).memberships, Centres(self.cluster_centers_))
-        return apply_to_rows(self, matrix._dataset, memberships, self._width)
+        return apply_to_rows(self, matrix._dataset, memberships, self._n_features_out)
 
     def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
-        memberships = self._memberships(matrix)
+        found = _with_labels(self._memberships(matrix))
         if distances:
-            both = _labels(self, self._method(matrix), matrix, self.cluster_centers_, distances)
-            return {"memberships": memberships, **both}
-        # From the memberships, so that writing both reads X once.
-        return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}
+            found |= _labels(self, self._method(matrix), matrix, self.cluster_centers_, distances)
+        return found
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         return {"m": self.m, **fitted}  # The oldest results hold m only as a parameter.
@@ -391,34 +378,27 @@ def _finish(model: Estimator, setup: Setup, run: Run) -> Solver[Fitted]:
                 "distinct rows than that."
             )
     if setup.matrix._dataset.in_memory:
-        parts = yield Reduction(partial(_listed_labels, Centres(centres)), phase="labelling")
+        label = partial(kmeans.nearest_labels, Centres(centres))
+        parts = yield Reduction(lambda block: [label(block)], phase="labelling")
         fitted["labels"] = np.concatenate(parts)
     else:
         fitted |= _labels(model, method, setup.matrix, centres)
     return Fitted(fitted, 0, [FitWarning(note) for note in notes])
 
 
-def _listed_labels(centres: Centres, block: Block) -> list[Array]:
-    return [kmeans.nearest_labels(centres, block)]
-
-
 def _row_results(setup: Setup, model: State) -> RowResults:
     """Say how the last pass can find what `_results_for` would."""
     method, centres, dtype = setup.method, Centres(model["centres"]), setup.dataset.dtype
     if not isinstance(method, FuzzyMethod):
-        return RowResults(partial(_named_labels, centres), {"labels": (np.int32, None)})
-    both = partial(_named_memberships, replace(method, m=method.fuzziness(model)), centres, dtype)
-    return RowResults(both, {"memberships": (dtype, len(centres)), "labels": (np.int32, None)})
+        label = partial(kmeans.nearest_labels, centres)
+        return RowResults(lambda block: {"labels": label(block)}, {"labels": (np.int32, None)})
+    memberships = partial(replace(method, m=method.fuzziness(model)).memberships, centres)
+    kinds: Any = {"memberships": (dtype, len(centres)), "labels": (np.int32, None)}
+    return RowResults(lambda block: _with_labels(memberships(block).astype(dtype)), kinds)
 
 
-def _named_labels(centres: Centres, block: Block) -> dict[str, Array]:
-    return {"labels": kmeans.nearest_labels(centres, block)}
-
-
-def _named_memberships(
-    method: FuzzyMethod, centres: Centres, dtype: np.dtype[Any], block: Block
-) -> dict[str, Array]:
-    memberships = method.memberships(centres, block).astype(dtype, copy=False)
+def _with_labels(memberships: Any) -> dict[str, Any]:
+    """Take the labels from the memberships, so that writing both reads X once."""
     return {"memberships": memberships, "labels": memberships.argmax(axis=1).astype(np.int32)}
 
 

@@ -1,7 +1,7 @@
 """What NMF, ConsensusNMF and Unmixing share, as factorisations X ≈ WH.
 
 The functions that take a `model` are public methods of all three. They use its `components_`, its
-`feature_weight_`, and `_objective(shape, feature_weight)`, which checks its parameters.
+`feature_weight_`, and `_objective`, which is `checked_objective` with any penalties.
 """
 
 import copy
@@ -50,28 +50,22 @@ MOST_MISFIT = 0.25
 LEAST_LEAD = 0.03
 
 
-def checked_objective(
-    shape: tuple[int, int],
-    feature_weight: Array,
-    negative: str,
-    beta_loss: Any = "frobenius",
-    missing: str = "raise",
-    sum_to_one: bool = False,
-    solver: str = "auto",
-) -> Objective:
-    """Check the parameters that choose the loss, and return it without penalties."""
-    if isinstance(beta_loss, Real) and beta_loss in (1, 2):
-        beta_loss = "kullback-leibler" if beta_loss == 1 else "frobenius"
-    divergence = parameters.choice("beta_loss", beta_loss, LOSSES) == "kullback-leibler"
+def checked_objective(model: Estimator, shape: tuple[int, int], feature_weight: Array) -> Objective:
+    """Check those of the loss's parameters that the model has, and return it without penalties."""
+    loss, missing = getattr(model, "beta_loss", "frobenius"), getattr(model, "missing", "raise")
+    if isinstance(loss, Real) and loss in (1, 2):
+        loss = "kullback-leibler" if loss == 1 else "frobenius"
+    divergence = parameters.choice("beta_loss", loss, LOSSES) == "kullback-leibler"
     objective = Objective(
         divergence,
         np.dtype(np.float64) if divergence else least_precision(shape),
         None if (feature_weight == 1).all() else feature_weight,
         gaps=parameters.choice("missing", missing, ("raise", "ignore")) == "ignore",
-        negatives=parameters.choice("negative", negative, ("raise", "allow")) == "allow",
-        sum_to_one=parameters.flag("sum_to_one", sum_to_one),
+        negatives=parameters.choice("negative", model.negative, ("raise", "allow")) == "allow",
+        sum_to_one=parameters.flag("sum_to_one", getattr(model, "sum_to_one", False)),
     )
-    if (divergence or solver == "mu") and (objective.negatives or objective.sum_to_one):
+    is_multiplicative = getattr(model, "solver", None) == "mu"
+    if (divergence or is_multiplicative) and (objective.negatives or objective.sum_to_one):
         unable = "The Kullback–Leibler loss" if divergence else "solver='mu'"
         option = "negative='allow'" if objective.negatives else "sum_to_one"
         raise InputError(
@@ -224,14 +218,8 @@ def transform(self: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
 def results_for(self: Estimator, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
     objective, dataset, needs = _prepared(self, matrix, None, entry_weight)
     scorer, needs = Scorer(objective, self.components_), replace(needs, summary=0)
-    W = apply_to_rows(self, dataset, scorer, self._width, needs=needs)
+    W = apply_to_rows(self, dataset, scorer, self.n_components_, needs=needs)
     return {"scores": labelled_like(matrix, W)}
-
-
-def inverse_transform(self: Estimator, X: Any) -> PerRow:
-    """Return WH, (n, d), for the scores W = X. It has no gaps."""
-    check_is_fitted(self)
-    return base.reconstruct(self, X, self.components_)
 
 
 def residual_norms(self: Estimator, X: Any) -> PerRow:
@@ -248,7 +236,7 @@ def score(
     """Return the negative of the reconstruction error on X."""
     matrix = self._matrix_like_fit(X)
     objective, dataset, needs = _prepared(self, matrix, sample_weight, entry_weight)
-    method = Alternating(objective, self._width)
+    method = Alternating(objective, self.n_components_)
     totals = score_rows(type(self).__name__, dataset, method, {"H": self.components_}, needs)
     return -float(np.sqrt(2 * totals.sums["error"]))
 
@@ -306,7 +294,7 @@ def _prepared(
 ) -> tuple[Objective, Dataset, Needs]:
     """Return the objective, the rows and the memory for one pass under the fitted components."""
     objective = model._objective(matrix.shape, model.feature_weight_)
-    needs = pass_needs(objective, model._width, matrix.shape[1], entry_weight is not None)
+    needs = pass_needs(objective, model.n_components_, matrix.shape[1], entry_weight is not None)
     dataset = dataset_of(objective, matrix, sample_weight, entry_weight=entry_weight)
     return objective, dataset, replace(needs, driver=0, peak=0)
 

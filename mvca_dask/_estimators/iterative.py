@@ -30,6 +30,10 @@ LARGEST_SPILL = 2**31
 SPILLED_ROW_BYTES = 16
 # Short sparse rows cost little and say little, so a sample may take this many bytes of them.
 SPARSE_SAMPLE_BYTES = 2**25
+ESTIMATED = (
+    "With max_passes=1 the model is a sample's, and its objective is estimated from that sample. "
+    "A second pass makes the objective exact."
+)
 
 
 @dataclass(frozen=True)
@@ -93,17 +97,17 @@ def make_schedule(
     n_larger = min(n_larger, dataset.shape[0] // 4, most_spilled, most_indexed)
     # The sample, the parts that it is joined from or a scaled copy, and a copy to mend on.
     n_copies, fewest_rows = (3, 4 * k) if mends_on_sample else (2, 2 * k)
-    tol, max_passes = estimator.tol, estimator.max_passes
-    # Resuming takes one pass to identify the data, and one to score the saved model.
-    least = 1 if estimator.checkpoint is None else 2
+    max_passes = estimator.max_passes
+    if max_passes is not None:
+        # Resuming takes one pass to identify the data, and one to score the saved model.
+        least = 1 if estimator.checkpoint is None else 2
+        max_passes = parameters.count("max_passes", max_passes, least)
     return Schedule(
         parameters.count("n_init", estimator.n_init),
-        None if tol is None else parameters.number("tol", tol),
+        None if estimator.tol is None else parameters.number("tol", estimator.tol),
         parameters.count("max_iter", estimator.max_iter),
         max(sample_size, fewest_rows),
-        max_passes=None
-        if max_passes is None
-        else parameters.count("max_passes", max_passes, least),
+        max_passes=max_passes,
         row_bytes=n_copies * dataset.row_bytes + 128 + extra,
         fewest_rows=fewest_rows,
         n_spilled=n_larger if n_larger >= LEAST_SPILL * sample_size else 0,
@@ -143,9 +147,14 @@ def _within_budget(setup: Setup) -> Setup:
     return replace(setup, schedule=replace(schedule, sample_size=held, n_spilled=n_spilled))
 
 
-def plan_fit(estimator: Estimator, setup: Setup, last_pass: LastPass | None = None) -> Job[Fitted]:
-    """Return the job of `fit`. `last_pass` gets the rows' results, if the last pass finds them."""
-    setup = _within_budget(setup)
+def plan_fit(
+    estimator: Estimator, matrix: Matrix, last_pass: LastPass | None = None, **fit_params: Any
+) -> Job[Fitted]:
+    """The `_plan` of an estimator whose `_setup` takes the arguments of `fit`.
+
+    `last_pass` gets the rows' results, if the last pass finds them.
+    """
+    setup = _within_budget(estimator._setup(matrix, **fit_params))
     rng = np.random.default_rng(parameters.seed_from(estimator.random_state))
     checkpoint = parameters.checkpoint_of(estimator, **setup.fit_arrays)
     record = None
@@ -188,20 +197,11 @@ def finished(estimator: Estimator, setup: Setup, run: Run, n_passes: int) -> Sol
     own, schedule = (yield from setup.finish(setup, run)), setup.schedule
     notes = list(own.notes)
     if run.estimated:
-        notes.append(
-            FitWarning(
-                "With max_passes=1 the model is a sample's, and its objective is estimated from "
-                "that sample. A second pass makes the objective exact."
-            )
-        )
+        notes.append(FitWarning(ESTIMATED))
     meant_to_converge = schedule.tol != 0 or schedule.change_tol is not None
     if not run.converged and meant_to_converge and n_passes != schedule.max_passes:
-        notes.append(
-            NotConverged(
-                f"{type(estimator).__name__} had not converged after max_iter={schedule.max_iter} "
-                "iterations. Raise max_iter, or tol."
-            )
-        )
+        limit = f"had not converged after max_iter={schedule.max_iter} iterations"
+        notes.append(NotConverged(f"{type(estimator).__name__} {limit}. Raise max_iter, or tol."))
     history = {"history": np.array(run.history), "n_iter": len(run.history)}
     values = {**history, "converged": bool(run.converged), **own.values}
     return Fitted(values, n_passes + own.n_passes, notes, own.arrange)

@@ -10,8 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from mvca_dask._core.errors import InputError
 from mvca_dask._estimators.base import Estimator, PathLike, Steps, digest_of, save_steps
 from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
-from mvca_dask._estimators.keca import KernelECA
-from mvca_dask._estimators.mvca import MVCA
+from mvca_dask._estimators.mvca import MVCA, KernelECA
 from mvca_dask._estimators.nmf import NMF, ConsensusNMF
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._estimators.unmixing import Unmixing

@@ -1,14 +1,14 @@
-"""Mean vector component analysis."""
+"""Mean vector component analysis, in the space of the columns and in that of a kernel."""
 
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
+import scipy.sparse as sp
 
-from mvca_dask._core.block import Array
-from mvca_dask._core.passes import Needs, Reduction
+from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solver
 from mvca_dask._engine.session import Job, reduce_rows
 from mvca_dask._estimators import base, parameters, spectral
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
@@ -16,7 +16,13 @@ from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.matrix import Matrix, resolution
 from mvca_dask._methods import linear
-from mvca_dask._methods.spectral import Columns, Problem, Solution
+from mvca_dask._methods.spectral import Columns, Problem, Solution, exact, keca
+from mvca_dask._solvers.sampling import draw
+
+ZERO_MEAN = (
+    "The mean of the rows is zero but for rounding, so the axes are in the order of their "
+    "eigenvalues, as in PCA. This method is for data that has not been centred."
+)
 
 
 @dataclass(repr=False, eq=False)
@@ -99,22 +105,10 @@ class MVCA(Estimator):
     }
     _VALUES = (*spectral.SAVED_VALUES, "n_proved", "ranks_certain")
 
-    fit = spectral.fit
+    partial_fit = spectral.partial_fit
     transform = spectral.transform
-
-    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Add rows in one pass, and become the model that a fit to all of them would give.
-
-        It needs the d×d matrix of the rows so far, whatever `solver` says. A fit keeps that if its
-        `solver_` was "tall", or if it is small.
-        """
-        spectral.add_rows(self, X, sample_weight, self._problem, _describe)
-        return self
-
-    def inverse_transform(self, X: Any) -> PerRow:
-        """Return the rows, (n, d), in the span of the axes that have the scores X."""
-        check_is_fitted(self)
-        return base.reconstruct(self, X, self.components_)
+    inverse_transform = base.inverse_transform
+    _plan = spectral.plan
 
     def residual_norms(self, X: Any) -> PerRow:
         """Return each row's distance from the span of the axes."""
@@ -131,40 +125,175 @@ class MVCA(Estimator):
         mean = Columns.of(moments).mean
         return float(np.square(self.components_ @ mean).sum() / (mean @ mean or 1))
 
-    def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
-        problem = self._problem(matrix.shape, resolution(matrix))
-        return spectral.plan(self, matrix, sample_weight, problem, _describe)
-
     def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
         wanted = parameters.count_or_share(self.n_components, shape)
         return Problem(wanted, min(shape), centred=False, by_mean=True, resolution=resolution)
 
+    def _describe(self, problem: Problem, solution: Solution, n_rows: int) -> spectral.Described:
+        mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
+        fitted, notes = _describe_ranking(problem, solution)
+        fitted |= {
+            "mean": mean,
+            "mean_vector_values": values,
+            "mean_vector_ratio": values / (mean @ mean or 1),
+            "n_proved": solution.n_proved,
+            "ranks_certain": not solution.shortfall,
+            "converged": solution.shortfall in ("", "ties"),
+        }
+        return fitted, notes
+
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
-        return {"scores": base.apply_to_rows(self, matrix._dataset, project, self._width)}
+        return {"scores": base.apply_to_rows(self, matrix._dataset, project, self.n_components_)}
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         fitted = spectral.with_converged(fitted)
         return {"ranks_certain": fitted["converged"]} | fitted
 
-    def _left_over(self) -> Array:
-        values = self.mean_vector_values_
-        return spectral.left_over(values, self.mean_ @ self.mean_ - values.sum())
 
-    def _truncate(self, k: int) -> None:
-        spectral.truncate(self, k, self.eigenvalues_)
-        self.n_proved_: int = min(self.n_proved_, k)
+@dataclass(repr=False, eq=False)
+class KernelECA(Estimator):
+    """Kernel entropy component analysis: MVCA in a kernel's feature space.
 
+    It works out of core through Nyström's approximation, in two passes. With every row a landmark
+    it is the exact N×N method.
 
-def _describe(problem: Problem, solution: Solution, n_rows: int) -> spectral.Described:
-    mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
-    fitted, notes = spectral.describe_ranking(problem, solution)
-    fitted |= {
-        "mean": mean,
-        "mean_vector_values": values,
-        "mean_vector_ratio": values / (mean @ mean or 1),
-        "n_proved": solution.n_proved,
-        "ranks_certain": not solution.shortfall,
-        "converged": solution.shortfall in ("", "ties"),
+    Parameters
+    ----------
+    n_components : int or float, default 2
+        How many axes to keep, or, between 0 and 1, the share of the kernel's mean that they must
+        hold.
+    kernel : {"rbf", "linear", "cosine", "precomputed"}, default "rbf"
+        With "precomputed", `fit` takes the N×N kernel matrix, and `transform` the kernel between
+        new rows and those N.
+    gamma : float, optional
+        The "rbf" kernel is exp(−gamma·‖x − y‖²). By default 1 over the median of the squared
+        distances between the landmarks, so the data's units do not matter.
+    n_landmarks : int, default 1000
+        The most rows to draw as landmarks. Memory grows with its square.
+    random_state : int, Generator or RandomState, optional
+        Seeds that draw.
+
+    Attributes
+    ----------
+    entropy_values_ : ndarray of shape (k,)
+        λᵢ(eᵢ·1)²/N² for the kernel matrix's eigenpairs that are kept, largest first. Over all the
+        pairs they sum to the mean of the kernel matrix.
+    eigenvalues_, eigenvalue_ranks_, spectrum_, relative_error_
+        As in :class:`MVCA`, for the part of the kernel's space that the landmarks span. The
+        eigenvalues are the kernel matrix's over N, and `spectrum_` has the entropy values.
+    landmarks_ : array of shape (l, d)
+        The landmark rows, or for a precomputed kernel their (l,) indices.
+    coefficients_ : ndarray of shape (l, k)
+        A row's scores are its kernel values with the landmarks, times these.
+    gamma_ : float
+        The `gamma` that the "rbf" kernel uses.
+    n_components_, n_passes_ : int
+    """
+
+    n_components: int | float = 2
+    _: KW_ONLY
+    kernel: str = "rbf"
+    gamma: float | None = None
+    n_landmarks: int = 1000
+    random_state: Any = None
+
+    _KEY = "keca"
+    _VALUES = ("n_components", "gamma")
+    _ARRAYS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "entropy_values": ("component",),
+        "eigenvalues": ("component",),
+        "eigenvalue_ranks": ("component",),
+        "spectrum": ("eigenpair", "quantity"),
+        "coefficients": ("landmark", "component"),
     }
-    return fitted, notes
+
+    transform = spectral.transform
+
+    def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+        n_rows, n_columns = matrix.shape
+        name = parameters.choice("kernel", self.kernel, keca.KERNELS)
+        if name == "precomputed" and n_rows != n_columns:
+            raise InputError(f"A precomputed kernel must be square, not {n_rows}×{n_columns}.")
+        if name != "rbf" and self.gamma is not None:
+            raise InputError(f"gamma belongs to the 'rbf' kernel, not to {name!r}.")
+        gamma = None if self.gamma is None else parameters.number("gamma", self.gamma, above=True)
+        size = min(parameters.count("n_landmarks", self.n_landmarks), n_rows)
+        wanted = parameters.count_or_share(self.n_components, (n_rows, n_rows))
+        rng = np.random.default_rng(parameters.seed_from(self.random_state))
+        dataset = base.weighted(matrix, sample_weight)
+        context = Context(matrix.shape, dataset.weights is not None)
+
+        def solving() -> Solver[Fitted]:
+            passes = PassCounter()
+            sample = yield from draw(context, size, rng)
+            kernel, among_landmarks = keca.Kernel.on(sample, name, gamma)
+            whitener, negative_share = keca.whitening(among_landmarks)
+            del sample, among_landmarks
+            if (rank := whitener.shape[1]) < max(wanted, 1):
+                raise InputError(
+                    f"n_components={wanted} is too large: among {len(whitener)} landmarks, the "
+                    f"kernel of X (n_samples={n_rows}, n_features={n_columns}) has rank {rank}."
+                )
+            problem = Problem(wanted, rank, False, by_mean=True, resolution=resolution(matrix))
+            summarise = partial(keca.feature_moments, kernel, whitener)
+            moments = yield Reduction(summarise, phase="accumulating")
+            solution = exact.from_moments(moments, problem)
+            fitted, notes = _describe_ranking(problem, solution)
+            if negative_share > 1e-4:
+                message = (
+                    f"The kernel is not positive semidefinite: {negative_share:.2%} of its "
+                    "spectrum is negative, and that part was left out."
+                )
+                notes.insert(0, FitWarning(message))
+            fitted |= {
+                "entropy_values": solution.mean_values[solution.chosen],
+                "relative_error": spectral.relative_error(problem, solution),
+                "landmarks": kernel.landmarks,
+                "coefficients": whitener @ solution.axes.T,
+                "gamma": kernel.gamma,
+                "n_components": len(solution.chosen),
+            }
+            return Fitted(fitted, passes.spent, notes)
+
+        needs = keca.fit_needs(n_rows, dataset.own_row_bytes, size)
+        return Job("KernelECA", dataset, needs, solving())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        return tags
+
+    def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
+        dataset, n_landmarks = matrix._dataset, len(self.coefficients_)
+        needs = Needs(task=keca.kernel_bytes(matrix.shape[0], dataset.own_row_bytes, n_landmarks))
+        kernel = keca.Kernel(self.kernel, self.gamma_, self.landmarks_)
+        score = partial(kernel.scores, self.coefficients_)
+        return {"scores": base.apply_to_rows(self, dataset, score, self.n_components_, needs=needs)}
+
+    def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
+        landmarks = self.landmarks_
+        if not sp.issparse(landmarks):
+            own = {"landmarks": (("landmark", "feature")[: landmarks.ndim], landmarks)}
+        else:
+            entries = landmarks.tocoo()
+            parts = {"values": entries.data, "rows": entries.row, "columns": entries.col}
+            own = {f"landmark_{name}": (("entry",), part) for name, part in parts.items()}
+        return super()._saved_arrays() | own
+
+    def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
+        if "landmarks" not in fitted:
+            values, *places = (fitted.pop(f"landmark_{n}") for n in ("values", "rows", "columns"))
+            shape = len(fitted["coefficients"]), n_columns
+            fitted["landmarks"] = sp.csr_array((values, tuple(places)), shape=shape)
+        return fitted
+
+
+def _describe_ranking(problem: Problem, solution: Solution) -> spectral.Described:
+    """Return the fitted values and warnings that MVCA and KernelECA share."""
+    fitted = {
+        "eigenvalues": solution.values[solution.chosen],
+        "eigenvalue_ranks": solution.chosen + 1,
+        "spectrum": np.column_stack([solution.values, solution.mean_values]),
+    }
+    return fitted, [] if problem.follows_mean(solution.columns) else [FitWarning(ZERO_MEAN)]

@@ -14,7 +14,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.passes import Solver
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import per_row
-from mvca_dask._engine.session import Job, run_job
+from mvca_dask._engine.session import run_job
 from mvca_dask._estimators import base, factors, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._estimators.iterative import Setup, cheap_rows, make_schedule, plan_fit, plan_update
@@ -37,10 +37,8 @@ INITS = ("nndsvd", "nndsvda", "random", "rows", "custom")
 class NMF(Estimator):
     """Non-negative matrix factorisation X ≈ WH, with weights, gaps and priors.
 
-    Without a prior or a penalty, the components have unit length (unless `sum_to_one` sets their
-    scale) and come in the order of their contribution ‖Wⱼ‖‖Hⱼ‖, largest first. Under the
-    Kullback–Leibler loss they sum to 1 instead, so that scores are counts, and come in the order of
-    their share of the counts.
+    Components have unit length, or sum to 1 under the Kullback–Leibler loss, and the one that
+    contributes most comes first. "Scale and order" in :doc:`methods` has the exceptions.
 
     Parameters
     ----------
@@ -67,10 +65,7 @@ class NMF(Estimator):
         How many starts to try. Those after the first are random.
     tol : float, optional
         Stop once the objective changes by less than this share. With 0, make `max_iter`
-        iterations. If the sample holds every row, the default is 1e-6, or 1e-5 for "mu". If not,
-        it is 1e-4, or for "auto" 1e-3 where the sample is under a sixteenth of a large matrix.
-        From 131,072 stored entries on, that 1e-6 becomes 1e-4 under the Kullback–Leibler loss and
-        1e-5 for other sparse fits, unless there are gaps, entry weights, penalties or constraints.
+        iterations. The default is from 1e-6 to 1e-3: see "When a fit stops" in :doc:`methods`.
     max_iter : int, default 1000
     max_passes : int, optional
         Bounds `n_passes_`: the fit is the best that so many reads of X can give.
@@ -84,8 +79,7 @@ class NMF(Estimator):
     reconstruction_err_ : float
         The root of twice the weighted loss: ‖X − WH‖ in the plain case.
     relative_error_ : float
-        That as a share of the data: ‖X − WH‖/‖X‖, under the same weights. Under the
-        Kullback–Leibler loss, it is relative to the error of the mean entry.
+        That as a share of the data: see "How good a fit is" in :doc:`methods`.
     reference_curves_, misfits_ : ndarray of shape (k, d) and (k,)
         After `rescale`: the curve that each component was scaled to, and its distance from that
         curve as a share of the curve's length. NaN where there is none.
@@ -174,7 +168,7 @@ class NMF(Estimator):
         """
         if not hasattr(self, "n_passes_"):
             return self._fit(X, sample_weight=sample_weight)
-        memory, matrix, k = base.kept_sums(self), self._matrix_like_fit(X), self._width
+        memory, matrix, k = base.kept_sums(self), self._matrix_like_fit(X), self.n_components_
         objective = self._objective(matrix.shape, self.feature_weight_)
         dataset = factors.dataset_of(objective, matrix, sample_weight)
         method = Alternating(objective, k, fixed=self._fixed_rows(), limited=True)
@@ -185,10 +179,11 @@ class NMF(Estimator):
         return self._set_fitted(run_job(plan_update(self, setup, memory)))
 
     transform = factors.transform
-    inverse_transform = factors.inverse_transform
+    inverse_transform = base.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
     __sklearn_tags__ = factors.tags
+    _plan = plan_fit
 
     def rescale(self, component: int | str, curve: Any) -> Self:
         model = factors.rescale(self, component, curve)
@@ -203,18 +198,14 @@ class NMF(Estimator):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_iterated": None}
 
-    def _plan(self, matrix: Matrix, *, last_pass: Any = None, **fit_params: Any) -> Job[Fitted]:
-        return plan_fit(self, self._setup(matrix, **fit_params), last_pass)
-
     def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
         if self._iterated is not None and self._iterated.belongs_to(matrix, entry_weight):
             return {"scores": self._iterated.W}
         return factors.results_for(self, matrix, entry_weight)
 
     def _objective(self, shape: tuple[int, int], feature_weight: Array) -> Objective:
-        solver = parameters.choice("solver", self.solver, ("auto", "mu"))
-        options = self.negative, self.beta_loss, self.missing, self.sum_to_one, solver
-        objective = factors.checked_objective(shape, feature_weight, *options)
+        parameters.choice("solver", self.solver, ("auto", "mu"))
+        objective = factors.checked_objective(self, shape, feature_weight)
         l1 = parameters.number("l1_ratio", self.l1_ratio, most=1)
         on_w = on_h = parameters.number("alpha_W", self.alpha_W)
         if self.alpha_H != "same":
@@ -362,19 +353,14 @@ class ConsensusNMF(Estimator):
 
     fit = factors.fit
     transform = factors.transform
-    inverse_transform = factors.inverse_transform
+    inverse_transform = base.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
     rescale = factors.rescale
     __sklearn_tags__ = factors.tags
     _results_for = factors.results_for
-
-    def _plan(self, matrix: Matrix, *, last_pass: Any = None, **fit_params: Any) -> Job[Fitted]:
-        return plan_fit(self, self._setup(matrix, **fit_params), last_pass)
-
-    def _objective(self, shape: tuple[int, int], weights: Array) -> Objective:
-        options = self.negative, self.beta_loss, self.missing
-        return factors.checked_objective(shape, weights, *options)
+    _objective = factors.checked_objective
+    _plan = plan_fit
 
     def _setup(
         self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -124,15 +124,8 @@ class PCA(Estimator):
     }
     _VALUES = (*spectral.SAVED_VALUES, "n_samples", "truncation_error", "noise_variance")
 
-    fit = spectral.fit
+    partial_fit = spectral.partial_fit
     transform = spectral.transform
-
-    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Add rows in one pass, as :meth:`MVCA.partial_fit` does."""
-        if self._has_gaps:
-            raise InputError("partial_fit cannot honour missing='ignore'. Fit all the rows anew.")
-        spectral.add_rows(self, X, sample_weight, self._problem, self._describe)
-        return self
 
     @property
     def loadings_(self) -> Array:
@@ -151,15 +144,16 @@ class PCA(Estimator):
 
     def score_samples(self, X: Any) -> PerRow:
         """Return each row's log-likelihood under probabilistic PCA."""
-        dataset, needs = self._matrix_like_fit(X)._dataset, self._scoring_needs()
-        return base.apply_to_rows(self, dataset, self._log_density(), None, needs=needs)
+        dataset = self._matrix_like_fit(X)._dataset
+        log_density, needs = self._log_density()
+        return base.apply_to_rows(self, dataset, log_density, None, needs=needs)
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
         """Return the mean log-likelihood of the rows."""
         dataset = base.weighted(self._matrix_like_fit(X), sample_weight)
-        summarise = partial(linear.weighted_sum, self._log_density())
-        scoring = Reduction(summarise, phase="scoring")
-        weight, total = reduce_rows(dataset, scoring, self._scoring_needs(), "PCA")
+        log_density, needs = self._log_density()
+        scoring = Reduction(partial(linear.weighted_sum, log_density), phase="scoring")
+        weight, total = reduce_rows(dataset, scoring, needs, "PCA")
         if not weight:
             raise no_weight()
         return float(total / weight)
@@ -186,13 +180,10 @@ class PCA(Estimator):
         return parameters.choice("missing", self.missing, ("raise", "ignore")) == "ignore"
 
     def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+        if not self._has_gaps:
+            return spectral.plan(self, matrix, sample_weight=sample_weight)
         problem = self._problem(matrix.shape, resolution(matrix))
-        if self._has_gaps:
-            dataset = base.weighted(matrix, sample_weight, rules=ALLOW_NAN)
-            return self._plan_with_gaps(dataset, problem)
-        return spectral.plan(self, matrix, sample_weight, problem, self._describe)
-
-    def _plan_with_gaps(self, dataset: Dataset, problem: Problem) -> Job[Fitted]:
+        dataset = base.weighted(matrix, sample_weight, rules=ALLOW_NAN)
         k, shape = problem.count, dataset.shape
         if k is None or self.n_components is None or self.solver != "auto":
             raise InputError(
@@ -211,8 +202,7 @@ class PCA(Estimator):
         solver = Candidate(replace(needs, driver=held, on_sample=held), solve)
         # The solution is in scaled units already.
         unscaled = replace(problem, scaled=False)
-        fitted = partial(spectral.as_fitted, unscaled, self._describe, shape, 0.0)
-        return spectral.job(self, dataset, solver, fitted, parameters.checkpoint_of(self))
+        return spectral.job(self, dataset, unscaled, solver, parameters.checkpoint_of(self))
 
     def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
         wanted: int | float = min(shape)
@@ -271,7 +261,7 @@ class PCA(Estimator):
 
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         dataset, _, score, needs = self._scoring(matrix)
-        return {"scores": base.apply_to_rows(self, dataset, score, self._width, needs=needs)}
+        return {"scores": base.apply_to_rows(self, dataset, score, self.n_components_, needs=needs)}
 
     def _scoring(
         self, matrix: Matrix
@@ -315,15 +305,6 @@ class PCA(Estimator):
             fitted["score_scale"] = np.sqrt(np.where(varies, variances, 1))
         return spectral.with_converged(NO_FILLING | fitted)
 
-    def _left_over(self) -> Array:
-        return spectral.left_over(self.explained_variance_, self.truncation_error_)
-
-    def _truncate(self, k: int) -> None:
-        self.truncation_error_: float = float(self._left_over()[k])
-        n_left = min(self.n_samples_, self.n_features_in_) - k
-        self.noise_variance_ = self.truncation_error_ / max(n_left, 1)
-        spectral.truncate(self, k, self.explained_variance_)
-
     def _origin(self, offset: Array | float = 0.0) -> linear.Centring:
         """Return the mean, with the columns' variances as the model has them."""
         kept = np.einsum("k,kd,kd->d", self.explained_variance_, self.components_, self.components_)
@@ -331,17 +312,15 @@ class PCA(Estimator):
         return linear.Centring.at(self.mean_ - offset, variances)
 
     def _score_spreads(self) -> Array:
-        return self.score_scale_ if self.whiten else np.ones(self._width)
+        return self.score_scale_ if self.whiten else np.ones(self.n_components_)
 
-    def _log_density(self) -> Callable[[Block], Array]:
+    def _log_density(self) -> tuple[Callable[[Block], Array], Needs]:
         axes, variances = self._principal()
         # A variance of zero would give an infinite density.
         least = np.finfo(float).eps ** 2 * (self.explained_variance_[0] or 1)
         variances, noise = np.maximum(variances, least), float(max(self.noise_variance_, least))
-        return partial(linear.log_density, self._origin(), self.scale_, axes, variances, noise)
-
-    def _scoring_needs(self) -> Needs:
-        return Needs(task=SCRATCH_BYTES + 3 * self.components_.nbytes, row=16 * self._width + 32)
+        function = partial(linear.log_density, self._origin(), self.scale_, axes, variances, noise)
+        return function, Needs(task=SCRATCH_BYTES + 3 * axes.nbytes, row=16 * len(axes) + 32)
 
 
 def _rounding_variances(problem: Problem, solution: Solution) -> Array:

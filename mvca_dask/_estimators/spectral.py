@@ -1,6 +1,8 @@
-"""What MVCA, PCA and KernelECA share: choosing a solver, running it, and reporting its result."""
+"""What MVCA, PCA and KernelECA share: choosing a solver, running it, and reporting its result.
 
-from collections.abc import Callable
+MVCA and PCA each say what to solve, in `_problem`, and what a solution means, in `_describe`.
+"""
+
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,7 +12,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.errors import BudgetError, FitWarning
+from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.passes import Context, PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.dataset import Dataset
@@ -23,19 +25,14 @@ from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution, unshifte
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods.spectral import Problem, Solution, choice, exact
 
-#: An estimator's own fitted values and warnings, from the solution and the number of rows.
+#: What `_describe` returns: an estimator's own fitted values and warnings.
 Described: TypeAlias = tuple[dict[str, Any], list[Warning]]
-Describe: TypeAlias = Callable[[Problem, Solution, int], Described]
 
 SAVED_VALUES = ("n_components", "solver", "n_iter", "converged")
 #: A checkpoint identifies its fit with these in place of None, as they were in release 0.1.0.
 CHECKPOINT_DEFAULTS = {"tol": 1e-8, "max_iter": 100}
 #: About how many square matrices a direct solver holds.
 DIRECT_MATRICES = 9
-ZERO_MEAN = (
-    "The mean of the rows is zero but for rounding, so the axes are in the order of their "
-    "eigenvalues, as in PCA. This method is for data that has not been centred."
-)
 REMEDIES = {
     "max_iter": "reached max_iter. Raise it",
     "stalled": "had stopped proving more, since the rest of the mean is spread thinly over very "
@@ -44,71 +41,25 @@ REMEDIES = {
 }
 
 
-def fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
-    """Find the axes of X, which is whatever :func:`open_matrix` takes, or its result."""
-    return self._fit(X, sample_weight=sample_weight)
-
-
 def transform(self: Estimator, X: Any) -> PerRow:
     """Return the rows' scores on the axes, (n, k). Only PCA centres them."""
     matrix = self._matrix_like_fit(X)
     return labelled_like(matrix, self._results_for(matrix)["scores"])
 
 
-def plan(
-    model: Estimator, matrix: Matrix, sample_weight: Any, problem: Problem, describe: Describe
-) -> Job[Fitted]:
-    """Plan a fit of MVCA or PCA, with the fastest solver that fits the budget."""
-    dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
-    work = _workload(dataset)
-    solver = _choose_solver(model, dataset, problem, work)
-    checkpoint = None
-    if solver.iterates:
-        unset = {name: v for name, v in CHECKPOINT_DEFAULTS.items() if getattr(model, name) is None}
-        checkpoint = parameters.checkpoint_of(model, **unset)
-    fitted = partial(as_fitted, problem, describe, matrix.shape, offset)
-    return job(model, dataset, solver, fitted, checkpoint, choice.moments_are_cheap(work))
+def partial_fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
+    """Add rows in one pass, and become the model that a fit to all of them would give.
 
-
-def job(
-    model: Estimator,
-    dataset: Dataset,
-    solver: choice.Candidate,
-    fitted: Callable[[Solution, int], Fitted],
-    checkpoint: Any = None,
-    keep_moments: bool = False,
-) -> Job[Fitted]:
-    """Return a job that runs the solver, and hands its solution and passes to `fitted`."""
-
-    def solving() -> Solver[Fitted]:
-        passes = PassCounter()
-        context = Context(dataset.shape, dataset.weights is not None, checkpoint)
-        with checkpoint or nullcontext():
-            solution = yield from solver.solve(context)
-        n_passes = passes.spent
-        if keep_moments and not solution.memory:
-            moments = yield from exact.accumulate(dataset.shape[1], np.float64)
-            solution = replace(solution, memory=exact.memory_of(moments))
-        return fitted(solution, n_passes)
-
-    return Job(type(model).__name__, dataset, solver.needs, solving(), solver.rereads)
-
-
-def add_rows(
-    model: Estimator,
-    X: Any,
-    sample_weight: Any,
-    problem_for: Callable[[tuple[int, int], float], Problem],
-    describe: Describe,
-) -> None:
-    """Do `partial_fit`: add X's scatter matrix to that of the earlier rows, and solve again."""
-    is_new = not hasattr(model, "n_passes_")
-    remedy = "Fit all the rows anew, with solver='tall'."
-    memory = {} if is_new else kept_sums(model, remedy)
-    matrix = as_matrix(base.numeric(X)) if is_new else model._matrix_like_fit(X)
-    n_rows, n_columns = matrix.shape
-    shape = n_rows + int(memory.get("n_rows", 0)), n_columns
-    problem = problem_for(shape, resolution(matrix))
+    It needs the d×d matrix of the rows so far, whatever `solver` says. A fit keeps that if its
+    `solver_` was "tall", or if it is small.
+    """
+    if getattr(self, "_has_gaps", False):
+        raise InputError("partial_fit cannot honour missing='ignore'. Fit all the rows anew.")
+    is_new = not hasattr(self, "n_passes_")
+    memory = {} if is_new else kept_sums(self, "Fit all the rows anew, with solver='tall'.")
+    matrix = as_matrix(base.numeric(X)) if is_new else self._matrix_like_fit(X)
+    n_earlier, (n_rows, n_columns) = int(memory.get("n_rows", 0)), matrix.shape
+    problem = self._problem((n_earlier + n_rows, n_columns), resolution(matrix))
     dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
     solve = partial(
         exact.solve_tall,
@@ -119,9 +70,62 @@ def add_rows(
     needs = exact.tall_needs(n_columns)
     advice = f"partial_fit holds a few {n_columns}×{n_columns} matrices. Fit all the rows anew."
     needs = replace(needs, driver=needs.driver + needs.summary, advice=advice)
-    fitted = partial(as_fitted, problem, describe, shape, offset)
-    adding = job(model, dataset, choice.Candidate(needs, solve, rereads=False), fitted)
-    model._set_fitted(run_job(adding), matrix if is_new else None)
+    solver = choice.Candidate(needs, solve, rereads=False)
+    fitted = run_job(job(self, dataset, problem, solver, offset=offset, n_earlier=n_earlier))
+    return self._set_fitted(fitted, matrix if is_new else None)
+
+
+def plan(model: Estimator, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+    """Plan a fit of MVCA or PCA, with the fastest solver that fits the budget."""
+    problem = model._problem(matrix.shape, resolution(matrix))
+    dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
+    work = _workload(dataset)
+    solver = _choose_solver(model, dataset, problem, work)
+    checkpoint = None
+    if solver.iterates:
+        unset = {name: v for name, v in CHECKPOINT_DEFAULTS.items() if getattr(model, name) is None}
+        checkpoint = parameters.checkpoint_of(model, **unset)
+    return job(model, dataset, problem, solver, checkpoint, offset, choice.moments_are_cheap(work))
+
+
+def job(
+    model: Estimator,
+    dataset: Dataset,
+    problem: Problem,
+    solver: choice.Candidate,
+    checkpoint: Any = None,
+    offset: Array | float = 0.0,
+    keep_moments: bool = False,
+    n_earlier: int = 0,
+) -> Job[Fitted]:
+    """Return a job that runs the solver. `partial_fit` has `n_earlier` rows beside the dataset."""
+    n_rows, n_columns = dataset.shape[0] + n_earlier, dataset.shape[1]
+
+    def solving() -> Solver[Fitted]:
+        passes = PassCounter()
+        context = Context(dataset.shape, dataset.weights is not None, checkpoint)
+        with checkpoint or nullcontext():
+            solution = yield from solver.solve(context)
+        n_passes, memory = passes.spent, solution.memory
+        if keep_moments and not memory:
+            memory = exact.memory_of((yield from exact.accumulate(n_columns, np.float64)))
+        columns = replace(solution.columns, mean=solution.columns.mean + offset)
+        own, notes = model._describe(problem, replace(solution, columns=columns), n_rows)
+        if solution.shortfall:
+            notes.append(NotConverged(_shortfall(solution, (n_rows, n_columns))))
+        common = {
+            "components": solution.axes,
+            "n_components": len(solution.axes),
+            "solver": solution.solver,
+            "residuals": solution.residuals,
+            "relative_error": relative_error(problem, solution),
+            "n_iter": solution.n_steps,
+            "converged": not solution.shortfall,
+            "memory": memory and memory | {"mean": columns.mean, "n_rows": np.array(n_rows)},
+        }
+        return Fitted(common | own | solution.filling, n_passes, notes)
+
+    return Job(type(model).__name__, dataset, solver.needs, solving(), solver.rereads)
 
 
 def _rows_and_offset(
@@ -180,43 +184,6 @@ def _choose_solver(
     raise min(refusals, key=lambda pair: pair[0])[1]
 
 
-def as_fitted(
-    problem: Problem,
-    describe: Describe,
-    shape: tuple[int, int],
-    offset: Array | float,
-    solution: Solution,
-    n_passes: int,
-) -> Fitted:
-    """Return the fitted values that MVCA and PCA share, with those that `describe` gives."""
-    columns = replace(solution.columns, mean=solution.columns.mean + offset)
-    own, notes = describe(problem, replace(solution, columns=columns), shape[0])
-    kept = {"mean": columns.mean, "n_rows": np.array(shape[0])}
-    if solution.shortfall:
-        notes.append(NotConverged(_shortfall(solution, shape)))
-    common = {
-        "components": solution.axes,
-        "n_components": len(solution.axes),
-        "solver": solution.solver,
-        "residuals": solution.residuals,
-        "relative_error": relative_error(problem, solution),
-        "n_iter": solution.n_steps,
-        "converged": not solution.shortfall,
-        "memory": solution.memory and solution.memory | kept,
-    }
-    return Fitted(common | own | solution.filling, n_passes, notes)
-
-
-def describe_ranking(problem: Problem, solution: Solution) -> Described:
-    """Return the fitted values and warnings that MVCA and KernelECA share."""
-    fitted = {
-        "eigenvalues": solution.values[solution.chosen],
-        "eigenvalue_ranks": solution.chosen + 1,
-        "spectrum": np.column_stack([solution.values, solution.mean_values]),
-    }
-    return fitted, [] if problem.follows_mean(solution.columns) else [FitWarning(ZERO_MEAN)]
-
-
 def _shortfall(solution: Solution, shape: tuple[int, int]) -> str:
     if solution.shortfall == "iterations":
         return f"PCA had not converged after {solution.n_steps} iterations. Raise max_iter, or tol."
@@ -245,22 +212,6 @@ def relative_error(problem: Problem, solution: Solution) -> float:
     if len(values) >= problem.most:
         left = np.delete(values, solution.chosen).sum()
     return float(np.sqrt(max(left, 0) / (total or 1)))
-
-
-def left_over(kept: Array, rest: float) -> Array:
-    """Return what the first 0, 1, …, k components leave of the total, with no cancellation."""
-    return np.cumsum(np.append(kept, max(rest, 0.0))[::-1])[::-1]
-
-
-def truncate(model: Estimator, k: int, eigenvalues: Array) -> None:
-    """Keep only a fitted model's first k axes, given the eigenvalues of all that it has."""
-    left, dropped = model.relative_error_**2, eigenvalues[k:].sum() / (eigenvalues.sum() or 1)
-    model.relative_error_ = float(np.sqrt(left + (1 - left) * dropped))
-    for name, dims in model._ARRAYS.items():
-        if "component" in dims and hasattr(model, f"{name}_"):
-            kept = getattr(model, f"{name}_").take(range(k), axis=dims.index("component"))
-            setattr(model, f"{name}_", kept)
-    model.n_components = model.n_components_ = k
 
 
 def with_converged(saved: dict[str, Any]) -> dict[str, Any]:

@@ -25,8 +25,7 @@ from mvca_dask._estimators import parameters
 from mvca_dask._estimators.base import Estimator, Fitted, numeric, weighted
 from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
 from mvca_dask._estimators.iterative import Setup, finished, with_sample_in_memory
-from mvca_dask._estimators.keca import KernelECA
-from mvca_dask._estimators.mvca import MVCA
+from mvca_dask._estimators.mvca import MVCA, KernelECA
 from mvca_dask._estimators.nmf import NMF, ConsensusNMF
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._estimators.unmixing import Unmixing
@@ -40,6 +39,13 @@ from mvca_dask._methods.unmixing import CornerSearch
 from mvca_dask._solvers.fitting import SampleFit, draw_sample, fit_from_sample, fit_sample
 from mvca_dask._solvers.method import Method, Schedule
 from mvca_dask._solvers.sampling import Sample, draw
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Spectral = PCA | MVCA | KernelECA
+Clustering = KMeans | FuzzyCMeans
+Factoring = NMF | ConsensusNMF | Unmixing
 
 
 def fit_many(estimators: Iterable[Estimator], X: Any, *, sample_weight: Any = None) -> list[Any]:
@@ -72,14 +78,6 @@ def fit_many(estimators: Iterable[Estimator], X: Any, *, sample_weight: Any = No
     return models
 
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Spectral = PCA | MVCA | KernelECA
-Clustering = KMeans | FuzzyCMeans
-Factoring = NMF | ConsensusNMF | Unmixing
-
-
 @dataclass(frozen=True)
 class SweepResult:
     """What :func:`sweep` found."""
@@ -106,24 +104,12 @@ def sweep(estimator: Estimator, X: Any, ks: Iterable[int], **fit_params: Any) ->
     """Compare every k with the others and with noise, and fit the best.
 
     The iterative methods converge each k on a sample, score them all in one shared pass, and
-    finish only the winner. The others need a single fit. The table's ``above_noise`` says whether
-    a k finds more in a sample than in a structureless copy of it. Its ``stability``, from 0 to 1,
-    says how well fits to random halves of the sample agree. Where the data supports no k, `best_k`
-    and `best_estimator` are None. A warning says so, or that the best k is barely ahead or at an
-    end of the range.
+    finish only the winner. The others need a single fit. :doc:`methods` gives each method's
+    criterion, and explains the table. A warning says if the data supports no k, or if the best is
+    barely ahead or at an end of the range.
 
-    ===========  ====================  ======================================================
-    Estimator    Criterion             Best k
-    ===========  ====================  ======================================================
-    KMeans       within_variance       its elbow; a sampled ``silhouette`` stands beside it
-    FuzzyCMeans  xie_beni              the least, or k-means' elbow if none is below 0.5
-    NMF family   held_out_error        the smallest that leaves only noise, or a clear elbow
-    PCA, MVCA    retained              the number of axes above noise
-    KernelECA    retained              the largest step in the eigenvalues that noise lacks
-    ===========  ====================  ======================================================
-
-    The NMF family is NMF, ConsensusNMF and Unmixing. `estimator` is cloned, and supplies every
-    parameter but k. `X` and `fit_params` are as in its `fit`.
+    `estimator` is cloned, and supplies every parameter but k. `X` and `fit_params` are as in its
+    `fit`.
     """
     if not isinstance(estimator, Spectral | Clustering | Factoring):
         raise InputError(f"sweep takes this package's estimators, not {estimator!r}.")
@@ -162,7 +148,7 @@ def _sweep_spectral(
     if isinstance(estimator, PCA) and (estimator.rotation or estimator.missing != "raise"):
         raise InputError("sweep needs the same axes for every k; leave rotation and missing out.")
     model = clone(estimator).set_params(n_components=ks[-1]).fit(matrix, **fit_params)
-    left_over = model._left_over()
+    left_over = _left_over(model)
     table = pd.DataFrame(index=pd.Index(ks, name="k"))
     table["retained"] = 1 - left_over[ks] / (left_over[0] or 1)
     if isinstance(model, PCA):
@@ -189,8 +175,39 @@ def _sweep_spectral(
     if not n_axes:
         return SweepResult(table, "retained", None, None)
     best_k = min(ks, key=lambda k: abs(k - n_axes))
-    model._truncate(best_k)
+    _truncate(model, best_k)
     return SweepResult(table, "retained", best_k, model)
+
+
+def _left_over(model: Spectral) -> Array:
+    """Return what the first 0, 1, …, k axes leave of the total, with no cancellation."""
+    if isinstance(model, PCA):
+        kept, rest = model.explained_variance_, model.truncation_error_
+    elif isinstance(model, MVCA):
+        kept = model.mean_vector_values_
+        rest = model.mean_ @ model.mean_ - kept.sum()
+    else:
+        kept = model.entropy_values_
+        rest = model.spectrum_[:, 1].sum() - kept.sum()
+    return np.cumsum(np.append(kept, max(rest, 0.0))[::-1])[::-1]
+
+
+def _truncate(model: Estimator, k: int) -> None:
+    """Keep only a fitted model's first k axes."""
+    eigenvalues = model.explained_variance_ if isinstance(model, PCA) else model.eigenvalues_
+    left, dropped = model.relative_error_**2, eigenvalues[k:].sum() / (eigenvalues.sum() or 1)
+    model.relative_error_ = float(np.sqrt(left + (1 - left) * dropped))
+    if isinstance(model, PCA):
+        model.truncation_error_ += float(eigenvalues[k:].sum())
+        n_left = min(model.n_samples_, model.n_features_in_) - k
+        model.noise_variance_ = model.truncation_error_ / max(n_left, 1)
+    elif isinstance(model, MVCA):
+        model.n_proved_ = min(model.n_proved_, k)
+    for name, dims in model._ARRAYS.items():
+        if "component" in dims and hasattr(model, f"{name}_"):
+            kept = getattr(model, f"{name}_").take(range(k), axis=dims.index("component"))
+            setattr(model, f"{name}_", kept)
+    model.n_components = model.n_components_ = k
 
 
 def _axes_above_noise(model: Spectral, sample: Block, most: int, rng: np.random.Generator) -> int:
@@ -309,25 +326,18 @@ def _fit_each(
 ) -> tuple[dict[int, SampleFit], dict[int, float]]:
     """Return each k's fit to a sample, and how well fits to halves of the sample agree with it."""
     halves = selection.halves(sample, 2 * max(setups), rng)
+
+    def fit_one(plan: tuple[Method, Schedule, np.random.Generator]) -> tuple[SampleFit, float]:
+        others = [_fit_to(half, *plan).model for half in halves]
+        fit = _fit_to(sample, *plan, others)
+        models = [fit.model, *others]
+        own, *theirs = (m["centres"] if "centres" in m else unit_rows(m["H"]) for m in models)
+        return fit, float(agreement.stability(own, theirs).mean()) if theirs else np.nan
+
     # A setup holds the matrix, which must not be sent to a worker.
     plans = [(setup.method, setup.schedule, rng.spawn(1)[0]) for setup in setups.values()]
-    fits, stability = zip(*map_workers(lambda p: _fit_one(sample, halves, *p), plans), strict=True)
+    fits, stability = zip(*map_workers(fit_one, plans), strict=True)
     return dict(zip(setups, fits, strict=True)), dict(zip(setups, stability, strict=True))
-
-
-def _fit_one(
-    sample: Sample,
-    halves: list[Sample],
-    method: Method,
-    schedule: Schedule,
-    rng: np.random.Generator,
-) -> tuple[SampleFit, float]:
-    others = [_fit_to(half, method, schedule, rng).model for half in halves]
-    fit = _fit_to(sample, method, schedule, rng, others)
-    own, *theirs = (
-        m["centres"] if "centres" in m else unit_rows(m["H"]) for m in [fit.model, *others]
-    )
-    return fit, float(agreement.stability(own, theirs).mean()) if theirs else np.nan
 
 
 def _fit_to(

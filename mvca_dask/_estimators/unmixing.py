@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.passes import PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.session import Job
-from mvca_dask._estimators import factors, parameters
+from mvca_dask._estimators import base, factors, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike
 from mvca_dask._estimators.iterative import LARGEST_SPILL, Setup, with_sample_in_memory
 from mvca_dask._matrix.matrix import Matrix
@@ -48,8 +47,7 @@ class Unmixing(Estimator):
         "anchors" averages a few of the most extreme rows, and suits sources that differ from row
         to row by noise alone. "purified" averages all the nearly pure rows, and suits sources that
         vary. "min-volume" fits the smallest simplex that noise allows, and needs no pure row.
-        "auto" chooses by the rows' spectrum, and by how far they reach beyond the purest, but
-        takes no method that fits far worse than another.
+        "auto" chooses by the rows' spectrum and by the fits: see :doc:`sources`.
     negative : {"allow", "raise"}, default "allow"
         Whether X may have negative values, as noise gives. The sources never do.
     sum_to_one : bool, default False
@@ -87,12 +85,13 @@ class Unmixing(Estimator):
 
     fit = factors.fit
     transform = factors.transform
-    inverse_transform = factors.inverse_transform
+    inverse_transform = base.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
     rescale = factors.rescale
     __sklearn_tags__ = factors.tags
     _results_for = factors.results_for
+    _objective = factors.checked_objective
 
     def _plan(self, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
         setup = with_sample_in_memory(self._setup(matrix, **fit_params))
@@ -108,9 +107,6 @@ class Unmixing(Estimator):
             return _fitted(search.objective, run, passes.spent)
 
         return Job(type(self).__name__, setup.dataset, setup.total_needs, solver())
-
-    def _objective(self, shape: tuple[int, int], weights: Array) -> Objective:
-        return factors.checked_objective(shape, weights, self.negative, sum_to_one=self.sum_to_one)
 
     def _setup(
         self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None

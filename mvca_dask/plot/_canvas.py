@@ -121,11 +121,6 @@ def fitted(model: Any, *names: str, need: str) -> Any:
     raise InputError(f"A {kind} has no {need}.")
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
 def whole_numbers(labels: Array) -> Array:
     if (labels != np.round(labels)).any():
         raise InputError("labels must be whole numbers or text, which name each row's group.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._estimators import parameters
 from mvca_dask._matrix.axes import Axes as Features
 from mvca_dask._matrix.axes import labelled, unflatten
 from mvca_dask.plot import _canvas as canvas
@@ -71,9 +72,7 @@ def components(
         model, "components_", "cluster_centers_", need="components among the columns"
     )
     features = model._recipe.features
-    if kind not in KINDS:
-        raise InputError(f"kind must be one of {', '.join(map(repr, KINDS))}, not {kind!r}.")
-    if kind == "auto":
+    if parameters.choice("kind", kind, KINDS) == "auto":
         given = "words" if names is not None else "images" if shape is not None else None
         kind = given or natural_kind(values, features)
     owners = {"names": (names, "words"), "shape": (shape, "images"), "at": (at, "images")}
@@ -88,7 +87,7 @@ def components(
     if kind == "images":
         return _images(values[indices], features, shape, at).draw_each(ax, titles)
 
-    canvas.check_count("n_words", n_words)
+    parameters.count("n_words", n_words)
     words = _names(names, features)
     measure = "weight" if noun == "component" else "value"
     if noun == "centre" and len(values) > 1:

@@ -6,6 +6,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
+from mvca_dask._estimators import parameters
 from mvca_dask.plot import _canvas as canvas
 from mvca_dask.plot._canvas import BLUE, GREY, ORANGE, RED
 
@@ -34,7 +35,7 @@ def spectrum(model: Any, *, n_ranks: int | None = None, ax: "Axes | None" = None
     """
     values = canvas.fitted(model, "spectrum_", "explained_variance_ratio_", need="spectrum")
     if n_ranks is not None:
-        canvas.check_count("n_ranks", n_ranks)
+        parameters.count("n_ranks", n_ranks)
     ax = canvas.one_axes(ax)
     if values.ndim == 1:
         shares = values[:n_ranks]

@@ -15,6 +15,7 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.session import reduce_rows
+from mvca_dask._estimators import parameters
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._matrix.aligned import open_aligned
 from mvca_dask._matrix.matrix import Matrix
@@ -95,8 +96,8 @@ def pairs(
     columns = canvas.chosen(which, matrix.shape[1], 4)
     if (side := len(columns) - 1) < 1:
         raise InputError(f"which must name at least two components, not {which!r}.")
-    canvas.check_count("max_points", max_points, 0)
-    canvas.check_count("bins", bins)
+    parameters.count("max_points", max_points, 0)
+    parameters.count("bins", bins)
     read, places = np.unique(columns, return_inverse=True)
     down, across = np.tril_indices(side)
     wanted = list(zip(places[across], places[down + 1], strict=True))

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,7 +18,7 @@ def shown(model):
 def test_a_fitted_model_shows_what_it_found_and_names_stay_text():
     html = shown(md.MVCA(1).fit(TABLE))["text/html"]
     row = ["0", "2", "1", "1", "100%", "&lt;b&gt;steady&lt;/b&gt;"]
-    assert "".join(f"<td>{cell}</td>" for cell in row) in html
+    assert "".join(f"<td>{cell}</td>" for cell in row) in re.sub(r">\s+<", "><", html)
 
 
 def test_a_share_just_short_of_all_does_not_read_as_all():
