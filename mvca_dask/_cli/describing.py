@@ -62,7 +62,7 @@ def _list_variables(catalog: Catalog) -> None:
             chunks = "read whole" if variable.needs_loading() else "none"
         else:
             chunks = shape_text(variable.chunks)
-        if n_absent := sum(1 for _ in variable.absent_chunks() or ()):
+        if n_absent := len(variable.absent_chunks()):
             chunks, any_absent = f"{chunks}, {n_absent:,} absent", True
         size = math.prod(variable.shape) * variable.dtype.itemsize
         if variable.n_entries is not None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -116,7 +117,7 @@ class Source(ABC):
         """Return ``indptr[start : stop + 1]`` of a sparse source."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def entries_per_row(self) -> float:
         n_rows, n_columns = self.shape
         if not self.sparse:
@@ -161,7 +162,7 @@ class Source(ABC):
 
 
 def canonical(rows: Rows, dtype: DTypeLike | None = None, *, ordered: bool = True) -> Rows:
-    """Return rows as the kernels take them: in C order, or CSR with 32-bit indices.
+    """Return rows as the kernels take them: in C order, or CSR with 32-bit indices if they fit.
 
     With `ordered`, a sparse row's entries are sorted and unique. The argument is never changed.
     """
@@ -171,10 +172,11 @@ def canonical(rows: Rows, dtype: DTypeLike | None = None, *, ordered: bool = Tru
     if ordered and not rows.has_canonical_format:
         rows = rows.astype(dtype, copy=True)
         rows.sum_duplicates()
-    narrow = rows.indices.dtype == rows.indptr.dtype == np.int32
+    index = sp.get_index_dtype(maxval=max(rows.nnz, *rows.shape))
+    narrow = rows.indices.dtype == rows.indptr.dtype == index
     if narrow and rows.dtype == dtype and isinstance(rows, sp.csr_array):
         return rows
-    indices, indptr = sp.safely_cast_index_arrays(rows, np.int32)
+    indices, indptr = sp.safely_cast_index_arrays(rows, index)
     return sp.csr_array((rows.data.astype(dtype, copy=False), indices, indptr), shape=rows.shape)
 
 

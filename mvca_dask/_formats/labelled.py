@@ -4,7 +4,7 @@ They give its coordinates, and how its stored numbers become values: a scale, an
 markers of what is missing. Readers of other formats state the same through `Unpacked`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,8 @@ PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value
 #: All that is read of an array of values. Coordinates have no valid range: a longitude outside
 #: it is still a label.
 VALUE_ATTRIBUTES = (*PACKING_ATTRIBUTES, "valid_range", "valid_min", "valid_max", "units")
-#: An attribute that the netCDF reader adds, for `as_first_read`.
-FROM_NETCDF = "mvca_dask:netcdf"
+#: An attribute that the netCDF reader gives every array: what unwritten cells hold, or None.
+NETCDF_FILL = "mvca_dask:netcdf_fill"
 #: The attributes of the times that a NIfTI header gives its frames.
 FRAME_TIME = {"units": "s", "long_name": "time of the frame in the NIfTI header"}
 # The attributes that name an array of cell boundaries.
@@ -43,7 +43,10 @@ def labelled_catalog(members: Catalog, root: Mapping[str, Any], source: str) -> 
     members = dict(members)
     for path, m in members.items():
         names = PACKING_ATTRIBUTES if path in labels else VALUE_ATTRIBUTES
-        make = partial(unpack, m, {name: m.attributes.get(name) for name in names})
+        packing = {name: m.attributes[name] for name in names if name in m.attributes}
+        if path not in labels or m.dtype.kind == "f":  # Labels that are integers keep their type.
+            packing.setdefault("_FillValue", m.attributes.get(NETCDF_FILL))
+        make = partial(unpack, m, packing)
         members[path] = variables.attempt(make, f"{source} ({path})", m.shape)
     # Deeper groups last, since their coordinates hide those of the groups above.
     ordered = sorted(members.items(), key=lambda item: item[0].count("/"))
@@ -134,7 +137,7 @@ class Unpacked(Variable):
             values = np.where(places, np.nan, values) if places.any() else values
         return values
 
-    def absent_chunks(self) -> Iterator[str] | None:
+    def absent_chunks(self) -> list[str]:
         return self.packed.absent_chunks()
 
     def check_chunks(
@@ -188,7 +191,7 @@ def as_first_read(variable: Variable) -> Variable:
     """Drop what the first rules of reading ignored, for a model that was fitted under them."""
     coordinates = {n: c for n, c in variable.coordinates.items() if c.attrs != FRAME_TIME}
     other = variable.labelled(units=None, coordinates=coordinates)
-    if isinstance(other, Unpacked) and FROM_NETCDF not in other.attributes:
+    if isinstance(other, Unpacked) and NETCDF_FILL not in other.attributes:
         other.valid = (None, None)
     return other
 

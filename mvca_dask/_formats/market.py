@@ -15,7 +15,6 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions
 from mvca_dask._formats.raw import RawArray, open_unpacked
 from mvca_dask._formats.single_cell import by_feature_type, with_names
-from mvca_dask._sources.arrays import index_dtype
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Box, Catalog, Variable
@@ -86,7 +85,7 @@ class _MarketFile(LoadedVariable):
 
     def load(self) -> Any:
         if self.n_entries is not None:
-            index = index_dtype(max(self.shape))
+            index = sp.get_index_dtype(maxval=max(self.shape))
             dtypes = [index, index, float]
             rows, columns, values = _concatenated(self.entries(), self.n_entries, dtypes)
             return sp.coo_array((values, (rows, columns)), self.shape)

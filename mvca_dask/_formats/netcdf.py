@@ -13,7 +13,7 @@ import numpy as np
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions
-from mvca_dask._formats.labelled import FROM_NETCDF, labelled_catalog
+from mvca_dask._formats.labelled import NETCDF_FILL, labelled_catalog
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import FileStamp, Location, changed, cut_short
 from mvca_dask._sources.variable import Box, Catalog, Variable
@@ -78,12 +78,9 @@ def read(location: Location, _options: ReadOptions) -> Catalog:
         # The library would read the missing end of a broken download as zeros.
         if (size := stamp.size) < needed:
             raise cut_short(location, size, needed)
-        root, arrays = _attributes(file), dict(_variables(file))
-        listed = [a.get("coordinates") for a in (root, *map(_attributes, arrays.values()))]
-        labels = set(" ".join(map(str, listed)).split())
-        members = {}
-        for name, array in arrays.items():
-            make = partial(_member, stamp, name, array, labels)
+        root, members = _attributes(file), {}
+        for name, array in _variables(file):
+            make = partial(_member, stamp, name, array)
             members[name] = variables.attempt(make, f"{location} ({name})", array.shape)
     return labelled_catalog(members, root, str(location))
 
@@ -103,13 +100,12 @@ def _attributes(node: Any) -> dict[str, Any]:
     return found
 
 
-def _member(file: FileStamp, name: str, variable: Any, labels: set[str]) -> Variable:
-    array, attributes = NetcdfArray(file, name, variable), _attributes(variable) | {FROM_NETCDF: 1}
-    is_label = variable.dimensions == (variable.name,) or variable.name in labels
-    # Unwritten values hold the default fill value. Bytes have none: any may be data. Labels that
-    # are integers keep their type.
-    if array.dtype.kind in ("f" if is_label else "fiu") and array.dtype.itemsize > 1:
-        attributes.setdefault("_FillValue", netCDF4.default_fillvals[array.dtype.str[1:]])
+def _member(file: FileStamp, name: str, variable: Any) -> Variable:
+    array, fill = NetcdfArray(file, name, variable), None
+    # Bytes have no default fill value, since any of them may be data.
+    if array.dtype.kind in "fiu" and array.dtype.itemsize > 1:
+        fill = netCDF4.default_fillvals[array.dtype.str[1:]]
+    attributes = _attributes(variable) | {NETCDF_FILL: fill}
     return array.labelled(dims=variable.dimensions[: len(array.shape)], attributes=attributes)
 
 

@@ -1,7 +1,6 @@
 """Images with several bands or pages: GeoTIFF and ENVI through rasterio, other TIFF by tifffile."""
 
 import gzip
-import itertools
 import math
 import re
 import threading
@@ -47,13 +46,13 @@ _OPENING = threading.Lock()
 
 def read(location: Location, options: ReadOptions) -> Catalog:
     path = location.path
-    if path.suffix.lower() not in _TIFF and (pair := envi_files(path, options.earlier)):
-        header, path = pair
-        if path.suffix.lower() not in _TIFF:
-            return {"": _read_envi(header, path, options.earlier)}
     if path.suffix.lower() not in _TIFF:
-        raise InputError(f"{path} has no ENVI header. Put {path.stem}.hdr beside it.")
-    return _read_tiff(path, options.earlier)
+        if not (pair := envi_files(path, options.earlier)):
+            raise InputError(f"{path} has no ENVI header. Put {path.stem}.hdr beside it.")
+        header, path = pair
+    if path.suffix.lower() in _TIFF:
+        return _read_tiff(path, options.earlier)
+    return {"": _read_envi(header, path, options.earlier)}
 
 
 @contextmanager
@@ -86,7 +85,7 @@ class _Scene(Variable):
         # A nodata value that all the bands share is left to `Unpacked`, which is faster.
         kinds = {tuple(flag.name for flag in flags) for flags in dataset.mask_flag_enums}
         has_mask = not kinds <= {("all_valid",), ("nodata",)}
-        self.masked = apply_mask and (has_mask or len(set(map(str, dataset.nodatavals))) > 1)
+        self.masked = apply_mask and (has_mask or not _shared(dataset.nodatavals))
         stored = np.dtype(dataset.dtypes[0].replace("complex_int16", "complex64"))
         self.dtype = np.dtype(np.float64) if self.masked and stored.kind in "iu" else stored
         # The least that GDAL reads. Where a pixel's bands lie together, it reads them all.
@@ -96,30 +95,29 @@ class _Scene(Variable):
         self.chunks = self.unit if dataset.compression else None
 
     def read(self, box: Box) -> Array:
-        with self.file.unchanged():
-            return self._read(box)
-
-    def _read(self, box: Box) -> Array:
         values = np.empty(box_shape(box), self.dtype)
-        if not values.size:
-            return values
-        counts = tuple(-(-size // n) for size, n in zip(values.shape, self.unit, strict=True))
         most = max(1, _PIECE_BYTES // (math.prod(self.unit) * self.dtype.itemsize))
-        step = np.multiply(variables.contiguous_chunks(counts, most), self.unit).tolist()
-        cached = self.chunks or self.masked
-        parts = [part for _, part in variables.boxes_in_chunks(box, step)] if cached else [box]
-        for part in parts:
-            starts = zip(part, box, strict=True)
-            out = values[tuple(slice(p.start - b.start, p.stop - b.start) for p, b in starts)]
-            out = out.transpose([self.order.index(d) for d in _DIMS["bsq"] if d in self.order])
-            sides = {"band": slice(0, 1)} | dict(zip(self.order, part, strict=True))
-            bands = list(range(sides["band"].start + 1, sides["band"].stop + 1))
-            window = tuple((sides[dim].start, sides[dim].stop) for dim in "yx")
-            with open_dataset(self.name, self.driver) as dataset:
-                dataset.read(bands, out if out.ndim == 3 else out[None], window)
-                if self.masked:
-                    out[dataset.read_masks(bands, window=window).reshape(out.shape) == 0] = np.nan
+        # GDAL caches only what it has to decompress or mask.
+        most = most if self.chunks or self.masked else values.size
+        with self.file.unchanged():
+            for part in variables.split_box(box, self.unit, most):
+                self._read_into(values[variables.relative(part, box)], part)
         return values
+
+    def _read_into(self, out: Array, box: Box) -> None:
+        out = out.transpose([self.order.index(dim) for dim in _DIMS["bsq"] if dim in self.order])
+        sides = {"band": slice(0, 1)} | dict(zip(self.order, box, strict=True))
+        bands = list(range(sides["band"].start + 1, sides["band"].stop + 1))
+        window = tuple((sides[dim].start, sides[dim].stop) for dim in "yx")
+        with open_dataset(self.name, self.driver) as dataset:
+            dataset.read(bands, out if out.ndim == 3 else out[None], window)
+            if self.masked:
+                out[dataset.read_masks(bands, window=window).reshape(out.shape) == 0] = np.nan
+
+
+def _shared(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the one value that every band has, or nothing. As text, NaN equals itself."""
+    return values[:1] if len(set(map(str, values))) == 1 else ()
 
 
 def _declared(dataset: Any) -> dict[str, Any]:
@@ -128,12 +126,12 @@ def _declared(dataset: Any) -> dict[str, Any]:
     fields = {
         "data gain values": dataset.scales,
         "data offset values": dataset.offsets,
-        "data ignore value": dataset.nodatavals[: len(set(map(str, dataset.nodatavals))) == 1],
+        "data ignore value": _shared(dataset.nodatavals),
         "band names": dataset.descriptions,
         "wavelength": [own.get("wavelength") for own in tags],
         "wavelength units": [tags[0].get("wavelength_units")],
         "bbl": [own.get("bbl") for own in tags],
-        "units": dataset.units[: len(set(dataset.units)) == 1],
+        "units": _shared(dataset.units),
     }
     if None in fields["wavelength"] and "CENTRAL_WAVELENGTH_UM" in tags[0]:
         fields["wavelength"] = [own.get("CENTRAL_WAVELENGTH_UM") for own in tags]
@@ -267,12 +265,10 @@ def envi_files(path: Path, earlier: bool = False) -> tuple[Path, Path] | None:
     if not is_header:
         return headers[0], path
     found = existing(stem, *_ENVI) or [Path(f"{stem}.img")]
-    if (
-        not earlier
-    ):  # Prefer a file with no header of its own, and then the one that this describes.
-        found.sort(
-            key=lambda f: (f != stem and bool(existing(f, ".hdr")), f.name.encode() not in text)
-        )
+    if earlier:
+        return path, found[0]
+    # Prefer a file with no header of its own, and then the one that this header names.
+    found.sort(key=lambda f: (f != stem and bool(existing(f, ".hdr")), f.name.encode() not in text))
     return path, found[0]
 
 
@@ -333,16 +329,13 @@ def _read_tiff(path: Path, earlier: bool) -> Catalog:
         file.filehandle.seek(file.pages.next_page_offset or stamp.size)
         if max(map(np.max, ends)) > stamp.size or any(file.filehandle.read(file.tiff.offsetsize)):
             raise InputError(f"{path} is cut short. Copy it again.")
-        every = file.series
-        catalog = {
-            str(n): variables.attempt(
-                partial(_series, stamp, file, n, earlier), str(path), one.shape
-            )
-            for n, one in enumerate(every)
-        }
-        if len(every) == 1:
+        catalog = {}
+        for number, series in enumerate(file.series):
+            make = partial(_series, stamp, file, number, earlier)
+            catalog[str(number)] = variables.attempt(make, str(path), series.shape)
+        if len(catalog) == 1:
             return {"": catalog["0"]}
-        kinds = {(one.kind, one.shape == one.keyframe.shape, one.keyframe.hash) for one in every}
+        kinds = {(s.kind, s.shape == s.keyframe.shape, s.keyframe.hash) for s in file.series}
     # Pages that were appended one at a time each call themselves a whole array.
     if len(kinds) == 1 and kinds.pop()[:2] == ("shaped", True):
         catalog = {name: page.labelled(auxiliary=True) for name, page in catalog.items()}
@@ -362,7 +355,7 @@ def _series(stamp: FileStamp, file: Any, number: int, earlier: bool) -> Variable
     stamps = [FileStamp(own) for own in paths] or [stamp]
     data: Variable
     if series.dataoffset is None or len(stamps) > 1:
-        data = _Pages([stamp, *stamps], number, series)
+        data = _Pages([stamp, *stamps], series, number)
     else:
         dtype = series.dtype.newbyteorder(first.parent.byteorder)
         data = RawArray(stamps[0], series.dataoffset, series.shape, dtype, fortran=False)
@@ -374,18 +367,14 @@ def _series(stamp: FileStamp, file: Any, number: int, earlier: bool) -> Variable
     if (tagged or has_mask or any(Path(name).exists() for name in sidecars)) and (
         first.parent is file and series.size == len(series) * first.size and not first.is_mask
     ):
-        data = _read_geotiff(stamp, number, series, data, dims, earlier)
+        data = _read_geotiff(stamp, series, data, dims, earlier)
     elif not earlier and (calibration := file.imagej_metadata or {}).get("cf") == 0:
         # A straight line, by which ImageJ also stores signed integers as unsigned.
         data = unpack(data, {"scale_factor": calibration["c1"], "add_offset": calibration["c0"]})
     if series.kind == "ome" and "C" in axes and not earlier:
         images = ElementTree.fromstring(file.ome_metadata).findall("{*}Image")
-        own = (
-            images[number].findall("{*}Pixels/{*}Channel")
-            if len(images) == len(file.series)
-            else []
-        )
-        names = [channel.get("Name") for channel in own]
+        own = images[number] if len(images) == len(file.series) else ElementTree.Element("Image")
+        names = [channel.get("Name") for channel in own.findall("{*}Pixels/{*}Channel")]
         if all(names) and len(set(names)) == len(names) == series.shape[axes.index("C")]:
             channels = Coordinate(("channel",), variables.as_labels(names))
             data = data.labelled(coordinates={"channel": channels})
@@ -399,12 +388,7 @@ def _series(stamp: FileStamp, file: Any, number: int, earlier: bool) -> Variable
 
 
 def _read_geotiff(
-    stamp: FileStamp,
-    number: int,
-    series: Any,
-    plain: Variable,
-    dims: tuple[str, ...],
-    earlier: bool,
+    stamp: FileStamp, series: Any, plain: Variable, dims: tuple[str, ...], earlier: bool
 ) -> Variable:
     """To GDAL each page is a dataset, with a nodata value and gains of its own.
 
@@ -428,58 +412,54 @@ def _read_geotiff(
     labels = scenes[0].labels | {"dims": dims}
     if dims[-len(order) :] != order or len(set(dims)) < len(dims):
         labels["coordinates"] = {}
-    return _Pages([stamp], number, series, scenes).labelled(**labels)
+    return _Pages([stamp], series, scenes).labelled(**labels)
 
 
 class _Pages(Variable):
     """A TIFF series that is read a page at a time. Its first `n_outer` axes choose the page.
 
-    `files` are the one that describes it, and then those that hold it. tifffile decodes the pages,
-    unless they are given as `scenes`.
+    `files` are the one that describes it, and then those that hold it. `pages` is the number of the
+    series for tifffile to decode, or else a variable for each page.
     """
 
-    def __init__(
-        self, files: list[FileStamp], number: int, series: Any, scenes: list[Variable] | None = None
-    ) -> None:
-        self.files, self.number, self.shaped = files, number, series.kind == "shaped"
+    def __init__(self, files: list[FileStamp], series: Any, pages: int | list[Variable]) -> None:
+        self.files, self.pages, self.shaped = files, pages, series.kind == "shaped"
         self.shape, self.dtype = series.shape, series.dtype.newbyteorder("=")
         sizes = [math.prod(self.shape[:axis]) for axis in range(len(self.shape))]
         self.n_outer = max(axis for axis, size in enumerate(sizes) if size == len(series))
-        self.chunks = (1,) * self.n_outer + self.shape[self.n_outer :]
-        self.scenes = [scene.unlabelled() for scene in scenes or ()]
-        if scenes:
-            self.dtype = np.result_type(*{scene.dtype for scene in scenes})
-            if scenes[0].shape == self.shape[self.n_outer :]:
-                self.chunks = scenes[0].chunks and (1,) * self.n_outer + scenes[0].chunks
+        self.page_shape = self.shape[self.n_outer :]
+        self.chunks = (1,) * self.n_outer + self.page_shape
+        if isinstance(pages, list):
+            self.pages = [page.unlabelled() for page in pages]
+            self.dtype = np.result_type(*{page.dtype for page in pages})
+            if pages[0].shape == self.page_shape:
+                self.chunks = pages[0].chunks and (1,) * self.n_outer + pages[0].chunks
 
     def read(self, box: Box) -> Array:
-        for file in self.files[1:]:
-            file.check()
-        with self.files[0].unchanged():
-            return self._read(box)
-
-    def _read(self, box: Box) -> Array:
         import tifffile
 
+        for stamp in self.files[1:]:
+            stamp.check()
         values, path = np.empty(box_shape(box), self.dtype), self.files[0].path
-        if not values.size:
-            return values
-        outer, inner, shape = box[: self.n_outer], box[self.n_outer :], self.shape[self.n_outer :]
+        outer_shape, inner = self.shape[: self.n_outer], box[self.n_outer :]
+        numbers = np.arange(math.prod(outer_shape)).reshape(outer_shape)[box[: self.n_outer]]
         with (
+            self.files[0].unchanged(),
             Location(path).explaining("read"),
             tifffile.TiffFile(path, is_shaped=None if self.shaped else False) as file,
         ):
-            pages: Any = self.scenes or file.series[self.number]
-            for index in itertools.product(*(range(side.start, side.stop) for side in outer)):
-                page = pages[int(np.ravel_multi_index((0, *index), (1, *self.shape[: len(index)])))]
-                place = tuple(i - side.start for i, side in zip(index, outer, strict=True))
-                if not self.scenes:
-                    # tifffile has closed an image's other files, and would warn of that.
-                    with page.parent.filehandle if page.parent is not file else nullcontext():
-                        page.parent.filehandle.open()
-                        values[place] = page.asarray(maxworkers=1).reshape(shape)[inner]
-                elif page.shape == shape:
-                    values[place] = page.read(inner)
-                else:
-                    values[place] = page.load().reshape(shape)[inner]
+            for place, number in np.ndenumerate(numbers) if values.size else ():
+                values[place] = self._read_page(file, int(number), inner)
         return values
+
+    def _read_page(self, file: Any, number: int, box: Box) -> Any:
+        if isinstance(self.pages, list):
+            scene = self.pages[number]
+            if scene.shape == self.page_shape:
+                return scene.read(box)
+            return scene.load().reshape(self.page_shape)[box]
+        page = file.series[self.pages][number]
+        # tifffile has closed an image's other files, and would warn of that.
+        with page.parent.filehandle if page.parent is not file else nullcontext():
+            page.parent.filehandle.open()
+            return page.asarray(maxworkers=1).reshape(self.page_shape)[box]

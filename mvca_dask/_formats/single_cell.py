@@ -65,9 +65,7 @@ class _Derived(Variable):
 
 def tree_catalog(members: Catalog, groups: Groups, source: str) -> Catalog:
     """Return the variables of a zarr or HDF5 tree, given its arrays and its groups' attributes."""
-    nodes = groups.keys() | members.keys()
-    roots = [root for root in sorted(groups) if {_join(root, "obs"), _join(root, "var")} <= nodes]
-    if roots:
+    if roots := _anndata_roots(members, groups):
         members, groups = _by_keys(*_known_only(members, groups, roots, source))
     arrays = dict(members)
     counts: Catalog = {}
@@ -88,11 +86,14 @@ def tree_catalog(members: Catalog, groups: Groups, source: str) -> Catalog:
     if "matrix" in catalog and groups.keys() >= _LOOM_NAMES.keys():
         return _loom(catalog, members)
     # An AnnData may itself be an item of a dictionary, and so have gained a name.
-    nodes = groups.keys() | members.keys()
-    for root in sorted({*groups, *roots}):
-        if {_join(root, "obs"), _join(root, "var")} <= nodes:
-            catalog |= _anndata(catalog, members, groups, root, source)
+    for root in sorted({*roots, *_anndata_roots(members, groups)}):
+        catalog |= _anndata(catalog, members, groups, root, source)
     return catalog
+
+
+def _anndata_roots(members: Catalog, groups: Groups) -> list[str]:
+    nodes = groups.keys() | members.keys()
+    return [root for root in groups if {_join(root, "obs"), _join(root, "var")} <= nodes]
 
 
 def _known_only(
@@ -151,9 +152,8 @@ def _compressed(parts: Catalog, shape: Any, dims: Any, name: str, *, by_rows: bo
             parts[part].load()  # Raises the reason.
     n_rows, n_columns = map(int, shape)
     arrays = [parts[part] for part in _PARTS]
-    return CompressedVariable(arrays, (n_rows, n_columns), name, by_rows=by_rows).labelled(
-        dims=dims
-    )
+    matrix = CompressedVariable(arrays, (n_rows, n_columns), name, by_rows=by_rows)
+    return matrix.labelled(dims=dims)
 
 
 def _cell_ranger(members: Catalog, path: str, name: str) -> Catalog:
@@ -241,9 +241,8 @@ def _index(members: Catalog, groups: Groups, frame: str, source: str) -> Any:
         records = members[frame]
         return next(iter(_fields(records).values()), records)
     attributes = groups.get(frame, {})
-    key = (
-        f"column_{attributes['df:index']}" if "df:index" in attributes else attributes.get("_index")
-    )
+    number = attributes.get("df:index")  # From anndata 0.14, columns are numbered.
+    key = attributes.get("_index") if number is None else f"column_{number}"
     if key is None:
         return None
     index = _join(frame, str(key))

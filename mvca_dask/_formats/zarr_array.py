@@ -1,10 +1,9 @@
 """One zarr array, read so that a missing store or a corrupt chunk cannot pass for data."""
 
 import math
-import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +21,13 @@ from mvca_dask._sources import variable as variables
 from mvca_dask._sources.location import (
     Location,
     changed,
-    fingerprint,
     many_at_once,
     redact,
     retrying,
+    sampled_checksum,
     stale,
 )
-from mvca_dask._sources.variable import Box, Variable
+from mvca_dask._sources.variable import Box, Variable, relative
 
 # A listing holds every key in memory, so the absent chunks of a larger array are not counted.
 _MOST_LISTED = 50_000
@@ -57,7 +56,7 @@ class ZarrArray(Variable):
     """A zarr array with its attributes and dimension names, and its values still packed."""
 
     def __init__(self, array: "zarr.Array[Any]", location: Location | None = None) -> None:
-        self.location, self.scrub = location, location.scrub if location else redact
+        self.scrub = location.scrub if location else redact
         self.name = "/".join(filter(None, (str(location or redact(str(array.store))), array.path)))
         # A worker's current folder may be another.
         store = array.store
@@ -67,6 +66,8 @@ class ZarrArray(Variable):
             store = ZipStore(store.path.absolute(), mode="r")
         self.array = moved(array, store)
         self.shape, self.chunks = array.shape, array.chunks
+        #: The shape of a stored object, which is a shard or else a chunk.
+        self._object_shape = array.shards or array.chunks
         self.dtype = np.dtype(array.dtype)
         labels = variables.is_text(self) or self.dtype.kind in "mM"
         self.dtype = np.dtype(object) if labels else self.dtype.newbyteorder("=")
@@ -90,30 +91,34 @@ class ZarrArray(Variable):
         self._n_absent: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        if platform.node() != self._host or not (prints := self._fingerprints()):
+        if platform.node() != self._host or not (checksums := self._checksums()):
             return vars(self)
         if self._n_absent is None:
-            self._n_absent = sum(1 for _ in self.absent_chunks() or ())
-        return {**vars(self), "_original": prints}
+            self._n_absent = len(self.absent_chunks())
+        return {**vars(self), "_original": checksums}
 
-    def _fingerprints(self) -> list[int | None]:
-        """Return the fingerprints of evenly spread chunks, if the array is on a disk."""
-        store, sides = self.array.store, self.array.shards or self.array.chunks
+    @property
+    def _grid(self) -> list[int]:
+        """The number of stored objects along each axis."""
+        return [
+            -(-size // max(1, n)) for size, n in zip(self.shape, self._object_shape, strict=True)
+        ]
+
+    def _checksums(self) -> list[int | None]:
+        """Return checksums of evenly spread chunks, if the array is on a disk."""
+        store, count = self.array.store, math.prod(self._grid)
         if not isinstance(store, LocalStore):
-            return [fingerprint(store.path)] if isinstance(store, ZipStore) else []
-        grid = [-(-size // max(1, side)) for size, side in zip(self.shape, sides, strict=True)]
-        count = math.prod(grid)
+            return [sampled_checksum(store.path)] if isinstance(store, ZipStore) else []
         places = np.linspace(0, count - 1, min(count, _COMPARED_CHUNKS), dtype=int)
-        indices = (tuple(map(int, np.unravel_index(place, grid))) for place in places)
-        keys = (self.array.metadata.encode_chunk_key(index) for index in indices)
-        return [fingerprint(store.root / self.array.path / key, 8) for key in keys]
+        keys = (self._key(np.unravel_index(place, self._grid)) for place in places)
+        return [sampled_checksum(store.root / key, 8) for key in keys]
 
     def _check_copy(self) -> None:
         """On another host, refuse a copy whose chunks differ from the original's."""
         if self._original is None or platform.node() == self._host:
             return
         self.check_present()
-        if self._fingerprints() != self._original:
+        if self._checksums() != self._original:
             raise stale(self.name)
         self._original = None
 
@@ -123,14 +128,14 @@ class ZarrArray(Variable):
             raise InputError(f"{self.name} is stored as pickles, which could run code if read.")
         if self._files is not None and (values := self._files.read(box)) is not None:
             return values
-        store = CheckedStore(self.array.store, self.name, self.scrub)
+        store = self._checked_store()
         values = self._decode(box, store)
         # An absent chunk may mean that the whole store has gone. Otherwise, to save requests, a
         # remote array is checked only at the first box of each pass.
         if store.absent or not (self.remote and values.size and any(side.start for side in box)):
             self.check_present()
         if store.absent and self._n_absent is not None and platform.node() != self._host:
-            if sum(1 for _ in self.absent_chunks() or ()) > self._n_absent:
+            if len(self.absent_chunks()) > self._n_absent:
                 raise stale(self.name)
             self._n_absent = None
         if store.absent and self._refusal:
@@ -149,15 +154,12 @@ class ZarrArray(Variable):
         if _layout(now) != _layout(self.array) or any(np.less(now.shape, self.shape)):
             raise changed(self.name)
 
-    def absent_chunks(self) -> Iterator[str] | None:
-        sides = zip(self.shape, self.array.shards or self.array.chunks, strict=True)
-        count = math.prod(-(-size // max(1, side)) for size, side in sides)
-        if count > _MOST_LISTED or not is_listable(self.array.store):
-            return None
-        listing = CheckedStore(self.array.store, self.name, self.scrub)
+    def absent_chunks(self) -> list[str]:
+        if math.prod(self._grid) > _MOST_LISTED or not is_listable(self.array.store):
+            return []
+        listing = self._checked_store()
         retrying(lambda: moved(self.array, listing).nchunks_initialized, self.name, self.scrub)
-        keys = (key for key, _ in self._objects(variables.whole_box(self.shape))) if count else ()
-        return (key for key in keys if key not in listing.listed)
+        return [key for key in map(self._key, np.ndindex(*self._grid)) if key not in listing.listed]
 
     def check_chunks(
         self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
@@ -176,20 +178,21 @@ class ZarrArray(Variable):
     def require_chunks(self, refusal: str = _DAMAGED) -> None:
         """Refuse absent chunks with this message, now and at every read."""
         self._refusal = refusal
-        if absent := list(self.absent_chunks() or ()):
+        if absent := self.absent_chunks():
             others = f", the first of {len(absent)}"
             raise InputError(refusal.format(key=absent[0], name=self.name, others=others))
 
     def _check_finished(self, background: Background, box: Box, values: Array) -> None:
         def read(part: Box, fill: Any) -> Array:
-            store = CheckedStore(self.array.store, self.name, self.scrub)
-            return self._decode(part, store, self.dtype.type(fill))
+            return self._decode(part, self._checked_store(), self.dtype.type(fill))
 
         if (index := background.unexplained(box, values, read)) is not None:
-            sides = zip(index, self.array.chunks, strict=True)
-            key, _ = next(self._objects(tuple(slice(i * n, i * n + 1) for i, n in sides)))
+            key = self._key(np.multiply(index, self.array.chunks) // self._object_shape)
             key = f"{list(index)} in the shard {key}" if self.array.shards else key
             raise InputError(_UNFINISHED.format(name=self.name, key=key, fill=background.fill))
+
+    def _checked_store(self) -> CheckedStore:
+        return CheckedStore(self.array.store, self.name, self.scrub)
 
     def _reopened(self) -> "zarr.Array[Any] | None":
         version = self.array.metadata.zarr_format
@@ -202,61 +205,62 @@ class ZarrArray(Variable):
         """Read a box through zarr, naming any corrupt chunk. `fill` replaces the fill value."""
         if 0 in variables.box_shape(box):
             return np.empty(variables.box_shape(box), self.dtype)
-        place = StorePath(store, self.array.path)
         metadata = self.array.metadata
         metadata = metadata if fill is None else replace(metadata, fill_value=fill)
-        array = zarr.Array(zarr.AsyncArray(with_checks(metadata), place))
+        array = zarr.Array(
+            zarr.AsyncArray(with_checks(metadata), StorePath(store, self.array.path))
+        )
         try:
-            sides = zip(box, array.chunks, strict=True)
-            spanned = tuple((side.stop - 1) // n - side.start // n + 1 for side, n in sides)
-            most, together = _CHUNKS_AT_ONCE, False
-            if self.remote and not array.shards:
-                # Only if the box has most of its chunks' values, since all are then held at once.
-                n_values = math.prod(spanned) * math.prod(array.chunks)
-                together = n_values <= 2 * math.prod(variables.box_shape(box))
-                most = _REQUESTS_AT_ONCE if together else most
-            if math.prod(spanned) <= most:
-                return self._select(array, box, store)
-            values = np.empty(variables.box_shape(box), array.dtype)
-
-            def copy(part: Box) -> None:
-                values[_relative(part, [s.start for s in box])] = self._select(array, part, store)
-
-            batch = np.multiply(variables.contiguous_chunks(spanned, most), array.chunks).tolist()
-            list(
-                many_at_once(copy, (p for _, p in variables.boxes_in_chunks(box, batch)), together)
-            )
-            return values
+            return self._in_batches(array, box, store)
         except InputError:
             raise
         except Exception as failure:  # noqa: BLE001  (the codecs share no base class)
             self.check_present()
-            for key, part in self._objects(box):
+            for index, part in variables.boxes_in_chunks(box, self._object_shape):
                 try:
                     array[part]
                 except InputError:
                     raise
                 except Exception as error:  # noqa: BLE001
                     reason = self.scrub(str(error)) or type(error).__name__
-                    message = f"The chunk {key} of {self.name} is corrupt: {reason}"
+                    message = f"The chunk {self._key(index)} of {self.name} is corrupt: {reason}"
                     raise InputError(message) from None
             # No chunk fails a second time, so the fault was temporary.
             raise OSError(self.scrub(str(failure))) from None
+
+    def _in_batches(self, array: "zarr.Array[Any]", box: Box, store: CheckedStore) -> Array:
+        """Ask zarr for a few chunks at a time. A remote array's batches are fetched together."""
+        sides = zip(box, array.chunks, strict=True)
+        n_decoded = math.prod((-(-side.stop // n) - side.start // n) * n for side, n in sides)
+        # Together they hold all their chunks at once, so the box must have most of those values.
+        fills_chunks = n_decoded <= 2 * math.prod(variables.box_shape(box))
+        together = self.remote and not array.shards and fills_chunks
+        most = _REQUESTS_AT_ONCE if together else _CHUNKS_AT_ONCE
+        parts = variables.split_box(box, array.chunks, most)
+        if len(parts) == 1:
+            return self._select(array, box, store)
+        values = np.empty(variables.box_shape(box), array.dtype)
+
+        def copy(part: Box) -> None:
+            values[relative(part, box)] = self._select(array, part, store)
+
+        list(many_at_once(copy, parts, together))
+        return values
 
     def _select(self, array: "zarr.Array[Any]", box: Box, store: CheckedStore) -> Array:
         """Read a box, after telling the store which inner chunks of remote shards it touches."""
         if self.remote and array.shards:
             inner = np.floor_divide(array.shards, array.chunks)
-            for key, part in self._objects(box):
+            for shard, part in variables.boxes_in_chunks(box, array.shards):
                 indices = np.array([i for i, _ in variables.boxes_in_chunks(part, array.chunks)])
-                store.wanted[key] = np.ravel_multi_index(tuple((indices % inner).T), tuple(inner))
+                places = np.ravel_multi_index(tuple((indices % inner).T), tuple(inner))
+                store.wanted[self._key(shard)] = places
         return np.asarray(array[box])
 
-    def _objects(self, box: Box) -> Iterator[tuple[str, Box]]:
-        """Yield the key of each stored object that a box touches, and the part that it holds."""
-        for index, part in variables.boxes_in_chunks(box, self.array.shards or self.array.chunks):
-            key = self.array.metadata.encode_chunk_key(index)
-            yield f"{self.array.path}/{key}".lstrip("/"), part
+    def _key(self, index: Any) -> str:
+        """Return the key of the stored object at this place in the grid."""
+        key = self.array.metadata.encode_chunk_key(tuple(map(int, index)))
+        return f"{self.array.path}/{key}".lstrip("/")
 
 
 def is_listable(store: Store) -> bool:
@@ -277,7 +281,6 @@ def moved(array: Any, store: Store, config: Any = None) -> "zarr.Array[Any]":
     return zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path), config))
 
 
-@dataclass(frozen=True)
 class ChunkFiles:
     """Decodes the commonest zarr arrays from their files, straight into the result.
 
@@ -285,15 +288,11 @@ class ChunkFiles:
     not count. This saves 40 to 80% of a read's CPU time. Anything unusual is left to zarr.
     """
 
-    folder: Path
-    key_of: Callable[[tuple[int, ...]], str]
-    chunks: tuple[int, ...]
-    dtype: np.dtype[Any]
-    #: The name of a compressor that needs no settings to decode, or None.
-    compressor: str | None
-    metadata_file: Path
-    #: That file's modification time and size when the array was opened.
-    stamp: tuple[int, int]
+    def __init__(self, array: Any, metadata_file: Path, compressor: str | None) -> None:
+        """`compressor` is the name of one that needs no settings to decode."""
+        self.chunks, self.dtype, self.compressor = array.chunks, np.dtype(array.dtype), compressor
+        self.folder, self.key_of = metadata_file.parent, array.metadata.encode_chunk_key
+        self.metadata_file, self.stamp = metadata_file, _stamp(metadata_file)
 
     @classmethod
     def of(cls, array: "zarr.Array[Any]") -> "ChunkFiles | None":
@@ -312,27 +311,26 @@ class ChunkFiles:
             name = "zarr.json"
             in_order = serializer["name"] == "bytes" and endian == "little" and np.little_endian
             compressors = [codec["name"] for codec in others]
-        folder = array.store.root / array.path
-        known = compressors in ([], ["zstd"], ["blosc"], ["lz4"])
-        if not (in_order and known and (folder / name).is_file()):
+        file = array.store.root / array.path / name
+        if not (in_order and compressors in ([], ["zstd"], ["blosc"], ["lz4"]) and file.is_file()):
             return None
-        compressor = compressors[0] if compressors else None
-        key_of, file = array.metadata.encode_chunk_key, folder / name
-        return cls(folder, key_of, array.chunks, dtype, compressor, file, _stamp(file))
+        return cls(array, file, compressors[0] if compressors else None)
 
     def read(self, box: Box) -> Array | None:
         """Return a box, or None if a chunk is absent or corrupt or the array has changed."""
         values = np.empty(variables.box_shape(box), self.dtype)
         try:
             for index, part in variables.boxes_in_chunks(box, self.chunks):
-                target = values[_relative(part, [side.start for side in box])]
+                target = values[relative(part, box)]
                 in_place = target.shape == self.chunks and target.flags.c_contiguous
                 chunk = target if in_place else np.empty(self.chunks, self.dtype)
                 if not self._decode(index, chunk.reshape(-1).view(np.uint8)):
                     return None
                 if not in_place:
-                    corner = [i * size for i, size in zip(index, self.chunks, strict=True)]
-                    target[...] = chunk[_relative(part, corner)]
+                    whole = (
+                        slice(i * n, i * n + n) for i, n in zip(index, self.chunks, strict=True)
+                    )
+                    target[...] = chunk[relative(part, tuple(whole))]
             return values if _stamp(self.metadata_file) == self.stamp else None
         except (OSError, ValueError, RuntimeError, MemoryError):
             return None
@@ -350,10 +348,6 @@ class ChunkFiles:
         return bool(buffer[-1] != _UNWRITTEN)
 
 
-def _relative(box: Box, corner: list[int]) -> Box:
-    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, corner, strict=True))
-
-
 def _stamp(file: Path) -> tuple[int, int]:
-    status = os.stat(file)
+    status = file.stat()
     return status.st_mtime_ns, status.st_size

@@ -15,7 +15,7 @@ from zarr.storage import WrapperStore
 
 from mvca_dask._core.block import Array
 from mvca_dask._sources.location import merged, pause_after
-from mvca_dask._sources.variable import Box, boxes_in_chunks, whole_box
+from mvca_dask._sources.variable import Box, boxes_in_chunks, relative, whole_box
 
 #: Reads a box of an array. Its second argument is the fill value to use for absent chunks.
 Read: TypeAlias = Callable[[Box, Any], Array]
@@ -160,8 +160,7 @@ class Background:
         if self._empty_rows:
             return None
         for index, part in boxes_in_chunks(box, self.chunks):
-            inside = zip(part, box, strict=True)
-            own = values[tuple(slice(p.start - b.start, p.stop - b.start) for p, b in inside)]
+            own = values[relative(part, box)]
             if not own.size or own.flat[0] != self.fill or (own != self.fill).any():
                 continue
             band = int(np.ravel_multi_index(index, self._grid, mode="clip"))

@@ -99,14 +99,14 @@ def read_node(
         if image is not variable and "labels" in parts[:-2]:
             catalog[path] = image.labelled(auxiliary=True)
     attributes: dict[str, Any] = groups[""]
-    if attributes.get("mvca_dask") == "matrix":
+    if (kind := attributes.get("mvca_dask")) in ("matrix", "result"):
         check_version(attributes, name)
+    if kind == "matrix":
         axes = tuple(range(-attributes["n_feature_axes"], 0))
         catalog["X"] = catalog["X"].labelled(
             feature_axes=axes, geometry=attributes["geometry"], **attributes.get("declared", {})
         )
-    elif attributes.get("mvca_dask") == "result":
-        check_version(attributes, name)
+    elif kind == "result":
         # So that an image's scores can be clustered, and the labels exported as an image.
         for rows in attributes["rows"] if attributes["source"] else ():
             catalog[rows] = catalog[rows].labelled(geometry=attributes["source"]["geometry"])
@@ -183,14 +183,13 @@ def _as_image(
             break
     else:
         return variable
+    is_coarser = level != next(iter(pyramids))
     if not (re.match(r"0\.[1-5]\b", version) or options.earlier):
         reason = (
             f"it is OME-Zarr {version}, and only the axes of 0.1 to 0.5 are understood. Write it "
             "as 0.5, or pass a level as dask.array.from_zarr(...) and choose its `features`"
         )
-        return Unreadable(name, reason, variable.shape).labelled(
-            auxiliary=level != next(iter(pyramids))
-        )
+        return Unreadable(name, reason, variable.shape).labelled(auxiliary=is_coarser)
     if variable.labelled(dims=names).dims != tuple(names):
         return variable
     kinds = [axis.get("type", {"c": "channel", "t": "time"}.get(axis["name"])) for axis in axes]
@@ -205,10 +204,7 @@ def _as_image(
         if len(labels) == variable.shape[axis]:
             coordinates.setdefault(names[axis], Coordinate((names[axis],), labels))
     return variable.labelled(
-        dims=names,
-        coordinates=coordinates,
-        feature_axes=(features[0],),
-        auxiliary=level != next(iter(pyramids)),
+        dims=names, coordinates=coordinates, feature_axes=(features[0],), auxiliary=is_coarser
     )
 
 
@@ -256,10 +252,9 @@ class _OpenableMembers(CheckedStore):
         return self.documents[key]
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        names = [
-            path.rpartition("/")[2] for path in self.known if path.rpartition("/")[0] == prefix
-        ]
-        if not self.known:
+        if self.known:
+            names = [posixpath.basename(p) for p in self.known if posixpath.dirname(p) == prefix]
+        else:
             names = [name async for name in self.inner.list_dir(prefix) if name not in _DOCUMENTS]
         tries = (self._opens(f"{prefix}/{name}".lstrip("/")) for name in names)
         for name, opens in zip(names, await asyncio.gather(*tries), strict=True):

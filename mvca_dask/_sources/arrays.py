@@ -18,7 +18,7 @@ from dask.base import optimize
 from dask.delayed import delayed
 from dask.task_spec import TaskRef
 
-from mvca_dask._core.block import EVERY, Array, Cuts, Rows, Source, stack_rows, view_rows
+from mvca_dask._core.block import EVERY, Array, Cuts, Rows, Source, canonical, stack_rows, view_rows
 from mvca_dask._sources.variable import Box, Variable, check_real
 
 
@@ -40,7 +40,7 @@ class _MemoryVariable(Variable):
         check_real(self, name)
         order, shape = (*rows, *columns), matrix_shape(self, rows, columns)
         if self.sparse:
-            return MemorySource(canonical(self.array.T if order == (1, 0) else self.array))
+            return MemorySource(_as_csr(self.array, transpose=order == (1, 0)))
         if order == (0, 1) and shape == self.shape:
             return MemorySource(self.array)
         return MemorySource(self.array.transpose(order).reshape(shape))
@@ -78,7 +78,7 @@ class _DaskVariable(_MemoryVariable):
         if self._density is None:
             return DaskSource(self.array.transpose(order).reshape(shape))
         transpose, meta = order == (1, 0), sp.csr_array((0, 0), dtype=self.dtype)
-        to_csr = partial(_canonical_chunk, transpose=transpose)
+        to_csr = partial(_as_csr, transpose=transpose)
         array = da.blockwise(to_csr, "ji" if transpose else "ij", self.array, "ij", meta=meta)
         return DaskSource(array, entries_per_row=self._density * shape[1])
 
@@ -91,10 +91,10 @@ def _density_of(chunk: Any) -> float | None:
     return float(chunk.nnz / math.prod(chunk.shape)) if hasattr(chunk, "nnz") else None
 
 
-def _canonical_chunk(chunk: Any, *, transpose: bool) -> Rows:
-    if hasattr(chunk, "to_scipy_sparse"):
-        chunk = chunk.to_scipy_sparse()
-    return canonical(chunk.T if transpose else chunk)
+def _as_csr(matrix: Any, *, transpose: bool) -> Rows:
+    if hasattr(matrix, "to_scipy_sparse"):
+        matrix = matrix.to_scipy_sparse()
+    return canonical(sp.csr_array(matrix.T if transpose else matrix))
 
 
 class MemorySource(Source):
@@ -123,7 +123,6 @@ class DaskSource(Source):
     """A 2-D Dask array of known chunks. Its graph becomes part of each pass."""
 
     computed = True
-    entries_per_row = 0.0
 
     def __init__(self, array: da.Array, entries_per_row: float | None = None) -> None:
         """`entries_per_row` is an estimate, given where the blocks are CSR arrays."""
@@ -139,7 +138,7 @@ class DaskSource(Source):
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
         bands = da.compute(*self.array[rows, columns].to_delayed().tolist())
-        return stack_rows([_joined(band, self.sparse) for band in bands])
+        return stack_rows([_side_by_side(band, self.sparse) for band in bands])
 
     def cuts(self, n_rows: int) -> Cuts:
         starts = [0]
@@ -188,7 +187,7 @@ class _TaskRows(Source):
             if inside.start < inside.stop:
                 chunks = self.chunks[index * across : (index + 1) * across]
                 whole = inside == slice(0, bottom - top)
-                bands.append(_joined(chunks, self.sparse, None if whole else inside))
+                bands.append(_side_by_side(chunks, self.sparse, None if whole else inside))
         stacked = stack_rows(bands)
         return stacked if columns == EVERY else stacked[:, columns]
 
@@ -198,8 +197,8 @@ def _bands(edges: Array, start: int, stop: int) -> slice:
     return slice(int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop)))
 
 
-def _joined(chunks: Sequence[Rows], sparse: bool, rows: slice | None = None) -> Rows:
-    """Return some rows of chunks that lie side by side."""
+def _side_by_side(chunks: Sequence[Rows], sparse: bool, rows: slice | None = None) -> Rows:
+    """Join the chunks of one band, or only some of their rows."""
     parts = chunks if sparse else [as_dense(chunk) for chunk in chunks]
     parts = parts if rows is None else [view_rows(part, rows) for part in parts]
     if len(parts) == 1:
@@ -212,22 +211,6 @@ def as_dense(array: Any) -> Array:
     if isinstance(array, np.ma.MaskedArray):
         array = np.ma.filled(array.astype(np.result_type(array.dtype, np.float32)), np.nan)
     return np.asarray(array)
-
-
-def index_dtype(largest: int) -> type[np.signedinteger[Any]]:
-    return np.int32 if largest <= np.iinfo(np.int32).max else np.int64
-
-
-def canonical(matrix: Any) -> Rows:
-    """Return a new CSR array with sorted, distinct indices, in int32 if they fit."""
-    rows = sp.csr_array(matrix)
-    if not rows.has_canonical_format:
-        rows = rows.copy()
-        rows.sum_duplicates()
-    narrow = index_dtype(max(rows.nnz, *rows.shape))
-    rows.indices = rows.indices.astype(narrow, copy=False)
-    rows.indptr = rows.indptr.astype(narrow, copy=False)
-    return rows
 
 
 def with_checked_indices(matrix: Any) -> Any:

@@ -2,16 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import EVERY, Array, Rows, Source
+from mvca_dask._core.block import EVERY, Array, Rows, Source, canonical
 from mvca_dask._core.errors import InputError
-from mvca_dask._sources.arrays import canonical, index_dtype
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import many_at_once
 from mvca_dask._sources.variable import Sequential, Variable, bounds_of, check_real
@@ -72,10 +70,9 @@ class CompressedVariable(LoadedVariable):
             yield (major, minor, strip.data) if self.by_rows else (minor, major, strip.data)
             first += strip.shape[0]
 
-    def absent_chunks(self) -> Iterator[str] | None:
-        csr = self.csr
-        found = [part.absent_chunks() for part in (csr.data, csr.indices, csr.indptr)]
-        return None if None in found else chain.from_iterable(filter(None, found))
+    def absent_chunks(self) -> list[str]:
+        parts = (self.csr.data, self.csr.indices, self.csr.indptr)
+        return [key for part in parts for key in part.absent_chunks()]
 
     def check_chunks(
         self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
@@ -148,7 +145,7 @@ class CsrSource(Source):
         # Compiled loops do not check bounds, so a bad index would crash them.
         if indices.size and not 0 <= indices.min() <= indices.max() < self.stored_width:
             raise InputError(f"{self.name} is corrupt: it holds an index outside its shape.")
-        narrow = index_dtype(max(indices.size, self.shape[0], self.stored_width))
+        narrow = sp.get_index_dtype(maxval=max(indices.size, self.shape[0], self.stored_width))
         indices, indptr = indices.astype(narrow, copy=False), (offsets - offsets[0]).astype(narrow)
         (data,) = map(summable, parts)
         rows = sp.csr_array((data, indices, indptr), shape=(len(offsets) - 1, self.stored_width))

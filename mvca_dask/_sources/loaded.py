@@ -83,8 +83,6 @@ def check_loadable(nbytes: int, name: str, remedy: str) -> None:
 class _LoadedSource(Source):
     """Loads its variable when it is first read. A pickle or a copy leaves the values behind."""
 
-    entries_per_row = 0.0
-
     def __init__(
         self, variable: LoadedVariable, rows: Sequence[int], columns: Sequence[int], name: str
     ) -> None:

@@ -275,7 +275,7 @@ def merged(ranges: Iterable[Sequence[int]]) -> list[list[int]]:
     return joined
 
 
-def fingerprint(path: str | Path, n_pages: int = 256) -> int | None:
+def sampled_checksum(path: str | Path, n_pages: int = 256) -> int | None:
     """Return a checksum of a file's size and of evenly spread pages, or None if it is absent."""
     try:
         now = os.stat(path)
@@ -295,7 +295,7 @@ def _checksum(path: str | Path, n_pages: int, size: int, _version: object) -> in
 
 
 class FileStamp:
-    """A file's inode, size, modification time and fingerprint when it was opened, to `check`.
+    """A file's inode, size, modification time and checksum when it was opened, to `check`.
 
     A file of many members, such as HDF5, may be edited in place, as when results are written into
     it. Its reader checks the member, and gives the `least_size` that the file must keep.
@@ -306,17 +306,17 @@ class FileStamp:
     def __init__(self, path: str | Path, *, least_size: int | None = None) -> None:
         self.path, self.least_size = os.path.abspath(path), least_size
         self.host, self.status = platform.node(), os.stat(path)
-        self.size, self.fingerprint = self.status.st_size, fingerprint(self.path)
+        self.size, self.checksum = self.status.st_size, sampled_checksum(self.path)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Only the host that opened the file can see an edit that the fingerprint misses.
+        # Only the host that opened the file can see an edit that the checksum misses.
         if not self.remote and platform.node() == self.host:
             try:
                 self.check()
             except InputError:
-                return {**vars(self), "fingerprint": None}
+                return {**vars(self), "checksum": None}
             if self.least_size is not None:  # Other hosts must see any edit that was allowed.
-                return {**vars(self), "fingerprint": fingerprint(self.path)}
+                return {**vars(self), "checksum": sampled_checksum(self.path)}
         return vars(self)
 
     def open(self, ranges: Iterable[Sequence[int]] = ()) -> Any:
@@ -337,7 +337,7 @@ class FileStamp:
             if resized or rewritten or replaced:
                 raise changed(self.path)
         # Another host may have a copy of its own at the same path, so only the contents count.
-        elif resized or fingerprint(self.path) != self.fingerprint:
+        elif resized or sampled_checksum(self.path) != self.checksum:
             raise stale(self.path)
 
     @contextmanager

@@ -49,23 +49,19 @@ def kept_places(mask: Mask) -> Places:
     return mask.places if isinstance(mask, SparseMask) else np.flatnonzero(mask)
 
 
-def as_index(places: Places) -> Array | slice:
+def as_index(places: Places) -> Any:
     """Return a range as a slice, which NumPy need not expand."""
-    return _as_slice(places) if isinstance(places, range) else places
-
-
-def _as_slice(places: range) -> slice:
+    if not isinstance(places, range):
+        return places
     stop = places.stop if places.stop >= 0 else None
     return slice(places.start, stop, places.step) if places else slice(0)
 
 
 def take(places: Places, index: Places) -> Places:
     """Return ``places[index]`` without expanding a range."""
-    if isinstance(index, range):
-        return places[_as_slice(index)]
-    taken: Array = (
-        places.start + places.step * index if isinstance(places, range) else places[index]
-    )
+    if isinstance(places, range) and not isinstance(index, range):
+        return np.asarray(places.start + places.step * index)
+    taken: Places = places[as_index(index)]
     return taken
 
 

@@ -4,7 +4,7 @@ import copy
 import math
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import Any
@@ -17,11 +17,10 @@ from mvca_dask._core.settings import memory_budget
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.masks import Places, as_index
-from mvca_dask._sources.variable import Box, Coordinate, Variable
+from mvca_dask._sources.variable import Box, Coordinate, FlatSource, Variable
 
 # How much of a source, or of its labels, is read at once to pick rows from.
 _BYTES_AT_ONCE = 2**21
-_LABELS_AT_ONCE = 2**16
 # The share of the budget for loaded files that wait for their next task. One may always wait.
 _WAITING_SHARE = 1 / 8
 _WAITING_LOCK = threading.Lock()
@@ -39,8 +38,6 @@ class Part:
 
 class Stack(Source):
     """Sources one below another. A column that one lacks holds `fill`, or 0 if any is sparse."""
-
-    entries_per_row = 0.0
 
     def __init__(self, parts: Sequence[Part], n_columns: int, fill: float = 0.0) -> None:
         self._parts = [_unloaded(part) for part in parts]
@@ -64,6 +61,8 @@ class Stack(Source):
         self.remote = any(source.remote for source in sources)
         self.chunk_bytes = max(max(s.chunk_bytes, s.loaded_bytes) for s in sources)
         self.grid = (1, n_columns if maps else max(source.grid[1] for source in sources))
+        #: In the copy that is a task's first input, how many of its other inputs each part has.
+        self._n_inputs: list[int] = []
         #: In a task's own copy, the parts whose rows it was given.
         self._attached: dict[int, Part] | None = None
         #: The index of the part that was read last, and the copy of it that holds its values.
@@ -101,7 +100,8 @@ class Stack(Source):
     def inputs(self, start: int, stop: int) -> tuple[Any, ...]:
         pieces = list(_pieces(self._edges, start, stop))
         inputs = [self._parts[index].source.inputs(a, b) for index, a, b in pieces]
-        own = _Own(self._only(pieces[0][0], pieces[-1][0] + 1), [*map(len, inputs)])
+        own = self._only(pieces[0][0], pieces[-1][0] + 1)
+        own._n_inputs = [len(some) for some in inputs]
         return own, *(item for some in inputs for item in some)
 
     def detached(self) -> Source:
@@ -117,10 +117,10 @@ class Stack(Source):
 
     def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
         """Return a copy for one task, which loads one file at a time."""
-        other: Stack = copy.copy(inputs[0].stack)
+        other: Stack = copy.copy(inputs[0])
         other._attached, other._claimed, rest = {}, {}, iter(inputs[1:])
         pieces = _pieces(other._edges, start, stop)
-        for (index, a, b), count in zip(pieces, inputs[0].counts, strict=True):
+        for (index, a, b), count in zip(pieces, other._n_inputs, strict=True):
             part = other._parts[index]
             if count:
                 source = part.source.attached(a, b, list(islice(rest, count)))
@@ -165,14 +165,6 @@ class Stack(Source):
         # SciPy's own `astype` would sort the entries.
         values = rows.data.astype(self.dtype, copy=False)
         return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
-
-
-@dataclass(frozen=True)
-class _Own:
-    """A task's first input: its own parts, and how many of its other inputs belong to each."""
-
-    stack: Stack
-    counts: list[int]
 
 
 def with_columns(rows: Rows, columns: Array) -> Rows:
@@ -242,7 +234,7 @@ def picked_rows(source: Source, index: Places) -> Source:
 
 
 class _PickedRows(Source):
-    entries_per_row = 0.0
+    """`source[index]`, read on demand."""
 
     def __init__(self, source: Source, index: Places) -> None:
         self._source, self._index, self.entries_per_row = source, index, source.entries_per_row
@@ -256,29 +248,27 @@ class _PickedRows(Source):
         return Cuts.every(n_rows, self.shape[0])
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
-        return _gathered(lambda at: self._source.read(at, columns), self._index[rows], self._starts)
+        """Read once from each span of the source that has any of the rows."""
+        if not len(wanted := self._index[rows]):
+            return self._source.read(slice(0, 0), columns)
+        distinct, order = np.unique(wanted, return_inverse=True)
+        if isinstance(self._starts, range):  # It may be too long to expand.
+            spans = distinct // self._starts.step
+        else:
+            spans = np.searchsorted(self._starts, distinct, "right")
+        parts = []
+        for group in np.split(distinct, np.flatnonzero(np.diff(spans)) + 1):
+            first, last = int(group[0]), int(group[-1])
+            parts.append(self._source.read(slice(first, last + 1), columns)[group - first])
+        return stack_rows(parts)[order]
 
 
 class Picked(Variable):
     """`vector[index]`, read on demand."""
 
     def __init__(self, vector: Variable, index: Places) -> None:
-        self._vector, self._index = vector, index
+        self._column = _PickedRows(FlatSource(vector, [0], []), index)
         self.shape, self.dtype = (len(index),), vector.dtype
 
     def read(self, box: Box) -> Array:
-        starts = range(0, self._vector.shape[0], _LABELS_AT_ONCE)
-        wanted = self._index[box[0]]
-        return np.asarray(_gathered(lambda at: self._vector.read((at,)), wanted, starts))
-
-
-def _gathered(read: Callable[[slice], Rows], wanted: Places, starts: Any) -> Rows:
-    """Return the wanted rows, reading once from each span that has any. Spans begin at `starts`."""
-    if not len(wanted):
-        return read(slice(0, 0))
-    distinct, order = np.unique(wanted, return_inverse=True)
-    even = isinstance(starts, range)
-    spans = distinct // starts.step if even else np.searchsorted(starts, distinct, "right")
-    groups = np.split(distinct, np.flatnonzero(np.diff(spans)) + 1)
-    parts = [read(slice(int(rows[0]), int(rows[-1]) + 1))[rows - rows[0]] for rows in groups]
-    return stack_rows(parts)[order]
+        return np.ravel(self._column.read(box[0]))

@@ -149,9 +149,9 @@ class Variable(_Labels, ABC):
         """Yield a sparse matrix's (rows, columns, values), a few at a time and in any order."""
         raise NotImplementedError
 
-    def absent_chunks(self) -> Iterator[str] | None:
-        """Return the keys of the chunks that its store lacks, or None if they cannot be listed."""
-        return None
+    def absent_chunks(self) -> list[str]:
+        """Return the keys of the chunks that its store lacks, if they can be listed."""
+        return []
 
     def check_chunks(
         self, strict: bool | None, columns: Sequence[int] | None, missing: Sequence[Any] = ()
@@ -235,20 +235,13 @@ class FlatSource(Source):
     def read(self, rows: slice, columns: slice = EVERY) -> Array:
         top, bottom = bounds_of(rows, self.shape[0])
         left, right = bounds_of(columns, self.shape[1])
+        if top == bottom or left == right:
+            self.array.read((slice(0, 0),) * len(self.order))  # Fails if the file has gone.
+            return np.empty((bottom - top, right - left), self.dtype)
         row_boxes = list(boxes_of_range(top, bottom, self.row_shape))
         column_boxes = list(boxes_of_range(left, right, self.column_shape))
-        shape = (bottom - top, right - left)
-        if len(row_boxes) == len(column_boxes) == 1:
-            return self._read_box(row_boxes[0] + column_boxes[0]).reshape(shape)
-        if 0 in shape:
-            self.array.read((slice(0, 0),) * len(self.order))  # Fails if the file has gone.
-
-        result = np.empty(shape, self.dtype)
-        for row_box, row_range in zip(row_boxes, _ranges(row_boxes), strict=True):
-            for column_box, column_range in zip(column_boxes, _ranges(column_boxes), strict=True):
-                part = result[row_range, column_range]
-                part[...] = self._read_box(row_box + column_box).reshape(part.shape)
-        return result
+        grid = [[self._read_box(down, across) for across in column_boxes] for down in row_boxes]
+        return grid[0][0] if len(row_boxes) == len(column_boxes) == 1 else np.block(grid)
 
     def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
         # A task's blocks need not end with this array's chunks: weights follow their matrix's.
@@ -256,15 +249,10 @@ class FlatSource(Source):
         own.array = Sequential.of(self.array) if self.order[0] == 0 else self.array
         return own
 
-    def _read_box(self, box: Box) -> Array:
-        stored_box = tuple(box[self.order.index(axis)] for axis in range(len(box)))
-        return self.array.read(stored_box).transpose(self.order)
-
-
-def _ranges(boxes: Sequence[Box]) -> list[slice]:
-    """Return the range that each of some consecutive boxes takes once they are flattened."""
-    edges = itertools.accumulate((math.prod(box_shape(box)) for box in boxes), initial=0)
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+    def _read_box(self, rows: Box, columns: Box) -> Array:
+        sides = dict(zip(self.order, rows + columns, strict=True))
+        values = self.array.read(tuple(sides[axis] for axis in sorted(sides)))
+        return values.transpose(self.order).reshape(math.prod(box_shape(rows)), -1)
 
 
 def _aligned_length(shape: tuple[int, ...], chunks: Sequence[int]) -> int:
@@ -358,6 +346,12 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(side.stop - side.start for side in box)
 
 
+def relative(part: Box, box: Box) -> Box:
+    """Return where a part of a box lies among that box's own values."""
+    sides = zip(part, box, strict=True)
+    return tuple(slice(own.start - side.start, own.stop - side.start) for own, side in sides)
+
+
 def read_box(array: Variable | Array, box: Box) -> Array:
     return array.read(box) if isinstance(array, Variable) else array[box]
 
@@ -374,8 +368,6 @@ def bounds_of(index: slice, size: int) -> tuple[int, int]:
 
 def boxes_of_range(start: int, stop: int, shape: tuple[int, ...]) -> Iterator[Box]:
     """Yield, in order, the fewest boxes that cover a range of C-order positions."""
-    if start >= stop:
-        return
     if not shape:
         yield ()
         return
@@ -399,6 +391,17 @@ def boxes_in_chunks(box: Box, chunks: Sequence[int]) -> Iterator[tuple[tuple[int
     for index in itertools.product(*spans):
         sides = zip(box, index, chunks, strict=True)
         yield index, tuple(slice(max(s.start, i * n), min(s.stop, i * n + n)) for s, i, n in sides)
+
+
+def split_box(box: Box, chunks: Sequence[int], most: int) -> list[Box]:
+    """Cut a box along the edges of chunks, into parts that each touch at most `most` of them."""
+    if 0 in box_shape(box):
+        return []
+    spanned = tuple(-(-s.stop // n) - s.start // n for s, n in zip(box, chunks, strict=True))
+    if math.prod(spanned) <= most:
+        return [box]
+    step = np.multiply(contiguous_chunks(spanned, most), chunks).tolist()
+    return [part for _, part in boxes_in_chunks(box, step)]
 
 
 def chunk_boxes(shape: tuple[int, ...], chunks: Sequence[int]) -> Iterator[Box]:

@@ -11,13 +11,12 @@ import numpy as np
 import scipy.sparse as sp
 from dask.utils import format_bytes
 
-from mvca_dask._core.block import Array, Rows
+from mvca_dask._core.block import Array, Rows, canonical
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
 from mvca_dask._formats import MATRIX_VERSION, ReadOptions
 from mvca_dask._matrix.layout import Features, feature_axes, split_axes
 from mvca_dask._matrix.matrix import open_variable
-from mvca_dask._sources.arrays import canonical, index_dtype
 from mvca_dask._sources.compressed import CsrSource, summable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Variable, check_real, chunk_boxes, contiguous_chunks
@@ -138,7 +137,7 @@ def _sorted_strips(
     then distributed into buckets of consecutive rows, and each bucket is sorted in memory.
     """
     n_rows, n_columns = matrix.shape[::-1] if transpose else matrix.shape
-    index = index_dtype(max(n_rows, n_columns))
+    index = sp.get_index_dtype(maxval=max(n_rows, n_columns))
     record = np.dtype([("row", index), ("column", index), ("value", matrix.dtype)])
     bin_rows = -(-n_rows // _BINS)
     counts = np.zeros(-(-n_rows // bin_rows), np.int64)
@@ -172,7 +171,7 @@ def _sorted_strips(
         for (top, bottom), size in zip(pairwise(edges), np.diff(starts), strict=True):
             entries = np.frombuffer(buckets.read(size), record)
             places = (entries["row"] - index(top), entries["column"])
-            yield canonical(sp.coo_array((entries["value"], places), (bottom - top, n_columns)))
+            yield canonical(sp.csr_array((entries["value"], places), (bottom - top, n_columns)))
 
 
 def _write_csr(
@@ -188,7 +187,7 @@ def _write_csr(
     writer.group("X", {**encoding, "shape": list(shape), "dimension_names": list(dims)})
     length = max(1, chunk_bytes // 16)
     data = _Appender(writer, "X/data", summable(np.empty(0, dtype)).dtype, length)
-    indices = _Appender(writer, "X/indices", index_dtype(shape[1]), length)
+    indices = _Appender(writer, "X/indices", sp.get_index_dtype(maxval=shape[1]), length)
     indptr = _Appender(writer, "X/indptr", np.int64, length)
     indptr.append(np.zeros(1, np.int64))
     for strip in strips:

@@ -80,10 +80,10 @@ def test_a_stale_hdf5_file_is_refused_even_with_the_same_inode(tmp_path, monkeyp
 
 def test_an_edit_of_one_value_is_reported_by_the_host_that_opened_the_file(tmp_path, monkeypatch):
     np.save(path := tmp_path / "x.npy", np.zeros((10**6, 2)))
-    source, before = source_of(path), location.fingerprint(path)
+    source, before = source_of(path), location.sampled_checksum(path)
     np.load(path, mmap_mode="r+")[1000, 0] = 1
     os.utime(path, (1, 1))
-    assert location.fingerprint(path) == before
+    assert location.sampled_checksum(path) == before
     source = pickle.loads(pickle.dumps(source))
     monkeypatch.setattr(platform, "node", lambda: "another")
     with pytest.raises(InputError, match="has changed"):

@@ -135,7 +135,7 @@ def test_ten_million_chunks_are_not_listed(tmp_path):
     absent = variable.absent_chunks()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (variable.shape, absent) == ((10**7, 4), None)
+    assert (variable.shape, absent) == ((10**7, 4), [])
     assert peak < 10**7
 
 
