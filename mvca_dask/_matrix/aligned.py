@@ -29,26 +29,20 @@ def apply_mask(matrix: Matrix, mask: Any, storage_options: Mapping[str, Any] | N
     variable, mask_origin = open_variable(mask, storage_options=storage_options)
     samples, features = matrix._samples, matrix._recipe.raw
     variable = _broadcast(_broadcast(variable, samples, "The mask"), features, "The mask")
-    fitting = [
-        (axes, order, Axes.of(variable, order))
-        for axes in (samples, features)
-        if (order := _order_over(variable, axes)) is not None
-    ]
-    if not fitting:
+    n_values, whole = math.prod(variable.shape), Axes.of(variable, range(len(variable.shape)))
+    sides = [side for side in (samples, features) if side.size == n_values]
+    for axes in sorted(sides, key=lambda side: -label_match(side, whole)):
+        if (values := _values_over(variable, axes, "The mask")) is not None:
+            break
+    else:
         raise InputError(
             f"The mask has the shape {shape_text(variable.shape)}, which is neither the "
             f"rows' ({shape_text(samples.shape)}) nor the columns' ({shape_text(features.shape)})."
         )
-    if len(fitting) > 1:
-        fitting.sort(key=lambda fit: -label_match(fit[0], fit[2]))
-    axes, order, given = fitting[0]
-    check_aligned(axes, given, "The mask")
-    values = _load(variable, order, "The mask")
-    keep = (values != 0) & ~np.isnan(values)
+    keep = np.ravel((values != 0) & ~np.isnan(values))
     if not keep.any():
         raise InputError("The mask keeps nothing: all of its values are false.")
-    origin = matrix._origin
-    origin = replace(origin, locations=origin.locations + mask_origin.locations)
+    origin = replace(matrix._origin, locations=matrix._origin.locations + mask_origin.locations)
     chosen = replace(axes, keep=None).narrowed(keep)  # A mask overrides the source's own choice.
     if axes is samples:
         return Matrix(matrix._dataset.source, chosen, matrix._recipe, origin)
@@ -74,28 +68,25 @@ def column_values(
     return found.ravel()
 
 
-def match_columns(
-    values: Any, features: Axes, name: str, storage_options: Mapping[str, Any] | None = None
-) -> Any:
+def match_columns(values: Any, features: Axes, name: str) -> Any:
     """Check the labels of a curve or of given components against the columns'.
 
     What has labels comes back as floats of shape (d,) or (k, d), for the kept columns. Anything
     else comes back as it is, and the caller checks the shape of both.
     """
     if isinstance(values, list | tuple) and any(map(_may_have_labels, values)):
-        return [match_columns(row, features, name, storage_options) for row in values]
+        return [match_columns(row, features, name) for row in values]
     if not (_may_have_labels(values) or isinstance(values, str | os.PathLike | Location)):
         return values
     options = ReadOptions(kept_before=features.headings)
-    found = _over_columns(open_variable(values, None, options, storage_options)[0], features, name)
-    return load_array(values, storage_options) if found is None else found
+    found = _over_columns(open_variable(values, None, options)[0], features, name)
+    return load_array(values) if found is None else found
 
 
 def load_array(source: Any, storage_options: Mapping[str, Any] | None = None) -> Array:
     """Return a small array or file whole, as floats in its own shape."""
     variable, origin = open_variable(source, storage_options=storage_options)
-    values = _load(variable, list(range(len(variable.shape))), origin.description)
-    return values.astype(np.float64).reshape(variable.shape)
+    return _load(variable, list(range(len(variable.shape))), origin.description).astype(np.float64)
 
 
 def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | None) -> Dataset:
@@ -121,7 +112,7 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
                 return Dataset(scattered, samples.keep, address=origin.address)
             spread = unflatten(_load(variable, [0], name).astype(np.float64), samples)
             return Dataset(MemorySource(spread.reshape(-1, 1)), samples.keep)
-        rows, columns = _side_axes(variable, matrix, name, n_columns)
+        rows, columns = _rows_and_columns(variable, matrix, name, n_columns)
         given = Axes.of(variable, rows), Axes.of(variable, columns)
         source, address = variable.source(rows, columns, name), origin.address
 
@@ -158,74 +149,72 @@ def _may_have_labels(values: Any) -> bool:
     return any(hasattr(values, attribute) for attribute in ("axes", "dims", "affine"))
 
 
+def _axes_over(variable: Variable, axes: Axes, *guesses: list[int]) -> list[int] | None:
+    """Return which of an array's axes run over the rows or columns `axes`, or None if none do.
+
+    They are found by name, or else are the first of the guesses that fits: it has the same shape,
+    or is flat, once axes of length 1 are dropped.
+    """
+    if set(axes.dims) <= set(variable.dims):
+        guesses = ([variable.dims.index(dim) for dim in axes.dims],)
+    fitting = [size for size in axes.shape if size != 1], [axes.size]
+    for guess in filter(None, guesses):
+        if [variable.shape[axis] for axis in guess if variable.shape[axis] != 1] in fitting:
+            return guess
+    return None
+
+
+def _values_over(
+    variable: Variable, axes: Axes, name: str, across: Axes | None = None
+) -> Array | None:
+    """Load (size,) or (k, size) values for every place of `axes`. None if the shape is another."""
+    every = list(range(len(variable.shape)))
+    if (own := _axes_over(variable, axes, every[1:], every)) is None:
+        return None
+    check_aligned(axes, Axes.of(variable, own), name, across)
+    others = [axis for axis in every if axis not in own]
+    return _load(variable, others + own, name).reshape((-1, axes.size) if others else -1)
+
+
 def _over_columns(
     variable: Variable, features: Axes, name: str, across: Axes | None = None
 ) -> Array | None:
     """Return (d,) or (k, d) floats from values for all or the kept columns, or else None."""
-    every = list(range(len(variable.shape)))
     for axes in (features, features.kept()):
-        # The last axes are the columns, unless their names say otherwise.
-        splits = [every[start:] for start in (1, 0) if every[start:]]
-        if set(axes.dims) <= set(variable.dims):
-            splits = [[variable.dims.index(dim) for dim in axes.dims]]
-        for columns in splits:
-            if _fits([variable.shape[axis] for axis in columns], axes):
-                check_aligned(axes, Axes.of(variable, columns), name, across)
-                rows = [axis for axis in every if axis not in columns]
-                values = _load(variable, rows + columns, name).astype(np.float64)
-                values = values.reshape(-1, axes.size) if rows else values
-                return values if axes.keep is None else values[..., axes.keep]
+        if (values := _values_over(variable, axes, name, across)) is not None:
+            return (values if axes.keep is None else values[..., axes.keep]).astype(np.float64)
     return None
 
 
-def _side_axes(
+def _rows_and_columns(
     variable: Variable, matrix: Matrix, name: str, n_columns: int | None
 ) -> tuple[list[int], list[int]]:
-    """Return which of a variable's axes run over the matrix's rows, and which are the rest."""
+    """Return which of an array's axes run over the matrix's rows, and which are the rest."""
     samples, features = matrix._samples, matrix._recipe.features
-    shape, dims = variable.shape, variable.dims
-    every = list(range(len(shape)))
-    if n_columns in (None, 1) and (order := _order_over(variable, samples)) is not None:
-        return order, []
-    if set(samples.dims) < set(dims):
-        rows = [dims.index(dim) for dim in samples.dims]
-        rest = features.dims if set(features.dims) < set(dims) else dims
-        if tuple(shape[axis] for axis in rows) == samples.shape:
-            return rows, [dims.index(dim) for dim in rest if dim not in samples.dims]
-    if len(shape) == len(samples.shape) + len(features.shape):
-        # Laid out like the source, whose columns need not be its last axes.
+    shape, every = variable.shape, list(range(len(variable.shape)))
+    rows = _axes_over(variable, samples, every if n_columns in (None, 1) else [])
+    if rows is None and len(shape) == len(samples.shape) + len(features.shape):
+        # It may be laid out like the source, whose columns need not be its last axes.
         columns = [position % len(shape) for position in matrix._recipe.positions]
-        rows = [axis for axis in every if axis not in columns]
-        fits = tuple(shape[axis] for axis in rows + columns) == samples.shape + features.shape
+        others = [axis for axis in every if axis not in columns]
+        fits = tuple(shape[axis] for axis in others + columns) == samples.shape + features.shape
         if fits and n_columns in (None, features.n_kept, features.size):
-            return rows, columns
-    for leading in (samples.shape, (samples.size,)):
-        if shape[: len(leading)] == leading:
-            return every[: len(leading)], every[len(leading) :]
-    masked = "" if samples.keep is None else ", those that are left out included"
-    raise InputError(
-        f"{name} has the shape {shape}, but needs a value for each of the source's "
-        f"{samples.size} rows{masked}."
-    )
-
-
-def _order_over(variable: Variable, axes: Axes) -> list[int] | None:
-    """Return the order of an array's axes that gives one value a place, or None if none does."""
-    shape, dims = variable.shape, variable.dims
-    named = set(dims) == set(axes.dims)
-    order = [dims.index(dim) for dim in axes.dims] if named else list(range(len(shape)))
-    return order if shape and _fits([shape[axis] for axis in order], axes) else None
-
-
-def _fits(shape: list[int], axes: Axes) -> bool:
-    """Return whether a shape is that of the axes, or flat, once axes of length 1 are dropped."""
-    sizes = [size for size in shape if size != 1]
-    return sizes in ([size for size in axes.shape if size != 1], [axes.size])
+            return others, columns
+    rows = rows or _axes_over(variable, samples, every[: len(samples.shape)], every[:1])
+    if rows is None:
+        masked = "" if samples.keep is None else ", those that are left out included"
+        raise InputError(
+            f"{name} has the shape {shape}, but needs a value for each of the source's "
+            f"{samples.size} rows{masked}."
+        )
+    rest, named = [axis for axis in every if axis not in rows], _axes_over(variable, features)
+    return rows, named if named and sorted(named) == rest else rest
 
 
 def _load(variable: Variable, order: list[int], name: str) -> Array:
-    """Return all the values, flattened with their axes in this order."""
+    """Return all the values, with their axes in this order."""
     check_loadable(math.prod(variable.shape) * variable.dtype.itemsize, name, "")
     rows, columns = (order[:1], order[1:]) if len(order) == 2 else (order, [])
     values = variable.source(rows, columns, name).read(EVERY)
-    return np.ravel(values.toarray() if sp.issparse(values) else values)
+    shape = [variable.shape[axis] for axis in order]
+    return np.reshape(values.toarray() if sp.issparse(values) else values, shape)
