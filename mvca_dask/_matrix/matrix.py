@@ -1,6 +1,5 @@
 """`Matrix`: a lazy matrix that remembers the shape, labels and origin of its source."""
 
-import html
 import os
 import weakref
 from collections.abc import Mapping
@@ -166,9 +165,9 @@ class Matrix:
         if len(columns) > 1:
             raise InputError("A Matrix has two axes: choose with M[rows, columns].")
         matrix = self
-        if (places := _places(rows, self._samples, "rows")) is not None:
+        if (places := _indexed(rows, self._samples, "rows")) is not None:
             matrix = matrix._with_rows(places)
-        places = _places(columns[0], self._recipe.features, "columns") if columns else None
+        places = _indexed(columns[0], self._recipe.features, "columns") if columns else None
         return matrix if places is None else matrix._with_columns(np.asarray(places))
 
     # Otherwise NumPy and Python would walk through the rows, one matrix each.
@@ -321,19 +320,6 @@ class Matrix:
         return labelled(folded, features, before=("component",) * (values.ndim - 1))
 
     def __repr__(self) -> str:
-        title, facts = self._summary()
-        return "\n".join([title, *(f"  {name + ':':8} {text}" for name, text in facts.items())])
-
-    def _repr_html_(self) -> str:
-        title, facts = self._summary()
-        cell = ' style="text-align: left"'
-        rows = "".join(
-            f"<tr><th{cell}>{name}</th><td{cell}>{html.escape(text)}</td></tr>"
-            for name, text in facts.items()
-        )
-        return f"<div><strong>{html.escape(title)}</strong><table>{rows}</table></div>"
-
-    def _summary(self) -> tuple[str, dict[str, str]]:
         n_rows, n_columns = self.shape
         kind = f"sparse {self.dtype}" if self._dataset.source.sparse else self.dtype
         facts = {
@@ -346,7 +332,8 @@ class Matrix:
             facts["names"] = ", ".join(shown + ["..."] * (len(names) > _NAMES_SHOWN))
         if self._recipe.steps:
             facts["steps"] = self._recipe.words
-        return f"Matrix of {n_rows:,} × {n_columns:,} {kind}", facts
+        lines = [f"  {name + ':':8} {text}" for name, text in facts.items()]
+        return "\n".join([f"Matrix of {n_rows:,} × {n_columns:,} {kind}", *lines])
 
 
 def revised(matrix: Matrix, samples: Axes | None = None, **changes: Any) -> Matrix:
@@ -390,7 +377,7 @@ def unshifted(matrix: Matrix) -> tuple[Dataset, Array | float]:
     return replace(dataset, prepare=prepare, fills=False), last.scores(0.0)
 
 
-def _places(key: Any, axes: Axes, side: str) -> Places | None:
+def _indexed(key: Any, axes: Axes, side: str) -> Places | None:
     """Return the positions that one index of ``M[...]`` chooses, or None for all of them."""
     if key is Ellipsis or (isinstance(key, slice) and key == slice(None)):
         return None
