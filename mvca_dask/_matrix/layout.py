@@ -11,20 +11,12 @@ import numpy as np
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.limits import check_limit
 from mvca_dask._formats import ReadOptions
-from mvca_dask._matrix import recipe as recipes
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import index_of, is_named
 from mvca_dask._matrix.matrix import Matrix, Origin, revised
-from mvca_dask._matrix.recipe import Recipe
+from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.arrays import matrix_shape
-from mvca_dask._sources.variable import (
-    LEFT_OUT,
-    Coordinate,
-    Variable,
-    read_all,
-    shape_text,
-    unnamed_dims,
-)
+from mvca_dask._sources.variable import LEFT_OUT, Coordinate, Variable, shape_text, unnamed_dims
 
 Features: TypeAlias = int | str | Sequence[int | str] | None
 #: The axis along which files are joined when each is a column.
@@ -78,7 +70,7 @@ def raw_matrix(
         (-1,) if variable.samples_in_columns and wanted is None else positions,
         variable=origin.name,
         dropped=variable.dropped,
-        history=recipes.History(log_base=variable.log_base, units=variable.units),
+        history=History(log_base=variable.log_base, units=variable.units),
         usual=features.keep,
     )
     return Matrix(source, samples, recipe, origin)
@@ -196,7 +188,7 @@ def split_axes(variable: Variable, columns: Sequence[int]) -> tuple[Axes, Axes]:
     rows = [axis for axis in range(len(variable.dims)) if axis not in columns]
     samples = side(rows, "sample")
     if not rows:  # The variable is one row, which its scalar coordinates label, such as its day.
-        scalars = samples.coordinates.items()
-        own = {n: Coordinate(("sample",), read_all(c.values).ravel(), c.attrs) for n, c in scalars}
+        scalars = samples.loaded().coordinates.items()
+        own = {n: Coordinate(("sample",), np.array(c.values).ravel(), c.attrs) for n, c in scalars}
         samples = Axes(("sample",), (1,), own)
     return samples, side(columns, "feature")

@@ -69,9 +69,8 @@ def check_columns(fitted: Axes, given: Axes, owner: str) -> None:
     # Compare the directions of the spatial axes that are columns. The affine's translation, its
     # column 3, must agree only if all are: three in a scan, and two in a scene.
     spatial = [axis for axis, dim in enumerate(SPACE) if dim in fitted.dims]
-    if not _overlay(
-        fitted, given, spatial + [3] * (len(spatial) == (3 if fitted.crs is None else 2))
-    ):
+    is_whole_grid = len(spatial) == (3 if fitted.crs is None else 2)
+    if not _overlay(fitted, given, [*spatial, 3] if is_whole_grid else spatial):
         raise InputError(
             f"X's voxels do not overlay those that {owner} was fitted to: their affines differ, or "
             "their coordinate systems. Reorient or resample X to the fit's grid."
@@ -79,7 +78,7 @@ def check_columns(fitted: Axes, given: Axes, owner: str) -> None:
     for clash in _contradictions(fitted, given, same_source=True):
         text = (
             f"The coordinate {clash.name!r} differs from the fit's: its label {clash.place} "
-            f"is {_shown(clash.found)}, where the fit had {_shown(clash.expected)}."
+            f"is {_quoted(clash.found)}, where the fit had {_quoted(clash.expected)}."
         )
         if clash.comparable:
             raise InputError(f"{text} Give X the fit's columns in order, or pass bare values.")
@@ -100,7 +99,7 @@ def check_aligned(own: Axes, given: Axes, name: str, across: Axes | None = None)
         if clash.comparable:
             raise InputError(
                 f"{name} is not in the matrix's order: at place {clash.place} of {clash.name!r} "
-                f"it has {_shown(clash.found)}, where the matrix has {_shown(clash.expected)}. "
+                f"it has {_quoted(clash.found)}, where the matrix has {_quoted(clash.expected)}. "
                 "Reorder it, or pass bare values."
             )
     if across and not given.counted and label_match(across, given) and not label_match(own, given):
@@ -143,7 +142,7 @@ def _pairs(own: Axes, given: Axes, *, same_source: bool) -> Iterator[_Pair]:
     compared = set()
     if [size for _, size in ours] == [size for _, size in theirs]:
         for (dim, _), (other, _) in zip(ours, theirs, strict=True):
-            expected, found = _index(own, dim), _index(given, other)
+            expected, found = _axis_labels(own, dim), _axis_labels(given, other)
             if expected is None or found is None:
                 continue
             indexes = dim in own.coordinates and other in given.coordinates
@@ -170,7 +169,7 @@ def _pair(name: str, expected: Coordinate, found: Coordinate, must_agree: bool) 
     return _Pair(name, expected, found, must_agree)
 
 
-def _index(axes: Axes, dim: str) -> Coordinate | None:
+def _axis_labels(axes: Axes, dim: str) -> Coordinate | None:
     """Return what labels an axis: its own coordinate, or else any names along it."""
     if axes.counted:
         return Coordinate((dim,), Counting(axes.size))
@@ -186,10 +185,8 @@ def _overlay(own: Axes, given: Axes, columns: list[int]) -> bool:
     if own.crs and given.crs and 3 in columns and not same_crs(own.crs, given.crs):
         return False
     # A scene's unit may be the degree, so its tolerance is a share of a pixel.
-    unit = 1 if own.crs is None else np.linalg.norm(own.affine[:2, 0])
-    return np.allclose(
-        own.affine[:, columns], given.affine[:, columns], 0, unit * _AFFINE_TOLERANCE
-    )
+    tolerance = _AFFINE_TOLERANCE * (1 if own.crs is None else np.linalg.norm(own.affine[:2, 0]))
+    return np.allclose(own.affine[:, columns], given.affine[:, columns], rtol=0, atol=tolerance)
 
 
 def _other_names(expected: list[str], found: list[str]) -> str:
@@ -216,7 +213,7 @@ def _first_difference(pair: _Pair) -> _Difference | None:
     for ours, theirs in zip(_runs(pair.expected, decode), _runs(pair.found, decode), strict=True):
         if (converted := _of_one_kind(ours, theirs)) is None:
             return _Difference(pair.name, start, ours[0], theirs[0], comparable=False)
-        if not (same := _same(*converted)).all():
+        if not (same := _equal_labels(*converted)).all():
             place = int(same.argmin())
             return _Difference(pair.name, start + place, ours[place], theirs[place])
         start += len(ours)
@@ -285,17 +282,13 @@ def _of_one_kind(first: Array, second: Array) -> tuple[Array, Array] | None:
         if pd.isna(read).all():
             return None
         first, second = (np.asarray(read), other) if text is first else (other, np.asarray(read))
-    if (first.dtype.kind == "M") != (second.dtype.kind == "M"):
-        return None
-    return _as_numbers(first), _as_numbers(second)
+    if first.dtype.kind == second.dtype.kind == "M":
+        epoch, unit = np.datetime64(0, "s"), np.timedelta64(1, "s")
+        return (first - epoch) / unit, (second - epoch) / unit
+    return None if "M" in (first.dtype.kind, second.dtype.kind) else (first, second)
 
 
-def _as_numbers(labels: Array) -> Array:
-    is_date = labels.dtype.kind == "M"
-    return (labels - np.datetime64(0, "s")) / np.timedelta64(1, "s") if is_date else labels
-
-
-def _same(ours: Array, theirs: Array) -> Array:
+def _equal_labels(ours: Array, theirs: Array) -> Array:
     """Compare labels. Floats may differ by single-precision rounding.
 
     The tolerance is at most a tenth of the gap to the next label, so that a shift is still seen.
@@ -313,7 +306,7 @@ def _same(ours: Array, theirs: Array) -> Array:
     return same
 
 
-def _shown(label: Any) -> str:
+def _quoted(label: Any) -> str:
     return repr(str(label)) if isinstance(label, str) else str(label)
 
 
@@ -350,7 +343,7 @@ def places_of(wanted: Any, own: Any, source: str, needed: Mask | None = None) ->
 
 def listed(names: Iterable[Any]) -> str:
     names = list(names)
-    shown = ", ".join(map(_shown, names[:_LISTED]))
+    shown = ", ".join(map(_quoted, names[:_LISTED]))
     return shown + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
 
 

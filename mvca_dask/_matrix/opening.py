@@ -32,9 +32,7 @@ from mvca_dask._matrix.matrix import Matrix, open_variable, revised, with_notes,
 from mvca_dask._matrix.recipe import Log1p, Normalize, Recipe, ScaleColumns
 from mvca_dask._matrix.stacking import as_frames, in_columns_of, stack
 from mvca_dask._sources.location import Location, many_at_once, redact
-from mvca_dask._sources.variable import (
-    Variable,
-)
+from mvca_dask._sources.variable import Variable
 
 _PATH = (str, os.PathLike, Location)
 #: What may be done about the columns that new data lacks.
@@ -155,9 +153,8 @@ def open_matrix(
         if by_default or (n_sources and asks_for_frames(found, features)):
             # Volumes and pictures become the frames of one image, and maps of a day its rows.
             is_map = "time" in found.coordinates or not {"x", "y"} <= set(found.dims)
-            matrix = as_one_row(
-                found, origin, options, strict, is_frame=not (by_default and is_map)
-            )
+            is_frame = not (by_default and is_map)
+            matrix = as_one_row(found, origin, options, strict, is_frame=is_frame)
         else:
             matrix = raw_matrix(found, origin, features, options, strict, one_row=n_sources > 0)
         if found.logged is not None and not variable:
@@ -250,11 +247,12 @@ def open_like(
     if isinstance(source, Matrix):
         matrix = in_columns(source)
     else:
-        matrix = _open_all(source, open_one, "exact", mask, storage_options, in_columns)
-    columns = matrix._recipe.raw
-    if columns.keep is not None and not columns.keeps_same(recipe.raw):
-        raise InputError("The columns are those of the fit, so a mask can only choose rows.")
-    matrix = revised(matrix, raw=replace(columns, keep=recipe.raw.keep))
+        matrix = _open_all(source, open_one, "exact", mask, storage_options)
+        if matrix._recipe.raw.keep is not None and not matrix._recipe.raw.keeps_same(recipe.raw):
+            raise InputError("The columns are those of the fit, so a mask can only choose rows.")
+        if matrix._recipe.history.file_per_frame:  # Only the whole stack has its columns.
+            matrix = in_columns(matrix)
+    matrix = revised(matrix, raw=replace(matrix._recipe.raw, keep=recipe.raw.keep))
     matrix = _without_missing(matrix, dropna, keep_columns=True)
     history = replace(matrix._recipe.history, reading=recipe.history.reading)
     return revised(matrix, steps=recipe.steps, by_name=recipe.by_name, history=history)
@@ -277,7 +275,6 @@ def _open_all(
     join: str,
     mask: Any,
     storage_options: Mapping[str, Any] | None,
-    check_frames: Callable[[Matrix], Matrix] = lambda matrix: matrix,
 ) -> Matrix:
     """Open one source or a stack. `open_one` is told how many are stacked, which may be 0."""
     found = sources_in(source, storage_options)
@@ -309,26 +306,27 @@ def _open_all(
         except InputError as error:
             raise InputError(f"{part._origin.description}: {error}") from None
 
-    def filled(number: int) -> tuple[int, Matrix] | None:
+    def open_with_rows(number: int) -> tuple[int, Matrix] | None:
         with suppress(NoRowsError):  # Spark and Dask write shards that have no rows.
             return number, open_one(sources[number], len(sources))
         return None
 
+    # Sources are opened in groups that fit the budget, and only as the stack asks for them.
     remote = all(isinstance(one, Location) and not one.local for one in sources)
-    numbers, most = range(len(sources)), memory_budget() // _OPENED_BYTES + 1
-    groups = (many_at_once(filled, numbers[at : at + most], remote) for at in numbers[::most])
-    rest = filter(None, chain.from_iterable(groups))
+    numbers, size = range(len(sources)), memory_budget() // _OPENED_BYTES + 1
+    groups = (numbers[start : start + size] for start in numbers[::size])
+    rest = (part for some in groups for part in many_at_once(open_with_rows, some, remote) if part)
+    # If no source has rows, opening the first again raises the error that says so.
     number, first = next(rest, None) or (0, open_one(sources[0], len(sources)))
     parts = chain([(number, first)], rest)
     if mask is not None and masks is None and len(first._samples.dims) > 1 and first.shape[0] > 1:
         masks = [mask] * len(sources)  # Images on one grid share a mask.
     named = redact(str(source)) if isinstance(source, _PATH) else "a list"
     description = f"{named} of {len(sources):,} sources"
-    matrix = stack(
-        (m if masks is None else masked(m, masks[i]) for i, m in parts), join, description
-    )
+    matrices = (part if masks is None else masked(part, masks[i]) for i, part in parts)
+    matrix = stack(matrices, join, description)
     if first._recipe.history.file_per_frame:
-        matrix = check_frames(as_frames(matrix))
+        matrix = as_frames(matrix)
     return matrix if masks or mask is None else apply_mask(matrix, mask, storage_options)
 
 
@@ -400,4 +398,4 @@ def _check_logs(recipe: Recipe, variable: Variable, matrix: Matrix, owner: str) 
             "fit's source was, or give variable='X' (--variable X) to take it as it is."
         )
     if expects_logs:
-        recipes.check_bases({owner: recipe.history.log_base, source: variable.log_base})
+        recipes.check_bases({recipe.history.log_base: owner, variable.log_base: source})

@@ -202,7 +202,10 @@ def steps_from_records(records: Iterable[Mapping[str, Any]]) -> tuple[Step, ...]
 
 @dataclass(frozen=True)
 class Preparation:
-    """Applies steps to a block. Consecutive value steps share one copy of it."""
+    """Applies steps to a block. Consecutive value steps share one copy of it.
+
+    They are also rounded only once. A checkpoint knows its data by the bits of the result.
+    """
 
     steps: tuple[Step, ...]
 
@@ -254,10 +257,10 @@ def _changed(steps: Sequence[ValueStep], rows: Rows, full_rows: Rows) -> Rows:
     return result
 
 
-def check_bases(bases: Mapping[str, float | None]) -> None:
-    """Refuse logarithms of different bases. The keys name what has them, and None is unknown."""
-    if len({f"{base:g}" for base in bases.values() if base}) > 1:
-        each = " and ".join(f"{base:g} for {name}" for name, base in bases.items())
+def check_bases(owners: Mapping[float | None, str]) -> None:
+    """Refuse logarithms of different bases, given what has each. None is an unknown base."""
+    if len({f"{base:g}" for base in owners if base}) > 1:
+        each = " and ".join(f"{base:g} for {name}" for base, name in owners.items() if base)
         raise InputError(f"The bases of the logarithms differ: {each}. {CHOOSE_LAYER}")
 
 

@@ -12,10 +12,9 @@ from mvca_dask._core.limits import check_limit
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.layout import FRAME
 from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
-from mvca_dask._matrix.matrix import File, Matrix, Origin
-from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, Normalize, Recipe, check_bases
+from mvca_dask._matrix.matrix import File, Matrix, Origin, revised
+from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, History, Normalize, Recipe, check_bases
 from mvca_dask._matrix.units import declared, in_common_units, value_factor
-from mvca_dask._sources.location import Location
 from mvca_dask._sources.stack import Joined, Part, Spread, Stack
 from mvca_dask._sources.variable import Box, Coordinate, Variable, is_text
 
@@ -25,21 +24,14 @@ SOURCE = "source"
 
 def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
     """Stack raw matrices by rows. They are taken one at a time, to bound their labels' memory."""
-    sources = []
     files: list[File] = []
-    locations: list[Location] = []
-    # Each file's column names as positions in `known`, the distinct names so far, or None.
-    # Consecutive files with equal names share one array.
+    # The matrices without the labels of their columns. `codes` has each one's column names, as
+    # positions among the distinct names in `known`. Consecutive files with equal names share them.
+    parts: list[Matrix] = []
     codes: list[Array | None] = []
-    known = coded = None
-    # Each file's flags for the columns that it keeps by default, or None.
-    usual = []
-    # The first units that are declared, whose they are, and what converts each file to them.
-    units, units_of, factors = None, "", []
-    # The first file with each base of logarithms.
-    bases: dict[float | None, str] = {}
-    # `reference` is the first matrix whose columns have names, or else the first of all.
-    reference, index, all_paths = None, None, True
+    known = coded = last_names = None
+    # The first matrix whose columns have names, or else the first of all.
+    reference = None
     for number, matrix in enumerate(matrices):
         origin, columns = matrix._origin, matrix._recipe.raw
         name = str(origin.locations[0]) if origin.address else f"source {number}"
@@ -52,50 +44,46 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
             reference = matrix
         elif own is None:
             _check_like(reference._recipe.raw, columns, name, files[0].name)
-        elif index is None:
+        elif known is None:
             _check_like(columns, reference._recipe.raw, name, files[0].name)
             reference = matrix
-        usual.append(matrix._recipe.usual)
         masked = any(one._recipe.raw.keep is not one._recipe.usual for one in (reference, matrix))
         if masked and not columns.keeps_same(reference._recipe.raw):
             raise InputError("A mask for each source chooses its rows, and cannot choose columns.")
-        if {one._recipe.history.logged for one in (reference, matrix)} == {True, False}:
-            raise InputError(f"Of {files[0].name} and {name}, only one {LOGGED}. {CHOOSE_LAYER}")
-        if matrix._recipe.history.logged:
-            bases.setdefault(matrix._recipe.history.log_base, name)
-            check_bases({first: base for base, first in bases.items()})
-        if own is not None and not own.equals(index):
-            index, known = own, (own if known is None else known.append(own)).unique()
+        if own is not None and not own.equals(last_names):
+            last_names, known = own, (own if known is None else known.append(own)).unique()
             coded = known.get_indexer(own).astype(np.int32)
         codes.append(None if own is None else coded)
-        if units is None:
-            units, units_of = declared(matrix._recipe.history.units), name
-        factors.append(value_factor(matrix._recipe.history.units, units, name, units_of))
-        sources.append(matrix._dataset.source)
+        parts.append(revised(matrix, raw=Axes(columns.dims, columns.shape)))
         files.append(File(name, matrix._samples, origin.geometry))
-        locations += origin.locations
-        all_paths = all_paths and origin.address is not None
     assert reference is not None
+    units, factors = _common_units([part._recipe.history for part in parts], files)
+    sources = [part._dataset.source for part in parts]
     check_limit("rows", sum(source.shape[0] for source in sources), description)
     columns, places = _joined_columns(reference._recipe.raw, known, codes, files, join)
     keep = np.ones(columns.size, bool)
-    for flags, at in zip(usual, places, strict=True):
-        if flags is not None:  # A column is kept if every file that has it keeps it.
+    for part, at in zip(parts, places, strict=True):
+        if (flags := part._recipe.usual) is not None:  # Keep what every file that has it keeps.
             keep &= flags if at is None else np.asarray(flags)[at] | (at < 0)
-    columns = columns if keep.all() else replace(columns, keep=keep)
+    columns, usual = (columns, None) if keep.all() else (replace(columns, keep=keep), keep)
+    recipe = replace(reference._recipe.noting(units=units), raw=columns, by_name=True, usual=usual)
     names = [str(reference._origin.name), *(file.name for file in files)]
-    address = "\n".join(names) if all_paths else None
-    return Matrix(
-        Stack(list(map(Part, sources, places, factors)), columns.size, np.nan),
-        _joined_rows(files),
-        replace(
-            reference._recipe.noting(units=units),
-            raw=columns,
-            by_name=True,
-            usual=None if keep.all() else keep,
-        ),
-        Origin(description, tuple(locations), address=address, files=tuple(files)),
-    )
+    address = "\n".join(names) if all(part._origin.address for part in parts) else None
+    locations = tuple(location for part in parts for location in part._origin.locations)
+    origin = Origin(description, locations, address=address, files=tuple(files))
+    source = Stack(list(map(Part, sources, places, factors)), columns.size, np.nan)
+    return Matrix(source, _joined_rows(files), recipe, origin)
+
+
+def _common_units(histories: list[History], files: list[File]) -> tuple[str | None, list[float]]:
+    """Return the first units that are declared and each file's factor to them, or refuse."""
+    named = [(file.name, history) for file, history in zip(files, histories, strict=True)]
+    kinds = {history.logged: name for name, history in named if history.logged is not None}
+    if len(kinds) > 1:
+        raise InputError(f"Of {' and '.join(kinds.values())}, only one {LOGGED}. {CHOOSE_LAYER}")
+    check_bases({history.log_base: name for name, history in named if history.logged})
+    owner, units = next(((name, h.units) for name, h in named if declared(h.units)), ("", None))
+    return units, [value_factor(history.units, units, name, owner) for name, history in named]
 
 
 class _Stacked(Variable):
@@ -175,10 +163,8 @@ def _joined_rows(files: Sequence[File]) -> Axes:
         if all(name in found for found in labels):
             common = in_common_units([found[name] for found in labels])
             vectors = [coordinate.values for coordinate in common]
-            text = any(map(is_text, vectors))
-            joined = Joined(
-                vectors, object if text else np.result_type(*{v.dtype for v in vectors})
-            )
+            dtypes = {object if is_text(vector) else vector.dtype for vector in vectors}
+            joined = Joined(vectors, np.result_type(*dtypes))
             new = f"source_{name}" if name == SOURCE else name
             coordinates[new] = Coordinate((dim,), joined, common[0].attrs)
     keep = None
@@ -202,10 +188,8 @@ def _flat_labels(axes: Axes, dim: str) -> dict[str, Coordinate]:
 def in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, missing: str | None) -> Matrix:
     """Return a raw matrix in the columns that a fit's source had, or refuse it."""
     fitted, given, origin = recipe.raw, matrix._recipe.raw, matrix._origin
-    units = recipe.history.units
-    if (
-        factor := value_factor(matrix._recipe.history.units, units, origin.description, owner)
-    ) != 1:
+    units, own_units = recipe.history.units, matrix._recipe.history.units
+    if (factor := value_factor(own_units, units, origin.description, owner)) != 1:
         source = Stack([Part(matrix._dataset.source, factor=factor)], given.size)
         matrix = Matrix(source, matrix._samples, matrix._recipe.noting(units=units), origin)
     if not (recipe.by_name and is_named(fitted) and is_named(given)):

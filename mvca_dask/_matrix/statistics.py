@@ -4,6 +4,7 @@ import copy
 import warnings
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -124,21 +125,18 @@ def median_norm(dataset: Dataset, norm: str) -> float:
         found: _Histogram = reduce_rows(_any_values(dataset), reduction, needs)
         return found
 
-    every, middle = histogram(1, 2**63 - 1), []
-    if not (total := int(every.counts.sum())):
+    def bits_at(rank: int, found: _Histogram) -> int:
+        """Return the bits of the norm that has this rank among those that `found` counts."""
+        index = np.cumsum(found.counts).searchsorted(rank, "right")
+        low, below = int(found.bins[index]) << found.shift, int(found.counts[:index].sum())
+        if not found.shift:
+            return low
+        return bits_at(rank - below, histogram(max(low, 1), low + 2**found.shift - 1))
+
+    positive = histogram(1, 2**63 - 1)
+    if not (total := int(positive.counts.sum())):
         return 1.0
-    for rank in ((total - 1) // 2, total // 2):
-        found = every
-        while True:
-            index = np.cumsum(found.counts).searchsorted(rank, "right")
-            rank, low = (
-                rank - int(found.counts[:index].sum()),
-                int(found.bins[index]) << found.shift,
-            )
-            if not found.shift:
-                break
-            found = histogram(max(low, 1), low + 2**found.shift - 1)
-        middle.append(low)
+    middle = [bits_at(rank, positive) for rank in ((total - 1) // 2, total // 2)]
     return float(np.array(middle, np.int64).view(np.float64).mean())
 
 
@@ -197,21 +195,22 @@ def complete(dataset: Dataset, dropna: str, *, keep_columns: bool) -> tuple[Arra
     """Return flags for the rows and for the columns that `dropna` keeps, from one pass."""
     n_rows, n_columns = dataset.shape
     needs = Needs(summary=8 * n_columns, row=int(dataset.entries_per_row) + 16)
-    reduction = Reduction(_Gaps.of, phase="finding missing values")
-    gaps = reduce_rows(_any_values(dataset), reduction, needs)
-    in_rows, in_columns = np.concatenate(gaps.in_rows), gaps.in_columns
+    reduction = Reduction(_count_gaps, _add_gaps, phase="finding missing values")
+    by_block, in_columns = reduce_rows(_any_values(dataset), reduction, needs)
+    in_rows = np.concatenate(by_block)
     rows, columns = in_rows < n_columns, (in_columns < n_rows) | keep_columns
-    # An empty row puts a gap in every column, and the reverse. It goes too, unless choosing the
-    # other side would do.
-    other, advice = {"rows": "columns", "columns": "rows"}.get(dropna), "Every value is missing."
-    is_other_whole = not keep_columns and not (in_columns if other == "columns" else in_rows).all()
-    if rows.any():
-        advice = f"Try dropna={other!r}, or a mask. {_KEEP_GAPS}" if is_other_whole else _KEEP_GAPS
+    if not rows.any():
+        raise InputError(f"Every value is missing, so dropna={dropna!r} leaves none.")
+    # An empty row puts a gap in every column, and the reverse. Such gaps are forgiven, unless
+    # dropping the other side would do, as it would if some of that side has no gap.
+    other, in_other = ("columns", in_columns) if dropna == "rows" else ("rows", in_rows)
+    other_would_do = not (keep_columns or in_other.all())
     if dropna == "rows":
-        rows &= in_rows == (0 if is_other_whole else np.count_nonzero(~columns))
+        rows &= in_rows == (0 if other_would_do else np.count_nonzero(~columns))
     elif dropna == "columns":
-        columns &= in_columns == (0 if is_other_whole else np.count_nonzero(~rows))
+        columns &= in_columns == (0 if other_would_do else np.count_nonzero(~rows))
     if not (rows.any() and columns.any()):
+        advice = f"Try dropna={other!r}, or a mask. {_KEEP_GAPS}" if other_would_do else _KEEP_GAPS
         raise InputError(f"The gaps are so many that dropna={dropna!r} leaves none. {advice}")
     # Only known values count as lost: dropping the land from a map of the sea loses none.
     if 2 * int(rows.sum()) * int(columns.sum()) < n_rows * n_columns - in_columns.sum():
@@ -225,20 +224,14 @@ def complete(dataset: Dataset, dropna: str, *, keep_columns: bool) -> tuple[Arra
     return rows, columns
 
 
-@dataclass(frozen=True)
-class _Gaps:
-    """The number of NaNs in each row, block by block, and in each column."""
+def _count_gaps(block: Block) -> tuple[list[Array], Array]:
+    """Count the NaNs in each row, as a list that other blocks extend, and in each column."""
+    gaps = _with_stored(block.rows, np.isnan(stored_values(block.rows)))
+    return [gaps.sum(axis=1).astype(np.min_scalar_type(gaps.shape[1]))], gaps.sum(axis=0)
 
-    in_rows: list[Array]
-    in_columns: Array
 
-    @classmethod
-    def of(cls, block: Block) -> "_Gaps":
-        gaps = _with_stored(block.rows, np.isnan(stored_values(block.rows)))
-        return cls([gaps.sum(axis=1).astype(np.min_scalar_type(gaps.shape[1]))], gaps.sum(axis=0))
-
-    def __add__(self, other: "_Gaps") -> "_Gaps":
-        return _Gaps(self.in_rows + other.in_rows, self.in_columns + other.in_columns)
+def _add_gaps(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[list[Array], Array]:
+    return first[0] + second[0], first[1] + second[1]
 
 
 def _with_stored(rows: Rows, values: Array) -> Rows:

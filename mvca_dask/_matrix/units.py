@@ -53,7 +53,7 @@ _UNDECLARED = ("", "-", "n/a", "none", "unknown")
 _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 
 
-def _parsed(units: str) -> tuple[Fraction, Counter[str]]:
+def _in_base_units(units: str) -> tuple[Fraction, Counter[str]]:
     """Return a size, and the powers of base units. An unknown word is a base, marked with "?"."""
     text = unicodedata.normalize("NFKC", units).replace("\N{MINUS SIGN}", "-")
     text = re.sub(r"(?i)(degrees?|deg|°)[ _]*(?=[ckf])", "", text).replace(" per ", "/")
@@ -74,14 +74,14 @@ def _parsed(units: str) -> tuple[Fraction, Counter[str]]:
 
 
 def _known(units: str) -> bool:
-    return not any(base.startswith("?") for base in _parsed(units)[1])
+    return not any(base.startswith("?") for base in _in_base_units(units)[1])
 
 
 def ratio(units: str, to: str) -> Fraction | None:
     """Return the factor that converts values from `units`, or None if no factor is known to."""
     if re.sub(r"[\s_*^]", "", units) == re.sub(r"[\s_*^]", "", to):
         return Fraction(1)
-    (size, powers), (to_size, to_powers) = _parsed(units), _parsed(to)
+    (size, powers), (to_size, to_powers) = _in_base_units(units), _in_base_units(to)
     # An unknown word may be a function, as in log(mg), under which no factor converts.
     return size / to_size if powers == to_powers and (size == to_size or _known(to)) else None
 

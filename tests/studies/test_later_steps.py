@@ -87,8 +87,9 @@ def test_logs_are_taken_exactly_once():
             model.transform("logged.h5ad")
     with pytest.raises(md.InputError, match="logged twice"):
         md.open_matrix("logged.h5ad").normalize("l1").log1p()
-    with pytest.raises(md.InputError, match="only one is logged"):
-        md.open_matrix([raw, prepared])
+    for sources in ([raw, prepared], [raw.to_df(), raw, prepared]):
+        with pytest.raises(md.InputError, match="only one is logged"):
+            md.open_matrix(sources)
     with pytest.raises(md.InputError, match="holds counts"):
         takes_logs.annotate(raw)
     assert_allclose(takes_logs.transform(prepared), expected, atol=1e-3)
