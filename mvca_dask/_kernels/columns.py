@@ -1,7 +1,6 @@
 """The mean, scatter and range of each column, and choosing columns of sparse rows.
 
-The compiled loops are imported when first needed, because importing numba is slow. The moments of
-dense rows do without them.
+The compiled loops are imported when first needed, because importing numba is slow.
 """
 
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._kernels.tiles import for_kernel, tile_rows, tiles
+from mvca_dask._kernels.tiles import for_kernel
 
 #: Up to this ratio of a squared mean to a variance, it is safe to compute with the raw values and
 #: subtract the mean's part afterwards: the cancellation costs at most three digits.
@@ -57,6 +56,8 @@ def column_moments(block: Block, ranges: Array | None = None) -> Moments:
 
     `ranges` is for `column_statistics`, and is filled in the same sweep.
     """
+    from mvca_dask._kernels.sparse_products import column_sums
+
     rows, counts = block.rows, block.counts
     weight, mean = float(counts.sum()), np.zeros(rows.shape[1])
     if not sp.issparse(rows):
@@ -64,7 +65,7 @@ def column_moments(block: Block, ranges: Array | None = None) -> Moments:
     # Sum about a first guess c at the mean m, and use Σw(x − m)² = Σw(x − c)² − (m − c)²Σw. If that
     # cancels, sum once more about m.
     for _ in range(2):
-        stored, sums, squares, missing = _sums_about(mean, rows, counts, ranges)
+        stored, sums, squares, missing = column_sums(mean, rows, counts, ranges)
         # The weight of each column's implicit zeros.
         zeros = weight - stored - missing
         zeros[zeros < 1e-12 * weight] = 0
@@ -89,28 +90,6 @@ def column_statistics(rows: Rows) -> tuple[Moments, Array, Array, Array]:
     # 0 for a column that has a zero, stored or not. Otherwise NaN, which fmin and fmax pass over.
     zero = np.where(nonzero < moments.known, 0, np.nan)
     return moments, nonzero.copy(), np.fmin(least, zero), np.fmax(most, zero)
-
-
-def _sums_about(
-    centre: Array, rows: Rows, counts: Array, ranges: Array | None
-) -> tuple[Array, ...]:
-    """Return Σw, Σw(x − c) and Σw(x − c)² over each column's stored numbers, and Σw of its NaN."""
-    if sp.issparse(rows) or ranges is not None:
-        from mvca_dask._kernels.sparse_products import column_sums
-
-        return column_sums(centre, rows, counts, ranges)
-    stored, sums, squares, missing = np.zeros((4, len(centre)))
-    for place in tiles(len(rows), tile_rows(8 * len(centre), 1)):
-        gaps, weights = rows[place] - centre, counts[place]
-        if (is_nan := np.isnan(gaps)).any():
-            missing += weights @ is_nan
-            stored += weights @ ~is_nan
-            gaps[is_nan] = 0
-        else:
-            stored += weights.sum()
-        sums += weights @ gaps
-        squares += weights @ np.square(gaps, out=gaps)
-    return stored, sums, squares, missing
 
 
 def renumbered(rows: Rows, columns: Array) -> Rows:
