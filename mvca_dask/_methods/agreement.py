@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from mvca_dask._core.block import Array, Block
 from mvca_dask._kernels.tiles import squared_lengths
+from mvca_dask._methods.linear import pairwise_squares
 
 #: How many times `consensus` matches the fits to their median and takes the median again.
 ROUNDS = 3
@@ -60,7 +61,5 @@ def _mismatch(first: Array, second: Array) -> float:
 
 
 def _distances(first: Array, second: Array) -> Array:
-    """Return all pairwise distances. Centring first limits cancellation in |a|² + |b|² − 2a·b."""
-    first, second = first - first.mean(axis=0), second - first.mean(axis=0)
-    squares = squared_lengths(first)[:, None] + squared_lengths(second) - 2 * first @ second.T
-    return np.asarray(np.sqrt(np.maximum(squares, 0)))
+    centre = first.mean(axis=0)
+    return np.sqrt(pairwise_squares(first - centre, second - centre))

@@ -1,14 +1,15 @@
-"""Linear algebra on rows that several methods share: centring, projecting, a randomised SVD."""
+"""Linear algebra on rows that several methods share: centring, distances, a randomised SVD."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, stack_rows, view_rows
 from mvca_dask._kernels.columns import MILD_MEAN
-from mvca_dask._kernels.tiles import dense, runs, tile_rows, tiles, with_values
+from mvca_dask._kernels.tiles import dense, runs, squared_lengths, tile_rows, tiles, with_values
 
 #: The entries in a tile of shifted sparse rows.
 TILE_ENTRIES = 2**15
@@ -17,24 +18,26 @@ TILE_ENTRIES = 2**15
 def randomized_svd(
     times: Callable[[Array], Array],
     transpose_times: Callable[[Array], Array],
-    start: Array,
+    weights: Array,
+    scores: Array,
     n_iter: int,
 ) -> tuple[Array, Array]:
-    """Approximate the leading singular vectors of an (n, d) matrix A, by subspace iteration.
+    """Approximate the leading axes of an (n, d) matrix A with weighted rows, by subspace iteration.
 
-    `times(V)` is A @ V and `transpose_times(U)` is Aᵀ @ U. `start` is (d, m) with m ≤ d, usually
-    random and a little wider than the number of vectors wanted. `n_iter` is at least 1.
+    `times(V)` is A @ V and `transpose_times(U)` is Aᵀ @ U. The iteration begins with `scores`,
+    A @ V for a (d, m) matrix V that is usually random, and a little wider than the axes wanted.
 
-    Return the scores A @ V, (n, m), and the orthonormal right singular vectors V, (d, m), largest
-    first. The singular values are the lengths of the scores' columns.
+    Return the new scores A @ V, and the orthonormal axes V, largest first.
     """
-    basis = start
+    # Weights and scores are scaled to at most 1, so that float32 products do not overflow.
+    shares = (weights / (weights.max() or 1)).astype(scores.dtype)[:, None]
     for _ in range(n_iter):
-        scores = times(basis)
-        # Rescale, so that AᵀAV does not overflow if the products are in float32.
+        scores = scores * shares
         basis = _orthonormal(transpose_times(scores / (np.abs(scores).max() or 1)))
-    scores = times(basis).astype(np.float64, copy=False)
-    turn = np.linalg.eigh(scores.T @ scores)[1][:, ::-1]
+        scores = times(basis)
+    scores = scores.astype(np.float64, copy=False)
+    # Solving against basisᵀ·basis, not the identity, undoes the rounding of `_orthonormal`.
+    turn = scipy.linalg.eigh(scores.T @ (scores * shares), basis.T @ basis)[1][:, ::-1]
     return scores @ turn, basis @ turn
 
 
@@ -66,6 +69,10 @@ class Centring:
         large = point**2 > MILD_MEAN * variance
         return cls(point, np.flatnonzero(large), np.where(large, 0, point))
 
+    @classmethod
+    def at_zero(cls, n_columns: int) -> "Centring":
+        return cls.at(np.zeros(n_columns), np.ones(n_columns))
+
     def shifted(self, rows: Rows, n_vectors: int = 8) -> Iterator[tuple[slice, Rows]]:
         """Yield tiles of the rows minus the point, to be multiplied by `n_vectors` vectors.
 
@@ -93,20 +100,19 @@ class Centring:
 
 def project(origin: Centring | None, axes: Array, block: Block) -> Array:
     """Return (rows − origin) @ axes in float64, with no float64 or dense copy of the block."""
-    rows = block.rows
+    origin, scores = origin or Centring.at_zero(len(axes)), np.empty((len(block), axes.shape[1]))
     # Sparse rows use SciPy's product, so that a transform does not have to import numba.
-    if origin is None and sp.issparse(rows):
-        return np.asarray(rows @ axes)
-    scores = np.empty((len(block), axes.shape[1]))
-    if origin is None:
-        for place in tiles(len(rows), tile_rows(8 * rows.shape[1])):
-            np.matmul(rows[place], axes, out=scores[place])
-        return scores
-    for place, tile in origin.shifted(rows, axes.shape[1]):
+    for place, tile in origin.shifted(block.rows, axes.shape[1]):
         scores[place] = tile @ axes
-    if sp.issparse(rows):
+    if sp.issparse(block.rows):
         scores -= origin.rest @ axes
     return scores
+
+
+def pairwise_squares(rows: Rows, others: Rows) -> Array:
+    """Return ‖x − y‖² for all pairs. This cancels unless both have been shifted near the origin."""
+    squares = squared_lengths(rows)[:, None] + squared_lengths(others) - 2 * dense(rows @ others.T)
+    return np.asarray(np.maximum(squares, 0))
 
 
 def expand(components: Array, origin: Array | None, block: Block) -> Array:
@@ -121,10 +127,10 @@ def residual_norms(
 ) -> Array:
     """Return each row's distance from origin + scores @ components, leaving NaN out."""
     rows, scores, n_columns = block.rows, score(block), components.shape[1]
-    origin = origin or Centring.at(np.zeros(n_columns), np.ones(n_columns))
+    origin = origin or Centring.at_zero(n_columns)
     squares, doubtful = np.empty(len(block)), np.arange(len(block))
     if sp.issparse(rows):
-        whole = _squared_distances(block, origin, np.ones(n_columns))
+        whole = _squares_about(block, origin, np.ones(n_columns))
         along = project(origin, components.T, block)
         squares = whole + np.vecdot(scores, scores @ (components @ components.T) - 2 * along)
         # That expansion of ‖x − sH‖² cancels for a close fit, and is NaN for a row with gaps.
@@ -144,12 +150,12 @@ def log_density(
     scores = project(origin, (axes / spreads).T, block)
     terms = np.square(scores) @ (1 / variances) + np.log(2 * np.pi * variances).sum()
     if n_others := len(spreads) - len(axes):
-        outside = _squared_distances(block, origin, spreads) - np.vecdot(scores, scores)
+        outside = _squares_about(block, origin, spreads) - np.vecdot(scores, scores)
         terms += np.maximum(outside, 0) / noise + n_others * np.log(2 * np.pi * noise)
     return np.asarray(-terms / 2 - np.log(spreads).sum())
 
 
-def _squared_distances(block: Block, origin: Centring, spreads: Array) -> Array:
+def _squares_about(block: Block, origin: Centring, spreads: Array) -> Array:
     """Return ‖(x − origin)/spreads‖² for each row."""
     rows, weights, rest = block.rows, spreads**-2, origin.rest
     if not sp.issparse(rows):

@@ -32,7 +32,9 @@ def test_moments_of_two_blocks_are_those_of_their_repeated_rows(layout, gaps):
 def test_the_randomised_svd_finds_the_leading_vectors(rank):
     rng = np.random.default_rng(0)
     A = rng.standard_normal((200, rank)) * 0.7 ** np.arange(rank) @ rng.standard_normal((rank, 50))
-    scores, axes = randomized_svd(lambda V: A @ V, lambda U: A.T @ U, rng.random((50, 10)), 5)
-    _, singular, right = np.linalg.svd(A)
-    assert_allclose(np.linalg.norm(scores[:, :3], axis=0), singular[:3])
+    repeats, start = np.arange(200) % 3, A @ rng.random((50, 10))
+    scores, axes = randomized_svd(lambda V: A @ V, lambda U: A.T @ U, repeats, start, 5)
+    _, singular, right = np.linalg.svd(A.repeat(repeats, axis=0))
+    assert_allclose(np.sqrt(repeats @ scores[:, :3] ** 2), singular[:3])
+    assert_allclose(axes.T @ axes, np.eye(10), atol=1e-14)
     assert_allclose(np.abs(right[:3] @ axes[:, :3]), np.eye(3), atol=1e-8)

@@ -20,6 +20,7 @@ from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, squared_lengths, unit
 from mvca_dask._methods.agreement import matched
 from mvca_dask._methods.cluster.growth import grow
 from mvca_dask._methods.cluster.packed import Centres, nearest, squared_distances, two_nearest
+from mvca_dask._methods.linear import pairwise_squares
 from mvca_dask._solvers.method import Method, Schedule, Totals
 from mvca_dask._solvers.sampling import WorstRows
 
@@ -190,8 +191,7 @@ def _far_groups(worst: WorstRows, least_gain: float) -> list[tuple[float, Block]
     rows = rows.astype(np.float64)
     if not sp.issparse(rows):
         rows -= np.median(rows, axis=0)
-    squares = squared_lengths(rows)
-    distances = np.maximum(squares[:, None] + squares - 2 * dense(rows @ rows.T), 0)
+    distances = pairwise_squares(rows, rows)
     np.fill_diagonal(distances, 0)
     groups: list[tuple[float, Block]] = []
     while True:

@@ -120,25 +120,25 @@ def _random(rows: Rows, k: int, rng: np.random.Generator) -> Array:
 
 def _nndsvd(rows: Rows, counts: Array, k: int, rng: np.random.Generator) -> Array:
     """Keep the larger of each singular pair's positive and negative parts (Boutsidis 2008)."""
-    n_columns, roots = rows.shape[1], np.sqrt(counts)[:, None].astype(rows.dtype)
+    n_columns = rows.shape[1]
 
     # SciPy's sparse products take several times as long as ours on wide rows.
     def times(vectors: Array) -> Array:
         if sp.issparse(rows):
-            return np.asarray(SparseFactors(vectors, rows.dtype).times(rows) * roots)
-        return np.asarray(rows @ vectors.astype(rows.dtype) * roots)
+            return SparseFactors(vectors, rows.dtype).times(rows)
+        return np.asarray(rows @ vectors.astype(rows.dtype))
 
     def transpose_times(scores: Array) -> Array:
         if not sp.issparse(rows):
-            return np.asarray(rows.T @ (scores * roots))
+            return np.asarray(rows.T @ scores)
         sums = SparseSums(n_columns, scores.shape[1], rows.dtype)
-        sums.add(rows, scores * roots)
+        sums.add(rows, scores)
         return sums.total
 
     start = rng.standard_normal((n_columns, min(k + 10, n_columns)))
-    scores, axes = randomized_svd(times, transpose_times, start, n_iter=5)
+    scores, axes = randomized_svd(times, transpose_times, counts, times(start), n_iter=5)
     H = np.zeros((k, n_columns))
-    for index, (u, v) in enumerate(zip(scores.T[:k], axes.T[:k], strict=True)):
+    for index, (u, v) in enumerate(zip(scores.T[:k] * np.sqrt(counts), axes.T[:k], strict=True)):
         parts = [(np.maximum(sign * u, 0), np.maximum(sign * v, 0)) for sign in (1, -1)]
         sizes = [np.linalg.norm(left) * np.linalg.norm(right) for left, right in parts]
         right = parts[int(np.argmax(sizes))][1]

@@ -211,14 +211,7 @@ def of_covariance(covariance: Array, mean: Array, count: int | None = None) -> E
         values, vectors = graded(matrix, count)
         along_mean = vectors @ mean
     else:
-        # Adding mmᵀ would round the covariance away. Take instead the SVD of a factor F that has
-        # FᵀF = covariance + mmᵀ.
-        values, vectors = graded(covariance)
-        left, singular, vectors = scipy.linalg.svd(
-            np.vstack([mean, np.sqrt(values)[:, None] * vectors]), full_matrices=False
-        )
-        # The factor's first row is m, so m·v = σ·u₀, which does not cancel as the product would.
-        values, along_mean = singular**2, singular * left[0]
+        values, vectors, along_mean = _with_large_mean(*graded(covariance), mean)
     # An axis that lies among columns of a far smaller scale has the smaller rounding of those.
     own = np.einsum("pd,pd,d->p", vectors, vectors, covariance.diagonal()) / (100 * FAINT)
     return _untied(values, vectors, along_mean, np.clip(own, 1e-12 * spread, spread))
@@ -238,14 +231,22 @@ def of_projection(
         values, vectors = descending(gram, count)
     else:
         # One step of Cholesky's method splits off the mean, whose size would round the rest away.
-        factor = np.zeros(gram.shape)
-        factor[:, 0] = border = gram[:, 0] / np.sqrt(corner)
+        border = gram[0] / np.sqrt(corner)
         values, vectors = descending(gram[1:, 1:] - np.outer(border[1:], border[1:]))
-        factor[1:, 1:] = vectors.T * np.sqrt(values)
-        left, singular, _ = np.linalg.svd(factor)
-        values, vectors = singular**2, left.T
+        values, vectors, _ = _with_large_mean(values, np.pad(vectors, ((0, 0), (1, 0))), border)
     along_mean = vectors[:, : len(mean)] @ mean * (np.sqrt(values) if over_rows else 1)
     return _untied(values, vectors, along_mean * (corner > 0), np.full(len(values), spread))
+
+
+def _with_large_mean(values: Array, vectors: Array, mean: Array) -> tuple[Array, Array, Array]:
+    """Given the eigenpairs of C, return those of C + mmᵀ, and their vectors' products with m.
+
+    Forming that sum would round C away. So take the SVD of a factor F that has FᵀF = C + mmᵀ.
+    """
+    factor = np.vstack([mean, np.sqrt(values)[:, None] * vectors])
+    left, singular, vectors = scipy.linalg.svd(factor, full_matrices=False)
+    # The factor's first row is m, so m·v = σ·u₀, which does not cancel as the product would.
+    return singular**2, vectors, singular * left[0]
 
 
 def _untied(values: Array, vectors: Array, along_mean: Array, spreads: Array) -> Eigenpairs:

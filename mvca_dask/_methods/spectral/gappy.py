@@ -21,6 +21,7 @@ from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, tile_rows, tiles
 from mvca_dask._methods.linear import randomized_svd
 from mvca_dask._methods.spectral import Columns, Problem, Solution, graded, signed
 from mvca_dask._solvers import fitting
+from mvca_dask._solvers.lanczos import KrylovBasis
 from mvca_dask._solvers.method import Method, Schedule, Stopping, Tolerances, Totals
 from mvca_dask._solvers.sampling import draw
 
@@ -137,18 +138,17 @@ class Gappy(Method):
     def starts(self, sample: Block, rng: np.random.Generator, schedule: Schedule) -> list[State]:
         """Return one start: the PCA of the rows with the means in their gaps."""
         k, n_columns = self.n_factors, len(self.units.origin)
-        roots = np.sqrt(sample.counts[:, None] / sample.counts.sum())
+        rows = partial(self.units.tiles, sample, k)
 
         def times(vectors: Array) -> Array:
-            return np.vstack([x @ vectors * roots[at] for at, x, _ in self.units.tiles(sample, k)])
+            return np.vstack([tile @ vectors for _, tile, _ in rows()])
 
         def transpose_times(scores: Array) -> Array:
-            rows = self.units.tiles(sample, k)
-            return np.asarray(sum(x.T @ (scores[at] * roots[at]) for at, x, _ in rows))
+            return np.asarray(sum(tile.T @ scores[place] for place, tile, _ in rows()))
 
         start = rng.standard_normal((n_columns, min(2 * k + 10, n_columns)))
-        scores, axes = randomized_svd(times, transpose_times, start, n_iter=5)
-        deviations = np.linalg.norm(scores[:, :k], axis=0)
+        scores, axes = randomized_svd(times, transpose_times, sample.counts, times(start), n_iter=5)
+        deviations = np.sqrt(np.average(scores[:, :k] ** 2, axis=0, weights=sample.counts))
         noise = (self.variance * n_columns - deviations @ deviations) / max(n_columns - k, 1)
         return [self._model((axes[:, :k] * deviations).T, np.zeros(n_columns), noise)]
 
@@ -231,18 +231,21 @@ class Gappy(Method):
         ratios = self.units.spreads / spreads
         loadings = model["axes"] * ratios
         filling = Filling(units, loadings, np.sqrt(self._noise(model)) * ratios)
-        # Subspace iteration, from the loadings and some random vectors.
-        n_random = min(k + 10, len(spreads)) - len(loadings)
-        images, held = np.vstack([loadings, rng.standard_normal((n_random, len(spreads)))]), 0.0
+        # Block Lanczos from the loadings and some random vectors, restarted after every pass.
+        width = min(k + 10, len(spreads))
+        lanczos, held = KrylovBasis(3 * width, len(spreads)), 0.0
+        others = rng.standard_normal((width - len(loadings), len(spreads)))
+        lanczos.add(np.vstack([loadings, others]), rng)
         for _ in range(MOST_AXES_PASSES):
-            basis = np.linalg.qr(images.T)[0].T
-            images = yield Reduction(partial(_images, filling, basis), phase="finding axes")
-            values, turn = graded(basis @ images.T)
+            multiplying = partial(_images, filling, lanczos.waiting.copy())
+            lanczos.extend((yield Reduction(multiplying, phase="finding axes")).copy(), rng)
+            values, ritz = graded(lanczos.projected)
+            lanczos.restart(ritz[:width])
             before, held = held, values[:k].sum()
-            if held - before <= AXES_TOL * held or len(basis) == len(spreads):
+            if held - before <= AXES_TOL * held or not len(lanczos.waiting):
                 break
-        basis, images = turn[:k] @ basis, turn[:k] @ images
-        residuals = np.linalg.norm(images - values[:k, None] * basis, axis=1) / (values[0] or 1)
+        basis = lanczos.rows[:k].copy()
+        residuals = np.linalg.norm(lanczos.relation[width:, :k], axis=0) / (values[0] or 1)
         # Turn the axes so that the scores, as `transform` gives them, are uncorrelated.
         sums = yield Reduction(partial(_score_sums, filling, basis), phase="scoring")
         values, turn = graded(sums[: k * k].reshape(k, k) / columns.weight)

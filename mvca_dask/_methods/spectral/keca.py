@@ -13,8 +13,8 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Block, Rows
 from mvca_dask._core.passes import Needs
 from mvca_dask._kernels.columns import Moments
-from mvca_dask._kernels.tiles import dense, squared_lengths, tiles, unit_rows
-from mvca_dask._methods.linear import Centring
+from mvca_dask._kernels.tiles import dense, tiles, unit_rows
+from mvca_dask._methods.linear import Centring, pairwise_squares
 from mvca_dask._methods.spectral.exact import ScatterSums, tall_needs
 from mvca_dask._solvers.sampling import Sample
 
@@ -74,15 +74,11 @@ def median_gamma(landmarks: Rows, weights: Array) -> float:
 def _squared_distances(rows: Rows, landmarks: Rows) -> Array:
     # Distances are the same from any origin, and cancel least from the landmarks' mean.
     centre = landmarks.mean(axis=0)
-    if sp.issparse(rows) or sp.issparse(landmarks):
-        rows, landmarks = sp.csr_array(rows), sp.csr_array(landmarks)
-        origin = Centring.at(centre, landmarks.power(2).mean(axis=0) - centre**2)
-        rows, landmarks = origin.shifted_whole(rows), origin.shifted_whole(landmarks)
-    else:
-        rows, landmarks = rows - centre, landmarks - centre
-    products = dense(rows @ landmarks.T)
-    distances = squared_lengths(rows)[:, None] - 2 * products + squared_lengths(landmarks)
-    return np.asarray(np.maximum(distances, 0))
+    if not (sp.issparse(rows) or sp.issparse(landmarks)):
+        return pairwise_squares(rows - centre, landmarks - centre)
+    rows, landmarks = sp.csr_array(rows), sp.csr_array(landmarks)
+    origin = Centring.at(centre, landmarks.power(2).mean(axis=0) - centre**2)
+    return pairwise_squares(origin.shifted_whole(rows), origin.shifted_whole(landmarks))
 
 
 def whitening(among_landmarks: Array) -> tuple[Array, float]:

@@ -143,8 +143,9 @@ class CornerSearch:
         still = (moves <= SETTLED * noise + 1e-4 * np.linalg.norm(new, axis=1)).all()
         if still and all(np.array_equal(model[n], revised[n]) for n in ("method", "doubts")):
             return None
-        # Each survey is also a step of subspace iteration on all the rows.
-        return revised | _state(space.spanning(axes.T @ survey.products))
+        # The survey's PᵀCX spans better axes than its scores P did, and has seen all the rows.
+        better = np.linalg.qr((axes.T @ survey.products * space.roots).T)[0]
+        return revised | _state(replace(space, axes=better))
 
 
 def _with_rare_sources(space: Subspace, survey: Survey) -> Subspace | None:

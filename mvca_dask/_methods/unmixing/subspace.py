@@ -5,6 +5,7 @@ Lengths and angles are those of the rows times `roots`, the square roots of the 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, view_rows
 from mvca_dask._kernels.tiles import tile_rows, tiles
-from mvca_dask._methods.linear import randomized_svd
+from mvca_dask._methods.linear import project, randomized_svd
 
 #: So many axes are kept past the k-th. Their eigenvalues describe the noise.
 N_NOISE_AXES = 5
@@ -44,8 +45,13 @@ class Subspace:
         return np.asarray(self.roots[:, None] * self.axes)
 
     def scores(self, rows: Rows) -> Array:
-        vectors = self.projection
-        return np.concatenate([tile @ vectors for _, tile in _tiles(rows)])
+        return self.times(rows, self.axes)
+
+    def times(self, rows: Rows, axes: Array) -> Array:
+        return project(None, self.roots[:, None] * axes, Block(rows))
+
+    def transpose_times(self, rows: Rows, scores: Array) -> Array:
+        return np.asarray((weighted_sums(rows, scores) * self.roots).T)
 
     def squares(self, rows: Rows) -> Array:
         """Return the rows' squared lengths."""
@@ -57,27 +63,25 @@ class Subspace:
         is_outlier = squares - within > self.ceiling + ROUNDING * squares
         return (within > self.floor) & ~is_outlier, is_outlier
 
-    def spanning(self, vectors: Array) -> "Subspace":
-        """Return the span of (m, d) vectors in the data's units, orthonormalised in order."""
-        return replace(self, axes=np.linalg.qr((vectors * self.roots).T)[0])
-
     def widened(self, n_kept: int, outliers: Block) -> "Subspace | None":
         """Replace the axes from `n_kept` to k by those of groups of outliers, if there are any."""
         kept = self.axes[:, :n_kept]
         squares = self.squares(outliers.rows)
         before = squares - _within(self.scores(outliers.rows), n_kept)
         # Each outlier counts by its direction alone, so the largest group wins, not the brightest.
-        scales = np.sqrt(outliers.counts / before)[:, None]
+        weights = outliers.counts / before
 
         def outside(vectors: Array) -> Array:
             return np.asarray(vectors - kept @ (kept.T @ vectors))
 
-        _, added = randomized_svd(
-            lambda vectors: replace(self, axes=outside(vectors)).scores(outliers.rows) * scales,
-            lambda scores: outside((weighted_sums(outliers.rows, scores * scales) * self.roots).T),
-            _random_axes(self.k, self.roots).axes,
-            n_iter=6,
-        )
+        def times(axes: Array) -> Array:
+            return self.times(outliers.rows, outside(axes))
+
+        def transpose_times(scores: Array) -> Array:
+            return outside(self.transpose_times(outliers.rows, scores))
+
+        start = times(_random_axes(self.k, self.roots).axes)
+        _, added = randomized_svd(times, transpose_times, weights, start, n_iter=6)
         added = added[:, : self.k - n_kept]
         axes = np.linalg.qr(np.hstack([kept, added, self.axes[:, self.k :]]))[0]
         wider = replace(self, axes=axes)
@@ -108,23 +112,21 @@ def robust_subspace(sample: Block, k: int, roots: Array) -> Subspace:
     counts = counts * (squares <= OUTLIER_RATIO**2 * typical)
     # Dim rows count less in the quantiles of distance, since they say little about the others.
     votes = counts * np.minimum(squares / (DIM**2 * typical), 1)
+    times, transpose_times = partial(space.times, rows), partial(space.transpose_times, rows)
     for step in range(k + 4):
         distances = np.maximum(squares - _within(scores, min(step, k)), 0)
         usual = weighted_quantile(distances, 0.9, votes)
         ceiling = OUTLIER_RATIO**2 * usual + ROUNDING**2 * typical
         excess = np.maximum(distances / (ceiling + ROUNDING * squares), 1)
         weights = counts / excess if step <= k else counts * (excess == 1)
-        space = space.spanning(weighted_sums(rows, scores * weights[:, None]))
-        scores = space.scores(rows)
-        rotation = np.linalg.eigh(scores.T @ (scores * weights[:, None]))[1][:, ::-1]
-        space, scores = replace(space, axes=space.axes @ rotation), scores @ rotation
+        scores, axes = randomized_svd(times, transpose_times, weights, scores, n_iter=1)
     noise = weighted_quantile(distances, 0.5, votes)
     per_axis = noise / max(int(np.count_nonzero(roots)) - k, 1)
     # Rows of pure noise are background. With a mean of zero they stay within the first bound. The
     # magnitude of noise, as in MRI, has a positive mean and needs the second. Only dim rows count.
     centred = min((np.sqrt(k) + 4) ** 2 * per_axis, (2 * DIM) ** 2 * typical)
     floor = max(centred, min(OUTLIER_RATIO**2 * noise, DIM**2 * typical))
-    return Subspace(k, roots, space.axes[:, :n_axes], floor, ceiling)
+    return Subspace(k, roots, axes[:, :n_axes], floor, ceiling)
 
 
 def weighted_sums(rows: Rows, weights: Array) -> Array:
