@@ -34,8 +34,11 @@ class KrylovBasis:
 
     @classmethod
     def holding(cls, rows: Array, relation: Array, capacity: int) -> "KrylovBasis":
-        basis = cls(max(capacity, len(rows)), rows.shape[1], rows.dtype)
-        basis._rows[: len(rows)], basis.relation = rows, relation
+        """Take over `rows`. They grow in place if they own their memory, so keep no view of it."""
+        basis = cls(0, rows.shape[1], rows.dtype)
+        basis.capacity, basis.relation = max(capacity, len(rows)), relation
+        basis._rows = np.require(rows, requirements=["C_CONTIGUOUS", "OWNDATA"])
+        basis._rows.resize((basis.capacity, basis.dimension), refcheck=False)
         return basis
 
     def __len__(self) -> int:

@@ -7,13 +7,15 @@ import logging
 import os
 import re
 import time
+import zipfile
 from collections.abc import Mapping
-from typing import Any, Self
+from functools import partial
+from typing import IO, Any, Self
 
 import numpy as np
 from dask.utils import format_bytes
 
-from mvca_dask._core.block import State
+from mvca_dask._core.block import Array, State
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.passes import Needs
 from mvca_dask._core.process import workspace
@@ -27,6 +29,8 @@ FILE_NAME = re.compile(r"checkpoint-(\d+)\.npz")
 DIGEST_BYTES = 32
 #: After a save, the fit works this many times as long before the next: saving takes at most 10%.
 WORK_PER_SAVE = 9
+#: Files are read in pieces, since a Krylov basis may take most of the budget.
+_PIECE_BYTES = 2**20
 
 _logger = logging.getLogger(__name__)
 
@@ -92,10 +96,9 @@ class CheckpointFiles:
         damaged: list[str] = []
         with self._location.explaining("read a checkpoint in"):
             for number in self._numbers():
-                self._refuse_too_large(_name(number))
-                content = self._folder.read(_name(number)) or b""
-                digest = hashlib.sha256(memoryview(content)[:-DIGEST_BYTES]).digest()
-                if digest == content[-DIGEST_BYTES:]:
+                size = self._folder.size(_name(number))
+                self._refuse_too_large(size)
+                if state := self._folder.with_retries(partial(self._read, number, size), "read"):
                     break
                 damaged.append(f"{self._location}/{_name(number)}")
             else:
@@ -105,8 +108,6 @@ class CheckpointFiles:
                         "Empty the folder to start again."
                     )
                 return None
-        with np.load(io.BytesIO(content)) as arrays:
-            state = dict(arrays)
         self._refuse_another(json.loads(str(state.pop(HEADER))))
         for path in damaged:
             _logger.warning("The checkpoint %s is damaged. Resuming from the one before.", path)
@@ -118,23 +119,38 @@ class CheckpointFiles:
 
     def save(self, state: State) -> None:
         started = time.monotonic()
-        content = io.BytesIO()
-        arrays: dict[str, Any] = {**state, HEADER: json.dumps(self._header)}
-        np.savez(content, **arrays)
-        content.write(hashlib.sha256(content.getbuffer()).digest())
         self._number += 1
         with self._location.explaining("write a checkpoint in"):
             self._lock.check()
-            self._folder.replace(_name(self._number), content.getvalue())
+            with self._folder.replacing(_name(self._number)) as name:
+                self._folder.with_retries(lambda: self._write(name, state))
             for number in set(self._numbers()) - {self._number, self._number - 1}:
                 self._folder.remove(_name(number))
         now = time.monotonic()
         self._next_due = now + WORK_PER_SAVE * (now - started)
 
-    def _refuse_too_large(self, name: str) -> None:
+    def _write(self, name: str, state: State) -> None:
+        arrays: dict[str, Any] = {**state, HEADER: json.dumps(self._header)}
+        with self._folder.open(name, "wb") as file:
+            hashing = _Hashing(file)
+            np.savez(hashing, **arrays)
+            file.write(hashing.sha256.digest())
+
+    def _read(self, number: int, size: int) -> State | None:
+        """Return a file's arrays, or None if it is damaged."""
+        with self._folder.open(_name(number), "rb") as file:
+            sha256 = hashlib.sha256()
+            for n_left in range(size - DIGEST_BYTES, 0, -_PIECE_BYTES):
+                sha256.update(file.read(min(n_left, _PIECE_BYTES)))
+            if sha256.digest() != file.read():
+                return None
+            with zipfile.ZipFile(file) as archive:
+                names = archive.namelist()
+                return {n.removesuffix(".npy"): _read_array(archive.open(n)) for n in names}
+
+    def _refuse_too_large(self, size: int) -> None:
         """Refuse a state that is larger than this fit has planned for, before it is read."""
-        space, (files, path) = workspace.get(), self._location.filesystem()
-        size = self._folder.with_retries(lambda: files.size(f"{path}/{name}"), "read")
+        space = workspace.get()
         needs = space.needs or Needs()
         if size > max(needs.driver, needs.peak, space.budget // 8):
             raise BudgetError(
@@ -163,6 +179,28 @@ class CheckpointFiles:
         """Return the numbers of the saved states, the newest first."""
         matches = map(FILE_NAME.fullmatch, self._folder.entries())
         return sorted((int(found[1]) for found in matches if found), reverse=True)
+
+
+class _Hashing(io.RawIOBase):
+    """Hashes what is written through it to a file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.sha256 = file, hashlib.sha256()
+
+    def write(self, content: Any) -> int:
+        self.sha256.update(content)
+        return self.file.write(content)
+
+
+def _read_array(file: Any) -> Array:
+    """Read an .npy file. Unlike `np.load`'s, the array owns its memory and can grow in place."""
+    np.lib.format.read_magic(file)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    array = np.empty(shape, dtype, order="F" if is_fortran else "C")
+    content = array.ravel("K").view(np.uint8)
+    for start in range(0, len(content), _PIECE_BYTES):
+        file.readinto(content[start : start + _PIECE_BYTES])
+    return array
 
 
 def _name(number: int) -> str:

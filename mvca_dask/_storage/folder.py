@@ -31,6 +31,7 @@ HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 30.0
 LOCK_FILE = re.compile(r"\.mvca-lock-(?P<machine>\w+)-(?P<pid>\d+)-(?P<born>\d+)-\w+")
 _TRIES = 20
+_BUFFER_BYTES = 2**23
 
 _logger = logging.getLogger(__name__)
 # The lock files that this process holds.
@@ -75,12 +76,23 @@ class Folder:
         files, path = self._find(name)
         self.with_retries(lambda: files.pipe_file(path, content))
 
-    def replace(self, name: str, content: bytes) -> None:
-        """Write a file whole or not at all, as an object store always does."""
-        if not self.location.local:
-            return self.write(name, content)
-        self.write(f"{name}.partial", content)
-        put_in_place(self.location.path / f"{name}.partial", self.location.path / name)
+    def open(self, name: str, mode: str) -> Any:
+        """Open a file that is too large to hold. The caller retries the whole of its use."""
+        files, path = self._find(name)
+        return files.open(path, mode, block_size=_BUFFER_BYTES)
+
+    def size(self, name: str) -> int:
+        files, path = self._find(name)
+        return int(self.with_retries(lambda: files.size(path), "read"))
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[str]:
+        """Yield the name to write a file under, so that nobody sees it while it is written."""
+        if self.location.local:
+            yield f"{name}.partial"
+            put_in_place(self.location.path / f"{name}.partial", self.location.path / name)
+        else:
+            yield name  # An object appears only once its upload has ended.
 
     def remove(self, name: str) -> None:
         files, path = self._find(name)

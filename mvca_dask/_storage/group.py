@@ -230,7 +230,7 @@ class GroupWriter:
         inline = {"kind": "inline", "must_understand": False, "metadata": nodes}
         root["consolidated_metadata"] = inline
         self.permit.check()
-        self._folder.replace(METADATA, json.dumps(root, indent=2).encode())
+        self._write_json(METADATA, root)
         return root
 
     def tidy(self, root: Mapping[str, Any]) -> None:
@@ -249,7 +249,11 @@ class GroupWriter:
     def _write_nodes(self, root: Mapping[str, Any] | None) -> None:
         for name, node in _nodes(root).items():
             document = {key: value for key, value in node.items() if key != "consolidated_metadata"}
-            self._folder.replace(f"{name}/{METADATA}", json.dumps(document, indent=2).encode())
+            self._write_json(f"{name}/{METADATA}", document)
+
+    def _write_json(self, name: str, document: Mapping[str, Any]) -> None:
+        with self._folder.replacing(name) as unfinished:
+            self._folder.write(unfinished, json.dumps(document, indent=2).encode())
 
     def _remove_strays(self, root: Mapping[str, Any] | None) -> None:
         """Remove the arrays and chunks that a root does not refer to.
@@ -301,6 +305,12 @@ def writing_group(location: Location, kind: str, *, overwrite: bool) -> Iterator
             raise
         with location.explaining("tidy the finished"):
             writer.tidy(root)
+
+
+def cf_coordinates(names: Iterable[str | None]) -> dict[str, str]:
+    """Return CF's attribute that lists coordinates. Spaces separate them, so no name has one."""
+    listed = " ".join(name for name in names if name and len(name.split()) == 1)
+    return {"coordinates": listed} if listed else {}
 
 
 def _nodes(root: Mapping[str, Any] | None) -> dict[str, Any]:

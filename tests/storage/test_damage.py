@@ -72,14 +72,16 @@ def failing(monkeypatch):
     def fail(times, matching=""):
         def unreliable(name, method):
             def call(self, path, *arguments, **options):
-                if matching in str(path) and failures.count((name, str(path))) < times:
+                # Only checkpoints are streamed. Others open a file within `pipe_file`.
+                chosen = matching in str(path) and (name != "open" or ".npz" in str(path))
+                if chosen and failures.count((name, str(path))) < times:
                     failures.append((name, str(path)))
                     raise ConnectionResetError("reset by peer")
                 return method(self, path, *arguments, **options)
 
             return call
 
-        for name in ("pipe_file", "rm_file"):
+        for name in ("open", "pipe_file", "rm_file"):
             method = getattr(MemoryFileSystem, name)
             monkeypatch.setattr(MemoryFileSystem, name, unreliable(name, method))
         return failures
