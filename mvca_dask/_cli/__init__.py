@@ -2,9 +2,7 @@
 
 import click
 
-from mvca_dask._cli.commands import convert, demo, info, report
-from mvca_dask._cli.fitting import apply, fit_command, nearest, sweep, update
-from mvca_dask._cli.methods import METHODS
+from mvca_dask._cli.commands import COMMANDS
 from mvca_dask._cli.program import Program
 from mvca_dask._version import __version__
 
@@ -23,7 +21,5 @@ def main() -> None:
     """
 
 
-for method in METHODS:
-    main.add_command(fit_command(method))
-for command in (apply, update, nearest, sweep, convert, info, report, demo):
+for command in COMMANDS:
     main.add_command(command)

@@ -15,7 +15,7 @@ from mvca_dask._engine.plan import make_plan
 from mvca_dask._formats import describe
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import remote_folder, sources_in
-from mvca_dask._sources.location import Location, retrying
+from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Catalog, shape_text
 from mvca_dask._storage.group import KIND, read_root
 from mvca_dask._storage.result_reader import read_result
@@ -26,7 +26,7 @@ def describe_input(options: Mapping[str, Any]) -> None:
     location = Location.of(options["input"], options["storage_options"])
     opening = flags.given(flags.OPENING, options)
     with location.explaining("read"):
-        root = retrying(lambda: read_root(location), str(location), location.scrub)
+        root = read_root(location)
     if root and root["attributes"][KIND] == "result" and not options["variable"]:
         _describe_result(location)
         return
@@ -96,23 +96,15 @@ def _describe_plan(matrix: Matrix) -> None:
 def _describe_result(location: Location) -> None:
     # These load scikit-learn, which describing a source does not need.
     from mvca_dask._estimators.loading import estimator_of
-    from mvca_dask._report import shown_parameters
+    from mvca_dask._report import data_facts, shown_parameters
 
     result = read_result(location.url, dict(location.storage_options) or None)
-    if result.names:
-        say(f"{location} holds a pipeline: {', then '.join(result.names)}")
-    for name, step in zip(result.names or [location], (*result.earlier, result), strict=True):
+    held = f"a pipeline: {', then '.join(result.names)}" if result.names else "a model"
+    say(f"{location} holds {held}")
+    show_facts({"written by": f"mvca-dask {result.package_version}", **data_facts(result)})
+    for step in (*result.earlier, result):
         model = estimator_of(step)
-        rows = [f"{key} ({shape_text(values.shape)})" for key, values in step.rows.items()]
-        facts = {
-            "written by": f"mvca-dask {result.package_version}",
-            "source": step.origin and step.origin.description,
-            "prepared": step.recipe.steps and step.recipe.words,
-            "parameters": ", ".join(f"{k}={v}" for k, v in shown_parameters(step).items()),
-            "for the rows": ", ".join(rows) or "nothing",
-        }
-        say(f"{name} holds a fitted {step.method}")
-        show_facts({word: text for word, text in facts.items() if text})
+        say(f"{step.method}({', '.join(f'{k}={v}' for k, v in shown_parameters(step).items())})")
         show_model(model)
         for warning in model.warnings_:
             say(f"Warning: {warning}")

@@ -1,5 +1,6 @@
 """The steps of a command that computes: check the outputs, open the input, run, and save."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 import mvca_dask as md
 from mvca_dask._cli import flags
 from mvca_dask._cli.methods import MethodCommand
-from mvca_dask._cli.program import say
+from mvca_dask._cli.program import say, say_written
 from mvca_dask._cluster import check_shared_output
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
@@ -56,14 +57,15 @@ class CommandRun(ExitStack):
         self._earlier, self._name = list(earlier), name
         if options["scheduler"] and options["cluster"]:
             raise InputError("Give either --scheduler or --cluster, not both.")
-        self._method, self._options = method, options
-        self._storage, self._output = options["storage_options"], options["output"]
+        # A flag that this command lacks counts as one that was left out.
+        self._method, self._options = method, defaultdict(lambda: None, options)
+        self._storage, self._output = options["storage_options"], self._options["output"]
         self._check_paths()
         self.enter_context(flags.configured(options))
         #: The rows' results, if the fit's last pass found them.
         self._rows: dict[str, Any] = {}
-        if options.get("after"):
-            self._follow(options["after"])
+        if after := self._options["after"]:
+            self._follow(after)
 
     def _follow(self, path: str) -> None:
         """Make the model the next step of a saved model or pipeline (--after)."""
@@ -79,7 +81,7 @@ class CommandRun(ExitStack):
         """Return the unfitted estimator that the flags describe."""
         options, method = self._options, self._method
         parameters = flags.given((method.size, *method.parameters), options)
-        if options.get("W") or options.get("H"):
+        if options["W"] or options["H"]:
             parameters.setdefault("init", "custom")
         if "labels" in method.rows and parameters.get("init", "random") not in _NAMED_STARTS:
             try:
@@ -104,18 +106,19 @@ class CommandRun(ExitStack):
             cluster = {"kind": "scheduler", "address": options["scheduler"]}
         # --dropna reads the whole input, so it waits until the cluster is there to do that.
         postponed = cluster and options["dropna"]
-        matrix = self._open(recipe, {**options, "dropna": None} if postponed else options)
+        matrix = self._open(recipe, dropna=None if postponed else options["dropna"])
         if self._output:
             check_apart(Location.of(self._output, self._storage), matrix._origin.locations)
+        results = [*self._method.rows, "distance"] if options["distances"] else self._method.rows
         for path in options["exports"] or ():
-            exports.plan(path, matrix, self._method.rows, overwrite=options["overwrite"])
+            exports.plan(path, matrix, results, overwrite=options["overwrite"])
         if path := options["export_components"]:
             exports.plan(path, matrix, ["components"], overwrite=options["overwrite"])
         if cluster:
             client = self.enter_context(md.start_cluster(cluster))
-            if self._output and not options.get("model_only"):
+            if self._output and not options["model_only"]:
                 check_shared_output(client, Location.of(self._output, self._storage))
-        matrix = self._open(recipe, options) if postponed else matrix
+        matrix = self._open(recipe, dropna=options["dropna"]) if postponed else matrix
         saved = [*(model for _, model in self._earlier), fitted] if fits else []
         histories = [model._recipe.history for model in saved if model is not None]
         matrix, choice = self._chosen_rows(matrix, histories)
@@ -134,8 +137,8 @@ class CommandRun(ExitStack):
         options = self._options
         filtered = [past for past in histories if past.rows_before or past.min_nonzero is not None]
         before = filtered[-1] if filtered else History()
-        least = before.min_nonzero if options.get("min_nonzero") is None else options["min_nonzero"]
-        if options.get("after") and not options["mask"] and least == before.min_nonzero:
+        least = before.min_nonzero if options["min_nonzero"] is None else options["min_nonzero"]
+        if options["after"] and not options["mask"] and least == before.min_nonzero:
             matrix = self._with_saved_rows(matrix, before)
         samples = matrix._samples
         if least:
@@ -178,7 +181,7 @@ class CommandRun(ExitStack):
         """Fit. With --max-passes, the last pass also finds the rows' results, to save a read."""
         options, parameters = self._options, self.fit_parameters(matrix)
         writes = options["exports"] or not options["model_only"]
-        if options.get("max_passes") and writes and not options.get("distances"):
+        if options["max_passes"] and writes and not options["distances"]:
             self._rows = self.enter_context(base.fit_with_results(model, matrix, **parameters))
         else:
             model.fit(matrix, **parameters)
@@ -195,7 +198,7 @@ class CommandRun(ExitStack):
 
     def rescaling(self, matrix: Matrix) -> tuple[int | str, Array] | None:
         """Return the component and the curve of --blood or --rescale, if either was given."""
-        blood, given = self._options.get("blood"), self._options.get("rescale")
+        blood, given = self._options["blood"], self._options["rescale"]
         if blood and given:
             raise InputError("Give either --blood or --rescale, not both.")
         if blood:
@@ -213,7 +216,7 @@ class CommandRun(ExitStack):
 
     def save(self, model: Any, matrix: Matrix) -> None:
         options, overwrite = self._options, self._options["overwrite"]
-        model_only, rows = options.get("model_only"), self._rows
+        model_only, rows = options["model_only"], self._rows
         if not rows and (options["exports"] or (self._output and not model_only)):
             asked = self.located(["entry_weight"]) | flags.given([flags.DISTANCES], options)
             rows = base.checked_results(model, matrix, asked)
@@ -222,17 +225,14 @@ class CommandRun(ExitStack):
             source = None if model_only else self.source
             writing = {"overwrite": overwrite, "storage_options": self._storage}
             base.save_steps(steps, self._output, source, rows, **writing)
-            say(f"Wrote {Location.of(self._output)}")
+            say_written(self._output)
         components = base.components_of(model)
-        for path in options["exports"] or ():
+        wanted = [(rows, self.source, path) for path in options["exports"] or ()]
+        if (path := options["export_components"]) and components.vectors is not None:
+            wanted.append(({"components": components.vectors.T}, matrix, path))
+        for export in wanted:
             with showing(self._method.estimator, "writing the results"):
-                files = exports.export_rows(
-                    rows, self.source, path, overwrite=overwrite, model=components
-                )
-            for file in files:
-                say(f"Wrote {file}")
-        if path := options["export_components"]:
-            files = exports.export_components(components.vectors, matrix, path, overwrite=overwrite)
+                files = exports.export_rows(*export, overwrite=overwrite, model=components)
             for file in files:
                 say(f"Wrote {file}")
 
@@ -245,10 +245,10 @@ class CommandRun(ExitStack):
             )
         if options["export_components"] and self._method.estimator == "KernelECA":
             raise InputError("KernelECA's axes lie in the kernel's space: it has none to export.")
-        curve = options["rescale"][1] if options.get("rescale") else None
+        curve = options["rescale"][1] if options["rescale"] else None
         inputs = options["input"] if isinstance(options["input"], tuple) else [options["input"]]
         read = [Location.of(path) for path in (*inputs, *map(options.get, _INPUTS), curve) if path]
-        paths = [self._output, options.get("checkpoint"), options["export_components"]]
+        paths = [self._output, options["checkpoint"], options["export_components"]]
         written = [Location.of(path) for path in (*paths, *(options["exports"] or ())) if path]
         for location in written:
             check_apart(location, read)
@@ -259,16 +259,17 @@ class CommandRun(ExitStack):
             output = Location.of(self._output, self._storage)
             check_group(output, "result", overwrite=options["overwrite"])
 
-    def _open(self, recipe: Recipe | None, options: Mapping[str, Any]) -> Matrix:
-        chosen = flags.given(flags.OPENING, options)
+    def _open(self, recipe: Recipe | None, dropna: str | None) -> Matrix:
+        options = self._options
+        chosen = flags.given(flags.OPENING, {**options, "dropna": dropna})
         if recipe is None:
             return md.open_matrix(options["input"], **chosen)
-        chosen["missing"] = options.get("absent")
+        chosen["missing"] = options["absent"]
         return open_like(options["input"], recipe, owner=self._method.estimator, **chosen)
 
     def located(self, names: Iterable[str]) -> dict[str, Location]:
         """Return the files that were given for these options, with their storage options."""
-        paths = {name: self._options.get(name) for name in names}
+        paths = {name: self._options[name] for name in names}
         return {name: Location.of(path, self._storage) for name, path in paths.items() if path}
 
     def _rows_in(self, path: str) -> Array:

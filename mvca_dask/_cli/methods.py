@@ -113,7 +113,7 @@ _FCM = (
     *_CENTRES,
     *_RESTARTED,
 )
-_SUMMARIES = {
+SUMMARIES = {
     "mvca": "Find the axes that hold most of the mean vector.",
     "pca": "Find the axes that hold most of the variance.",
     "keca": "Find the axes of a kernel that hold most of the entropy.",
@@ -140,10 +140,6 @@ class MethodCommand:
     rows: tuple[str, ...] = ("scores",)
     #: Whether `mvca-dask sweep` has a subcommand for it.
     sweeps: bool = True
-
-    @property
-    def help(self) -> str:
-        return _SUMMARIES[self.command]
 
     @property
     def factorises(self) -> bool:

@@ -5,8 +5,10 @@ Nothing printed is read as markup, so names from the data stay text.
 
 import re
 import signal
+import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, NoReturn
 
@@ -96,6 +98,12 @@ def say(text: object, *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
 
 
+def say_written(path: str) -> None:
+    from mvca_dask._sources.location import Location
+
+    say(f"Wrote {Location.of(path)}")
+
+
 def show_facts(facts: Mapping[str, Any]) -> None:
     """Print each name beside its value."""
     from rich.table import Column, Table
@@ -117,7 +125,12 @@ def show_table(columns: Mapping[str, Iterable[Any]]) -> None:
     _print(table, rows)
 
 
-def show_fit(model: Any, matrix: Any, seconds: float) -> None:
+@contextmanager
+def showing_fit(model: Any, matrix: Any) -> Iterator[None]:
+    """Time the fit that is made inside, and then print what it found."""
+    started = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - started
     n_rows, n_columns = matrix.shape
     say(f"{type(model).__name__} of {n_rows:,} rows × {n_columns:,} columns in {seconds:.1f} s")
     show_model(model)
@@ -132,15 +145,6 @@ def show_model(model: Any) -> None:
         show_table(columns)
     if n_more:
         say(f" and {n_more} more")
-
-
-def show_nearest(distances: Any, rows: Any, names: Any) -> None:
-    """Print the rows nearest each centre. `distances` and `rows` have a row for each centre."""
-    clusters = [cluster for cluster, own in enumerate(rows) for _ in own]
-    named = {} if names is None else {"name": names[rows.ravel()]}
-    show_table(
-        {"cluster": clusters, "row": rows.flat, **named, "distance": distances.ravel().tolist()}
-    )
 
 
 def _print(table: Any, rows: Iterable[Iterable[Any]]) -> None:

@@ -36,8 +36,8 @@ from mvca_dask._matrix.matrix import Matrix, note_model
 from mvca_dask._matrix.opening import as_matrix, is_list_of_sources, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._methods import linear
-from mvca_dask._storage.exports import Components, export_rows
-from mvca_dask._storage.results import LastPass, Result, write_result
+from mvca_dask._storage.exports import Components, export_rows, plan
+from mvca_dask._storage.results import LastPass, Result, check_result, write_result
 
 __all__ = ["Estimator", "PathLike", "PerRow"]
 
@@ -77,6 +77,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     _VALUES: ClassVar[tuple[str, ...]]
     #: Its command, and its key in an AnnData, if that is not the class's name in lower case.
     _KEY: ClassVar[str] = ""
+    #: The names of what `_results_for` gives by default.
+    _ROWS: ClassVar[tuple[str, ...]] = ("scores",)
 
     relative_error_: float
     _recipe: Recipe
@@ -185,9 +187,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         if X is None and transform_params:
             raise InputError(f"{', '.join(transform_params)} has no meaning without X.")
         matrix = None if X is None else self._matrix_like_fit(X)
-        rows = None if matrix is None else checked_results(self, matrix, transform_params)
-        steps = [(None, self)]
-        save_steps(steps, path, matrix, rows, overwrite=overwrite, storage_options=storage_options)
+        writing: dict[str, Any] = {"overwrite": overwrite, "storage_options": storage_options}
+        save_steps([(None, self)], path, matrix, transform_params=transform_params, **writing)
 
     def export(
         self, path: PathLike, X: Any, *, overwrite: bool = False, **transform_params: Any
@@ -198,6 +199,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         cluster add each row's ``distance`` to its centre.
         """
         matrix = self._matrix_like_fit(X)
+        names = [*self._ROWS, "distance"] if transform_params.get("distances") else self._ROWS
+        plan(path, matrix, names, overwrite=overwrite)  # It refuses before any work.
         rows = checked_results(self, matrix, transform_params)
         with showing(type(self).__name__, "writing the results"):
             export_rows(rows, matrix, path, overwrite=overwrite, model=components_of(self))
@@ -378,6 +381,7 @@ def save_steps(
     path: PathLike,
     matrix: Matrix | None,
     rows: dict[str, PerRow] | None = None,
+    transform_params: Mapping[str, Any] | None = None,
     **writing: Any,
 ) -> None:
     """Save a model or a pipeline, and with `matrix`, what the last step gives for it.
@@ -389,7 +393,9 @@ def save_steps(
     if matrix is None:
         rows = {}
     elif rows is None:
-        rows = model._results_for(transform_through(earlier, matrix, model))
+        check_result(path, matrix._origin, **writing)
+        last_input = transform_through(earlier, matrix, model)
+        rows = checked_results(model, last_input, transform_params or {})
     result = replace(_as_result(model), rows=rows)
     if name is not None:
         names = tuple(str(name) for name, _ in steps)

@@ -110,6 +110,7 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     random_state: Any = None
 
     _ARRAYS = ARRAYS
+    _ROWS = ("labels",)
     _VALUES = ("inertia", "n_iter", "converged")
     _plan = iterative.plan_fit
 
@@ -254,6 +255,7 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
 
     _ARRAYS = ARRAYS
     _KEY = "fcm"
+    _ROWS = ("memberships", "labels")
     _VALUES = ("m", "objective", "partition_coefficient", "n_iter", "converged")
 
     partial_fit = KMeans.partial_fit

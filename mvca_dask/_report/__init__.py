@@ -79,7 +79,7 @@ def write_report(
         version=result.package_version,
         warnings=model.warnings_,
         sections={
-            "Data": _data(result),
+            "Data": data_facts(result),
             "Fit": {k: v for k, v in display.facts(model).items() if k != "columns"},
             "Parameters": shown_parameters(result),
         },
@@ -92,9 +92,10 @@ def write_report(
         path.write_text(page, "utf-8", errors="replace")
 
 
-def _data(result: Result) -> dict[str, str]:
+def data_facts(result: Result) -> dict[str, str]:
     """Return what is known of the data that the model, or a pipeline's first step, was given."""
     recipe = (*result.earlier, result)[0].recipe
+    rows = [f"{name} ({shape_text(values.shape)})" for name, values in result.rows.items()]
     found = {
         "source": result.origin and result.origin.description,
         "variable": recipe.variable,
@@ -103,7 +104,7 @@ def _data(result: Result) -> dict[str, str]:
         "columns dropped": ", ".join(map(str, recipe.dropped)),
         "prepared": recipe.words,
         "pipeline": ", then ".join(one.method for one in (*result.earlier, result) if result.names),
-        "saved for each row": ", ".join(result.rows),
+        "saved for each row": ", ".join(rows),
     }
     return {word: text for word, text in found.items() if text}
 

@@ -20,7 +20,7 @@ from mvca_dask._matrix.matrix import open_variable
 from mvca_dask._sources.compressed import CsrSource, summable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Variable, check_real, chunk_boxes, contiguous_chunks
-from mvca_dask._storage.group import GroupWriter, check_group, writing_group
+from mvca_dask._storage.group import GroupWriter, cf_coordinates, check_group, writing_group
 
 #: A sort counts entries in this many ranges of rows, so its memory does not grow with the rows.
 _BINS = 2**16
@@ -88,16 +88,14 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
         dims += axes.dims
         for name, coordinate in axes.coordinates.items():
             writer.write(name, coordinate.values, coordinate.dims, coordinate.attrs)
-            # CF's list of coordinates is separated by spaces, so a name must have none.
-            if name not in axes.dims and len(name.split()) == 1:
-                listed.append(name)
+        listed += [name for name in axes.coordinates if name not in axes.dims]
     layout = {
         "format_version": MATRIX_VERSION,
         "n_feature_axes": len(columns),
         "geometry": variable.geometry,
         "declared": {name: getattr(variable, name) for name in ("units", "logged", "log_base")},
     }
-    writer.group("", layout | ({"coordinates": " ".join(listed)} if listed else {}))
+    writer.group("", layout | cf_coordinates(listed))
     return dims
 
 

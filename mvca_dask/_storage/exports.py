@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,13 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.mapping import RowStream
 from mvca_dask._formats import missing_extra, rasters
-from mvca_dask._matrix.axes import Axes, labelled, missing_value, unflatten
+from mvca_dask._matrix.axes import Axes, decoded, missing_value, unflatten
 from mvca_dask._matrix.matrix import Matrix, files_of
 from mvca_dask._sources import variable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Box, Coordinate, box_shape, is_text, read_box
 from mvca_dask._storage.folder import check_file, put_in_place, writing_file
+from mvca_dask._storage.group import cf_coordinates
 
 PathLike = str | os.PathLike[str]
 
@@ -69,15 +70,14 @@ class Components:
 class _Export:
     """The results for one source, or for all of them if the format is not an image."""
 
-    write: Callable[["_Export"], None]
     axes: Axes
     geometry: Mapping[str, Any] | None
     #: Where each result goes. Only images have a file for each.
     files: Mapping[str, Path]
     #: (n,) or (n, k) arrays over the kept places of all the sources, and their rows yet to write.
     results: Mapping[str, Any]
-    stream: RowStream | None = None
-    model: Components | None = None
+    stream: RowStream
+    model: Components | None
 
     @property
     def file(self) -> Path:
@@ -94,39 +94,34 @@ def export_rows(
 ) -> list[Path]:
     """Write per-row results in the format of the path's suffix, and return the files.
 
-    An image holds one result for one source, so several go to files named after them.
+    An image holds one result for one source, so several go to files named after them. The result
+    named "components" is (d, k): it runs over the matrix's columns, and not over its rows.
     """
-    exports = plan(path, matrix, rows, overwrite=overwrite)
+    write, layouts = plan(path, matrix, rows, overwrite=overwrite)
     written, stream = [], RowStream(rows)
-    for export in exports:
-        written += _write(replace(export, results=rows, stream=stream, model=model), overwrite)
+    for axes, geometry, targets in layouts:
+        with ExitStack() as stack:
+            hidden = {
+                target: stack.enter_context(writing_file(target, overwrite=overwrite))
+                for target in dict.fromkeys(targets.values())
+            }
+            files = {name: hidden[target] for name, target in targets.items()}
+            write(_Export(axes, geometry, files, rows, stream, model))
+            for target, file in hidden.items():
+                written += [target, *_replace_sidecars(file, target)]
     return written
 
 
-def export_components(
-    components: Any, matrix: Matrix, path: PathLike, *, overwrite: bool = False
-) -> list[Path]:
-    """Write (k, d) components or centres, as k maps or as a table with a row for each feature."""
-    (export,) = plan(path, matrix, ["components"], overwrite=overwrite)
-    results = {"components": np.asarray(components).T}
-    return _write(replace(export, results=results, stream=RowStream(results)), overwrite)
-
-
-def _write(export: _Export, overwrite: bool) -> list[Path]:
-    targets = list(dict.fromkeys(export.files.values()))
-    with ExitStack() as stack:
-        hidden = {t: stack.enter_context(writing_file(t, overwrite=overwrite)) for t in targets}
-        files = {name: hidden[file] for name, file in export.files.items()}
-        export.write(replace(export, files=files))
-        for target in list(targets):
-            # An old scene's header, mask or overviews must never describe the new one.
-            for sidecar in _sidecars(target):
-                sidecar.unlink(missing_ok=True)
-            for made in set(hidden[target].parent.iterdir()) - {hidden[target]}:
-                target.unlink(missing_ok=True)
-                put_in_place(made, target.with_name(made.name))
-                targets.append(target.with_name(made.name))
-    return targets
+def _replace_sidecars(file: Path, target: Path) -> list[Path]:
+    """Move what GDAL wrote beside a hidden file to beside its target, and return those files."""
+    # An old scene's header, mask or overviews must never describe the new one, nor the reverse.
+    for sidecar in _sidecars(target):
+        sidecar.unlink(missing_ok=True)
+    names = [made.name for made in file.parent.iterdir() if made != file]
+    for name in names:
+        target.unlink(missing_ok=True)
+        put_in_place(file.with_name(name), target.with_name(name))
+    return [target.with_name(name) for name in names]
 
 
 def _sidecars(file: Path) -> list[Path]:
@@ -139,8 +134,8 @@ def _sidecars(file: Path) -> list[Path]:
 
 def plan(
     path: PathLike, matrix: Matrix, results: Collection[str], *, overwrite: bool
-) -> list[_Export]:
-    """Lay out the files for the rows' results or for "components", or refuse to."""
+) -> tuple[Callable[[_Export], None], list[tuple[Axes, Any, dict[str, Path]]]]:
+    """Return the format's writer, and each `_Export`'s axes, geometry and files. Or refuse."""
     components = "components" in results
     location, origin = Location.of(path), matrix._origin
     suffix = next((s for s in WRITERS if location.url.lower().endswith(s)), None)
@@ -151,9 +146,9 @@ def plan(
         )
     (write, *libraries), target = WRITERS[suffix], location.path
     is_image = write in (_write_nifti, _write_scene)
-    stem, ending = target.name[: -len(suffix)], target.name[-len(suffix) :]
-    is_envi = suffix in (".hdr", ".img")
-    ending = ".img" if suffix == ".hdr" else ending
+    stem = target.name[: -len(suffix)]
+    ending = ".img" if suffix == ".hdr" else target.name.removeprefix(stem)
+    most_axes = 2 if suffix in (".hdr", ".img") else math.inf  # A TIFF may have many pages.
     layouts = {stem: (matrix._samples, origin.geometry)}
     if components:
         layouts = {stem: (matrix._recipe.features, files_of(matrix)[0].geometry)}
@@ -172,7 +167,7 @@ def plan(
         reason = None
         if write is _write_nifti and (geometry is None or axes.dims != ("x", "y", "z")):
             reason = "these results do not run over the voxels of a NIfTI image"
-        elif write is _write_scene and not 2 <= len(axes.dims) <= (2 if is_envi else math.inf):
+        elif write is _write_scene and not 2 <= len(axes.dims) <= most_axes:
             reason = "these results do not run over the pixels of an image"
         elif write is _write_h5ad and components:
             reason = "components go into .h5ad only beside the rows' results"
@@ -189,13 +184,13 @@ def plan(
                 real = own.resolve()
                 above = [on_disk[path] for path in (real, *real.parents) if path in on_disk]
                 check_file(own, overwrite=overwrite, inputs=above + others)
-        exports.append(_Export(write, axes, geometry, paths, results={}))
+        exports.append((axes, geometry, paths))
     try:
         for library in libraries:
             import_module(library)
     except ModuleNotFoundError as error:
         raise missing_extra(error, f"Writing {location}") from None
-    return exports
+    return write, exports
 
 
 def _short_names(sources: Sequence[str]) -> list[str]:
@@ -211,7 +206,6 @@ def _short_names(sources: Sequence[str]) -> list[str]:
 def _pieces(export: _Export, axes: Axes) -> Iterator[tuple[Box, dict[str, Array]]]:
     """Yield consecutive boxes of the source's places, and each result's flat values there."""
     results, stream, place = export.results, export.stream, 0
-    assert stream is not None
     row_bytes = _LABEL_BYTES + sum(8 * math.prod(values.shape[1:]) for values in results.values())
     length = max(1, int(_PIECE_SHARE * memory_budget() / row_bytes))
     for box in variable.chunk_boxes(axes.shape, variable.contiguous_chunks(axes.shape, length)):
@@ -244,12 +238,9 @@ def _labels_in(axes: Axes, box: Box) -> dict[str, Array]:
     for name, c in axes.coordinates.items():
         values = read_box(c.values, tuple(sides[dim] for dim in c.dims))
         coordinates[name] = Coordinate(c.dims, values, c.attrs)
-    shape = box_shape(box)
-    places = labelled(np.broadcast_to(False, shape), Axes(axes.dims, shape, coordinates))
-    columns = {}
-    for name in coordinates:
-        spread = places[name].broadcast_like(places).transpose(*axes.dims)
-        flat = spread.to_numpy().ravel()
+    sizes, columns = dict(zip(axes.dims, box_shape(box), strict=True)), {}
+    for name, coordinate in coordinates.items():
+        flat = decoded(coordinate).set_dims(sizes).to_numpy().ravel()  # type: ignore[no-untyped-call]
         # Dates of other calendars are objects that only cftime knows.
         columns[name] = np.array(list(map(str, flat)), object) if flat.dtype == object else flat
     return columns
@@ -373,8 +364,7 @@ def _netcdf_variable(file: Any, name: str, dtype: Any, axes: Axes, columns: Sequ
     fill = missing_value(dtype) if dtype.kind == "f" else None
     dims = ("component", *axes.dims) if columns else axes.dims
     stored = file.createVariable(name, dtype, dims, fill_value=fill)
-    if others := [n for n in axes.coordinates if n not in axes.dims and len(n.split()) == 1]:
-        stored.coordinates = " ".join(others)
+    stored.setncatts(cf_coordinates(name for name in axes.coordinates if name not in axes.dims))
     return stored
 
 
@@ -416,53 +406,51 @@ def _write_h5ad(export: _Export) -> None:
         _with_encoding(file, "anndata", "0.1.0")
         for name in ("obsm", "varm"):
             _with_encoding(file.create_group(name), "dict", "0.1.0")
-        obs, var, start = file.create_group("obs"), file.create_group("var"), 0
+        obs, var = file.create_group("obs"), file.create_group("var")
         slots = {name: "/".join(anndata_slot(name, model.key)) for name in results}
         if "labels" in slots:
             assert model.vectors is not None
             group = _with_encoding(file.create_group(slots["labels"]), "categorical")
             group.attrs["ordered"] = False
-            _h5ad_append(group, "categories", np.arange(len(model.vectors)).astype(str), 0, None)
+            _h5ad_append(group, "categories", np.arange(len(model.vectors)).astype(str))
             slots["labels"] += "/codes"
         for box, piece in _pieces(export, axes):
-            columns = _h5ad_frame(axes, box, {slot.split("/")[1] for slot in slots.values()})
-            for name, values in columns.items():
-                _h5ad_append(obs, name, values, start, axes.size)
+            _h5ad_labels(obs, axes, box, {slot.split("/")[1] for slot in slots.values()})
             for name, values in piece.items():
-                _h5ad_append(file, slots[name], values, start, axes.size)
-            start += len(columns["_index"])
+                _h5ad_append(file, slots[name], values)
         features = model.features.kept()
-        whole = tuple(slice(0, size) for size in features.shape)
-        for name, values in _h5ad_frame(features, whole).items():
-            _h5ad_append(var, name, values, 0, None)
+        _h5ad_labels(var, features, variable.whole_box(features.shape))
         if model.vectors is not None:
-            _h5ad_append(file["varm"], vectors_slot(model.key), model.vectors.T, 0, None)
+            _h5ad_append(file["varm"], vectors_slot(model.key), model.vectors.T)
         for frame in (obs, var):
             order = np.array([name for name in frame if name != "_index"], h5py.string_dtype())
             _with_encoding(frame, "dataframe")
             frame.attrs.update({"_index": "_index", "column-order": order})
 
 
-def _h5ad_frame(axes: Axes, box: Box, taken: Collection[str] = ()) -> dict[str, Array]:
-    """Return the columns of `obs` or `var` for the places in a box."""
+def _h5ad_labels(frame: Any, axes: Axes, box: Box, taken: Collection[str] = ()) -> None:
+    """Add the places in a box to `obs` or `var`. The labels of all the axes make up the index."""
     axes = axes.renamed(axes.avoiding({"_index", *taken}))
     columns = _labels_in(axes, box)
-    if len(axes.dims) == 1:
-        return {"_index": columns.pop(axes.dims[0]).astype(str), **columns}
-    places = zip(*(columns[dim] for dim in axes.dims), strict=True)
-    return {"_index": np.array(["_".join(map(str, place)) for place in places]), **columns}
+    places = zip(*(columns[dim].astype(str) for dim in axes.dims), strict=True)
+    _h5ad_append(frame, "_index", np.array(["_".join(place) for place in places]))
+    for name, values in columns.items():
+        if (name,) != axes.dims:  # A single axis's labels are the index itself.
+            _h5ad_append(frame, name, values)
 
 
-def _h5ad_append(group: Any, name: str, values: Array, start: int, length: int | None) -> None:
-    """Write values at `start`. The first call makes the array, of `length` rows if given."""
+def _h5ad_append(group: Any, name: str, values: Array) -> None:
+    """Add rows to an array. The first call makes it."""
     import h5py
 
-    text = values.dtype.kind not in "biuf"
-    if not start:
-        shape = (length or len(values), *values.shape[1:])
-        array = group.create_dataset(name, shape, h5py.string_dtype() if text else values.dtype)
+    text, row = values.dtype.kind not in "biuf", values.shape[1:]
+    if name not in group:
+        dtype = h5py.string_dtype() if text else values.dtype
+        array = group.create_dataset(name, (0, *row), dtype, maxshape=(None, *row))
         _with_encoding(array, "string-array" if text else "array")
-    group[name][start : start + len(values)] = values.astype(str).astype(object) if text else values
+    start = len(group[name])
+    group[name].resize(start + len(values), axis=0)
+    group[name][start:] = values.astype(str).astype(object) if text else values
 
 
 def _with_encoding(node: Any, kind: str, version: str = "0.2.0") -> Any:

@@ -1,6 +1,6 @@
 """Write a fitted model and its per-row results as a zarr group. docs/format.md has the layout."""
 
-import math
+import json
 import os
 import uuid
 from bisect import bisect_right
@@ -25,7 +25,7 @@ from mvca_dask._matrix.axes import Axes, unflatten, unflatten_lazily
 from mvca_dask._matrix.matrix import Matrix, Origin
 from mvca_dask._matrix.recipe import ChooseColumns, Recipe, ScaleColumns
 from mvca_dask._sources.location import Location
-from mvca_dask._storage.group import GroupWriter, check_group, writing_group
+from mvca_dask._storage.group import GroupWriter, cf_coordinates, check_group, writing_group
 
 _MASKS = ("sample_mask", "feature_mask")
 _SCALE = "feature_scale"
@@ -60,6 +60,19 @@ class Result:
     earlier: tuple["Result", ...] = ()
 
 
+def check_result(
+    path: str | os.PathLike[str],
+    origin: Origin | None,
+    *,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Location:
+    """Refuse a path that a result of this input may not take. Call it before any costly work."""
+    location = Location.of(path, storage_options)
+    check_group(location, "result", overwrite=overwrite, inputs=origin.locations if origin else ())
+    return location
+
+
 def write_result(
     result: Result,
     path: str | os.PathLike[str],
@@ -69,11 +82,10 @@ def write_result(
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a result, whole or not at all."""
-    location = Location.of(path, storage_options)
     samples, origin = result.samples, result.origin
     if matrix is not None:
         samples, origin = matrix._samples, matrix._origin
-    check_group(location, "result", overwrite=overwrite, inputs=origin.locations if origin else ())
+    location = check_result(path, origin, overwrite=overwrite, storage_options=storage_options)
     if samples is None and result.rows:
         samples = Axes(("sample",), (len(next(iter(result.rows.values()))),))
 
@@ -101,10 +113,7 @@ def write_result(
             _write_rows(writer, result, samples, record["dims"])
             attributes["samples"] = record
             coordinates += [*record["coordinates"], record["mask"]]
-        # CF's list of coordinates is separated by spaces, so a name with one stays a variable.
-        if listed := [name for name in coordinates if name and len(name.split()) == 1]:
-            attributes["coordinates"] = " ".join(listed)
-        writer.group("", attributes)
+        writer.group("", attributes | cf_coordinates(coordinates))
 
 
 def _write_model(writer: GroupWriter, result: Result) -> tuple[dict[str, Any], set[str]]:
@@ -189,42 +198,29 @@ def _write_values(writer: GroupWriter, group: str, values: Mapping[str, Any]) ->
 
 def _write_rows(writer: GroupWriter, result: Result, samples: Axes, dims: list[str]) -> None:
     """Write the per-row results in the source's shape. Lazy ones are computed together."""
-    sizes = {
-        dim: size
-        for fitted_dims, values in result.arrays.values()
-        for dim, size in zip(fitted_dims, np.shape(values), strict=True)
-    }
     lazy = []
     for name, rows in result.rows.items():
-        if rows.shape[0] != samples.n_kept:
-            raise InputError(f"{name} has {rows.shape[0]} rows, not {samples.n_kept}.")
-        last = [
-            "component" if sizes.setdefault("component", k) == k else f"{name}_column"
-            for k in rows.shape[1:]
-        ]
+        own = dims if rows.ndim == 1 else [*dims, "component"]
         if isinstance(rows, da.Array):
             folded: Any = unflatten_lazily(rows, samples)
             # The stored chunks are the folded array's own, so each has exactly one writer.
-            target = writer.array(name, folded.shape, folded.dtype, folded.chunksize, dims + last)
+            target = writer.array(name, folded.shape, folded.dtype, folded.chunksize, own)
             lazy.append((folded, partial(writer.permit.write_chunk, target)))
         else:
-            writer.write(name, unflatten(np.asarray(rows), samples), dims + last)
+            writer.write(name, unflatten(np.asarray(rows), samples), own)
     if lazy:
         write_chunks(lazy, result.method, samples.n_kept)
 
 
 def _to_json(value: Any) -> Any:
     """Return strict JSON, which has no NaN or infinity."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _to_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_to_json(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": str(value)}
-    if value is None or isinstance(value, str | int | float):
-        return value
+    text = json.dumps(value, default=_as_builtin)
+    return json.loads(text, parse_constant=lambda word: {"float": str(float(word))})
+
+
+def _as_builtin(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | range):
+        return np.asarray(value).tolist()
     raise InputError(f"A {type(value).__name__} cannot be saved: a result holds only plain data.")
 
 

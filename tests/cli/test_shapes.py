@@ -45,6 +45,13 @@ def test_a_masked_scan_gives_images_that_overlay_it(run, tissues):
     assert np.isnan(memberships[tissues < 0]).all()
 
 
+def test_an_image_of_distances_is_checked_before_the_fit(run, tissues):
+    Path("out_distance.nii").write_text("mine")
+    # Without its mask the scan has NaN, which only the fit would find.
+    command = "kmeans sub-01_pet.nii.gz -k 2 --distances --export out.nii"
+    assert "out_distance.nii exists" in run(command, status=2).stderr
+
+
 def test_frame_durations_weigh_the_columns(run, tissues):
     run("nmf sub-01_pet.nii.gz --mask mask.nii.gz --feature-weight duration -k 1 -o out.zarr")
     scaled = nib.load("sub-01_pet.nii.gz").get_fdata()[tissues >= 0] * np.sqrt(DURATIONS)

@@ -18,7 +18,7 @@ from spectral.io import envi
 import mvca_dask as md
 from mvca_dask._formats import rasters
 from mvca_dask._storage.convert import convert
-from mvca_dask._storage.exports import export_components
+from mvca_dask._storage.exports import export_rows
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore:line buffering", "ignore::PendingDeprecationWarning"
@@ -342,7 +342,7 @@ def test_each_source_and_the_components_keep_their_grid():
     assert "unfinished" not in Path("out_a.hdr").read_text()
     matrix = md.open_matrix("b.tif", features=("y", "x"))
     model = md.PCA(2).fit(matrix)
-    export_components(model.components_, matrix, "maps.tif")
+    export_rows({"components": model.components_.T}, matrix, "maps.tif")
     assert_allclose(by_rasterio("maps.tif"), model.components_.T)
     for name, grid in (("out_a.img", GRID), ("out_b.img", DEGREES), ("maps.tif", DEGREES)):
         with rasterio.open(name) as scene:

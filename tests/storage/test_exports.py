@@ -1,6 +1,7 @@
 import csv
 from collections import Counter
 
+import anndata
 import dask
 import dask.array as da
 import nibabel
@@ -10,9 +11,10 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mvca_dask import InputError, open_matrix
+from mvca_dask import InputError, KMeans, open_matrix
+from mvca_dask._estimators.base import components_of
 from mvca_dask._storage.convert import convert
-from mvca_dask._storage.exports import export_components, export_rows
+from mvca_dask._storage.exports import export_rows
 
 AFFINE = np.array([[0, -2, 0, 10], [2, 0, 0, -5], [0, 0, 3, 1], [0, 0, 0, 1.0]])
 
@@ -56,7 +58,7 @@ def test_images_overlay_the_input(tmp_path, scan, rng, suffix):
 
 def test_components_are_images_where_voxels_are_the_columns(tmp_path, scan, values_of):
     matrix = open_matrix(scan, features=("x", "y", "z"))
-    export_components(values_of(matrix), matrix, tmp_path / "maps.nii")
+    export_rows({"components": values_of(matrix).T}, matrix, tmp_path / "maps.nii")
     assert_array_equal(nibabel.load(tmp_path / "maps.nii").dataobj, nibabel.load(scan).dataobj)
 
 
@@ -80,6 +82,23 @@ def test_a_table_equals_xarrays(tmp_path, rng, suffix):
     expected = matrix.unflatten(scores[:, 0].astype(int)).to_dataframe("labels").reset_index()
     expected[["scores_0", "scores_1"]] = matrix.unflatten(scores).values.reshape(-1, 2)
     pd.testing.assert_frame_equal(table, expected, check_dtype=False)
+
+
+@pytest.mark.parametrize("shape", [(3000,), (60, 50)])
+def test_an_anndata_is_written_in_pieces(tmp_path, rng, shape):
+    dims = ("y", "x")[: len(shape)]
+    cube = xr.DataArray(rng.random((*shape, 3)), {"band": list("abc")}, (*dims, "band"))
+    model = KMeans(2, random_state=0).fit(cube)
+    rows = {"labels": model.predict(cube), "scores": model.transform(cube)}
+    with dask.config.set({"mvca.memory": "2MB"}):
+        export_rows(rows, open_matrix(cube), tmp_path / "t.h5ad", model=components_of(model))
+    found = anndata.read_h5ad(tmp_path / "t.h5ad")
+    assert list(found.obs_names) == ["_".join(map(str, place)) for place in np.ndindex(shape)]
+    assert set(found.obs) == {"kmeans", *(dims if len(dims) > 1 else ())}
+    assert list(found.var_names) == list("abc")
+    assert_array_equal(found.obs["kmeans"].cat.codes, rows["labels"])
+    assert_array_equal(found.obsm["X_kmeans"], rows["scores"])
+    assert_array_equal(found.varm["kmeans"], model.cluster_centers_.T)
 
 
 def test_names_stay_text_in_a_spreadsheet(tmp_path):

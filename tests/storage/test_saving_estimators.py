@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -49,6 +51,17 @@ def test_a_result_goes_to_netcdf_as_the_manual_says(estimator, tmp_path, rng):
     result = xr.open_zarr(tmp_path / "out.zarr")
     result.drop_attrs(deep=False).to_netcdf(tmp_path / "out.nc")
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "out.nc"), result)
+
+
+@pytest.mark.parametrize("estimator", [md.PCA(2), md.KMeans(2), md.FuzzyCMeans(2, m=1.2)], ids=repr)
+def test_an_existing_output_is_refused_before_any_row_is_scored(estimator, tmp_path, rng):
+    image = rng.random((6, 5, 3))
+    model = clone(estimator).set_params(random_state=0).fit(image)
+    writers = [(model.save, "a.zarr"), (partial(md.save, model), "b.zarr"), (model.export, "c.tif")]
+    for write, name in writers:
+        write(tmp_path / name, image)
+        with pytest.raises(md.InputError, match="Pass overwrite"):
+            write(tmp_path / name, image * np.nan)  # Scoring would refuse the NaN.
 
 
 class Guarded(MemoryFileSystem):
