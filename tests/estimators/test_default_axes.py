@@ -244,6 +244,17 @@ def test_shrinkage_spares_exact_data_and_data_without_gaps():
     assert_allclose(ignoring.noise_variance_, plain.noise_variance_, rtol=1e-6)
 
 
+@pytest.mark.parametrize("n_columns", [9, 20, 30, 60])
+def test_ignoring_gaps_finds_axes_within_the_noise_and_their_residuals(n_columns):
+    X = low_rank(100, n_columns, 1, 1)
+    model = md.PCA(4, missing="ignore", random_state=0).fit(X)
+    covariance, axes = np.cov(X.T), model.components_
+    values = np.linalg.eigvalsh(covariance)[:-5:-1]
+    assert_allclose(model.explained_variance_, values, rtol=1e-4)
+    errors = axes @ covariance - model.explained_variance_[:, None] * axes
+    assert_allclose(model.residuals_, np.linalg.norm(errors, axis=1) / values[0], atol=1e-7)
+
+
 def test_with_gaps_a_weight_counts_repeats():
     X, repeats = with_gaps(low_rank(60, 6, 2, 0.5), 0.2), np.arange(60) % 4
     weighted = md.PCA(2, missing="ignore", random_state=0).fit(X, sample_weight=repeats)
