@@ -17,6 +17,7 @@ from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels import simd
 from mvca_dask._kernels.compiled import by_layout, inlined, kernel
 from mvca_dask._kernels.tiles import Csr, KernelRows, aligned, for_kernel, padded, read_only, tiles
+from mvca_dask._methods.linear import randomized_svd
 
 #: The kernels handle this many rows as one vector.
 SIMD_WIDTH = 16
@@ -155,12 +156,11 @@ def _project(centres: Array, dtype: np.dtype[Any]) -> Packed | None:
         return None
     plain = _pack(centres, False, dtype, False)
     offsets = plain.factors
-    # One step of the power method, from evenly spaced centres. Any axes give valid bounds.
-    basis = np.linalg.qr(offsets[np.linspace(0, k - 1, n_axes).astype(int)].T)[0]
-    scores = offsets @ basis
+    # Start from evenly spaced centres. One iteration will do, since any axes give valid bounds.
+    scores = offsets @ np.linalg.qr(offsets[np.linspace(0, k - 1, n_axes).astype(int)].T)[0]
     if not np.vdot(scores, scores) > (1 - 2 * MOST_LEFT_OUT) * plain.squares.sum():
         return None
-    basis = np.linalg.qr((offsets.T @ np.linalg.qr(scores)[0]).astype(np.float64))[0]
+    basis = randomized_svd(offsets.dot, offsets.T.dot, np.ones(k), scores, n_iter=1)[1]
     factors = np.empty((k, n_axes + 1), offsets.dtype)
     for place in tiles(k, 256):
         some = centres[place] - plain.shift
