@@ -30,7 +30,7 @@ class SparseFactors:
     """A (d, k) matrix, laid out for multiplying CSR rows by it in the given type."""
 
     def __init__(self, columns: Array, dtype: Any = np.float64) -> None:
-        self._k, self._columns = columns.shape[1], padded(columns, dtype)
+        self._k, self._columns = columns.shape[1], padded_copy(columns, dtype)
 
     def times(self, rows: Rows) -> Array:
         columns = self._columns
@@ -46,12 +46,13 @@ class SparseSums:
     """
 
     def __init__(self, n_columns: int, k: int, dtype: Any = np.float64) -> None:
-        self._recent = padded(np.broadcast_to(0.0, (n_columns, k)), dtype)
+        self._recent = padded_copy(np.broadcast_to(0.0, (n_columns, k)), dtype)
         self._narrow, self._n_entries = self._recent.dtype != np.float64, 0
         self._total = np.zeros((n_columns, k)) if self._narrow else self._recent[:, :k]
 
     def add(self, rows: Rows, scores: Array) -> None:
-        _scatter(for_kernel(rows), *_in_strips(self._recent, padded(scores, self._recent.dtype)))
+        scores = padded_copy(scores, self._recent.dtype)
+        _scatter(for_kernel(rows), *_in_strips(self._recent, scores))
         self._n_entries += rows.nnz
         if self._n_entries > ENTRIES_PER_SUM * self._recent.size:
             self._carry()
@@ -68,7 +69,7 @@ class SparseSums:
             self._recent[:], self._n_entries = 0, 0
 
 
-def padded(array: Array, dtype: Any) -> Array:
+def padded_copy(array: Array, dtype: Any) -> Array:
     """Return an aligned copy, with columns of zeros up to a width that `load_row` takes."""
     width = array.shape[1]
     copy = aligned((len(array), width + -width % WIDTH_MULTIPLE), dtype)

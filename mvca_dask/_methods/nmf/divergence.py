@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Rows
 from mvca_dask._kernels import simd, tiles
 from mvca_dask._kernels.compiled import inlined, kernel
-from mvca_dask._kernels.sparse_products import AHEAD, padded
+from mvca_dask._kernels.sparse_products import AHEAD, padded_copy
 from mvca_dask._kernels.tiles import Csr, for_kernel, with_values
 from mvca_dask._methods.nmf import Objective, Tile, multiplicative_step
 from mvca_dask._methods.nnls import Arrays
@@ -119,7 +119,7 @@ class RoughDivergence:
         masses = objective.weighted(H).sum(axis=1)
         self._masses = np.where(masses > 0, masses, np.inf)
         #: (d, k), padded: each component as a probability distribution over the columns.
-        self._chances = padded(H.T, np.float32)
+        self._chances = padded_copy(H.T, np.float32)
         chances = self._chances[:, : len(H)]
         np.maximum(np.divide(H.T, self._masses, out=chances), LEAST_CHANCE, out=chances)
 

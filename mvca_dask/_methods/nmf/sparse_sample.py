@@ -15,7 +15,7 @@ from mvca_dask._core.block import Array, Block, Rows, view_rows
 from mvca_dask._core.process import map_threads
 from mvca_dask._kernels import simd
 from mvca_dask._kernels.compiled import kernel
-from mvca_dask._kernels.sparse_products import AHEAD, padded
+from mvca_dask._kernels.sparse_products import AHEAD, padded_copy
 from mvca_dask._kernels.tiles import Csr, aligned, for_kernel, tiles, with_values
 from mvca_dask._methods.nmf import Objective
 from mvca_dask._methods.nnls import Arrays
@@ -112,7 +112,7 @@ class _Factor:
     def __init__(self, rows: Rows, factor: Array, divergence: bool) -> None:
         self._k, self._divergence = factor.shape[1], divergence
         #: The last step's result, and that extrapolated by momentum. Zeros pad their rows.
-        self.stepped, self.ahead = padded(factor, np.float32), padded(factor, np.float32)
+        self.stepped, self.ahead = padded_copy(factor, np.float32), padded_copy(factor, np.float32)
         work = rows.indptr + self._k * np.arange(len(rows.indptr))
         edges = np.unique(work.searchsorted(np.linspace(0, work[-1], N_PIECES + 1)))
         places = [slice(*pair) for pair in pairwise(edges.tolist())]
