@@ -1,5 +1,6 @@
 """`Matrix`: a lazy matrix that remembers the shape, labels and origin of its source."""
 
+import html
 import os
 import weakref
 from collections.abc import Mapping
@@ -165,9 +166,9 @@ class Matrix:
         if len(columns) > 1:
             raise InputError("A Matrix has two axes: choose with M[rows, columns].")
         matrix = self
-        if (places := _indexed(rows, self._samples, "rows")) is not None:
+        if (places := _places(rows, self._samples, "rows")) is not None:
             matrix = matrix._with_rows(places)
-        places = _indexed(columns[0], self._recipe.features, "columns") if columns else None
+        places = _places(columns[0], self._recipe.features, "columns") if columns else None
         return matrix if places is None else matrix._with_columns(np.asarray(places))
 
     # Otherwise NumPy and Python would walk through the rows, one matrix each.
@@ -320,6 +321,19 @@ class Matrix:
         return labelled(folded, features, before=("component",) * (values.ndim - 1))
 
     def __repr__(self) -> str:
+        title, facts = self._summary()
+        return "\n".join([title, *(f"  {name + ':':8} {text}" for name, text in facts.items())])
+
+    def _repr_html_(self) -> str:
+        title, facts = self._summary()
+        cell = ' style="text-align: left"'
+        rows = "".join(
+            f"<tr><th{cell}>{name}</th><td{cell}>{html.escape(text)}</td></tr>"
+            for name, text in facts.items()
+        )
+        return f"<div><strong>{html.escape(title)}</strong><table>{rows}</table></div>"
+
+    def _summary(self) -> tuple[str, dict[str, str]]:
         n_rows, n_columns = self.shape
         kind = f"sparse {self.dtype}" if self._dataset.source.sparse else self.dtype
         facts = {
@@ -332,8 +346,7 @@ class Matrix:
             facts["names"] = ", ".join(shown + ["..."] * (len(names) > _NAMES_SHOWN))
         if self._recipe.steps:
             facts["steps"] = self._recipe.words
-        lines = [f"  {name + ':':8} {text}" for name, text in facts.items()]
-        return "\n".join([f"Matrix of {n_rows:,} × {n_columns:,} {kind}", *lines])
+        return f"Matrix of {n_rows:,} × {n_columns:,} {kind}", facts
 
 
 def revised(matrix: Matrix, samples: Axes | None = None, **changes: Any) -> Matrix:
@@ -377,7 +390,7 @@ def unshifted(matrix: Matrix) -> tuple[Dataset, Array | float]:
     return replace(dataset, prepare=prepare, fills=False), last.scores(0.0)
 
 
-def _indexed(key: Any, axes: Axes, side: str) -> Places | None:
+def _places(key: Any, axes: Axes, side: str) -> Places | None:
     """Return the positions that one index of ``M[...]`` chooses, or None for all of them."""
     if key is Ellipsis or (isinstance(key, slice) and key == slice(None)):
         return None

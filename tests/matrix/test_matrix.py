@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -20,6 +21,14 @@ def test_a_matrix_says_what_it_is():
         "  names:   'r', 'g', 'b'",
         "  steps:   normalize l1 to 1, then log(1 + x)",
     ]
+
+
+def test_names_stay_text_in_a_notebook(tmp_path):
+    pd.DataFrame({"<img src=x>": [1.5, 2], "a&b": [3, 1]}).to_csv(path := tmp_path / "<b>.csv")
+    page = open_matrix(path)._repr_html_()
+    assert "<img" not in page
+    assert "<b>" not in page
+    assert all(text in page for text in ("&lt;img src=x&gt;", "a&amp;b", "&lt;b&gt;.csv"))
 
 
 @pytest.mark.parametrize(
