@@ -20,7 +20,7 @@ from mvca_dask._formats.listing import in_natural_order, live_files
 from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles
 from mvca_dask._sources import variable
 from mvca_dask._sources.location import FileStamp, Location, many_at_once, stamp_of
-from mvca_dask._sources.stack import Joined, Picked
+from mvca_dask._sources.stack import Joined
 from mvca_dask._sources.variable import Box, Catalog, Coordinate, Counting, Variable
 
 #: A file, the index of one of its row groups, and that group's length.
@@ -237,7 +237,7 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
     values = _Columns(groups, columns, _float_type({kind for n in columns for kind in types[n]}))
     renumbered = any(rows != range(len(rows)) for rows in footers.ranges)
     if renumbered and not naming and sum(map(len, footers.ranges)) == values.shape[0]:
-        ranges = [Picked(Counting(max(rows.start + 1, rows.stop)), rows) for rows in footers.ranges]
+        ranges = [Counting(len(rows), rows.start, rows.step) for rows in footers.ranges]
         coordinates[row_dim] = Coordinate((row_dim,), Joined(ranges, np.int64))
     return values.labelled(dims=dims, coordinates=coordinates, dropped=roles.dropped)
 

@@ -180,11 +180,11 @@ class Coordinate:
 class Counting(Variable):
     """A data frame's default labels, 0, 1, 2 and so on, which may be no more than positions."""
 
-    def __init__(self, length: int) -> None:
-        self.shape, self.dtype = (length,), np.dtype(np.int64)
+    def __init__(self, length: int, start: int = 0, step: int = 1) -> None:
+        self.shape, self.dtype, self._start, self._step = (length,), np.dtype(np.int64), start, step
 
     def read(self, box: Box) -> Array:
-        return np.arange(box[0].start, box[0].stop, dtype=self.dtype)
+        return self._start + self._step * np.arange(box[0].start, box[0].stop, dtype=self.dtype)
 
 
 class Unreadable(Variable):
