@@ -1,7 +1,7 @@
 """The figures that a fit of a large store is judged by, and where they are kept.
 
-Each entry of the file has the shape of its store, its source, and one figure: `variances` by their
-place from 1, MVCA's `ranks`, or an `objective`.
+Each entry of the file is named after a fit and the shape of its store. It has its source, and one
+figure: `variances` by their place from 1, MVCA's `ranks`, or an `objective`.
 """
 
 import json
@@ -30,8 +30,7 @@ def figures_of(model: Any) -> Figures:
 
 def look_up(path: Path, name: str, shape: tuple[int, int]) -> Figures | None:
     """Debian's updates change a store a little, and figures of another shape are not its own."""
-    entry = _read(path).get(name)
-    return entry if entry is not None and entry["shape"] == list(shape) else None
+    return _read(path).get(_key(name, shape))
 
 
 def record(path: Path, name: str, shape: tuple[int, int], found: Figures, source: str) -> None:
@@ -41,7 +40,7 @@ def record(path: Path, name: str, shape: tuple[int, int], found: Figures, source
         return
     if "ranks" in found and found["proved"] < len(found["ranks"]):
         return
-    entries = _read(path) | {name: {"shape": shape, **found, "source": source}}
+    entries = _read(path) | {_key(name, shape): {**found, "source": source}}
     path.write_text(json.dumps(entries, indent=2) + "\n", "utf-8")
 
 
@@ -63,6 +62,10 @@ def verdict(found: Figures, known: Figures | None) -> str:
         return f"objective {found['objective']:.6g}; no reference"
     excess = found["objective"] / known["objective"] - 1
     return f"objective {found['objective']:.6g}, {excess:+.2%} on the best known"
+
+
+def _key(name: str, shape: tuple[int, int]) -> str:
+    return f"{name}, {shape[0]}x{shape[1]}"
 
 
 def _read(path: Path) -> dict[str, Figures]:
