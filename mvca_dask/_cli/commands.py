@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import mvca_dask as md
-from mvca_dask._cli import flags, methods
+from mvca_dask._cli import findings, flags, methods
 from mvca_dask._cli.methods import METHODS, MethodCommand
 from mvca_dask._cli.program import Command, Flag, say, say_written, show_table, showing_fit
 from mvca_dask._core.errors import InputError
@@ -31,13 +31,6 @@ _MODEL_ONLY = flags.output_flag(
     "--model-only", is_flag=True, help="Leave the rows' results out of -o."
 )
 _N_NEAREST = flags.output_flag("-n", type=int, default=5, help="How many rows for each centre.")
-#: One input is passed on as a path, and several as a tuple.
-_INPUTS = click.Argument(
-    ["input"],
-    nargs=-1,
-    required=True,
-    callback=lambda _, __, paths: paths if paths[1:] else paths[0],
-)
 _APPLYING = (*flags.READING, *flags.CHOOSING, flags.ABSENT, flags.MIN_NONZERO, *flags.RUNNING)
 #: What each of a sweep's criteria is called.
 _CRITERIA = {
@@ -84,12 +77,12 @@ def _fit_command(method: MethodCommand) -> click.Command:
         "rows are samples, or a folder, glob or list of them. A flag that is left out takes the "
         f"default of mvca_dask.{method.estimator}.",
         params=[
-            _INPUTS,
+            flags.INPUTS,
             *(method.size, *method.parameters, *method.fit_parameters),
             _output(help="Where the model and the rows' results go."),
             *flags.SAVING,
             *([flags.DISTANCES] if "labels" in method.rows else []),
-            *([methods.BLOOD] if method.factorises else []),
+            *([flags.SHARES, methods.BLOOD] if method.factorises else []),
             _MODEL_ONLY,
             *flags.OPENING,
             *flags.STEPS,
@@ -120,9 +113,10 @@ def _loaded(options: Mapping[str, Any], *, fits: bool = False) -> Iterator[tuple
 @click.command(
     cls=Command,
     params=[
-        *(_MODEL, _INPUTS, methods.ENTRY_WEIGHT),
+        *(_MODEL, flags.INPUTS, methods.ENTRY_WEIGHT),
         _output(help="Where the rows' results go, with a copy of the model."),
-        *(*flags.SAVING, flags.DISTANCES, methods.RESCALE, methods.BLOOD, *_APPLYING),
+        *(*flags.SAVING, flags.DISTANCES, flags.SHARES, methods.RESCALE, methods.BLOOD),
+        *_APPLYING,
     ],
 )
 def apply(**options: Any) -> None:
@@ -138,7 +132,7 @@ def apply(**options: Any) -> None:
 @click.command(
     cls=Command,
     params=[
-        *(_MODEL, _INPUTS, methods.SAMPLE_WEIGHT),
+        *(_MODEL, flags.INPUTS, methods.SAMPLE_WEIGHT),
         _output(help="Where the new model and the new rows' results go."),
         *(*flags.SAVING, flags.DISTANCES, _MODEL_ONLY, *_APPLYING),
     ],
@@ -157,7 +151,7 @@ def update(**options: Any) -> None:
         run.save(model, matrix)
 
 
-@click.command(cls=Command, params=[_MODEL, _INPUTS, _N_NEAREST, *_APPLYING])
+@click.command(cls=Command, params=[_MODEL, flags.INPUTS, _N_NEAREST, *_APPLYING])
 def nearest(**options: Any) -> None:
     """List the rows that are nearest to each centre of a saved model."""
     with _loaded(options) as (run, model, matrix):
@@ -192,7 +186,7 @@ def _sweep_command(method: MethodCommand) -> click.Command:
         callback=compare,
         help=f"Compare values of k for {method.estimator}.",
         params=[
-            _INPUTS,
+            flags.INPUTS,
             _KS,
             *(flag for flag in method.parameters if flag is not methods.CHECKPOINT),
             *method.fit_parameters,
@@ -294,4 +288,7 @@ sweep = click.Group(
     help="Compare values of k, and recommend one if the data supports it.",
     epilog="Example: mvca-dask sweep kmeans scan.zarr -k 2-10 -o best.zarr",
 )
-COMMANDS = (*map(_fit_command, METHODS), apply, update, nearest, sweep, convert, info, report, demo)
+COMMANDS = (
+    *map(_fit_command, METHODS),
+    *(apply, update, nearest, sweep, *findings.COMMANDS, convert, info, report, demo),
+)

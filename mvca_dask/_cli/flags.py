@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from click import Choice, Parameter
+from click import Argument, Choice, Parameter
 
 from mvca_dask._cli.program import Flag
 from mvca_dask._core.limits import LIMITS
@@ -70,6 +70,13 @@ _table = partial(Flag, section="Tables")
 _running = partial(Flag, section="Running")
 output_flag = partial(Flag, section="Output")
 
+#: One input is passed on as a path, and several as a tuple.
+INPUTS = Argument(
+    ["input"],
+    nargs=-1,
+    required=True,
+    callback=lambda _, __, paths: paths if paths[1:] else paths[0],
+)
 STORAGE_OPTIONS = _input(
     "--storage-options",
     type=json_object,
@@ -88,7 +95,13 @@ READING = (
     _table("--encoding", metavar="NAME", help="The text encoding, if it is not UTF-8."),
     _table("--row-names", type=column_or_none, metavar="COLUMN|none", help="What names the rows."),
     _table("--drop-columns", type=places, metavar="A,B", help="Columns to leave out."),
-    _input("--variable", metavar="NAME", help="The array to read, where the input has several."),
+    _input(
+        "--variable",
+        metavar="NAME",
+        multiple=True,
+        callback=lambda _, __, names: list(names) if names[1:] else next(iter(names), None),
+        help="The array to read, where the input has several. Repeat it to set them side by side.",
+    ),
     _input(
         "--strict/--no-strict",
         help="Refuse a zarr store's absent chunks, or read them as the fill value. By default "
@@ -124,7 +137,8 @@ JOIN = _input(
     type=Choice(["exact", "inner", "outer"]),
     help="For several files: require the same columns, keep the shared ones, or keep all.",
 )
-OPENING = (JOIN, *READING, *CHOOSING, *SCALING)
+FEATURE_NAMES = _input("--feature-names", metavar="FILE", help="The columns' names, one a line.")
+OPENING = (JOIN, FEATURE_NAMES, *READING, *CHOOSING, *SCALING)
 
 _step = partial(Flag, section="Steps, in this order")
 MIN_NONZERO = _step(
@@ -135,8 +149,12 @@ STEPS = (
     MIN_NONZERO,
     _step("--tfidf", is_flag=True, help="Weigh counts by their columns' rarity."),
     _step("--highly-variable", type=int, metavar="N", help="Keep the N most variable columns."),
+    _step("--flavor", type=Choice(["seurat", "pearson_residuals"]), help="How those are chosen."),
+    _step("--batch", metavar="NAME", help="Choose those within each group of this annotation."),
+    _step("--pearson-residuals", is_flag=True, help="Replace counts by their residuals."),
     _step("--standardize", is_flag=True, help="Give each column mean 0 and variance 1."),
     _step("--max-value", type=float, help="Standardize, then clip to ± this value."),
+    _step("--keep-zeros", is_flag=True, help="Standardize without centring, as NMF needs."),
 )
 AFTER = _step(
     "--after", metavar="MODEL", help="Fit to this model's scores, and save both as a pipeline."
@@ -173,6 +191,7 @@ EXPORT_COMPONENTS = output_flag(
     "--export-components", metavar="FILE", help="Write the components or centres in such a format."
 )
 DISTANCES = output_flag("--distances", is_flag=True, help="Add each row's distance to its centre.")
+SHARES = output_flag("--shares", is_flag=True, help="Add each component's share of each row.")
 SAVING = (EXPORT, EXPORT_COMPONENTS, OVERWRITE)
 
 

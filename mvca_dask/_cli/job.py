@@ -17,9 +17,11 @@ from mvca_dask._cluster import check_shared_output
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.progress import showing
-from mvca_dask._estimators import base
+from mvca_dask._estimators import base, tracing
 from mvca_dask._estimators.loading import steps_of
 from mvca_dask._matrix.aligned import column_values, load_array
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.matching import check_aligned
 from mvca_dask._matrix.matrix import Matrix, revised
 from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import History, Recipe
@@ -29,13 +31,14 @@ from mvca_dask._storage.folder import check_apart
 from mvca_dask._storage.group import check_group
 from mvca_dask._storage.result_reader import read_result
 
+_ADDED = (flags.DISTANCES, flags.SHARES)
 _NAMED_STARTS = ("k-means++", "random")
 #: The options whose files go with the input's rows, and which the estimator opens itself.
 _PER_ROW = ("sample_weight", "entry_weight", "W")
 #: The options that may name a file that is read.
 _INPUTS = (
     *("after", "blood", "model", "mask", "feature_scale", "cluster", "init", "feature_weight", "H"),
-    *_PER_ROW,
+    *("feature_names", *_PER_ROW),
 )
 
 
@@ -69,7 +72,9 @@ class CommandRun(ExitStack):
 
     def _follow(self, path: str) -> None:
         """Make the model the next step of a saved model or pipeline (--after)."""
-        if flags.given((flags.JOIN, *flags.SCALING, *flags.STEPS[1:]), self._options):
+        if flags.given(
+            (flags.JOIN, flags.FEATURE_NAMES, *flags.SCALING, *flags.STEPS[1:]), self._options
+        ):
             raise InputError("With --after, INPUT is joined and prepared as that model's was.")
         steps = steps_of(md.load(path, storage_options=self._storage))
         self._earlier = [(name or type(model).__name__.lower(), model) for name, model in steps]
@@ -92,11 +97,12 @@ class CommandRun(ExitStack):
             parameters["checkpoint"] = md.CheckpointFolder(folder, storage_options=self._storage)
         return getattr(md, method.estimator)(**parameters)
 
-    def open(self, fitted: Any = None, *, fits: bool = True) -> Matrix:
+    def open(self, fitted: Any = None, *, fits: bool = True, rows: Axes | None = None) -> Matrix:
         """Open the input, check the outputs against it, and start the cluster if there is one.
 
         Return the input as the model takes it, after any earlier steps. `fitted` is the model, if
         it was loaded. If the command `fits`, it leaves out the rows that saved models left out.
+        `rows` are those of a saved result, which the input must have.
         """
         first = self._earlier[0][1] if self._earlier else fitted
         recipe = None if first is None else first._recipe
@@ -109,7 +115,7 @@ class CommandRun(ExitStack):
         matrix = self._open(recipe, dropna=None if postponed else options["dropna"])
         if self._output:
             check_apart(Location.of(self._output, self._storage), matrix._origin.locations)
-        results = [*self._method.rows, "distance"] if options["distances"] else self._method.rows
+        results = base.result_names(self._method.rows, options)
         for path in options["exports"] or ():
             exports.plan(path, matrix, results, overwrite=options["overwrite"])
         if path := options["export_components"]:
@@ -119,13 +125,14 @@ class CommandRun(ExitStack):
             if self._output and not options["model_only"]:
                 check_shared_output(client, Location.of(self._output, self._storage))
         matrix = self._open(recipe, dropna=options["dropna"]) if postponed else matrix
+        matrix = matrix if rows is None else _with_rows(matrix, rows)
         saved = [*(model for _, model in self._earlier), fitted] if fits else []
         histories = [model._recipe.history for model in saved if model is not None]
         matrix, choice = self._chosen_rows(matrix, histories)
         self.source = self._preprocessed(matrix)
-        rows = base.transform_through(self._earlier, self.source, fitted)
-        history = replace(rows._recipe.history, **choice)
-        return rows if history == rows._recipe.history else revised(rows, history=history)
+        last = base.transform_through(self._earlier, self.source, fitted)
+        history = replace(last._recipe.history, **choice)
+        return last if history == last._recipe.history else revised(last, history=history)
 
     def _chosen_rows(
         self, matrix: Matrix, histories: Sequence[History]
@@ -158,8 +165,7 @@ class CommandRun(ExitStack):
             same = saved.origin and saved.origin.description == matrix._origin.description
             old, new = (replace(axes, keep=None).names for axes in (theirs, own))
             if same or (old is not None and new is not None and np.array_equal(old, new)):
-                keep = theirs.keep if own.keep is None else np.logical_and(theirs.keep, own.keep)
-                return revised(matrix, replace(own, keep=keep))
+                return _with_rows(matrix, replace(theirs, coordinates={}))
         if before.rows_before == own.size and not self._options["dropna"]:
             raise InputError(
                 f"The model of --after left out some of its {own.size:,} rows, and INPUT has as "
@@ -172,16 +178,21 @@ class CommandRun(ExitStack):
         if "tfidf" in steps:
             matrix = matrix.tfidf()
         if "highly_variable" in steps:
-            matrix = matrix.highly_variable(steps["highly_variable"])
-        if steps.keys() & {"standardize", "max_value"}:
-            matrix = matrix.standardize(steps.get("max_value"))
+            flavor = steps.get("flavor", "seurat")
+            matrix = matrix.highly_variable(steps["highly_variable"], flavor, steps.get("batch"))
+        elif steps.keys() & {"flavor", "batch"}:
+            raise InputError("--flavor and --batch have no effect without --highly-variable.")
+        if "pearson_residuals" in steps:
+            matrix = matrix.pearson_residuals()
+        if steps.keys() & {"standardize", "max_value", "keep_zeros"}:
+            matrix = matrix.standardize(steps.get("max_value"), "keep_zeros" not in steps)
         return matrix
 
     def fit(self, model: Any, matrix: Matrix) -> None:
         """Fit. With --max-passes, the last pass also finds the rows' results, to save a read."""
         options, parameters = self._options, self.fit_parameters(matrix)
         writes = options["exports"] or not options["model_only"]
-        if options["max_passes"] and writes and not options["distances"]:
+        if options["max_passes"] and writes and not (options["distances"] or options["shares"]):
             self._rows = self.enter_context(base.fit_with_results(model, matrix, **parameters))
         else:
             model.fit(matrix, **parameters)
@@ -218,7 +229,7 @@ class CommandRun(ExitStack):
         options, overwrite = self._options, self._options["overwrite"]
         model_only, rows = options["model_only"], self._rows
         if not rows and (options["exports"] or (self._output and not model_only)):
-            asked = self.located(["entry_weight"]) | flags.given([flags.DISTANCES], options)
+            asked = self.located(["entry_weight"]) | flags.given(_ADDED, options)
             rows = base.checked_results(model, matrix, asked)
         if self._output:
             steps = [*self._earlier, (self._name, model)]
@@ -226,13 +237,13 @@ class CommandRun(ExitStack):
             writing = {"overwrite": overwrite, "storage_options": self._storage}
             base.save_steps(steps, self._output, source, rows, **writing)
             say_written(self._output)
-        components = base.components_of(model)
+        components = tracing.components_of(model)
         wanted = [(rows, self.source, path) for path in options["exports"] or ()]
         if (path := options["export_components"]) and components.vectors is not None:
             wanted.append(({"components": components.vectors.T}, matrix, path))
         for export in wanted:
             with showing(self._method.estimator, "writing the results"):
-                files = exports.export_rows(*export, overwrite=overwrite, model=components)
+                files = tracing.export_results(model, *export, matrix, overwrite=overwrite)
             for file in files:
                 say(f"Wrote {file}")
 
@@ -274,3 +285,13 @@ class CommandRun(ExitStack):
 
     def _rows_in(self, path: str) -> Array:
         return np.atleast_2d(load_array(path, self._storage))
+
+
+def _with_rows(matrix: Matrix, saved: Axes) -> Matrix:
+    """Leave out the rows that a saved result left out, or refuse a result of other rows."""
+    own = matrix._samples
+    if saved.size != own.size:
+        raise InputError(f"The result is of {saved.size:,} rows, but INPUT has {own.size:,}.")
+    check_aligned(own, saved, "The result", strict=True)
+    masks = [np.asarray(axes.keep) for axes in (own, saved) if axes.keep is not None]
+    return revised(matrix, replace(own, keep=np.all(masks, axis=0))) if masks else matrix

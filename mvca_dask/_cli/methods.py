@@ -135,7 +135,7 @@ class MethodCommand:
     #: The flag for k, which `sweep` replaces with its own.
     size: Flag
     parameters: tuple[Flag, ...]
-    fit_parameters: tuple[Flag, ...] = (SAMPLE_WEIGHT,)
+    fit_parameters: tuple[Flag, ...] = _WEIGHTS
     #: What a saved result holds for each row.
     rows: tuple[str, ...] = ("scores",)
     #: Whether `mvca-dask sweep` has a subcommand for it.
@@ -143,16 +143,18 @@ class MethodCommand:
 
     @property
     def factorises(self) -> bool:
-        return _FEATURE_WEIGHT in self.fit_parameters
+        return _NEGATIVE in self.parameters
 
 
+#: What stands for the method in a command that fits no model.
+NO_METHOD = MethodCommand("", "Matrix", _COMPONENTS, (), (), rows=())
 METHODS = (
     MethodCommand("mvca", "MVCA", _AXES, _MVCA),
     MethodCommand("pca", "PCA", _AXES, (*_PCA, *_MVCA)),
     MethodCommand("keca", "KernelECA", _COMPONENTS, (*_KECA, SEED), sweeps=False),
     MethodCommand("nmf", "NMF", _COMPONENTS, (*_NMF, *_CNMF), (*_WEIGHTS, ENTRY_WEIGHT, *_STARTS)),
-    MethodCommand("cnmf", "ConsensusNMF", _COMPONENTS, _CNMF, _WEIGHTS),
-    MethodCommand("unmix", "Unmixing", _COMPONENTS, _UNMIX, _WEIGHTS),
+    MethodCommand("cnmf", "ConsensusNMF", _COMPONENTS, _CNMF),
+    MethodCommand("unmix", "Unmixing", _COMPONENTS, _UNMIX),
     MethodCommand("kmeans", "KMeans", _CLUSTERS, _KMEANS, rows=("labels",)),
     MethodCommand("fcm", "FuzzyCMeans", _CLUSTERS, _FCM, rows=("labels", "memberships")),
 )

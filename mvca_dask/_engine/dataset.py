@@ -61,6 +61,8 @@ class Dataset:
     aligned: Mapping[str, "Dataset"] = field(default_factory=dict)
     #: What values each part may hold, by name. By default, any finite number.
     rules: Mapping[str, Rule] = field(default_factory=dict)
+    #: (d,) what the columns of each checked block are multiplied by: the roots of their weights.
+    column_scales: Array | None = None
     #: A method's own change to each checked block, such as scaling its rows to unit length.
     adapt: Callable[[Block], Block] | None = None
     #: Whether the entries of a sparse row must be sorted by column.
@@ -87,8 +89,11 @@ class Dataset:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The precision of blocks: float32 for floats of at most 32 bits, otherwise float64."""
-        stored = self.source.dtype
-        return np.dtype(np.float32 if stored.kind == "f" and stored.itemsize <= 4 else np.float64)
+        stored, scales = self.source.dtype, self.column_scales
+        is_narrow = stored.kind == "f" and stored.itemsize <= 4
+        if is_narrow and scales is not None:  # Extreme scales would leave float32's range.
+            is_narrow = scales[scales > 0].min() > 1e-12 and 1e-4 < scales.max() < 1e4
+        return np.dtype(np.float32 if is_narrow else np.float64)
 
     @property
     def in_memory(self) -> bool:
@@ -98,8 +103,8 @@ class Dataset:
     def reads_columns_alone(self) -> bool:
         """Whether a pass over some of the columns can leave the others unread."""
         # Scaling a row needs all of it, and sparse rows are stored whole.
-        changed = self.columns is not None or self.prepare or self.adapt
-        return not (changed or self.source.sparse or self.in_memory)
+        changes = self.columns, self.prepare, self.column_scales, self.adapt
+        return all(one is None for one in changes) and not (self.source.sparse or self.in_memory)
 
     @property
     def own_row_bytes(self) -> float:

@@ -20,6 +20,7 @@ from mvca_dask._engine.cache import BLOCK_OBJECTS, FitCache
 from mvca_dask._engine.dataset import MAIN, WEIGHTS, Dataset, checked
 from mvca_dask._engine.executors import reusing_memory
 from mvca_dask._engine.plan import Batch, Plan
+from mvca_dask._kernels.columns import scaled_columns
 from mvca_dask._sources.location import retrying
 
 #: The share of a cache that blocks may fill. The rest is for their memos.
@@ -164,7 +165,9 @@ class Reader:
             rows = canonical(rows, part.dtype, ordered=dataset.ordered and part.prepare is None)
             parts[name] = self._checked_and_prepared(rows, name, own, cache)
         weights = parts.pop(WEIGHTS)[:, 0].astype(np.float64) if WEIGHTS in parts else None
-        block = Block(parts.pop(MAIN), first_kept, weights, parts)
+        block = Block(
+            scaled_columns(parts.pop(MAIN), dataset.column_scales), first_kept, weights, parts
+        )
         block = block if dataset.adapt is None else dataset.adapt(block)
         if cache is None or not cache.key.keeps_blocks:
             return block

@@ -10,6 +10,7 @@ from itertools import chain, groupby
 from operator import add, call
 from typing import Any, Generic
 
+from dask.base import tokenize
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
@@ -291,7 +292,7 @@ def reduce_rows(dataset: Dataset, reduction: Reduction, needs: Needs, name: str 
 def run_jobs(jobs: Sequence[Job[T]]) -> list[T]:
     """Run jobs over one matrix in shared passes, as many at a time as the budget allows.
 
-    Their datasets may differ only in `rules`, `adapt` and `fills`.
+    Their datasets may differ only in `rules`, `adapt`, `column_scales` and `fills`.
     """
     groups: list[dict[int, Job[T]]] = []
     for index, job in enumerate(jobs):
@@ -311,6 +312,8 @@ def run_jobs(jobs: Sequence[Job[T]]) -> list[T]:
 def _can_share(jobs: list[Job[T]]) -> bool:
     if len({job.dataset.fills for job in jobs}) > 1:
         return False  # Some want their blocks sparse, and others dense.
+    if len({tokenize(job.dataset.column_scales) for job in jobs}) > 1:
+        return False
     joined = _as_one_job(jobs)
     try:
         plan.make_plan(joined.dataset, joined.needs)

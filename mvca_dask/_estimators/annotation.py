@@ -10,8 +10,8 @@ import pandas as pd
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import unflatten
 from mvca_dask._matrix.matching import index_of, is_named, places_of
-from mvca_dask._matrix.matrix import model_of
-from mvca_dask._storage.exports import Components, anndata_slot, vectors_slot
+from mvca_dask._matrix.origin import model_of
+from mvca_dask._storage.h5ad import Components, anndata_slot, vectors_slot
 
 #: The key, within `uns[key]`, that says which model wrote the scores.
 _WRITER = "mvca_dask"
@@ -25,7 +25,7 @@ def default_variable(model: Any, annotated: Any) -> str | None:
     """
     recipe = model._recipe
     # The digest of the model whose scores were fitted, and the variable that was, if known.
-    producer, variable = recipe.history.scores_of, recipe.variable or ""
+    producer, variable = recipe.history.scores_of, str(recipe.variable or "")
     has_columns_of_X = annotated.n_vars == recipe.raw.size and not producer
     if variable.startswith("obsm/X_"):
         names = [name for name in annotated.obsm if f"obsm/{name}" == variable]
@@ -73,21 +73,17 @@ def _writer_of(annotated: Any, name: str) -> str | None:
     """Return the digest of the model that gave an embedding, if it is one of this package's."""
     scores, about = annotated.obsm[name], annotated.uns.get(name.removeprefix("X_"))
     if not isinstance(about, Mapping) or _WRITER not in about:
-        return model_of(scores)
+        return model_of(scores)[0]
     # A subset of the cells stays within the recorded range. Another tool's scores would not.
     low, high = about[_WRITER]["range"]
     kept = len(low) == scores.shape[1] and not np.any((scores < low) | (scores > high))
-    return str(about[_WRITER]["model"]) if kept else model_of(scores)
+    return str(about[_WRITER]["model"]) if kept else model_of(scores)[0]
 
 
 def annotate(
-    model: Any, annotated: Any, rows: Any, components: Components, digest: str, *, of_genes: bool
+    annotated: Any, rows: Any, components: Components, digest: str, *, of_genes: bool
 ) -> None:
     """Write results into an AnnData. `of_genes` says that the model's columns are its variables."""
-    about = {}
-    if hasattr(model, "explained_variance_"):
-        about["variance"] = model.explained_variance_
-        about["variance_ratio"] = model.explained_variance_ratio_
     key, vectors, features = components.key, components.vectors, components.features
     for name, values in da.compute(rows)[0].items():
         slot, entry = anndata_slot(name, key)
@@ -98,7 +94,7 @@ def annotate(
         getattr(annotated, slot)[entry] = values
         if slot == "obsm":
             extremes = np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])
-            annotated.uns[key] = {**about, _WRITER: {"model": digest, "range": extremes}}
+            annotated.uns[key] = {**components.about, _WRITER: {"model": digest, "range": extremes}}
     annotated.varm.pop(vectors_slot(key), None)
     if vectors is None or not of_genes:
         return

@@ -1,6 +1,5 @@
 """The base of every estimator: taking input, applying a fitted model to rows, and saving it."""
 
-import hashlib
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,14 +28,15 @@ from mvca_dask._engine.dataset import WEIGHTS, Dataset
 from mvca_dask._engine.mapping import PerRow, per_row
 from mvca_dask._engine.progress import showing
 from mvca_dask._engine.session import Job, run_job
-from mvca_dask._estimators import annotation, display, parameters
+from mvca_dask._estimators import annotation, display, parameters, tracing
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
-from mvca_dask._matrix.aligned import open_aligned
-from mvca_dask._matrix.matrix import Matrix, note_model
+from mvca_dask._matrix import annotations
+from mvca_dask._matrix.aligned import column_weights, open_aligned
+from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix, is_list_of_sources, open_like
 from mvca_dask._matrix.recipe import Recipe
 from mvca_dask._methods import linear
-from mvca_dask._storage.exports import Components, export_rows, plan
+from mvca_dask._storage.exports import plan
 from mvca_dask._storage.results import LastPass, Result, check_result, write_result
 
 __all__ = ["Estimator", "PathLike", "PerRow"]
@@ -81,6 +81,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     _ROWS: ClassVar[tuple[str, ...]] = ("scores",)
 
     relative_error_: float
+    feature_weight_: Array
     _recipe: Recipe
     _memory: State
 
@@ -89,9 +90,21 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         for name in vars(cls).keys() & {"transform", "fit_transform"}:
             setattr(cls, name, _with_row_names(vars(cls)[name]))
 
-    def fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
-        """Fit to X, which is whatever :func:`open_matrix` takes, or its result."""
-        return self._fit(X, sample_weight=sample_weight)
+    def fit(
+        self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Self:
+        """Fit to X, which is whatever :func:`open_matrix` takes, or its result.
+
+        Parameters
+        ----------
+        sample_weight : array of shape (n,), optional
+            How often each row counts. It may be lazy, and may index the source's rows.
+        feature_weight : array of shape (d,), "duration" or "decay", optional
+            What each column's squared error counts for: an inverse variance, or an area. It
+            applies after `scale`. Centres, means and reconstructions stay in the units of X. The
+            words give a BIDS image's frames their durations, or those shortened by decay.
+        """
+        return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
 
     def fit_transform(self, X: Any, y: None = None, **fit_params: Any) -> PerRow:
         """Fit, and return what `transform` gives for X."""
@@ -147,18 +160,32 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         owner = type(self).__name__
         matrix = open_like(adata, self._recipe, owner=owner, variable=variable, missing=missing)
         of_genes = not str(matrix._origin.name).startswith("obs")
-        rows, components = self._results_for(matrix), components_of(self, key)
-        annotation.annotate(self, adata, rows, components, digest_of(self), of_genes=of_genes)
+        rows, components = self._results_for(matrix), tracing.components_of(self, key)
+        annotation.annotate(adata, rows, components, tracing.digest_of(self), of_genes=of_genes)
 
-    def top_features(self, n: int = 10) -> pd.DataFrame:
-        """Return the n weights of each component that are largest in magnitude.
+    @property
+    def feature_annotations_(self) -> pd.DataFrame:
+        """What the fit's source said of the columns that `top_features` names."""
+        return annotations.of_features(tracing.traced_back(self).features)
 
-        The table has the columns ``component``, ``feature`` and ``weight``.
+    def top_features(self, n: int = 10, contrast: bool = False) -> pd.DataFrame:
+        """Return the n weights of each component or centre that are largest in magnitude.
+
+        The table has the columns ``component``, ``feature`` and ``weight``. With `contrast`, they
+        are ranked by how far they exceed their mean in the other components, which is then the
+        column ``contrast``. A model of another's scores, as in a pipeline, names the columns of
+        that one's input.
         """
         check_is_fitted(self)
-        if (vectors := components_of(self).vectors) is None:
+        if (found := tracing.traced_back(self)).vectors is None:
             raise InputError(f"The axes of {type(self).__name__} do not lie among the columns.")
-        return display.top_features(vectors, self._recipe.features, parameters.count("n", n))
+        return display.top_features(
+            found.vectors,
+            found.features,
+            parameters.count("n", n),
+            contrast=parameters.flag("contrast", contrast),
+            signed=hasattr(self, "cluster_centers_"),
+        )
 
     def save(
         self,
@@ -196,14 +223,15 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         """Write X's scores, labels or memberships in the format of the path's suffix.
 
         Each source of a stack gets an image of its own. With ``distances=True``, the methods that
-        cluster add each row's ``distance`` to its centre.
+        cluster add each row's ``distance`` to its centre, and with ``shares=True`` the
+        factorisations add their `shares`. If X is another model's scores, an ``.h5ad`` file gets
+        those too, with that model's axes.
         """
         matrix = self._matrix_like_fit(X)
-        names = [*self._ROWS, "distance"] if transform_params.get("distances") else self._ROWS
-        plan(path, matrix, names, overwrite=overwrite)  # It refuses before any work.
+        plan(path, matrix, result_names(self._ROWS, transform_params), overwrite=overwrite)
         rows = checked_results(self, matrix, transform_params)
         with showing(type(self).__name__, "writing the results"):
-            export_rows(rows, matrix, path, overwrite=overwrite, model=components_of(self))
+            tracing.export_results(self, rows, matrix, path, matrix, overwrite=overwrite)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -229,7 +257,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             bundle["text/html"] = html
         return bundle
 
-    def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+    def _plan(
+        self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Job[Fitted]:
         """Check the parameters and plan a fit, given the arguments of `fit`. Nothing is read."""
         raise NotImplementedError
 
@@ -239,8 +269,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def _saved_arrays(self) -> dict[str, tuple[tuple[str, ...], Any]]:
         """Return each array to save, with its dimensions. Extend it for what `_ARRAYS` omits."""
-        found = {name: getattr(self, f"{name}_", None) for name in self._ARRAYS}
-        return {name: (self._ARRAYS[name], a) for name, a in found.items() if a is not None}
+        dims = self._ARRAYS | {"feature_weight": ("feature",)}
+        found = {name: getattr(self, f"{name}_", None) for name in dims}
+        return {name: (dims[name], array) for name, array in found.items() if array is not None}
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         """Return the fitted values, given those saved. Extend it for what old files lack."""
@@ -267,6 +298,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         `matrix` is what was fitted. `partial_fit` leaves it out, to keep the model's columns.
         """
         recipe = self._recipe if matrix is None else matrix._recipe
+        recipe = replace(recipe, raw=annotations.loaded(recipe.raw))
         filter_known = recipe.history.rows_before or recipe.history.min_nonzero
         if matrix is not None and matrix._samples.keep is not None and not filter_known:
             recipe = recipe.noting(rows_before=matrix._samples.size)
@@ -281,7 +313,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         """Replace all the fitted attributes."""
         for stale in ("feature_names_in", "labels", *_COMMON_VALUES, *self._ARRAYS, *self._VALUES):
             self.__dict__.pop(f"{stale}_", None)
-        values = dict(fitted)
+        values = {"feature_weight": np.ones(recipe.features.n_kept), **fitted}
         self._recipe, self._memory = recipe, values.pop("memory", {})
         for name, value in values.items():
             setattr(self, name if name.startswith("_") else f"{name}_", value)
@@ -295,16 +327,17 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 def _with_row_names(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `transform` so that pandas output has the names of X's rows.
 
-    An array is instead marked as this model's output. A model that is fitted to it records that,
-    and its `annotate` can then find the right scores in an AnnData.
+    The output is also marked as this model's. A model that is fitted to it records that, and so
+    can find the right scores in an AnnData, and name the columns behind them.
     """
 
     @wraps(method)
     def named(self: Estimator, X: Any, *arguments: Any, **options: Any) -> Any:
         output = method(self, X, *arguments, **options)
+        tracing.note_output(self, output)
         if not isinstance(output, pd.DataFrame):
-            note_model(output, digest_of(self))
-        elif isinstance(X, pd.DataFrame):
+            return output
+        if isinstance(X, pd.DataFrame):
             output.index = X.index
         elif not isinstance(X, np.ndarray):
             index = display.row_index(self._matrix_like_fit(X)._samples)
@@ -331,12 +364,6 @@ def apply_to_rows(
     return per_row(dataset, function, n_columns, dtype or dataset.dtype, needs=needs, name=name)
 
 
-def inverse_transform(self: Estimator, X: Any) -> PerRow:
-    """Return the rows, (n, d), that have the scores X. They have no gaps."""
-    check_is_fitted(self)
-    return reconstruct(self, X, self.components_)
-
-
 def reconstruct(
     model: Estimator, scores: Any, components: Array, mean: Array | None = None
 ) -> PerRow:
@@ -348,6 +375,16 @@ def reconstruct(
         )
     expand, needs = partial(linear.expand, components, mean), Needs(task=components.nbytes)
     return apply_to_rows(model, matrix._dataset, expand, components.shape[1], needs=needs)
+
+
+def kept_weights(model: Estimator, feature_weight: Any, matrix: Matrix) -> Array:
+    """Return the column weights of the rows so far. `partial_fit` may only repeat them."""
+    given = (
+        model.feature_weight_ if feature_weight is None else column_weights(feature_weight, matrix)
+    )
+    if not np.allclose(given, model.feature_weight_, rtol=1e-6, atol=0):
+        raise InputError("feature_weight differs from that of the earlier rows. Leave it out.")
+    return model.feature_weight_
 
 
 def kept_sums(model: Estimator, remedy: str = "Fit all the rows anew.") -> State:
@@ -427,26 +464,15 @@ def _as_result(model: Estimator) -> Result:
     return Result(method, given, model._saved_arrays(), values, model._recipe, memory=model._memory)
 
 
-def components_of(model: Estimator, key: str | None = None) -> Components:
-    """Return the model's components or centres, with what an export needs to label them."""
-    names = [name for name, dims in model._ARRAYS.items() if dims == ("component", "feature")]
-    vectors = getattr(model, f"{names[0]}_") if names else None
-    key = key or model._KEY or type(model).__name__.lower()
-    return Components(key, vectors, model._recipe.features)
-
-
-def digest_of(model: Estimator) -> str:
-    """Identify a fitted model by a hash of some of its values, which saving does not change."""
-    arrays: list[Any] = [components_of(model).vectors]
-    if arrays[0] is None:
-        arrays = [values for _, values in model._saved_arrays().values()]
-    samples = [np.asarray(values).flat[:: 1 + np.size(values) // 1024] for values in arrays]
-    return hashlib.sha256(np.concatenate(samples).astype("<f8").tobytes()).hexdigest()[:16]
+def result_names(usual: Sequence[str], options: Mapping[str, Any]) -> list[str]:
+    """Return the names of the rows' results, with those that these options ask for."""
+    asked = {"distance": options.get("distances"), "shares": options.get("shares")}
+    return [*usual, *(name for name, wanted in asked.items() if wanted)]
 
 
 def numeric(X: Any) -> Any:
     """Check an array or a list as scikit-learn does. Any other input is returned unread."""
-    bare = hasattr(X, "__array__") and not hasattr(X, "shape")
+    bare = hasattr(X, "__array__") and not hasattr(X, "shape") and not isinstance(X, Mapping)
     if not (bare or type(X) in (np.ndarray, list, tuple)) or is_list_of_sources(X):
         return X
     try:

@@ -15,9 +15,11 @@ from mvca_dask._engine.session import reduce_rows, run_job
 from mvca_dask._estimators import base, iterative, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, Model, PathLike, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup
+from mvca_dask._kernels.columns import LEAST_WEIGHT, column_scales, scaled_columns
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision, unit_rows
-from mvca_dask._matrix.aligned import match_columns
-from mvca_dask._matrix.matrix import Matrix, labelled_like
+from mvca_dask._matrix.aligned import column_weights, match_columns
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.origin import note_rows
 from mvca_dask._methods.cluster import kmeans
 from mvca_dask._methods.cluster.centres import MANY_VALUES, CentreMethod
 from mvca_dask._methods.cluster.fcm import FuzzyMethod, count_coincident
@@ -78,6 +80,7 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     Attributes
     ----------
     cluster_centers_ : ndarray of shape (k, d)
+        In the units of X. Distances, and the lengths of "cosine", are under `feature_weight_`.
     inertia_ : float
         The weighted sum of squared distances to the nearest centre. For "cosine" these are between
         unit vectors: 2·(1 − cos).
@@ -114,7 +117,14 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     _VALUES = ("inertia", "n_iter", "converged")
     _plan = iterative.plan_fit
 
-    def partial_fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
+    def partial_fit(
+        self: Model,
+        X: Any,
+        y: None = None,
+        *,
+        sample_weight: Any = None,
+        feature_weight: Any = None,
+    ) -> Model:
         """Add rows to the model, or `fit` it if it is new. Only that first call uses `checkpoint`.
 
         The old rows count by their sums, and keep their clusters or memberships. Where the new
@@ -123,43 +133,45 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         fuzzy c-means, which after a merge is only an estimate.
         """
         if not hasattr(self, "n_passes_"):
-            return self._fit(X, sample_weight=sample_weight)
+            return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
         method = self._method(matrix := self._matrix_like_fit(X))
-        k, dataset = method.n_clusters, _dataset(method, matrix, sample_weight)
+        weights = base.kept_weights(self, feature_weight, matrix)
+        k, dataset = method.n_clusters, _dataset(method, matrix, weights, sample_weight)
         schedule = iterative.make_schedule(self, dataset, k, max(SAMPLE_SIZE, ROWS_TO_SEED * k))
         schedule, needs = replace(schedule, n_worst=_n_worst(k)), method.needs(matrix.shape[1])
-        setup = Setup(matrix, dataset, method, schedule, needs, partial(_finish, self))
+        setup = Setup(matrix, dataset, method, schedule, needs, partial(_finish, self, weights))
         return self._set_fitted(run_job(iterative.plan_update(self, setup, base.kept_sums(self))))
 
     def predict(self: Estimator, X: Any) -> PerRow:
         """Return the index of each row's nearest centre."""
-        matrix = self._matrix_like_fit(X)
-        return _labels(self, self._method(matrix), matrix, self.cluster_centers_)["labels"]
+        return KMeans._results_for(self, self._matrix_like_fit(X))["labels"]
 
     def transform(self, X: Any) -> PerRow:
         """Return the distance from each row to each centre, (n, k), after any scaling to unit."""
         matrix = self._matrix_like_fit(X)
-        dataset = _dataset(self._method(matrix), matrix)
-        distances = partial(kmeans.distances_to, Centres(self.cluster_centers_))
-        return labelled_like(matrix, apply_to_rows(self, dataset, distances, self._n_features_out))
+        dataset, centres = _as_compared(self, matrix)
+        measure = partial(kmeans.distances_to, Centres(centres))
+        distances = apply_to_rows(self, dataset, measure, len(centres), matrix.dtype)
+        return note_rows(distances, matrix._samples)
 
     def nearest(self: Estimator, X: Any, n: int = 1) -> tuple[Array, Array]:
         """Return the distances and the indices, each (k, n), of the rows nearest to each centre."""
         method = self._method(matrix := self._matrix_like_fit(X))
         if (n := parameters.count("n", n)) > matrix.shape[0]:
             raise InputError(f"n={n} is more than X has rows ({matrix.shape[0]}).")
-        search = partial(kmeans.nearest_rows, Centres(self.cluster_centers_), n)
+        dataset, centres = _as_compared(self, matrix)
+        search = partial(kmeans.nearest_rows, Centres(centres), n)
         reduction = Reduction(search, partial(kmeans.merge_nearest, n), phase="searching")
         usual, summary = method.needs(matrix.shape[1]), 16 * n * method.n_clusters
         needs = replace(usual, task=usual.task + SCRATCH_BYTES + 8 * summary, summary=summary)
-        squares, rows = reduce_rows(_dataset(method, matrix), reduction, needs, type(self).__name__)
+        squares, rows = reduce_rows(dataset, reduction, needs, type(self).__name__)
         return np.sqrt(squares), rows
 
     def score(self: Estimator, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
         """Return the negative of the objective on X, which for k-means is the inertia."""
         method = self._method(matrix := self._matrix_like_fit(X))
-        dataset, needs = _dataset(method, matrix, sample_weight), method.needs(matrix.shape[1])
-        model = {"centres": self.cluster_centers_}
+        dataset, centres = _as_compared(self, matrix, sample_weight)
+        model, needs = {"centres": centres}, method.needs(matrix.shape[1])
         return -iterative.score_rows(type(self).__name__, dataset, method, model, needs).objective
 
     def __sklearn_tags__(self: Estimator) -> Any:
@@ -167,12 +179,15 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]  # ClusterMixin empties it.
         return tags
 
-    def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
-        k, seeding, start = _checked_init(self, matrix)
+    def _setup(
+        self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Setup:
+        weights = column_weights(feature_weight, matrix)
+        k, seeding, start = _checked_init(self, matrix, weights)
         method = kmeans.KMeansMethod(k, seeding, cosine=self._cosine)
         if start is not None and method.cosine:
             start = {"centres": unit_rows(start["centres"])}
-        dataset = _dataset(method, matrix, sample_weight)
+        dataset = _dataset(method, matrix, weights, sample_weight)
         if seeding == "growth":
             size = max(ROWS_TO_GROW * k, iterative.cheap_rows(dataset))
             schedule = _schedule(self, dataset, k, size, ROWS_TO_REFINE * k)
@@ -186,7 +201,7 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
             if k * matrix.shape[1] <= MANY_VALUES:
                 schedule = replace(schedule, pilot=replace(method, n_clusters=max(k // 8, 16)))
                 method = replace(method, n_cycles=N_CYCLES)
-        needs, finish = method.needs(matrix.shape[1]), partial(_finish, self)
+        needs, finish = method.needs(matrix.shape[1]), partial(_finish, self, weights)
         return Setup(matrix, dataset, method, schedule, needs, finish, start, {}, _row_results)
 
     @property
@@ -198,8 +213,8 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         k, n_columns = self.cluster_centers_.shape
         return kmeans.KMeansMethod(k, _default_seeding(k, n_columns), cosine=self._cosine)
 
-    def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
-        return _labels(self, self._method(matrix), matrix, self.cluster_centers_, distances)
+    def _results_for(self: Estimator, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
+        return _labels(self, self._method(matrix), matrix, *_as_compared(self, matrix), distances)
 
 
 @dataclass(repr=False, eq=False)
@@ -268,10 +283,13 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
     def transform(self, X: Any) -> PerRow:
         """Return the memberships, (n, k). Each row's sum to 1."""
         matrix = self._matrix_like_fit(X)
-        return labelled_like(matrix, self._memberships(matrix))
+        return note_rows(self._memberships(matrix), matrix._samples)
 
-    def _setup(self, matrix: Matrix, *, sample_weight: Any = None) -> Setup:
-        k, seeding, start = _checked_init(self, matrix)
+    def _setup(
+        self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Setup:
+        weights = column_weights(feature_weight, matrix)
+        k, seeding, start = _checked_init(self, matrix, weights)
         m, given, bound = None, None, self.membership_tol
         if self.m != "auto":
             m = parameters.number("m", self.m, 1, above=True)
@@ -281,13 +299,13 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
             # A sample is drawn after all, but only to choose m.
             given, start = start["centres"], None
         method = FuzzyMethod(k, seeding, least_precision(matrix.shape), m, bound is not None, given)
-        dataset = _dataset(method, matrix, sample_weight)
+        dataset = _dataset(method, matrix, weights, sample_weight)
         schedule = replace(
             _schedule(self, dataset, k, ROWS_TO_SEED * k),
             change_tol=None if bound is None else parameters.number("membership_tol", bound),
             from_start=given is not None,
         )
-        needs, finish = method.needs(matrix.shape[1]), partial(_finish, self)
+        needs, finish = method.needs(matrix.shape[1]), partial(_finish, self, weights)
         return Setup(matrix, dataset, method, schedule, needs, finish, start, {}, _row_results)
 
     def _method(self, matrix: Matrix) -> FuzzyMethod:
@@ -298,20 +316,23 @@ class FuzzyCMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         return FuzzyMethod(k, seeding, precision, m, self.membership_tol is not None)
 
     def _memberships(self, matrix: Matrix) -> PerRow:
-        memberships = partial(self._method(matrix).memberships, Centres(self.cluster_centers_))
-        return apply_to_rows(self, matrix._dataset, memberships, self._n_features_out)
+        dataset, centres = _as_compared(self, matrix)
+        memberships = partial(self._method(matrix).memberships, Centres(centres))
+        return apply_to_rows(self, dataset, memberships, len(centres), matrix.dtype)
 
     def _results_for(self, matrix: Matrix, distances: bool = False) -> dict[str, PerRow]:
         found = _with_labels(self._memberships(matrix))
         if distances:
-            found |= _labels(self, self._method(matrix), matrix, self.cluster_centers_, distances)
+            found |= KMeans._results_for(self, matrix, distances)
         return found
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
         return {"m": self.m, **fitted}  # The oldest results hold m only as a parameter.
 
 
-def _checked_init(model: Estimator, matrix: Matrix) -> tuple[int, str, State | None]:
+def _checked_init(
+    model: Estimator, matrix: Matrix, weights: Array
+) -> tuple[int, str, State | None]:
     """Check n_clusters and init. Return k, how to seed the starts, and the given one if any."""
     n_rows, n_columns = matrix.shape
     k = parameters.count("n_clusters", model.n_clusters)
@@ -324,16 +345,34 @@ def _checked_init(model: Estimator, matrix: Matrix) -> tuple[int, str, State | N
     centres = parameters.finite_rows("init", given, n_columns)
     if len(centres) != k:
         raise InputError(f"init has {len(centres)} rows, but n_clusters={k}.")
-    return k, "random", {"centres": centres}
+    scales = _scales(weights, getattr(model, "metric", "") == "cosine")
+    return k, "random", {"centres": scaled_columns(centres, scales)}
 
 
 def _default_seeding(k: int, n_columns: int) -> str:
     return "growth" if k > MOST_SEEDS or k * n_columns > MOST_SEEDED_VALUES else "k-means++"
 
 
-def _dataset(method: CentreMethod, matrix: Matrix, sample_weight: Any = None) -> Dataset:
-    dataset = base.weighted(matrix, sample_weight)
-    return replace(dataset, adapt=kmeans.on_unit_sphere) if method.cosine else dataset
+def _scales(weights: Array, cosine: bool) -> Array | None:
+    # Under the cosine a weight of zero stays zero, since a unit length could magnify any trace.
+    return column_scales(weights, 0 if cosine else LEAST_WEIGHT)
+
+
+def _dataset(method: CentreMethod, matrix: Matrix, weights: Array, sample_weight: Any) -> Dataset:
+    """Return the rows as the method sees them: with weighted columns, and any unit length."""
+    scales, adapt = (
+        _scales(weights, method.cosine),
+        kmeans.on_unit_sphere if method.cosine else None,
+    )
+    return base.weighted(matrix, sample_weight, column_scales=scales, adapt=adapt)
+
+
+def _as_compared(
+    model: Estimator, matrix: Matrix, sample_weight: Any = None
+) -> tuple[Dataset, Array]:
+    """Return the rows and a fitted model's centres, both with their columns weighted."""
+    dataset = _dataset(model._method(matrix), matrix, model.feature_weight_, sample_weight)
+    return dataset, scaled_columns(model.cluster_centers_, dataset.column_scales)
 
 
 def _schedule(model: Estimator, dataset: Dataset, k: int, size: int, n_larger: int = 0) -> Schedule:
@@ -354,12 +393,14 @@ def _n_worst(k: int) -> int:
     return min(max(4 * k, FEWEST_WORST), MOST_WORST) if k > 1 else 0
 
 
-def _finish(model: Estimator, setup: Setup, run: Run) -> Solver[Fitted]:
+def _finish(model: Estimator, weights: Array, setup: Setup, run: Run) -> Solver[Fitted]:
     """Return the fitted values and warnings. Labelling rows in memory does not count as a pass."""
     method, centres, totals = setup.method, run.model["centres"], run.totals
     assert isinstance(method, CentreMethod)
+    scales = setup.dataset.column_scales
     fitted: dict[str, Any] = {
-        "cluster_centers": centres,
+        "cluster_centers": centres if scales is None else centres / np.where(scales, scales, 1),
+        "feature_weight": weights,
         "relative_error": method.relative_error(run.model, totals),
         "memory": totals.to_state({"centres": centres}),
     }
@@ -384,13 +425,15 @@ def _finish(model: Estimator, setup: Setup, run: Run) -> Solver[Fitted]:
         parts = yield Reduction(lambda block: [label(block)], phase="labelling")
         fitted["labels"] = np.concatenate(parts)
     else:
-        fitted |= _labels(model, method, setup.matrix, centres)
+        fitted |= _labels(
+            model, method, setup.matrix, replace(setup.dataset, weights=None), centres
+        )
     return Fitted(fitted, 0, [FitWarning(note) for note in notes])
 
 
 def _row_results(setup: Setup, model: State) -> RowResults:
     """Say how the last pass can find what `_results_for` would."""
-    method, centres, dtype = setup.method, Centres(model["centres"]), setup.dataset.dtype
+    method, centres, dtype = setup.method, Centres(model["centres"]), setup.matrix.dtype
     if not isinstance(method, FuzzyMethod):
         label = partial(kmeans.nearest_labels, centres)
         return RowResults(lambda block: {"labels": label(block)}, {"labels": (np.int32, None)})
@@ -405,13 +448,18 @@ def _with_labels(memberships: Any) -> dict[str, Any]:
 
 
 def _labels(
-    model: Estimator, method: CentreMethod, matrix: Matrix, centres: Array, distances: bool = False
+    model: Estimator,
+    method: CentreMethod,
+    matrix: Matrix,
+    dataset: Dataset,
+    centres: Array,
+    distances: bool = False,
 ) -> dict[str, PerRow]:
-    dataset = _dataset(method, matrix)
     needs = replace(method.needs(matrix.shape[1]), driver=0, summary=0)
     if not distances:
         label = partial(kmeans.nearest_labels, Centres(centres))
-        return {"labels": apply_to_rows(model, dataset, label, None, np.int32, needs)}
+        labels = apply_to_rows(model, dataset, label, None, np.int32, needs)
+        return {"labels": note_rows(labels, matrix._samples)}
     both = partial(kmeans.labels_and_distances, Centres(centres))
     found = apply_to_rows(model, dataset, both, 2, np.float64, needs)
     return {"labels": found[:, 0].astype(np.int32), "distance": found[:, 1].astype(matrix.dtype)}

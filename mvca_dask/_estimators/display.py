@@ -8,7 +8,7 @@ import pandas as pd
 
 from mvca_dask._core.block import Array
 from mvca_dask._matrix.axes import Axes, labelled
-from mvca_dask._matrix.matching import index_of
+from mvca_dask._matrix.matching import feature_labels
 
 #: The most components that a summary lists, and how many columns it names for each.
 MOST_ROWS = 12
@@ -54,16 +54,21 @@ def row_index(samples: Axes) -> Any:
     return labelled(np.broadcast_to(False, own.shape), own).get_index(own.dims[0]).rename(None)
 
 
-def top_features(vectors: Array, features: Axes, n: int) -> pd.DataFrame:
-    places = np.argsort(-np.abs(vectors), axis=1, kind="stable")[:, :n]
-    names = index_of(features.kept()) if len(features.dims) == 1 else None
-    if names is None:
-        names = np.arange(features.size)[slice(None) if features.keep is None else features.keep]
+def top_features(
+    vectors: Array, features: Axes, n: int, *, contrast: bool, signed: bool
+) -> pd.DataFrame:
+    """Return `Estimator.top_features`. An axis's sign is arbitrary, but centres are `signed`."""
+    merits = vectors if contrast and signed else np.abs(vectors)
+    if contrast:
+        merits = merits - (merits.sum(axis=0) - merits) / max(len(merits) - 1, 1)
+    places = np.argsort(-merits, axis=1, kind="stable")[:, :n]
     columns = {
         "component": np.arange(len(vectors)).repeat(places.shape[1]),
-        "feature": np.asarray(names)[places].ravel(),
+        "feature": np.asarray(feature_labels(features))[places].ravel(),
         "weight": np.take_along_axis(vectors, places, 1).ravel(),
     }
+    if contrast:
+        columns["contrast"] = np.take_along_axis(merits, places, 1).ravel()
     return pd.DataFrame(columns)
 
 

@@ -22,9 +22,10 @@ from mvca_dask._estimators import base, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, Model, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup, cheap_rows, make_schedule, score_rows
 from mvca_dask._kernels.tiles import least_precision
-from mvca_dask._matrix.aligned import column_values, match_columns, open_aligned
+from mvca_dask._matrix.aligned import match_columns, open_aligned
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matrix import Matrix, labelled_like
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.origin import note_rows
 from mvca_dask._methods import linear, nmf
 from mvca_dask._methods.nmf import ENTRY_WEIGHT, Objective
 from mvca_dask._methods.nmf.alternating import Alternating
@@ -38,7 +39,6 @@ LOSSES = ("frobenius", "kullback-leibler")
 #: The arrays that all three save. Only `rescale` gives the last two.
 ARRAYS: dict[str, tuple[str, ...]] = {
     "components": ("component", "feature"),
-    "feature_weight": ("feature",),
     "reference_curves": ("component", "feature"),
     "misfits": ("component",),
 }
@@ -72,20 +72,6 @@ def checked_objective(model: Estimator, shape: tuple[int, int], feature_weight: 
             f"{unable} cannot honour {option}; solver='auto' with beta_loss='frobenius' can."
         )
     return objective
-
-
-def feature_weights(values: Any, matrix: Matrix) -> Array:
-    if values is None:
-        return np.ones(matrix.shape[1])
-    weights = column_values(values, matrix, "feature_weight")
-    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-        raise InputError(
-            f"feature_weight must be finite and not negative, but is {weights[bad[0]]} for "
-            f"column {bad[0]}."
-        )
-    if not weights.any():
-        raise InputError("Every feature weight is zero; at least one column must count.")
-    return weights
 
 
 def dataset_of(objective: Objective, matrix: Matrix, sample_weight: Any, **sides: Any) -> Dataset:
@@ -196,13 +182,6 @@ def fitted_factors(
 # The estimators take the next functions as their methods.
 
 
-def fit(
-    self: Model, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
-) -> Model:
-    """Fit to X. The arguments are those of :meth:`NMF.fit`."""
-    return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
-
-
 def tags(self: Estimator) -> Any:
     found = Estimator.__sklearn_tags__(self)
     found.input_tags.positive_only = self.negative != "allow"
@@ -215,11 +194,37 @@ def transform(self: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
     return results_for(self, self._matrix_like_fit(X), entry_weight)["scores"]
 
 
-def results_for(self: Estimator, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
+def shares(self: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
+    """Return each component's share of each row's fitted total, (n, k).
+
+    Unlike the scores, they do not depend on the components' scales. A row's sum to 1, or are all
+    zero if its fit is.
+    """
+    return results_for(self, self._matrix_like_fit(X), entry_weight, shares=True)["shares"]
+
+
+def inverse_transform(self: Estimator, X: Any) -> PerRow:
+    """Return the rows, (n, d), that have the scores X. They have no gaps."""
+    check_is_fitted(self)
+    return base.reconstruct(self, X, self.components_)
+
+
+def results_for(
+    self: Estimator, matrix: Matrix, entry_weight: Any = None, shares: bool = False
+) -> dict[str, PerRow]:
     objective, dataset, needs = _prepared(self, matrix, None, entry_weight)
     scorer, needs = Scorer(objective, self.components_), replace(needs, summary=0)
     W = apply_to_rows(self, dataset, scorer, self.n_components_, needs=needs)
-    return {"scores": labelled_like(matrix, W)}
+    return with_shares(self, W, matrix, shares)
+
+
+def with_shares(model: Estimator, W: Any, matrix: Matrix, shares: bool) -> dict[str, PerRow]:
+    results = {"scores": W}
+    if shares:
+        parts = W * model.components_.sum(axis=1).astype(W.dtype)
+        totals = parts.sum(axis=1, keepdims=True)
+        results["shares"] = parts / (totals + (totals == 0))
+    return {name: note_rows(rows, matrix._samples) for name, rows in results.items()}
 
 
 def residual_norms(self: Estimator, X: Any) -> PerRow:

@@ -1,6 +1,7 @@
 """The public `save` and `load`, for estimators and for pipelines of them."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +9,12 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from mvca_dask._core.errors import InputError
-from mvca_dask._estimators.base import Estimator, PathLike, Steps, digest_of, save_steps
+from mvca_dask._estimators.base import Estimator, PathLike, Steps, save_steps
 from mvca_dask._estimators.clustering import FuzzyCMeans, KMeans
 from mvca_dask._estimators.mvca import MVCA, KernelECA
 from mvca_dask._estimators.nmf import NMF, ConsensusNMF
 from mvca_dask._estimators.pca import PCA
+from mvca_dask._estimators.tracing import digest_of
 from mvca_dask._estimators.unmixing import Unmixing
 from mvca_dask._storage.result_reader import read_result
 from mvca_dask._storage.results import Result
@@ -61,7 +63,11 @@ def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) ->
     result = read_result(path, storage_options)
     models: list[Estimator] = []
     for step in (*result.earlier, result):
-        recipe = step.recipe.noting(scores_of=digest_of(models[-1])) if models else step.recipe
+        recipe = step.recipe
+        if models:
+            recipe = replace(
+                recipe.noting(scores_of=digest_of(models[-1])), producer=copy(models[-1])
+            )
         models.append(estimator_of(replace(step, recipe=recipe)))
     return Pipeline(list(zip(result.names, models, strict=True))) if result.names else models[0]
 

@@ -1,12 +1,15 @@
 """Mean vector component analysis, in the space of the columns and in that of a kernel."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse as sp
+from sklearn.utils.validation import check_is_fitted
 
+from mvca_dask._core.block import Array, Block
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solver
 from mvca_dask._engine.session import Job, reduce_rows
@@ -14,6 +17,7 @@ from mvca_dask._estimators import base, parameters, spectral
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
+from mvca_dask._matrix.aligned import column_weights
 from mvca_dask._matrix.matrix import Matrix, resolution
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Columns, Problem, Solution, exact, keca
@@ -60,7 +64,8 @@ class MVCA(Estimator):
         Their (uᵢ·m)², and that as a share of ‖m‖².
     eigenvalues_, eigenvalue_ranks_ : ndarray of shape (k,)
         Their eigenvalues, and the ranks of those, counted from 1.
-    mean_ : ndarray of shape (d,)
+    mean_, feature_weight_ : ndarray of shape (d,)
+        The mean is in the units of X. The axes and their values are those of the weighted columns.
     spectrum_ : ndarray of shape (p, 2)
         The eigenvalue and the mean vector value of every eigenpair that was computed.
     solver_ : str
@@ -107,14 +112,18 @@ class MVCA(Estimator):
 
     partial_fit = spectral.partial_fit
     transform = spectral.transform
-    inverse_transform = base.inverse_transform
     _plan = spectral.plan
 
+    def inverse_transform(self, X: Any) -> PerRow:
+        """Return the rows, (n, d), that have the scores X."""
+        check_is_fitted(self)
+        return base.reconstruct(self, X, self.components_ / spectral.roots_of(self))
+
     def residual_norms(self, X: Any) -> PerRow:
-        """Return each row's distance from the span of the axes."""
+        """Return each row's distance from its reconstruction."""
         dataset = self._matrix_like_fit(X)._dataset
-        project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
-        norms = partial(linear.residual_norms, project, self.components_, None)
+        patterns = self.components_ / spectral.roots_of(self)
+        norms = partial(linear.residual_norms, self._projection(), patterns, None)
         return base.apply_to_rows(self, dataset, norms, None)
 
     def score(self, X: Any, y: None = None, *, sample_weight: Any = None) -> float:
@@ -122,18 +131,19 @@ class MVCA(Estimator):
         dataset = base.weighted(self._matrix_like_fit(X), sample_weight)
         needs = Needs(task=SCRATCH_BYTES, summary=24 * dataset.shape[1])
         moments = reduce_rows(dataset, Reduction(column_moments, phase="scoring"), needs, "MVCA")
-        mean = Columns.of(moments).mean
+        mean = Columns.of(moments).mean * spectral.roots_of(self)
         return float(np.square(self.components_ @ mean).sum() / (mean @ mean or 1))
 
-    def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
+    def _problem(self, shape: tuple[int, int]) -> Problem:
         wanted = parameters.count_or_share(self.n_components, shape)
-        return Problem(wanted, min(shape), centred=False, by_mean=True, resolution=resolution)
+        return Problem(wanted, min(shape), centred=False, by_mean=True)
 
     def _describe(self, problem: Problem, solution: Solution, n_rows: int) -> spectral.Described:
-        mean, values = solution.columns.mean, solution.mean_values[solution.chosen]
+        mean = problem.origin_to_mean(solution.columns)
+        values = solution.mean_values[solution.chosen]
         fitted, notes = _describe_ranking(problem, solution)
         fitted |= {
-            "mean": mean,
+            "mean": solution.columns.mean,
             "mean_vector_values": values,
             "mean_vector_ratio": values / (mean @ mean or 1),
             "n_proved": solution.n_proved,
@@ -142,8 +152,12 @@ class MVCA(Estimator):
         }
         return fitted, notes
 
+    def _projection(self) -> Callable[[Block], Array]:
+        axes = np.ascontiguousarray((self.components_ * spectral.roots_of(self)).T)
+        return partial(linear.project, None, axes)
+
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
-        project = partial(linear.project, None, np.ascontiguousarray(self.components_.T))
+        project = self._projection()
         return {"scores": base.apply_to_rows(self, matrix._dataset, project, self.n_components_)}
 
     def _restore(self, fitted: dict[str, Any], n_columns: int) -> dict[str, Any]:
@@ -210,11 +224,15 @@ class KernelECA(Estimator):
 
     transform = spectral.transform
 
-    def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
-        n_rows, n_columns = matrix.shape
+    def _plan(
+        self, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Job[Fitted]:
+        (n_rows, n_columns), weights = matrix.shape, column_weights(feature_weight, matrix)
         name = parameters.choice("kernel", self.kernel, keca.KERNELS)
         if name == "precomputed" and n_rows != n_columns:
             raise InputError(f"A precomputed kernel must be square, not {n_rows}×{n_columns}.")
+        if name == "precomputed" and (weights != 1).any():
+            raise InputError("A precomputed kernel has no columns for feature_weight to weigh.")
         if name != "rbf" and self.gamma is not None:
             raise InputError(f"gamma belongs to the 'rbf' kernel, not to {name!r}.")
         gamma = None if self.gamma is None else parameters.number("gamma", self.gamma, above=True)
@@ -227,7 +245,7 @@ class KernelECA(Estimator):
         def solving() -> Solver[Fitted]:
             passes = PassCounter()
             sample = yield from draw(context, size, rng)
-            kernel, among_landmarks = keca.Kernel.on(sample, name, gamma)
+            kernel, among_landmarks = keca.Kernel.on(sample, name, gamma, weights)
             whitener, negative_share = keca.whitening(among_landmarks)
             del sample, among_landmarks
             if (rank := whitener.shape[1]) < max(wanted, 1):
@@ -252,6 +270,7 @@ class KernelECA(Estimator):
                 "landmarks": kernel.landmarks,
                 "coefficients": whitener @ solution.axes.T,
                 "gamma": kernel.gamma,
+                "feature_weight": weights,
                 "n_components": len(solution.chosen),
             }
             return Fitted(fitted, passes.spent, notes)
@@ -267,7 +286,7 @@ class KernelECA(Estimator):
     def _results_for(self, matrix: Matrix) -> dict[str, PerRow]:
         dataset, n_landmarks = matrix._dataset, len(self.coefficients_)
         needs = Needs(task=keca.kernel_bytes(matrix.shape[0], dataset.own_row_bytes, n_landmarks))
-        kernel = keca.Kernel(self.kernel, self.gamma_, self.landmarks_)
+        kernel = keca.Kernel(self.kernel, self.gamma_, self.landmarks_, self.feature_weight_)
         score = partial(kernel.scores, self.coefficients_)
         return {"scores": base.apply_to_rows(self, dataset, score, self.n_components_, needs=needs)}
 

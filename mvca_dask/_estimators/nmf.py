@@ -19,7 +19,7 @@ from mvca_dask._estimators import base, factors, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._estimators.iterative import Setup, cheap_rows, make_schedule, plan_fit, plan_update
 from mvca_dask._kernels.tiles import with_values
-from mvca_dask._matrix.aligned import match_columns, open_aligned
+from mvca_dask._matrix.aligned import column_weights, match_columns, open_aligned
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import nmf
@@ -139,10 +139,10 @@ class NMF(Estimator):
         ----------
         X : matrix of shape (n, d)
         y : ignored
-        sample_weight, feature_weight, entry_weight : of shape (n,), (d,) and (n, d), optional
-            They multiply the loss of rows, columns and entries. Those with n rows may be lazy,
-            and index the source's rows. "duration" gives a BIDS image's frames their durations,
-            and "decay" those shortened by the tracer's decay.
+        sample_weight, feature_weight
+            As in :meth:`PCA.fit`.
+        entry_weight : of shape (n, d), optional
+            It multiplies the loss of each entry. It may be lazy, and indexes the source's rows.
         W : of shape (n, k), optional
             A start, which may be lazy.
         H : array of shape (at most k, d), optional
@@ -159,7 +159,9 @@ class NMF(Estimator):
             return self._iterated.W
         return factors.results_for(self, matrix, fit_params.get("entry_weight"))["scores"]
 
-    def partial_fit(self, X: Any, y: None = None, *, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
+    ) -> Self:
         """Add rows to the model, or fit it if it is new. No checkpoint is kept.
 
         The old rows count by their sums, with the scores that they had. So the objective, which is
@@ -167,9 +169,9 @@ class NMF(Estimator):
         the most alike of the old ones are merged.
         """
         if not hasattr(self, "n_passes_"):
-            return self._fit(X, sample_weight=sample_weight)
+            return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
         memory, matrix, k = base.kept_sums(self), self._matrix_like_fit(X), self.n_components_
-        objective = self._objective(matrix.shape, self.feature_weight_)
+        objective = self._objective(matrix.shape, base.kept_weights(self, feature_weight, matrix))
         dataset = factors.dataset_of(objective, matrix, sample_weight)
         method = Alternating(objective, k, fixed=self._fixed_rows(), limited=True)
         schedule = make_schedule(self, dataset, k, nmf.SAMPLE_SIZE)
@@ -179,7 +181,8 @@ class NMF(Estimator):
         return self._set_fitted(run_job(plan_update(self, setup, memory)))
 
     transform = factors.transform
-    inverse_transform = base.inverse_transform
+    shares = factors.shares
+    inverse_transform = factors.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
     __sklearn_tags__ = factors.tags
@@ -198,10 +201,12 @@ class NMF(Estimator):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_iterated": None}
 
-    def _results_for(self, matrix: Matrix, entry_weight: Any = None) -> dict[str, PerRow]:
+    def _results_for(
+        self, matrix: Matrix, entry_weight: Any = None, shares: bool = False
+    ) -> dict[str, PerRow]:
         if self._iterated is not None and self._iterated.belongs_to(matrix, entry_weight):
-            return {"scores": self._iterated.W}
-        return factors.results_for(self, matrix, entry_weight)
+            return factors.with_shares(self, self._iterated.W, matrix, shares)
+        return factors.results_for(self, matrix, entry_weight, shares)
 
     def _objective(self, shape: tuple[int, int], feature_weight: Array) -> Objective:
         parameters.choice("solver", self.solver, ("auto", "mu"))
@@ -224,7 +229,7 @@ class NMF(Estimator):
         feature_weight: Any = None,
         entry_weight: Any = None,
     ) -> Setup:
-        weights = factors.feature_weights(feature_weight, matrix)
+        weights = column_weights(feature_weight, matrix)
         objective = self._objective(matrix.shape, weights)
         prior, fixed = self._checked_prior(matrix, W, H), self._fixed_rows()
         k = min(matrix.shape) if prior is None else len(prior)
@@ -351,9 +356,9 @@ class ConsensusNMF(Estimator):
     checkpoint: PathLike | None = None
     random_state: Any = None
 
-    fit = factors.fit
     transform = factors.transform
-    inverse_transform = base.inverse_transform
+    shares = factors.shares
+    inverse_transform = factors.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
     rescale = factors.rescale
@@ -367,7 +372,7 @@ class ConsensusNMF(Estimator):
     ) -> Setup:
         k = parameters.count("n_components", self.n_components)
         parameters.count_or_share(k, matrix.shape)
-        weights = factors.feature_weights(feature_weight, matrix)
+        weights = column_weights(feature_weight, matrix)
         objective = self._objective(matrix.shape, weights)
         dataset = factors.dataset_of(objective, matrix, sample_weight)
         method = Consensus(objective, k, "random", limited=self.max_passes is not None)

@@ -17,7 +17,8 @@ from mvca_dask._engine.session import Job, reduce_rows
 from mvca_dask._estimators import base, parameters, spectral
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike, PerRow
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, unit_rows
-from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
+from mvca_dask._matrix.aligned import column_weights
+from mvca_dask._matrix.matrix import Matrix, unshifted
 from mvca_dask._methods import linear
 from mvca_dask._methods.spectral import Problem, Solution, gappy
 from mvca_dask._methods.spectral.choice import Candidate
@@ -58,8 +59,9 @@ class PCA(Estimator):
     Attributes
     ----------
     components_ : ndarray of shape (k, d)
-        The axes, of unit length. The largest entry of each is positive. Rotated ones need not be
-        at right angles.
+        The axes of the scaled and weighted columns, of unit length. The largest entry of each is
+        positive. Rotated ones need not be at right angles. For maps or curves in the units of X,
+        use `inverse_transform` or :meth:`Matrix.regress`.
     loadings_ : ndarray of shape (k, d)
         The axes times their scores' standard deviations.
     rotation_matrix_ : ndarray of shape (k, k)
@@ -74,13 +76,15 @@ class PCA(Estimator):
     mean_, scale_ : ndarray of shape (d,)
         What is subtracted from the columns, and what they are then divided by. Without `center`
         and `scale` these are zeros and ones.
+    feature_weight_ : ndarray of shape (d,)
+        The columns are multiplied by its root, last of all.
     truncation_error_, noise_variance_ : float
         The sum and the mean of the eigenvalues left out.
     relative_error_ : float
         The root of the share of the variance that is left out.
     fill_loadings_, fill_noise_ : ndarray of shape (at most k, d) and (d,), or None
         With ``missing="ignore"``: the loadings and the noise's deviations in the probabilistic
-        model that fills the gaps, divided by `scale_`.
+        model that fills the gaps, in scaled and weighted units.
     solver_, residuals_, n_components_, n_iter_, n_passes_
         As in :class:`MVCA`. A rotated axis's residual is the sum of those of the eigenvectors in
         it, each times its coefficient.
@@ -163,11 +167,11 @@ class PCA(Estimator):
         check_is_fitted(self)
         (axes, variances), noise = self._principal(), self.noise_variance_
         scaled = (axes.T * (variances - noise)) @ axes + noise * np.eye(len(axes.T))
-        return np.asarray(scaled * np.outer(self.scale_, self.scale_))
+        return np.asarray(scaled * np.outer(self._spreads, self._spreads))
 
     def get_precision(self) -> Array:
         """Return the inverse of `get_covariance`, or its pseudo-inverse if it has none."""
-        covariance, scales = self.get_covariance(), np.outer(self.scale_, self.scale_)
+        covariance, scales = self.get_covariance(), np.outer(self._spreads, self._spreads)
         return np.asarray(np.linalg.pinv(covariance / scales, hermitian=True) / scales)
 
     def __sklearn_tags__(self) -> Any:
@@ -179,11 +183,17 @@ class PCA(Estimator):
     def _has_gaps(self) -> bool:
         return parameters.choice("missing", self.missing, ("raise", "ignore")) == "ignore"
 
-    def _plan(self, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+    @property
+    def _spreads(self) -> Array:
+        """What the columns are divided by, to scale them and then to weigh them."""
+        return np.asarray(self.scale_ / spectral.roots_of(self))
+
+    def _plan(self, matrix: Matrix, **fit_params: Any) -> Job[Fitted]:
         if not self._has_gaps:
-            return spectral.plan(self, matrix, sample_weight=sample_weight)
-        problem = self._problem(matrix.shape, resolution(matrix))
-        dataset = base.weighted(matrix, sample_weight, rules=ALLOW_NAN)
+            return spectral.plan(self, matrix, **fit_params)
+        weights = column_weights(fit_params.get("feature_weight"), matrix)
+        problem = spectral.problem_of(self, matrix.shape, matrix, weights)
+        dataset = base.weighted(matrix, fit_params.get("sample_weight"), rules=ALLOW_NAN)
         k, shape = problem.count, dataset.shape
         if k is None or self.n_components is None or self.solver != "auto":
             raise InputError(
@@ -201,10 +211,11 @@ class PCA(Estimator):
         held = needs.driver + int(2 * min(size, shape[0]) * dataset.row_bytes)
         solver = Candidate(replace(needs, driver=held, on_sample=held), solve)
         # The solution is in scaled units already.
-        unscaled = replace(problem, scaled=False)
-        return spectral.job(self, dataset, unscaled, solver, parameters.checkpoint_of(self))
+        unscaled = replace(problem, scaled=False, roots=None)
+        checkpoint = spectral.checkpoint_of(self, weights)
+        return spectral.job(self, dataset, unscaled, solver, weights, checkpoint)
 
-    def _problem(self, shape: tuple[int, int], resolution: float) -> Problem:
+    def _problem(self, shape: tuple[int, int]) -> Problem:
         wanted: int | float = min(shape)
         if self.n_components is not None:
             wanted = parameters.count_or_share(self.n_components, shape)
@@ -213,7 +224,7 @@ class PCA(Estimator):
             parameters.choice("rotation", self.rotation, ROTATIONS)
         centred = parameters.flag("center", self.center)
         scaled = parameters.flag("scale", self.scale)
-        return Problem(wanted, min(shape), centred, scaled, resolution=resolution)
+        return Problem(wanted, min(shape), centred, scaled)
 
     def _describe(self, problem: Problem, solution: Solution, n_rows: int) -> spectral.Described:
         columns, k, most = solution.columns, len(solution.chosen), problem.most
@@ -226,7 +237,7 @@ class PCA(Estimator):
         varies = kept > _rounding_variances(problem, solution)
         fitted = {
             "mean": columns.mean if problem.centred else np.zeros(len(columns.mean)),
-            "scale": problem.spreads(columns),
+            "scale": problem.scales(columns),
             "truncation_error": truncation_error,
             "noise_variance": truncation_error / max(most - k, 1),
             "n_samples": n_rows,
@@ -271,22 +282,22 @@ class PCA(Estimator):
         duals = self.components_ if self.rotation is None else np.linalg.pinv(self.components_).T
         duals = duals.T / self._score_spreads()
         if self._has_gaps:
-            units = gappy.Units(self.mean_, self.scale_)
+            units = gappy.Units(self.mean_, self._spreads)
             if self.fill_loadings_ is None:
-                score = partial(units.least_squares, self._patterns() / self.scale_)
+                score = partial(units.least_squares, self._patterns() / self._spreads)
             else:
                 axes = np.linalg.qr(self.components_.T)[0].T
                 filling = gappy.Filling(units, self.fill_loadings_, self.fill_noise_)
                 score = partial(filling.scores, axes, duals)
             needs = replace(gappy.fit_needs(*self.components_.shape), driver=0, summary=0)
             return replace(matrix._dataset, rules=ALLOW_NAN), 0, score, needs
-        axes = np.ascontiguousarray(duals / self.scale_[:, None])
+        axes = np.ascontiguousarray(duals / self._spreads[:, None])
         dataset, offset = unshifted(matrix)
         return dataset, offset, partial(linear.project, self._origin(offset), axes), None
 
     def _patterns(self) -> Array:
         """Return what one unit of each score adds to a row."""
-        return np.asarray(self.components_ * self.scale_ * self._score_spreads()[:, None])
+        return np.asarray(self.components_ * self._spreads * self._score_spreads()[:, None])
 
     def _principal(self) -> tuple[Array, Array]:
         """Return the axes and their variances, as they were before any rotation."""
@@ -308,7 +319,7 @@ class PCA(Estimator):
     def _origin(self, offset: Array | float = 0.0) -> linear.Centring:
         """Return the mean, with the columns' variances as the model has them."""
         kept = np.einsum("k,kd,kd->d", self.explained_variance_, self.components_, self.components_)
-        variances = (kept + self.noise_variance_) * self.scale_**2
+        variances = (kept + self.noise_variance_) * self._spreads**2
         return linear.Centring.at(self.mean_ - offset, variances)
 
     def _score_spreads(self) -> Array:
@@ -319,7 +330,9 @@ class PCA(Estimator):
         # A variance of zero would give an infinite density.
         least = np.finfo(float).eps ** 2 * (self.explained_variance_[0] or 1)
         variances, noise = np.maximum(variances, least), float(max(self.noise_variance_, least))
-        function = partial(linear.log_density, self._origin(), self.scale_, axes, variances, noise)
+        function = partial(
+            linear.log_density, self._origin(), self._spreads, axes, variances, noise
+        )
         return function, Needs(task=SCRATCH_BYTES + 3 * axes.nbytes, row=16 * len(axes) + 32)
 
 

@@ -21,9 +21,13 @@ from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import base, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, Model, NotConverged, PerRow, kept_sums
-from mvca_dask._matrix.matrix import Matrix, labelled_like, resolution, unshifted
+from mvca_dask._kernels.columns import column_scales
+from mvca_dask._matrix.aligned import column_weights
+from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
-from mvca_dask._methods.spectral import Problem, Solution, choice, exact
+from mvca_dask._matrix.origin import note_rows
+from mvca_dask._methods.spectral import Problem, Solution, choice, exact, with_weightless
+from mvca_dask._methods.spectral.operators import OverColumns
 
 #: What `_describe` returns: an estimator's own fitted values and warnings.
 Described: TypeAlias = tuple[dict[str, Any], list[Warning]]
@@ -44,10 +48,12 @@ REMEDIES = {
 def transform(self: Estimator, X: Any) -> PerRow:
     """Return the rows' scores on the axes, (n, k). Only PCA centres them."""
     matrix = self._matrix_like_fit(X)
-    return labelled_like(matrix, self._results_for(matrix)["scores"])
+    return note_rows(self._results_for(matrix)["scores"], matrix._samples)
 
 
-def partial_fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = None) -> Model:
+def partial_fit(
+    self: Model, X: Any, y: None = None, *, sample_weight: Any = None, feature_weight: Any = None
+) -> Model:
     """Add rows in one pass, and become the model that a fit to all of them would give.
 
     It needs the d×d matrix of the rows so far, whatever `solver` says. A fit keeps that if its
@@ -59,7 +65,11 @@ def partial_fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = Non
     memory = {} if is_new else kept_sums(self, "Fit all the rows anew, with solver='tall'.")
     matrix = as_matrix(base.numeric(X)) if is_new else self._matrix_like_fit(X)
     n_earlier, (n_rows, n_columns) = int(memory.get("n_rows", 0)), matrix.shape
-    problem = self._problem((n_earlier + n_rows, n_columns), resolution(matrix))
+    if is_new:
+        weights = column_weights(feature_weight, matrix)
+    else:
+        weights = base.kept_weights(self, feature_weight, matrix)
+    problem = problem_of(self, (n_earlier + n_rows, n_columns), matrix, weights)
     dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
     solve = partial(
         exact.solve_tall,
@@ -71,21 +81,42 @@ def partial_fit(self: Model, X: Any, y: None = None, *, sample_weight: Any = Non
     advice = f"partial_fit holds a few {n_columns}×{n_columns} matrices. Fit all the rows anew."
     needs = replace(needs, driver=needs.driver + needs.summary, advice=advice)
     solver = choice.Candidate(needs, solve, rereads=False)
-    fitted = run_job(job(self, dataset, problem, solver, offset=offset, n_earlier=n_earlier))
-    return self._set_fitted(fitted, matrix if is_new else None)
+    adding = job(self, dataset, problem, solver, weights, offset=offset, n_earlier=n_earlier)
+    return self._set_fitted(run_job(adding), matrix if is_new else None)
 
 
-def plan(model: Estimator, matrix: Matrix, *, sample_weight: Any = None) -> Job[Fitted]:
+def problem_of(model: Estimator, shape: tuple[int, int], matrix: Matrix, weights: Array) -> Problem:
+    problem: Problem = model._problem(shape)
+    return replace(problem, resolution=resolution(matrix), roots=column_scales(weights))
+
+
+def roots_of(model: Estimator) -> Array:
+    """Return the roots of a fitted model's column weights."""
+    roots = column_scales(model.feature_weight_)
+    return model.feature_weight_ if roots is None else roots
+
+
+def checkpoint_of(model: Estimator, weights: Array, **unset: Any) -> Any:
+    """Return the checkpoint. Only a fit with weights names them, as earlier releases had none."""
+    given = {} if (weights == 1).all() else {"f": weights}
+    return parameters.checkpoint_of(model, **unset, **given)
+
+
+def plan(
+    model: Estimator, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
+) -> Job[Fitted]:
     """Plan a fit of MVCA or PCA, with the fastest solver that fits the budget."""
-    problem = model._problem(matrix.shape, resolution(matrix))
+    weights = column_weights(feature_weight, matrix)
+    problem = problem_of(model, matrix.shape, matrix, weights)
     dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
     work = _workload(dataset)
     solver = _choose_solver(model, dataset, problem, work)
     checkpoint = None
     if solver.iterates:
         unset = {name: v for name, v in CHECKPOINT_DEFAULTS.items() if getattr(model, name) is None}
-        checkpoint = parameters.checkpoint_of(model, **unset)
-    return job(model, dataset, problem, solver, checkpoint, offset, choice.moments_are_cheap(work))
+        checkpoint = checkpoint_of(model, weights, **unset)
+    keep_moments = choice.moments_are_cheap(work)
+    return job(model, dataset, problem, solver, weights, checkpoint, offset, keep_moments)
 
 
 def job(
@@ -93,6 +124,7 @@ def job(
     dataset: Dataset,
     problem: Problem,
     solver: choice.Candidate,
+    weights: Array,
     checkpoint: Any = None,
     offset: Array | float = 0.0,
     keep_moments: bool = False,
@@ -106,6 +138,11 @@ def job(
         context = Context(dataset.shape, dataset.weights is not None, checkpoint)
         with checkpoint or nullcontext():
             solution = yield from solver.solve(context)
+        if solution.solver != "tall" and (faint := problem.weightless(solution.columns)).any():
+            operator = OverColumns(problem, solution.columns, n_rows, dataset.sparse)
+            axes = solution.axes.astype(np.float64)
+            images, _ = yield from operator.times(axes, "weightless columns", first=False)
+            solution = replace(solution, axes=with_weightless(axes, images, faint))
         n_passes, memory = passes.spent, solution.memory
         if keep_moments and not memory:
             memory = exact.memory_of((yield from exact.accumulate(n_columns, np.float64)))
@@ -115,6 +152,7 @@ def job(
             notes.append(NotConverged(_shortfall(solution, (n_rows, n_columns))))
         common = {
             "components": solution.axes,
+            "feature_weight": weights,
             "n_components": len(solution.axes),
             "solver": solution.solver,
             "residuals": solution.residuals,

@@ -29,6 +29,7 @@ from mvca_dask._estimators.mvca import MVCA, KernelECA
 from mvca_dask._estimators.nmf import NMF, ConsensusNMF
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._estimators.unmixing import Unmixing
+from mvca_dask._kernels.columns import column_scales, scaled_columns
 from mvca_dask._kernels.tiles import unit_rows
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
@@ -48,11 +49,17 @@ Clustering = KMeans | FuzzyCMeans
 Factoring = NMF | ConsensusNMF | Unmixing
 
 
-def fit_many(estimators: Iterable[Estimator], X: Any, *, sample_weight: Any = None) -> list[Any]:
+def fit_many(
+    estimators: Iterable[Estimator],
+    X: Any,
+    *,
+    sample_weight: Any = None,
+    feature_weight: Any = None,
+) -> list[Any]:
     """Fit several estimators to one matrix, in about as many reads as the slowest needs alone.
 
     Each becomes the model that its own `fit` gives. Those that the memory budget cannot hold
-    together take turns. If one fails, none is changed. `X` and `sample_weight` are as in `fit`.
+    together take turns. If one fails, none is changed. `X` and the weights are as in `fit`.
     The estimators are returned in a list. The ``n_passes_`` of each counts the reads that it used.
 
     Examples
@@ -72,7 +79,8 @@ def fit_many(estimators: Iterable[Estimator], X: Any, *, sample_weight: Any = No
     if len(set(map(id, models))) < len(models):
         raise InputError("An estimator is listed twice. Clone it to fit it twice.")
     matrix = as_matrix(numeric(X))
-    jobs = [model._plan(matrix, sample_weight=sample_weight) for model in models]
+    weights = {"sample_weight": sample_weight, "feature_weight": feature_weight}
+    jobs = [model._plan(matrix, **weights) for model in models]
     for model, fitted in zip(models, run_jobs(jobs), strict=True):
         model._set_fitted(fitted, matrix)
     return models
@@ -170,7 +178,7 @@ def _sweep_spectral(
         sample = run_job(Job("sweep", dataset, needs, drawing, rereads=False))
         with warnings.catch_warnings(action="ignore", category=FitWarning):
             n_axes = _axes_above_noise(model, sample.block, ks[-1], rng)
-            stability = _stability_of_axes(estimator, sample, ks, rng)
+            stability = _stability_of_axes(estimator, sample, model.feature_weight_, ks, rng)
     table["above_noise"], table["stability"] = table.index <= n_axes, stability
     if not n_axes:
         return SweepResult(table, "retained", None, None)
@@ -185,7 +193,7 @@ def _left_over(model: Spectral) -> Array:
         kept, rest = model.explained_variance_, model.truncation_error_
     elif isinstance(model, MVCA):
         kept = model.mean_vector_values_
-        rest = model.mean_ @ model.mean_ - kept.sum()
+        rest = model.feature_weight_ @ model.mean_**2 - kept.sum()
     else:
         kept = model.entropy_values_
         rest = model.spectrum_[:, 1].sum() - kept.sum()
@@ -215,11 +223,11 @@ def _axes_above_noise(model: Spectral, sample: Block, most: int, rng: np.random.
         # The kernel of pure noise has steps in its spectrum too, so only the excess counts.
         copy = agreement.shuffled(sample, rng)
         of_noise = clone(model).set_params(n_components=1, gamma=model.gamma_)
-        of_noise.fit(copy.rows, sample_weight=copy.weights)
+        of_noise.fit(copy.rows, sample_weight=copy.weights, feature_weight=model.feature_weight_)
         own = selection.log_steps(model.spectrum_[:, 0], most)
         by_chance = selection.log_steps(of_noise.spectrum_[:, 0], most)
         return selection.count_before_step(own - by_chance)
-    rows = sample.rows
+    rows = scaled_columns(sample.rows, column_scales(model.feature_weight_, least=0))
     if isinstance(model, PCA):
         rows = rows * (1 / model.scale_)
     elif isinstance(model, KernelECA) and model.kernel == "cosine":
@@ -230,7 +238,7 @@ def _axes_above_noise(model: Spectral, sample: Block, most: int, rng: np.random.
 
 
 def _stability_of_axes(
-    estimator: Spectral, sample: Sample, ks: list[int], rng: np.random.Generator
+    estimator: Spectral, sample: Sample, weights: Array, ks: list[int], rng: np.random.Generator
 ) -> Array | float:
     """Return, for each k, how nearly fits to two halves of a sample span the same scores."""
     model = clone(estimator).set_params(n_components=ks[-1])
@@ -238,7 +246,7 @@ def _stability_of_axes(
         model.set_params(checkpoint=None)
     scores = []
     for half in selection.halves(sample, ks[-1] + 1, rng):
-        model.fit(half.block.rows, sample_weight=half.block.weights)
+        model.fit(half.block.rows, sample_weight=half.block.weights, feature_weight=weights)
         scores.append(np.asarray(model.transform(sample.block.rows)))
     pairs = zip(scores[::2], scores[1::2], strict=True)
     found = [[selection.shared_span(a[:, :k], b[:, :k]) for k in ks] for a, b in pairs]

@@ -10,9 +10,10 @@ from mvca_dask._core.errors import FitWarning
 from mvca_dask._core.passes import PassCounter, Solver
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.session import Job
-from mvca_dask._estimators import base, factors, parameters
+from mvca_dask._estimators import factors, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, PathLike
 from mvca_dask._estimators.iterative import LARGEST_SPILL, Setup, with_sample_in_memory
+from mvca_dask._matrix.aligned import column_weights
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._methods import unmixing
 from mvca_dask._methods.nmf import Objective
@@ -83,9 +84,9 @@ class Unmixing(Estimator):
     checkpoint: PathLike | None = None
     random_state: Any = None
 
-    fit = factors.fit
     transform = factors.transform
-    inverse_transform = base.inverse_transform
+    shares = factors.shares
+    inverse_transform = factors.inverse_transform
     residual_norms = factors.residual_norms
     score = factors.score
     rescale = factors.rescale
@@ -114,7 +115,7 @@ class Unmixing(Estimator):
         """Check the parameters. The result has a `CornerSearch` in the place of a `Method`."""
         k = parameters.count("n_components", self.n_components)
         parameters.count_or_share(k, matrix.shape)
-        weights = factors.feature_weights(feature_weight, matrix)
+        weights = column_weights(feature_weight, matrix)
         objective = self._objective(matrix.shape, weights)
         dataset = factors.dataset_of(objective, matrix, sample_weight)
         # A dozen surveys may wait to be merged, so each takes a small share of the budget.

@@ -173,6 +173,8 @@ def choose(catalog: Catalog, wanted: str | None, source: str) -> str:
     """Return the name of the variable to read: the one that is wanted, or the only likely one."""
     if not catalog:
         raise InputError(f"{source} holds no array of numbers.")
+    if not isinstance(wanted, str | None):
+        raise InputError(f"Here `variable` (--variable) must name one array, not {wanted!r}.")
     name, *others = _candidates(catalog) if wanted is None else [wanted.strip("/")]
     if others:
         raise InputError(

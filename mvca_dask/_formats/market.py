@@ -33,9 +33,13 @@ def read(location: Location, _options: ReadOptions) -> Catalog:
     of_cells = columns is not None and "barcodes" in columns.path.name.lower()
     counts = with_names(matrix.labelled(samples_in_columns=of_cells), rows, columns)
     if rows is not None and of_cells and matrix.sparse:
-        types = _Names(rows.path, matrix.shape[0], field=2).load()
+        symbols, typed = (_Names(rows.path, matrix.shape[0], field) for field in (1, 2))
+        counts, types = counts.labelled(annotations=[{"gene_symbols": symbols}]), typed.load()
         # Other programs use these file names too, with something else in the third field.
         if all(types) and any(kind.endswith((" Expression", " Capture")) for kind in set(types)):
+            counts = counts.labelled(
+                annotations=[{"gene_symbols": symbols, "feature_types": typed}]
+            )
             return by_feature_type(counts, "matrix", types)
     return {"": counts}
 

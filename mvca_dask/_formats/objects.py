@@ -18,13 +18,13 @@ from dask.delayed import delayed
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError, NoRowsError
-from mvca_dask._formats import ReadOptions, table_columns
+from mvca_dask._formats import ReadOptions, annotations, table_columns
 from mvca_dask._formats.labelled import PACKING_ATTRIBUTES, numbers_in, plain_attributes
 from mvca_dask._formats.single_cell import frames_of, with_logs, with_names
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import as_dense, as_variable, with_checked_indices
 from mvca_dask._sources.location import redact, retrying
-from mvca_dask._sources.variable import Box, Catalog, Coordinate, Counting, Variable
+from mvca_dask._sources.variable import Annotations, Box, Catalog, Coordinate, Counting, Variable
 
 # What pandas infers of a column of Python objects that are all numbers, or missing.
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
@@ -122,12 +122,13 @@ def _read_anndata(annotated: Any) -> Catalog:
         )
     absent = annotated.isbacked and "X" not in annotated.file
     elements = {"X": None if absent else annotated.X}
-    indexes = {"obs": annotated.obs_names, "var": annotated.var_names}
+    frames = {"obs": annotated.obs, "var": annotated.var}
     for kind in ("layers", "obsm", "obsp", "varm", "varp"):
         elements |= {f"{kind}/{name}": value for name, value in getattr(annotated, kind).items()}
     if annotated.raw is not None:
-        elements["raw/X"], indexes["raw/var"] = annotated.raw.X, annotated.raw.var_names
-    names = {frame: variables.as_labels(index) for frame, index in indexes.items()}
+        elements["raw/X"], frames["raw/var"] = annotated.raw.X, annotated.raw.var
+    names = {name: variables.as_labels(frame.index) for name, frame in frames.items()}
+    about = {name: annotations.of_frame(frame) for name, frame in frames.items()}
 
     catalog = {}
     for path, element in elements.items():
@@ -139,7 +140,8 @@ def _read_anndata(annotated: Any) -> Catalog:
         if path == "X":
             base = (annotated.uns.get("log1p") or {}).get("base")
             variable = with_logs(variable, base, logged="log1p" in annotated.uns)
-        catalog[path] = variable.labelled(auxiliary=path != "X")
+        own = [about[frame] for frame in frames_of(path)]
+        catalog[path] = variable.labelled(auxiliary=path != "X", annotations=own)
     return catalog
 
 
@@ -255,7 +257,9 @@ def _read_frame(frame: Any, options: ReadOptions) -> Catalog:
         single = getattr(firsts[name], "dtype", None) in (np.float32, np.float16)
         spread = partial(_spread, *at, np.size(firsts[name]), "f4" if single else "f8")
         wide = frame.map_partitions(spread, meta=spread(frame.head(0))) if lazy else spread(frame)
-        catalog[name] = _frame_as_matrix(wide, ReadOptions(row_names=False))
+        found = _frame_as_matrix(wide, ReadOptions(row_names=False))
+        flat = [position for position, label in enumerate(labels) if label not in vectors]
+        catalog[name] = found.labelled(annotations=[_annotations(frame, flat, found.shape[0])])
     numbers = [n for n, dtype in zip(labels, frame.dtypes, strict=True) if _is_numeric_type(dtype)]
     return table_columns.with_vectors(catalog, set(numbers) - {key}, source.lower())
 
@@ -335,7 +339,18 @@ def _frame_as_matrix(frame: Any, options: ReadOptions) -> Variable:
             coordinates[dim] = _encoded((dim,), times.to_numpy(), {})
         else:
             coordinates[dim] = Coordinate((dim,), variables.as_labels(names.to_numpy()))
-    return as_variable(data).labelled(coordinates=coordinates, dropped=roles.dropped)
+    others = sorted({*range(len(frame.columns))} - {*roles.numbers, roles.names})
+    about = [_annotations(frame, others, data.shape[0])]
+    return as_variable(data).labelled(
+        coordinates=coordinates, annotations=about, dropped=roles.dropped
+    )
+
+
+def _annotations(frame: Any, positions: list[int], n_rows: int) -> Annotations:
+    if not is_dask_collection(frame):
+        return annotations.of_frame(frame, positions)
+    columns = {str(frame.columns[position]): frame.iloc[:, position] for position in positions}
+    return {n: annotations.TableColumn(c.compute, n_rows, c.dtype) for n, c in columns.items()}
 
 
 def _without_objects(frame: Any) -> Any:

@@ -34,6 +34,9 @@ _NUMPY_INTEGERS = ("int8", "int16", "int32", "int64")
 class _Columns(Variable):
     """Some columns as a matrix, or one column as a vector. A chunk is one column of one group."""
 
+    #: Whether what is not a number comes as it is, with None for a null, and not as text.
+    keeps_objects = False
+
     def __init__(self, groups: Sequence[Group], columns: str | Sequence[str], dtype: Any) -> None:
         self.groups = groups
         self.edges = np.cumsum([0, *(length for _, _, length in groups)])
@@ -78,9 +81,14 @@ class _Columns(Variable):
             for place, name in enumerate(names, left):
                 column = table[name].slice(skip, len(target))
                 if self.dtype.kind == "O":
-                    target[:, place] = variable.as_labels(np.array(column.to_pylist(), object))
+                    cells = np.array(column.to_pylist(), object)
+                    target[:, place] = cells if self.keeps_objects else variable.as_labels(cells)
                 else:
                     target[:, place] = _numbers(column, self.dtype)
+
+
+class _Annotation(_Columns):
+    keeps_objects = True
 
 
 class _Lists(_Columns):
@@ -239,7 +247,20 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
     if renumbered and not naming and sum(map(len, footers.ranges)) == values.shape[0]:
         ranges = [Counting(len(rows), rows.start, rows.step) for rows in footers.ranges]
         coordinates[row_dim] = Coordinate((row_dim,), Joined(ranges, np.int64))
-    return values.labelled(dims=dims, coordinates=coordinates, dropped=roles.dropped)
+    about = _annotations(footers, [name for name in roles.dropped if name not in naming])
+    return values.labelled(
+        dims=dims, coordinates=coordinates, annotations=about, dropped=roles.dropped
+    )
+
+
+def _annotations(footers: _Footers, names: Sequence[str]) -> list[variable.Annotations]:
+    """Return these columns as annotations of the rows. Integers may be null, and so are objects."""
+    found = {}
+    for name in filter(footers.types.__contains__, names):
+        if not any(map(pa.types.is_nested, kinds := footers.types[name])):
+            is_float = all(map(pa.types.is_floating, kinds))
+            found[name] = _Annotation(footers.groups, name, np.float64 if is_float else object)
+    return [found]
 
 
 def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catalog:
@@ -257,8 +278,11 @@ def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catal
         dtype = np.int64 if all(map(pa.types.is_signed_integer, types[key])) else object
         coordinates[rows] = Coordinate((rows,), _Columns(groups, key, dtype), variable.IDENTIFIERS)
     arrays = {name: _Lists(groups, name, kinds[name]) for name in lists}
-    dims = (rows, "feature")
-    return {n: array.labelled(dims=dims, coordinates=coordinates) for n, array in arrays.items()}
+    about = _annotations(footers, [name for name in labels if name not in (key, *lists)])
+    return {
+        name: array.labelled(dims=(rows, "feature"), coordinates=coordinates, annotations=about)
+        for name, array in arrays.items()
+    }
 
 
 def _float_type(kinds: set[Any]) -> Any:

@@ -3,26 +3,28 @@
 import html
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mvca_dask._core.block import Array
+from mvca_dask._formats.annotations import Categorical, Nullable
 from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.compressed import CompressedVariable
 from mvca_dask._sources.stack import Picked
-from mvca_dask._sources.variable import Box, Catalog, Coordinate, Unreadable, Variable
+from mvca_dask._sources.variable import Annotations, Box, Catalog, Coordinate, Unreadable, Variable
 
 #: The attributes of each group, by its path.
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 #: The attributes in which each of anndata's elements states how it is stored.
 ENCODING = ("encoding-type", "encoding-version")
+_OF_FRAMES = ("_index", "df:index", "column-order")
 #: The attributes of a group that say what it holds.
-LAYOUT_ATTRIBUTES = (*ENCODING, "shape", "h5sparse_format", "h5sparse_shape", "_index", "df:index")
+LAYOUT_ATTRIBUTES = (*ENCODING, *_OF_FRAMES, "shape", "h5sparse_format", "h5sparse_shape")
 # The encodings that are known, up to anndata 0.14, by their versions.
 _KNOWN = {
     "0.1.0": "anndata MuData raw dict dataframe csr_matrix csc_matrix null accessor awkward-array "
@@ -163,8 +165,11 @@ def _cell_ranger(members: Catalog, path: str, name: str) -> Catalog:
         lambda: _compressed(parts, members[shape].load(), (), name, by_rows=False), name
     )
     genes, cells = _first(members, path, "features/id", "genes"), _first(members, path, "barcodes")
-    counts = with_names(counts.labelled(samples_in_columns=True), genes, cells)
     types, genomes = (_first(members, path, f"features/{n}") for n in ("feature_type", "genome"))
+    symbols = _first(members, path, "features/name", "gene_names")
+    about = {"gene_symbols": symbols, "feature_types": types, "genome": genomes}  # As in scanpy.
+    about = {name: vector for name, vector in about.items() if vector is not None}
+    counts = with_names(counts.labelled(samples_in_columns=True, annotations=[about]), genes, cells)
     if types is None or isinstance(counts, Unreadable):
         return {path: counts}
     return by_feature_type(counts, path, types.load(), () if genomes is None else genomes.load())
@@ -187,20 +192,30 @@ def by_feature_type(counts: Any, name: str, types: Array, genomes: Any = ()) -> 
             part = counts if flags.all() else counts.with_rows(kept).labelled(**counts.labels)
             names = counts.coordinates.get(counts.dims[0])
             part = with_names(part, names and Picked(names.values, rows))
-            catalog[kind] = part.labelled(auxiliary=_GENES in kinds and kind != _GENES)
+            about = [{n: Picked(v, rows) for n, v in own.items()} for own in counts.annotations]
+            aside = _GENES in kinds and kind != _GENES
+            catalog[kind] = part.labelled(auxiliary=aside, annotations=about)
     return catalog
 
 
 def _loom(catalog: Catalog, members: Catalog) -> Catalog:
     """Label a loom file's arrays with its genes, which are the rows, and its cells."""
     found = [_first(members, group, *names) for group, names in _LOOM_NAMES.items()]
-    names = [_Derived(n, _unescaped, object) if n and n.dtype == object else n for n in found]
+    names, about = list(map(_from_loom, found)), []
+    for group, index in zip(_LOOM_NAMES, found, strict=True):
+        others = {p: m for p, m in members.items() if _within(p, group) and m is not index}
+        about.append({p.partition("/")[2]: _from_loom(m) for p, m in others.items()})
     for path, variable in catalog.items():
         sides = {"matrix": names, "layers": names, "row_attrs": names[:1], "col_attrs": names[1:]}
         variable = with_names(variable, *sides.get(path.partition("/")[0], ()))
         turned = path.partition("/")[0] in ("matrix", "layers")
+        variable = variable.labelled(annotations=about) if turned else variable
         catalog[path] = variable.labelled(auxiliary=path != "matrix", samples_in_columns=turned)
     return catalog
+
+
+def _from_loom(vector: Any) -> Any:
+    return _Derived(vector, _unescaped, object) if vector and vector.dtype == object else vector
 
 
 def _unescaped(names: Array) -> Array:
@@ -215,7 +230,7 @@ def _anndata(catalog: Catalog, members: Catalog, groups: Groups, root: str, sour
     for kind in ("obsm", "varm"):
         fields = _fields(_first(members, root, kind)).items()
         elements |= {f"{kind}/{name}": a for name, a in fields if a.dtype != object}
-    named = {}
+    named, columns_of = {}, cache(partial(_frame_columns, members, groups))
     for path, variable in elements.items():
         names = [_index(members, groups, _join(root, frame), source) for frame in frames_of(path)]
         if path == "X":
@@ -226,7 +241,9 @@ def _anndata(catalog: Catalog, members: Catalog, groups: Groups, root: str, sour
             else:
                 base = logs.load().item() if logged and logs else None
                 variable = with_logs(variable, base, logged=logged)
-        named[prefix + path] = with_names(variable.labelled(auxiliary=path != "X"), *names)
+        about = [columns_of(_join(root, frame)) for frame in frames_of(path)]
+        variable = variable.labelled(auxiliary=path != "X", annotations=about)
+        named[prefix + path] = with_names(variable, *names)
     return named
 
 
@@ -246,15 +263,38 @@ def _index(members: Catalog, groups: Groups, frame: str, source: str) -> Any:
     if key is None:
         return None
     index = _join(frame, str(key))
-    codes, categories = _first(members, index, "codes"), _first(members, index, "categories")
-    if codes is None or categories is None:
-        absent = Unreadable(_join(source, index), "these names are absent. Save the file again")
-        return _first(members, "", index, f"{index}/values") or absent
-    return _Derived(codes, partial(_look_up, categories), categories.dtype)
+    absent = Unreadable(_join(source, index), "these names are absent. Save the file again")
+    return _first(members, index, "values") or _column(members, frame, str(key)) or absent
 
 
-def _look_up(categories: Variable, codes: Array) -> Array:
-    return variables.read_all(categories).take(codes)
+def _frame_columns(members: Catalog, groups: Groups, frame: str) -> Annotations:
+    """Return the columns of one of anndata's data frames, besides its index."""
+    if frame in members:
+        columns = dict(list(_fields(members[frame]).items())[1:])
+        for name, codes in columns.items():
+            if categories := members.get(f"uns/{name}_categories"):
+                columns[name] = Categorical(codes, categories)
+        return columns
+    attributes, listed = groups.get(frame, {}), _first(members, frame, "columns")
+    keys = {name: name for name in variables.as_labels(attributes.get("column-order", ())).flat}
+    if "df:index" in attributes and listed is not None:
+        keys = {str(name): f"column_{i}" for i, name in enumerate(listed.load())}
+        keys = {
+            name: key for name, key in keys.items() if key != f"column_{attributes['df:index']}"
+        }
+    found = {name: _column(members, frame, key) for name, key in keys.items()}
+    return {name: column for name, column in found.items() if column is not None}
+
+
+def _column(members: Catalog, frame: str, key: str) -> Variable | None:
+    path = _join(frame, key)
+    # Before anndata 0.8 the codes were the column itself, and the categories lay beside it.
+    codes = _first(members, "", f"{path}/codes", path)
+    if codes and (named := _first(members, frame, f"{key}/categories", f"__categories/{key}")):
+        return Categorical(codes, named)
+    if values := _first(members, path, "values"):
+        return Nullable(values, _first(members, path, "mask"))
+    return members.get(path)
 
 
 def _fields(records: Variable | None) -> dict[str, Variable]:

@@ -29,6 +29,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
 from mvca_dask._formats import ReadOptions, table_header
+from mvca_dask._formats.annotations import TableColumn
 from mvca_dask._formats.raw import RawArray, open_unpacked
 from mvca_dask._formats.table_columns import MISSING
 from mvca_dask._formats.table_header import Row, decimal_marks, is_number, to_number
@@ -43,6 +44,7 @@ from mvca_dask._sources.variable import (
     Unreadable,
     Variable,
     attempt,
+    read_all,
     unnamed_dims,
 )
 
@@ -125,7 +127,9 @@ def _read_sheet(sheet: Any, stale: Iterable[Any], name: str, options: ReadOption
                     f"The formula in {cell.coordinate} was never computed. Open the workbook in "
                     "Excel and save it, or leave the column out with `drop_columns`."
                 )
-        return as_variable(table.load()).labelled(**table.labels)
+        # The scratch file will be gone when an annotation is asked for.
+        about = [{name: read_all(column) for name, column in table.annotations[0].items()}]
+        return as_variable(table.load()).labelled(**table.labels).labelled(annotations=about)
 
 
 def _read_text(path: Path, name: str, options: ReadOptions) -> "_TextTable":
@@ -141,7 +145,7 @@ def _read_text(path: Path, name: str, options: ReadOptions) -> "_TextTable":
     table = _TextTable(replace(file, delimiter=delimiter), options)
     row_bytes = 8 * table.shape[1] + table.bytes_per_name
     names = table.gather(0 if options.streamed else memory_budget() // row_bytes)
-    return table.labelled(**table.labels_with(names))
+    return table.labelled(**table.labels_with(names, table.shape[0]))
 
 
 @dataclass(frozen=True)
@@ -251,16 +255,35 @@ class _TextTable(LoadedVariable):
                     names.append(_SavedNames(scratch / f"names-{n_rows}", its_names))
                 n_rows += len(rows)
         values = RawArray(path, 0, (n_rows, self.shape[1]), "f8", fortran=False)
-        return values.labelled(**self.labels_with(Joined(names, object)))
+        return values.labelled(**self.labels_with(Joined(names, object), n_rows))
 
-    def labels_with(self, names: Array | Variable | None) -> dict[str, Any]:
+    def labels_with(self, names: Array | Variable | None, n_rows: int) -> dict[str, Any]:
         (rows, columns), coordinates = unnamed_dims(2), {}
         if self.roles.names is not None and names is not None:
             coordinates[rows] = Coordinate((rows,), names)
         if self.layout.has_header:
             headings = [self.layout.labels[position] for position in self.roles.numbers]
             coordinates[columns] = Coordinate((columns,), np.array(headings, object))
-        return {"coordinates": coordinates, "dropped": self.roles.dropped}
+        others = {*range(len(self.layout.labels))} - {*self.roles.numbers, self.roles.names}
+        about = {
+            self.layout.labels[i]: TableColumn(partial(self._column, i), n_rows, np.dtype(object))
+            for i in sorted(others)
+            if self.layout.labels[i]
+        }
+        return {"coordinates": coordinates, "annotations": [about], "dropped": self.roles.dropped}
+
+    def _column(self, position: int) -> Any:
+        """Return a column that is not data: as numbers if they all are, and otherwise as text."""
+        import pandas as pd
+
+        cells = pd.Series([row.cells[position].strip() for row in self.file.rows()], dtype=object)
+        cells = cells.mask(cells.isin(("", "NA", "NaN", "nan", "#N/A")))
+        # A code such as 007 is text.
+        known = cells.dropna()
+        numbers = known.map(lambda cell: to_number(cell, self.decimal or "."))
+        if numbers.hasnans or known.str.match(r"0\d").any():
+            return cells
+        return numbers.convert_dtypes().reindex(cells.index)
 
     def gather(self, most: float) -> Array | None:
         """Keep the values and return the rows' names. Past `most` rows, only estimate the shape."""

@@ -22,6 +22,7 @@ from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions, check_version
+from mvca_dask._formats.annotations import stored_annotation
 from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._formats.raw import zip_members
 from mvca_dask._formats.single_cell import tree_catalog
@@ -103,9 +104,12 @@ def read_node(
         check_version(attributes, name)
     if kind == "matrix":
         axes = tuple(range(-attributes["n_feature_axes"], 0))
-        catalog["X"] = catalog["X"].labelled(
-            feature_axes=axes, geometry=attributes["geometry"], **attributes.get("declared", {})
-        )
+        about = [
+            {name: stored_annotation(members[path]) for name, path in side.items()}
+            for side in attributes.get("annotations", ())
+        ]
+        labels = {"geometry": attributes["geometry"], **attributes.get("declared", {})}
+        catalog["X"] = catalog["X"].labelled(feature_axes=axes, annotations=about, **labels)
     elif kind == "result":
         # So that an image's scores can be clustered, and the labels exported as an image.
         for rows in attributes["rows"] if attributes["source"] else ():

@@ -1,19 +1,24 @@
-"""The mean, scatter and range of each column, and choosing columns of sparse rows.
+"""The mean, scatter and range of each column, and changes to the columns of a block.
 
 The compiled loops are imported when first needed, because importing numba is slow.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mvca_dask._core.block import Array, Block, Rows
-from mvca_dask._kernels.tiles import for_kernel
+from mvca_dask._core.block import EVERY, Array, Block, Rows, view_rows
+from mvca_dask._kernels.tiles import aligned, for_kernel, tile_rows, tiles, with_values
 
 #: Up to this ratio of a squared mean to a variance, it is safe to compute with the raw values and
 #: subtract the mean's part afterwards: the cancellation costs at most three digits.
 MILD_MEAN = 100.0
+#: A column's weight of zero is replaced by this share of the largest weight. It then changes no
+#: result, but its own centres and means can still be found, and divided by its scale.
+LEAST_WEIGHT = 1e-100
 
 
 @dataclass(frozen=True)
@@ -51,45 +56,90 @@ class Moments:
         return np.asarray(np.maximum(squares, 0) / np.where(self.known > 0, self.known, 1))
 
 
-def column_moments(block: Block, ranges: Array | None = None) -> Moments:
-    """Return each column's weighted mean and scatter in float64, leaving NaN out.
+class ColumnSums:
+    """Accumulates each column's moments within each group of rows, in float64, leaving NaN out.
 
-    `ranges` is for `column_statistics`, and is filled in the same sweep.
+    With `ranges` it also counts the nonzero values, and finds the least and the greatest.
     """
-    from mvca_dask._kernels.sparse_products import column_sums
 
-    rows, counts = block.rows, block.counts
-    weight, mean = float(counts.sum()), np.zeros(rows.shape[1])
-    if not sp.issparse(rows):
-        mean += np.nan_to_num(rows[counts.argmax()])
-    # Sum about a first guess c at the mean m, and use Σw(x − m)² = Σw(x − c)² − (m − c)²Σw. If that
-    # cancels, sum once more about m.
-    for _ in range(2):
-        stored, sums, squares, missing = column_sums(mean, rows, counts, ranges)
-        # The weight of each column's implicit zeros.
-        zeros = weight - stored - missing
-        zeros[zeros < 1e-12 * weight] = 0
-        known = np.where(missing > 0, stored + zeros, weight)
-        shift = (sums - zeros * mean) / np.where(known > 0, known, 1)
-        scatter = squares + zeros * mean**2 - known * shift**2
-        mean, ranges = mean + shift, None
-        del stored, sums, squares, missing, zeros
-        if not (known * shift**2 > MILD_MEAN * scatter).any():
-            break
-    return Moments(weight, float(counts @ counts), known, mean, np.maximum(scatter, 0))
+    def __init__(self, n_columns: int, n_groups: int = 1, *, ranges: bool = False) -> None:
+        # One cache line for each group and column. Over the stored numbers it holds Σw, Σw(x − c),
+        # Σw(x − c)² and c, which is kept near their mean so that little cancels. Then the ranges.
+        self._tables = aligned((n_groups, n_columns, 8 if ranges else 4), np.float64)
+        self._tables[:] = (0, 0, 0, 0, 0, np.inf, -np.inf, 0) if ranges else 0
+        #: Σw over the NaN of each group and column, and Σw and Σw² over each group's rows.
+        self._missing, self._weights = np.zeros((n_groups, n_columns)), np.zeros((n_groups, 2))
+
+    def add(self, rows: Rows, counts: Array, groups: Array | None = None) -> None:
+        """Add rows with these weights, to the groups of these numbers or else to the first."""
+        from mvca_dask._kernels.column_loops import add_to_columns
+
+        groups = np.zeros(len(counts), np.intp) if groups is None else groups
+        # A group's table stays in the CPU's cache if its rows come together.
+        order = np.argsort(groups, kind="stable")
+        entries: Any = for_kernel(rows)
+        if not sp.issparse(rows):
+            entries = np.arange(len(rows) + 1) * rows.shape[1], None, entries.reshape(-1)
+        order = order[counts[order] > 0]
+        indptr, indices, values = entries
+        add_to_columns(indptr, indices, values, order, groups, counts, self._tables, self._missing)
+        self._weights[:, 0] += np.bincount(groups, counts, len(self._weights))
+        self._weights[:, 1] += np.bincount(groups, counts**2, len(self._weights))
+
+    def moments(self, groups: slice = EVERY) -> Moments:
+        """Return some groups' moments, with the columns of each after those of the one before."""
+        stored, sums, squares, centre = np.moveaxis(self._tables[groups], 2, 0)[:4]
+        weights, missing = self._weights[groups, :1], self._missing[groups]
+        shift = sums / np.where(stored > 0, stored, 1)
+        mean, scatter = centre + shift, np.maximum(squares - shift * sums, 0)
+        # Take in the zeros that sparse rows do not store, as `Moments` are added.
+        zeros = weights - stored - missing
+        zeros[zeros < 1e-12 * weights] = 0
+        known = np.where(missing > 0, stored + zeros, weights)
+        share = np.divide(stored, known, out=np.ones(known.shape), where=zeros > 0)
+        scatter += zeros * share * mean**2
+        weight, squared_weight = self._weights[groups].sum(axis=0).tolist()
+        return Moments(weight, squared_weight, *map(np.ravel, (known, share * mean, scatter)))
+
+    def ranges(self, groups: slice = EVERY) -> Array:
+        """Return three rows: the number of nonzero values, and the least and greatest stored."""
+        return self._tables[groups].reshape(-1, 8).T[4:7].copy()
 
 
-def column_statistics(rows: Rows) -> tuple[Moments, Array, Array, Array]:
-    """Return the moments, and each column's number of nonzeros, minimum and maximum.
+def column_moments(block: Block) -> Moments:
+    """Return each column's weighted mean and scatter in float64, leaving NaN out."""
+    sums = ColumnSums(block.rows.shape[1])
+    sums.add(block.rows, block.counts)
+    return sums.moments()
 
-    NaN is left out. A column with no known value has the minimum inf and the maximum −inf.
-    """
-    ranges = np.tile([0, np.inf, -np.inf], (rows.shape[1], 1))
-    moments = column_moments(Block(rows), ranges)
-    nonzero, least, most = ranges.T
-    # 0 for a column that has a zero, stored or not. Otherwise NaN, which fmin and fmax pass over.
-    zero = np.where(nonzero < moments.known, 0, np.nan)
-    return moments, nonzero.copy(), np.fmin(least, zero), np.fmax(most, zero)
+
+def column_scales(weights: Array, least: float = LEAST_WEIGHT) -> Array | None:
+    """Return the factors that give the columns' squares these weights, or None if all are 1."""
+    return None if (weights == 1).all() else np.sqrt(np.maximum(weights, least * weights.max()))
+
+
+def scaled_columns(rows: Rows, scales: Array | None) -> Rows:
+    """Return rows of the same type with each column multiplied by its scale, if there are any."""
+    if scales is None:
+        return rows
+    scales = scales.astype(rows.dtype, copy=False)
+    if sp.issparse(rows):
+        return with_values(rows, rows.data * scales[rows.indices])
+    return rows * scales
+
+
+def residual_tiles(
+    rows: Rows, shares: Array, theta: float, limit: float
+) -> Iterator[tuple[slice, Array]]:
+    """Yield the Pearson residuals of counts a tile at a time, each in the memory of the last."""
+    from mvca_dask._kernels.column_loops import pearson_residuals
+
+    out = np.empty((tile_rows(12 * len(shares), 16), len(shares)))
+    for place in tiles(rows.shape[0], len(out)):
+        counts = view_rows(rows, place)
+        counts = for_kernel(counts.toarray() if sp.issparse(counts) else counts)
+        pearson_residuals(counts, shares, float(theta), float(limit), out)
+        yield place, out[: len(counts)]
 
 
 def renumbered(rows: Rows, columns: Array) -> Rows:
@@ -97,7 +147,7 @@ def renumbered(rows: Rows, columns: Array) -> Rows:
 
     The entries of each row stay in their old order, so the result's indices may not be sorted.
     """
-    from mvca_dask._kernels.sparse_products import renumber
+    from mvca_dask._kernels.column_loops import renumber
 
     places = np.full(rows.shape[1], -1, np.int32)
     places[columns[columns >= 0]] = np.flatnonzero(columns >= 0)

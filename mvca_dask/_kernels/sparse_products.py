@@ -1,4 +1,4 @@
-"""Compiled loops over CSR rows: products with a few vectors, and sums of each column.
+"""Compiled loops over CSR rows: their products with a few vectors.
 
 In X @ V and Xᵀ @ S, most of the time goes to fetching one row of V, or of the sums, for each entry
 of X. So those rows are prefetched, may be float32, and are handled as SIMD vectors.
@@ -209,60 +209,3 @@ def _add_lower(rows: Csr, counts: Array, by_column: Csr, lower: Array) -> None:
             factor = counts[row] * values[last]
             for entry in range(np.uint64(indptr[row]), last + np.uint64(1)):
                 target[np.uint32(indices[entry])] += factor * values[entry]
-
-
-def column_sums(
-    centre: Array, rows: Rows, counts: Array, ranges: Array | None
-) -> tuple[Array, ...]:
-    """Return Σw, Σw(x − c) and Σw(x − c)² over each column's stored numbers, and Σw of its NaN.
-
-    The rows may be dense. `ranges`, (d, 3), gets each column's nonzeros, minimum and maximum.
-    """
-    # A row of the table is one cache line: a column's three sums, its centre, and its ranges.
-    table = aligned((len(centre), 4 if ranges is None else 8), np.float64)
-    table[:, :3], table[:, 3], missing = 0, centre, np.zeros(len(centre))
-    if ranges is not None:
-        table[:, 4:7] = ranges
-    if isinstance(rows, np.ndarray):
-        entries = np.arange(len(rows) + 1) * len(centre), None, for_kernel(rows).reshape(-1)
-    else:
-        entries = for_kernel(rows)
-    _add_to_columns(*entries, counts, table, missing)
-    if ranges is not None:
-        ranges[:] = table[:, 4:7]
-    return *table.T[:3], missing
-
-
-@kernel
-def _add_to_columns(
-    indptr: Array, indices: Array | None, values: Array, counts: Array, table: Array, missing: Array
-) -> None:
-    for row in range(len(counts)):
-        count, start = counts[row], np.uint64(indptr[row])
-        for entry in range(start, np.uint64(indptr[row + 1])):
-            column = np.uint32(entry - start) if indices is None else np.uint32(indices[entry])
-            value = np.float64(values[entry])
-            if np.isnan(value):
-                missing[column] += count
-                continue
-            gap = value - table[column, 3]
-            table[column, 0] += count
-            table[column, 1] += count * gap
-            table[column, 2] += count * gap * gap
-            if table.shape[1] > 4:
-                table[column, 4] += value != 0
-                table[column, 5] = min(table[column, 5], value)
-                table[column, 6] = max(table[column, 6], value)
-
-
-@kernel
-def renumber(rows: Csr, places: Array, ends: Array, new_indices: Array, new_values: Array) -> None:
-    """Copy each entry to column places[its column], or drop it if that is −1. `ends` is indptr."""
-    (indptr, indices, values), count = rows, np.uint64(0)
-    for row in range(1, len(indptr)):
-        for entry in range(np.uint64(indptr[row - 1]), np.uint64(indptr[row])):
-            place = places[np.uint32(indices[entry])]
-            # Always write, and let the next entry overwrite a dropped one. That avoids a branch.
-            new_indices[count], new_values[count] = place, values[entry]
-            count += np.uint64(place >= 0)
-        ends[row] = count

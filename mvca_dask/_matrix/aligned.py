@@ -14,13 +14,14 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._engine.dataset import Dataset
 from mvca_dask._formats import ReadOptions
 from mvca_dask._matrix import pet
-from mvca_dask._matrix.axes import Axes, unflatten
-from mvca_dask._matrix.matching import check_aligned, label_match
-from mvca_dask._matrix.matrix import Matrix, open_variable
-from mvca_dask._sources.arrays import MemorySource, as_variable
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._matrix.matching import axes_over, check_aligned, label_match
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.origin import open_variable
+from mvca_dask._sources.arrays import as_variable
 from mvca_dask._sources.loaded import check_loadable
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.masks import Scattered, SparseMask
+from mvca_dask._sources.masks import Scattered
 from mvca_dask._sources.variable import Variable, shape_text
 
 
@@ -68,6 +69,23 @@ def column_values(
     return found.ravel()
 
 
+def column_weights(values: Any, matrix: Matrix) -> Array:
+    """Return the (d,) weights that `feature_weight` gives, which are ones if it is None."""
+    if values is None:
+        return np.ones(matrix.shape[1])
+    weights = column_values(values, matrix, "feature_weight")
+    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        # In single precision, the cosine of 90° is −4e-8.
+        advice = " If that is rounding, as at a pole, use clip(0)." if weights[bad[0]] < 0 else ""
+        raise InputError(
+            f"feature_weight must be finite and not negative, but is {weights[bad[0]]} for "
+            f"column {bad[0]}.{advice}"
+        )
+    if not weights.any():
+        raise InputError("Every feature weight is zero; at least one column must count.")
+    return weights
+
+
 def match_columns(values: Any, features: Axes, name: str) -> Any:
     """Check the labels of a curve or of given components against the columns'.
 
@@ -107,11 +125,8 @@ def open_aligned(values: Any, matrix: Matrix, name: str, *, n_columns: int | Non
             variable = _broadcast(variable, samples, name)
         if samples.keep is not None and variable.shape == (samples.n_kept,) and n_columns == 1:
             check_aligned(samples.kept(), Axes.of(variable, [0]), name, across=features)
-            if isinstance(samples.keep, SparseMask):
-                scattered = Scattered(variable.source([0], [], name), samples.keep)
-                return Dataset(scattered, samples.keep, address=origin.address)
-            spread = unflatten(_load(variable, [0], name).astype(np.float64), samples)
-            return Dataset(MemorySource(spread.reshape(-1, 1)), samples.keep)
+            scattered = Scattered(variable.source([0], [], name), samples.keep)
+            return Dataset(scattered, samples.keep, address=origin.address)
         rows, columns = _rows_and_columns(variable, matrix, name, n_columns)
         given = Axes.of(variable, rows), Axes.of(variable, columns)
         source, address = variable.source(rows, columns, name), origin.address
@@ -149,27 +164,12 @@ def _may_have_labels(values: Any) -> bool:
     return any(hasattr(values, attribute) for attribute in ("axes", "dims", "affine"))
 
 
-def _axes_over(variable: Variable, axes: Axes, *guesses: list[int]) -> list[int] | None:
-    """Return which of an array's axes run over the rows or columns `axes`, or None if none do.
-
-    They are found by name, or else are the first of the guesses that fits: it has the same shape,
-    or is flat, once axes of length 1 are dropped.
-    """
-    if set(axes.dims) <= set(variable.dims):
-        guesses = ([variable.dims.index(dim) for dim in axes.dims],)
-    fitting = [size for size in axes.shape if size != 1], [axes.size]
-    for guess in filter(None, guesses):
-        if [variable.shape[axis] for axis in guess if variable.shape[axis] != 1] in fitting:
-            return guess
-    return None
-
-
 def _values_over(
     variable: Variable, axes: Axes, name: str, across: Axes | None = None
 ) -> Array | None:
     """Load (size,) or (k, size) values for every place of `axes`. None if the shape is another."""
     every = list(range(len(variable.shape)))
-    if (own := _axes_over(variable, axes, every[1:], every)) is None:
+    if (own := axes_over(variable, axes, every[1:], every)) is None:
         return None
     check_aligned(axes, Axes.of(variable, own), name, across)
     others = [axis for axis in every if axis not in own]
@@ -192,7 +192,7 @@ def _rows_and_columns(
     """Return which of an array's axes run over the matrix's rows, and which are the rest."""
     samples, features = matrix._samples, matrix._recipe.features
     shape, every = variable.shape, list(range(len(variable.shape)))
-    rows = _axes_over(variable, samples, every if n_columns in (None, 1) else [])
+    rows = axes_over(variable, samples, every if n_columns in (None, 1) else [])
     if rows is None and len(shape) == len(samples.shape) + len(features.shape):
         # It may be laid out like the source, whose columns need not be its last axes.
         columns = [position % len(shape) for position in matrix._recipe.positions]
@@ -200,14 +200,14 @@ def _rows_and_columns(
         fits = tuple(shape[axis] for axis in others + columns) == samples.shape + features.shape
         if fits and n_columns in (None, features.n_kept, features.size):
             return others, columns
-    rows = rows or _axes_over(variable, samples, every[: len(samples.shape)], every[:1])
+    rows = rows or axes_over(variable, samples, every[: len(samples.shape)], every[:1])
     if rows is None:
         masked = "" if samples.keep is None else ", those that are left out included"
         raise InputError(
             f"{name} has the shape {shape}, but needs a value for each of the source's "
             f"{samples.size} rows{masked}."
         )
-    rest, named = [axis for axis in every if axis not in rows], _axes_over(variable, features)
+    rest, named = [axis for axis in every if axis not in rows], axes_over(variable, features)
     return rows, named if named and sorted(named) == rest else rest
 
 

@@ -22,7 +22,14 @@ from mvca_dask._core.block import Array
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.masks import Mask, Places, SparseMask, as_index, kept_places, n_kept, take
 from mvca_dask._sources.stack import Picked
-from mvca_dask._sources.variable import Coordinate, Counting, Variable, is_text, read_all
+from mvca_dask._sources.variable import (
+    Annotations,
+    Coordinate,
+    Counting,
+    Variable,
+    is_text,
+    read_all,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -48,6 +55,8 @@ class Axes:
     counted: bool = False
     #: With a scene's `affine`, its coordinate reference system as WKT, or "" if it names none.
     crs: str | None = None
+    #: Vectors with a value for each place, kept or not. They are read only when they are used.
+    annotations: Annotations = field(default_factory=dict)
 
     @classmethod
     def of(cls, variable: Variable, positions: Sequence[int]) -> "Axes":
@@ -61,7 +70,9 @@ class Axes:
         geometry = variable.geometry if set(dims) & set(SPACE) else None
         affine = np.array(geometry["affine"]) if geometry else None
         crs, counted = (geometry or {}).get("crs"), (math.prod(shape),) in counting
-        return cls(dims, shape, coordinates, affine=affine, counted=counted, crs=crs)
+        about = variable.annotations[positions[0] :][:1] if len(dims) == 1 else ()
+        annotations = {n: v for own in about for n, v in own.items() if v.shape == shape}
+        return cls(dims, shape, coordinates, None, affine, counted, crs, annotations)
 
     @property
     def size(self) -> int:
@@ -134,10 +145,10 @@ class Axes:
         counts = Picked(Counting(self.size), places) if isinstance(places, range) else places
         coordinates = {dim: Coordinate((dim,), counts)} if self.counted else {}
         for name in self.coordinates:
-            values = (spread := self.spread(name)).values
-            lazy = Picked(values, places) if isinstance(values, Variable) else None
-            coordinates[name] = replace(spread, values=lazy or read_all(values)[as_index(places)])
-        return Axes((dim,), (len(places),), coordinates)
+            spread = self.spread(name)
+            coordinates[name] = replace(spread, values=picked(spread.values, places))
+        annotations = {name: picked(values, places) for name, values in self.annotations.items()}
+        return Axes((dim,), (len(places),), coordinates, annotations=annotations)
 
     def loaded(self) -> "Axes":
         return replace(self, coordinates={n: c.loaded() for n, c in self.coordinates.items()})
@@ -169,6 +180,11 @@ class Axes:
             if new != name:
                 names[name] = new
         return names
+
+
+def picked(vector: Array | Variable, places: Places) -> Array | Variable:
+    """Return ``vector[places]``. One that is still in its file stays there."""
+    return Picked(vector, places) if isinstance(vector, Variable) else vector[as_index(places)]
 
 
 def increasing(places: Places) -> bool:

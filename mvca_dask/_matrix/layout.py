@@ -13,7 +13,8 @@ from mvca_dask._core.limits import check_limit
 from mvca_dask._formats import ReadOptions
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import index_of, is_named
-from mvca_dask._matrix.matrix import Matrix, Origin, revised
+from mvca_dask._matrix.matrix import Matrix, revised
+from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.arrays import matrix_shape
 from mvca_dask._sources.variable import LEFT_OUT, Coordinate, Variable, shape_text, unnamed_dims

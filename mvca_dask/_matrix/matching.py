@@ -17,7 +17,14 @@ from mvca_dask._matrix.axes import SPACE, Axes, decoded
 from mvca_dask._matrix.units import as_text, in_common_units
 from mvca_dask._sources import variable
 from mvca_dask._sources.masks import Mask, Places
-from mvca_dask._sources.variable import Coordinate, Counting, as_labels, is_text, shape_text
+from mvca_dask._sources.variable import (
+    Coordinate,
+    Counting,
+    Variable,
+    as_labels,
+    is_text,
+    shape_text,
+)
 
 _LABELS_AT_ONCE = 2**16
 # In millimetres: far below a voxel, and above the rounding of a header's single precision.
@@ -85,17 +92,20 @@ def check_columns(fitted: Axes, given: Axes, owner: str) -> None:
         warnings.warn(f"{text} The columns are taken by position.", FitWarning, stacklevel=2)
 
 
-def check_aligned(own: Axes, given: Axes, name: str, across: Axes | None = None) -> None:
+def check_aligned(
+    own: Axes, given: Axes, name: str, across: Axes | None = None, *, strict: bool = False
+) -> None:
     """Refuse values for a matrix's rows or columns that would land in the wrong places.
 
     `across` is the matrix's other side: in a square matrix, values for it have the right shape too.
+    With `strict`, labels that are wholly unrelated are refused as well.
     """
     if not _overlay(own, given, [0, 1, 2, 3]):
         raise InputError(
             f"{name} does not overlay the image: their affines differ, or their coordinate "
             "systems. Resample it to the image's grid."
         )
-    for clash in _contradictions(own, given, same_source=False):
+    for clash in _contradictions(own, given, same_source=strict):
         if clash.comparable:
             raise InputError(
                 f"{name} is not in the matrix's order: at place {clash.place} of {clash.name!r} "
@@ -107,6 +117,21 @@ def check_aligned(own: Axes, given: Axes, name: str, across: Axes | None = None)
             f"{name} has the labels of {', '.join(across.dims)}, where it needs values along "
             f"{', '.join(own.dims)}. Transpose it, or pass bare values."
         )
+
+
+def axes_over(variable: Variable, axes: Axes, *guesses: list[int]) -> list[int] | None:
+    """Return which of an array's axes run over the rows or columns `axes`, or None if none do.
+
+    They are found by name, or else are the first of the guesses that fits: it has the same shape,
+    or is flat, once axes of length 1 are dropped.
+    """
+    if set(axes.dims) <= set(variable.dims):
+        guesses = ([variable.dims.index(dim) for dim in axes.dims],)
+    fitting = [size for size in axes.shape if size != 1], [axes.size]
+    for guess in filter(None, guesses):
+        if [variable.shape[axis] for axis in guess if variable.shape[axis] != 1] in fitting:
+            return guess
+    return None
 
 
 def label_match(own: Axes, given: Axes) -> int:
@@ -317,6 +342,14 @@ def index_of(axes: Axes) -> Any:
     return None if axes.own is None else pd.Index(variable.read_all(axes.own.values))
 
 
+def feature_labels(features: Axes) -> Any:
+    """Return what tables call the kept columns: their labels, or their places in the source."""
+    import pandas as pd
+
+    labels = index_of(features.kept()) if len(features.dims) == 1 else None
+    return pd.Index(features.located(range(features.n_kept))) if labels is None else labels
+
+
 def is_named(axes: Axes) -> bool:
     return axes.own is not None and is_text(axes.own.values)
 
@@ -341,10 +374,10 @@ def places_of(wanted: Any, own: Any, source: str, needed: Mask | None = None) ->
     return np.where(needed, places, -1).astype(np.int32)
 
 
-def listed(names: Iterable[Any]) -> str:
+def listed(names: Iterable[Any], most: int = _LISTED) -> str:
     names = list(names)
-    shown = ", ".join(map(_quoted, names[:_LISTED]))
-    return shown + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
+    shown = ", ".join(map(_quoted, names[:most]))
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def chosen_places(key: Any, axes: Axes, side: str) -> Places:

@@ -1,14 +1,12 @@
 """`Matrix`: a lazy matrix that remembers the shape, labels and origin of its source."""
 
 import html
-import os
-import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from numbers import Integral, Real
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
@@ -17,67 +15,24 @@ from mvca_dask._core.block import Array, Source, resolution_of, standard_divisor
 from mvca_dask._core.errors import InputError
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.mapping import map_rows
-from mvca_dask._formats import ReadOptions, choose, read_source
+from mvca_dask._matrix import annotations, grouped, statistics, variable_genes
+from mvca_dask._matrix import origin as origins
 from mvca_dask._matrix import recipe as recipes
-from mvca_dask._matrix import statistics
 from mvca_dask._matrix.axes import Axes, increasing, labelled, unflatten, unflatten_lazily
-from mvca_dask._matrix.matching import check_aligned, chosen_places
+from mvca_dask._matrix.groups import Groups, along_rows
+from mvca_dask._matrix.matching import check_aligned, chosen_places, feature_labels, listed
+from mvca_dask._matrix.origin import File, Origin, open_variable
 from mvca_dask._matrix.pet import blood_by_frame
 from mvca_dask._matrix.recipe import ChooseColumns, Normalize, Recipe, Standardize, Step
-from mvca_dask._sources.location import Location
 from mvca_dask._sources.masks import Places, SparseMask, as_index
 from mvca_dask._sources.stack import picked_rows
-from mvca_dask._sources.variable import Variable
+from mvca_dask._sources.variable import read_all
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-T = TypeVar("T")
 _NAMES_SHOWN = 6
-
-
-@dataclass(frozen=True, eq=False)
-class File:
-    """One source of a stack."""
-
-    name: str
-    #: The axes of its own rows, and where they lie in space.
-    samples: Axes
-    geometry: Mapping[str, Any] | None
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    #: Its name in a message or a report, with any storage key removed.
-    description: str
-    #: The files and stores that are read, which no output may replace. The source's is the first.
-    locations: tuple[Location, ...] = ()
-    geometry: Mapping[str, Any] | None = None
-    #: The path and variable, which identify the data. None if an object was given, not a path.
-    address: str | None = None
-    #: The variable's name, or None if the source is a single array.
-    name: str | None = None
-    #: Empty unless the source is a stack.
-    files: tuple[File, ...] = ()
-
-
-def open_variable(
-    source: Any,
-    name: str | None = None,
-    options: ReadOptions | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    *,
-    preferred: str | None = None,
-) -> tuple[Variable, Origin]:
-    """Open a path or an object. If no variable is named, `preferred` is tried first."""
-    catalog, location = read_source(source, options or ReadOptions(), storage_options)
-    is_path = isinstance(source, str | os.PathLike | Location)
-    described = str(location) if is_path else f"the {type(source).__name__}"
-    name = choose(catalog, preferred if name is None and preferred in catalog else name, described)
-    variable, description = catalog[name], f"{described} ({name})" if name else described
-    locations, address = (location,) if location else (), description if is_path else None
-    return variable, Origin(description, locations, variable.geometry, address, name or None)
 
 
 class Matrix:
@@ -127,6 +82,18 @@ class Matrix:
     def row_names(self) -> Array | None:
         """The name of each row, or None if the source gives none."""
         return self._samples.names
+
+    @property
+    def feature_annotations(self) -> "pd.DataFrame":
+        """What the source says of each column: anndata's ``var``, symbols, wavelengths."""
+        return annotations.of_features(self._recipe.features)
+
+    def row_annotation(self, name: str) -> Array:
+        """Read a column of ``obs``, a table's column that is not data, a coordinate, or "source".
+
+        Missing text is None. Of several sources, the annotations that all have are kept.
+        """
+        return np.array(read_all(self._annotation(name)))
 
     @property
     def frame_times(self) -> Array | None:
@@ -198,41 +165,104 @@ class Matrix:
         idf = np.log((1 + self.shape[0]) / (1 + self._columns()["nonzero"])) + 1
         return with_steps(self, recipes.ScaleColumns(idf), Normalize("l2"))
 
-    def highly_variable(self, n_top: int) -> "Matrix":
-        """Keep the `n_top` most variable columns of logged counts.
+    def highly_variable(self, n_top: int, flavor: str = "seurat", by: Any = None) -> "Matrix":
+        """Keep the `n_top` most variable columns, as scanpy's ``highly_variable_genes`` does.
 
-        They are those of scanpy's ``highly_variable_genes(flavor="seurat")``.
+        "seurat" takes logged counts, and "pearson_residuals" raw ones. `by` is as in
+        :meth:`column_stats`, and serves as scanpy's ``batch_key``.
         """
-        if not isinstance(n_top, Integral) or n_top < 1:
-            raise InputError(f"n_top must be a whole number of at least 1, not {n_top!r}.")
-        natural, base = self, self._recipe.history.log_base
-        if base and base != np.e and not self._recipe.has(recipes.Log1p):
+        n_top, groups = _count("n_top", n_top), self._groups(by)
+        if flavor not in variable_genes.FLAVORS:
+            raise InputError(f"flavor must be one of {listed(variable_genes.FLAVORS)}.")
+        natural = self
+        if flavor == "pearson_residuals":
+            self._check_counts()
+        elif (base := self._log_base) != math.e:
             natural = with_steps(self, recipes.ScaleColumns(np.full(self.shape[1], np.log(base))))
-        natural._column_stats, unlogged = statistics.column_stats(natural._dataset, unlogged=True)
-        assert unlogged is not None
-        return self._with_columns(statistics.most_variable(unlogged, int(n_top)))
+        tables = grouped.column_stats(natural._dataset, groups, unlogged=flavor == "seurat")
+        if groups is None:
+            natural._column_stats = {name: values[0] for name, values in tables[0].items()}
+        if flavor == "seurat":
+            return self._with_columns(variable_genes.by_dispersion(tables[1], groups, n_top))
+        chosen = variable_genes.by_residuals(self._dataset, tables[0], groups, n_top)
+        return self._with_columns(chosen)
 
-    def standardize(self, max_value: float | None = None) -> "Matrix":
+    def pearson_residuals(self, theta: float = variable_genes.THETA) -> "Matrix":
+        """Replace counts by their residuals, as scanpy's ``normalize_pearson_residuals`` does.
+
+        `theta` is the negative binomial's dispersion, and infinity gives Poisson's. The residuals
+        are dense, and are clipped to ±√N. Those of a row or a column with no counts are 0.
+        """
+        if not (isinstance(theta, Real) and theta > 0):
+            raise InputError(f"theta must be a positive number, not {theta!r}.")
+        self._check_counts()
+        shares, limit = variable_genes.count_shares(self._columns()), self.shape[0] ** 0.5
+        return with_steps(self, recipes.PearsonResiduals(shares, float(theta), limit))
+
+    def standardize(self, max_value: float | None = None, center: bool = True) -> "Matrix":
         """Give each column mean 0 and variance 1, and clip to ±`max_value`, as scanpy's ``scale``.
 
-        A column that is constant but for rounding stays constant.
-        Sparse rows stay sparse for PCA. For other methods each block is made dense as it is read.
+        A column that is constant but for rounding stays constant. Without `center`, zeros stay
+        zeros, so NMF takes the result, and only values above `max_value` are clipped. With it,
+        sparse rows stay sparse for PCA, and for other methods each block is made dense.
         """
         if max_value is not None and not (isinstance(max_value, Real) and 0 < max_value < np.inf):
             raise InputError(f"max_value must be a positive number, not {max_value!r}.")
         stats = self._columns()
         mean = np.nan_to_num(stats["mean"])  # It is NaN for a column with no known value.
         deviation = standard_divisors(mean, stats["var"], resolution(self))
-        return with_steps(self, Standardize(mean, deviation, max_value and float(max_value)))
+        if center:
+            return with_steps(self, Standardize(mean, deviation, max_value and float(max_value)))
+        scaled = with_steps(self, recipes.ScaleColumns(1 / deviation))
+        return scaled if max_value is None else with_steps(scaled, recipes.Clip(float(max_value)))
 
-    def column_stats(self) -> "pd.DataFrame":
+    def column_stats(self, by: Any = None) -> "pd.DataFrame":
         """Return each column's ``count``, ``nonzero``, ``mean``, ``var``, ``min`` and ``max``.
 
         NaN is left out, and the variance's divisor is the count less 1.
+
+        Parameters
+        ----------
+        by : str or array, optional
+            The name of a :meth:`row_annotation`, or a label for each row, which may be lazy. The
+            table is then indexed by group and feature. A row with no label is in no group.
         """
         import pandas as pd
 
-        return pd.DataFrame(self._columns(), self.feature_names)
+        if (groups := self._groups(by)) is None:
+            return pd.DataFrame(self._columns(), self.feature_names)
+        (table,), names = grouped.column_stats(self._dataset, groups), self.feature_names
+        return grouped.as_frame(table, groups, range(self.shape[1]) if names is None else names)
+
+    def markers(self, by: Any, n: int = 10) -> "pd.DataFrame":
+        """Return the n columns that most set each group apart from the other rows.
+
+        The table has ``group``, ``feature``, ``score`` and ``log_fold_change``, as those of
+        scanpy's ``rank_genes_groups(method="t-test")``. The score is Welch's t. The fold change
+        takes the values for logarithms. `by` is as in :meth:`column_stats`.
+        """
+        if (groups := self._groups(by)) is None:
+            raise InputError("markers needs `by`: the name of an annotation, or the rows' labels.")
+        n, (dataset, offset) = _count("n", n), unshifted(self)
+        (table,) = grouped.column_stats(dataset, groups)
+        table["mean"] += offset
+        features = feature_labels(self._recipe.features)
+        return grouped.markers(table, groups, features, n, self._log_base)
+
+    def correlate(self, scores: Any) -> Array:
+        """Return each column's correlation with each of k scores, (k, d). A constant has NaN.
+
+        `scores` is (n,) or (n, k), and may be lazy, or the name of a :meth:`row_annotation`.
+        """
+        return self._with_scores(scores).correlations()
+
+    def regress(self, scores: Any) -> Array:
+        """Return each column's least-squares coefficients on k scores together, (k, d).
+
+        The fit has an intercept. If the scores sum to a constant, as shares do, that intercept is
+        the column's mean. `scores` is as in :meth:`correlate`.
+        """
+        return self._with_scores(scores).coefficients()
 
     def row_stats(self) -> "pd.DataFrame":
         """Return each row's ``nonzero``, ``sum``, and ``l1`` and ``l2`` norms, all in memory."""
@@ -249,8 +279,37 @@ class Matrix:
     def _columns(self) -> dict[str, Array]:
         # The caller may have changed an array in memory since it was last read.
         if self._column_stats is None or self._dataset.in_memory:
-            self._column_stats, _ = statistics.column_stats(self._dataset)
+            (table,) = grouped.column_stats(self._dataset)
+            self._column_stats = {name: values[0] for name, values in table.items()}
         return self._column_stats
+
+    def _annotation(self, name: str) -> Any:
+        return annotations.of_rows(self._samples, name, files_of(self)[0].name)
+
+    def _groups(self, by: Any) -> Groups | None:
+        labels = self._annotation(by) if isinstance(by, str) else by
+        return None if by is None else Groups.of(labels, self._samples)
+
+    def _with_scores(self, scores: Any) -> grouped.CrossMoments:
+        noted = origins.rows_of(scores)
+        if isinstance(scores, Matrix):
+            scores, noted = scores.to_dask(), scores._samples
+        elif isinstance(scores, str):
+            scores = self.row_annotation(scores)
+        side = along_rows(scores, self._samples, "scores", noted)
+        return grouped.CrossMoments.over(unshifted(self)[0], side)
+
+    @property
+    def _log_base(self) -> float:
+        """The base that the source declares for its logarithms, or else e."""
+        return (
+            math.e if self._recipe.has(recipes.Log1p) else self._recipe.history.log_base or math.e
+        )
+
+    def _check_counts(self) -> None:
+        if self._recipe.has(recipes.Log1p) or self._recipe.history.logged:
+            advice = recipes.CHOOSE_LAYER if self._recipe.history.logged else "Leave out log1p."
+            raise InputError(f"Pearson residuals are of counts, not of logarithms. {advice}")
 
     def _rows(self) -> dict[str, Array]:
         if self._row_stats is None or self._dataset.in_memory:
@@ -401,6 +460,12 @@ def _places(key: Any, axes: Axes, side: str) -> Places | None:
     return places
 
 
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or value < 1:
+        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
 def _taken(stats: dict[str, Array] | None, places: Places) -> dict[str, Array] | None:
     return stats and {name: values[as_index(places)] for name, values in stats.items()}
 
@@ -410,37 +475,12 @@ def _axes_text(axes: Axes) -> str:
     return sizes if axes.keep is None else f"{sizes}, with {axes.size - axes.n_kept:,} left out"
 
 
-# A model's results are plain arrays, so what the next model of a pipeline needs to know about them
-# is kept here while they live. Row labels are kept only for a dask array, by its name: a NumPy
-# array could be shuffled in place. The digest of the model is kept by the array's id.
-_ROW_LABELS: dict[str, Axes] = {}
-_MODELS: dict[int, str] = {}
-
-
-def labelled_like(matrix: Matrix, results: T) -> T:
-    """Note that lazy results have the matrix's row labels, and return them."""
-    samples = matrix._samples
-    if isinstance(results, da.Array) and len(samples.dims) == 1 and samples.coordinates:
-        _ROW_LABELS[results.name] = samples
-        weakref.finalize(results, _ROW_LABELS.pop, results.name, None)
-    return results
-
-
-def note_model(results: Any, digest: str) -> None:
-    if isinstance(results, np.ndarray | da.Array):
-        _MODELS[id(results)] = digest
-        weakref.finalize(results, _MODELS.pop, id(results), None)
-
-
-def model_of(results: Any) -> str | None:
-    """Return the digest of the model that gave this very array, if one did."""
-    return _MODELS.get(id(results))
-
-
 def with_notes(matrix: Matrix, source: Any) -> Matrix:
     """Give a matrix what was noted about its source, if that is a model's result."""
-    samples = _ROW_LABELS.get(source.name) if isinstance(source, da.Array) else None
-    if (samples is None and model_of(source) is None) or matrix._recipe.positions != (-1,):
+    samples, (digest, model) = origins.rows_of(source), origins.model_of(source)
+    if samples is not None and (len(samples.dims) > 1 or not samples.coordinates):
+        samples = None
+    if (samples is None and model is None) or matrix._recipe.positions != (-1,):
         return matrix
-    history = replace(matrix._recipe.history, scores_of=model_of(source))
-    return revised(matrix, samples and samples.kept(), history=history)
+    history = replace(matrix._recipe.history, scores_of=digest)
+    return revised(matrix, samples and samples.kept(), history=history, producer=model)

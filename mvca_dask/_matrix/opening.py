@@ -5,7 +5,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,11 +30,12 @@ from mvca_dask._matrix.layout import (
     raw_matrix,
 )
 from mvca_dask._matrix.matching import is_named, listed
-from mvca_dask._matrix.matrix import Matrix, open_variable, revised, with_notes, with_steps
+from mvca_dask._matrix.matrix import Matrix, revised, with_notes, with_steps
+from mvca_dask._matrix.origin import Origin, open_variable
 from mvca_dask._matrix.recipe import Log1p, Normalize, Recipe, ScaleColumns
-from mvca_dask._matrix.stacking import as_frames, in_columns_of, stack
+from mvca_dask._matrix.stacking import as_frames, in_columns_of, side_by_side, stack
 from mvca_dask._sources.location import Location, many_at_once, redact
-from mvca_dask._sources.variable import Variable
+from mvca_dask._sources.variable import Coordinate, Variable, as_labels
 
 _PATH = (str, os.PathLike, Location)
 #: What may be done about the columns that new data lacks.
@@ -45,8 +48,9 @@ def open_matrix(
     source: Any,
     *,
     join: str = "exact",
-    variable: str | None = None,
+    variable: str | Sequence[str] | None = None,
     features: Features = None,
+    feature_names: Any = None,
     mask: Any = None,
     dropna: str | None = None,
     feature_scale: Any = None,
@@ -79,12 +83,15 @@ def open_matrix(
         How several sources' named columns are joined. "exact" needs the same names, in any order.
         "inner" keeps those that every source has. "outer" keeps all, and fills an absent column
         with 0 in sparse data and NaN in dense.
-    variable : str, optional
-        The array to read, where the source holds several.
+    variable : str or a sequence of them, optional
+        The array to read, where the source holds several. Several that have the same rows are set
+        side by side.
     features : int, str or a sequence of them, optional
         The axes that become columns, by position or name. By default the last, so 0 transposes a
         table. The other axes become rows, in C order. Of several files, all the axes give a row
         for each file, and "frame" gives a column for each.
+    feature_names : sequence of str, or path, optional
+        A name for each of the source's columns, or a text file with one on each line.
     mask : array or path, optional
         True, or non-zero, for what is kept. It has the shape of the rows or of the columns.
         Several sources may have a list or a glob of masks, one each.
@@ -92,7 +99,8 @@ def open_matrix(
         Leave out the rows, or the columns, that have a missing value. "empty" leaves out the rows
         and the columns that have no value at all. Either reads the data once.
     feature_scale : array or path, optional
-        A factor for each column.
+        A factor for each column, which changes its units. To weigh columns, give `fit` a
+        `feature_weight`.
     normalize : {"l1", "l2"}, optional
         Scale each row so that this norm equals `row_total`. A row of zeros stays as it is.
     row_total : float, optional
@@ -142,12 +150,17 @@ def open_matrix(
         steps.append(Log1p())
     options = ReadOptions(delimiter, decimal, header, skip_rows, encoding, row_names, drop_columns)
     if isinstance(source, Matrix):
-        others = (variable, features, mask, dropna, feature_scale, storage_options, strict)
+        others = [variable, features, feature_names, mask, dropna, feature_scale]
+        others += [storage_options, strict]
         if steps or options.given() or join != "exact" or any(o is not None for o in others):
             raise InputError("This Matrix is open already. Give every option with its source.")
         return source
 
     def open_one(one: Any, n_sources: int) -> Matrix:
+        if not isinstance(variable, str | None):
+            opening = partial(open_variable, one, options=options, storage_options=storage_options)
+            matrix = _of_variables(opening, variable, features, options, strict, n_sources > 0)
+            return _with_names(matrix, feature_names)
         found, origin = open_variable(one, variable, options, storage_options)
         by_default = features is None and n_sources > 1 and bool(grid_axes(found, origin))
         if by_default or (n_sources and asks_for_frames(found, features)):
@@ -161,7 +174,7 @@ def open_matrix(
             logged = found.logged and not _holds_counts(matrix)
             facts = {"logged": logged, "log_base": found.log_base if logged else None}
             matrix = revised(matrix, history=matrix._recipe.noting(**facts).history)
-        return with_notes(matrix, one)
+        return _with_names(with_notes(matrix, one), feature_names)
 
     matrix = _without_missing(_open_all(source, open_one, join, mask, storage_options), dropna)
     if feature_scale is not None:
@@ -190,7 +203,7 @@ def open_like(
     recipe: Recipe,
     *,
     owner: str = "the model",
-    variable: str | None = None,
+    variable: str | Sequence[str] | None = None,
     features: Features = None,
     mask: Any = None,
     dropna: str | None = None,
@@ -228,9 +241,14 @@ def open_like(
         return whole
 
     def open_one(one: Any, n_sources: int) -> Matrix:
+        if not isinstance(names := recipe.variable if variable is None else variable, str | None):
+            opening = partial(open_variable, one, options=options, storage_options=storage_options)
+            axes = recipe.positions if features is None else features
+            return in_columns(_of_variables(opening, names, axes, options, strict, True))
         # By the first rules a Cell Ranger folder gave every type of feature, as "matrix" does.
-        preferred = recipe.variable or ("matrix" if options.earlier else None)
-        found, origin = open_variable(one, variable, options, storage_options, preferred=preferred)
+        preferred: Any = recipe.variable or ("matrix" if options.earlier else None)
+        name = None if variable is None else names
+        found, origin = open_variable(one, name, options, storage_options, preferred=preferred)
         found = as_first_read(found) if options.earlier else found
         is_frame = n_sources > 0 and asks_for_frames(found, features)
         if features is None and n_sources and recipe.raw.dims == (FRAME,):
@@ -256,6 +274,49 @@ def open_like(
     matrix = _without_missing(matrix, dropna, keep_columns=True)
     history = replace(matrix._recipe.history, reading=recipe.history.reading)
     return revised(matrix, steps=recipe.steps, by_name=recipe.by_name, history=history)
+
+
+def _of_variables(
+    opening: Callable[[str], tuple[Variable, Origin]],
+    names: Sequence[str],
+    features: Features,
+    options: ReadOptions,
+    strict: bool | None,
+    one_row: bool,
+) -> Matrix:
+    """Open variables side by side. `features` may name axes that only some of them have."""
+    if not 0 < len(set(names)) == len(names):
+        raise InputError(f"variable must name different arrays, which {list(names)} does not.")
+    found = {name: opening(name) for name in names}
+    every_dim = {dim for variable, _ in found.values() for dim in variable.dims}
+    matrices: dict[str, Matrix] = {}
+    for name, (variable, origin) in found.items():
+        dims, own = variable.dims, features
+        if matrices and set(rows := matrices[names[0]]._samples.dims) < set(dims):
+            # The same axes as in the first variable come in the same order.
+            first = [dim for dim in matrices[names[0]]._recipe.raw.dims if dim in dims]
+            own = [*(dim for dim in dims if dim not in (*rows, *first)), *first]
+        elif isinstance(features, list | tuple):
+            own = [axis for axis in features if axis in dims or axis not in every_dim]
+        matrices[name] = raw_matrix(variable, origin, own, options, strict, one_row=one_row)
+    described = origin.description.removesuffix(f" ({origin.name})")
+    return side_by_side(matrices, f"{described} ({', '.join(names)})")
+
+
+def _with_names(matrix: Matrix, names: Any) -> Matrix:
+    if names is None:
+        return matrix
+    if isinstance(names, str | os.PathLike):
+        with Location.of(names).explaining("read"):
+            names = Path(names).read_text("utf-8-sig").splitlines()
+    columns, labels = matrix._recipe.raw, np.asarray(names, object)
+    if labels.shape != columns.shape or labels.ndim != 1:
+        raise InputError(
+            f"feature_names must list a name for each column of one axis. It has the shape "
+            f"{labels.shape}, and the columns have {columns.shape}."
+        )
+    named = {**columns.coordinates, columns.dims[0]: Coordinate(columns.dims, as_labels(labels))}
+    return revised(matrix, raw=replace(columns, coordinates=named, counted=False), by_name=True)
 
 
 def _is_raw(matrix: Matrix) -> bool:
@@ -386,7 +447,7 @@ def _holds_counts(matrix: Matrix) -> bool:
 
 def _check_logs(recipe: Recipe, variable: Variable, matrix: Matrix, owner: str) -> None:
     """Refuse an AnnData whose values are logged where the fit's were not, or the reverse."""
-    expects_logs = False if recipe.has(Log1p) else recipe.history.logged
+    expects_logs = False if recipe.takes_counts else recipe.history.logged
     source = matrix._origin.description
     if variable.logged and expects_logs is False and not _holds_counts(matrix):
         reason = f"{source} {recipes.LOGGED}, but {owner} takes raw values."

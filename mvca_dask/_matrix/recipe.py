@@ -16,6 +16,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Rows, view_rows
 from mvca_dask._core.errors import InputError
+from mvca_dask._kernels.columns import residual_tiles
 from mvca_dask._kernels.tiles import runs, tile_rows, tiles, with_values
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_columns
@@ -132,6 +133,41 @@ class Log1p(ValueStep):
 
 
 @dataclass(frozen=True, eq=False)
+class Clip(ValueStep):
+    kind = "clip"
+    max_value: float
+
+    def change(self, tile: Rows, full_rows: Rows) -> None:
+        np.minimum(stored_values(tile), self.max_value, out=stored_values(tile))
+
+    def __str__(self) -> str:
+        return f"clip at {self.max_value:g}"
+
+
+@dataclass(frozen=True, eq=False)
+class PearsonResiduals(Step):
+    """How far each count is from its row's total times its column's share, in deviations."""
+
+    kind = "pearson"
+    fills = True
+    shares: Array
+    #: The negative binomial's dispersion, and the largest residual.
+    theta: float
+    limit: float
+
+    def __call__(self, rows: Rows) -> Rows:
+        if (stored_values(rows) < 0).any():
+            raise InputError("Pearson residuals are of counts, but some values are negative.")
+        result = np.empty(rows.shape, rows.dtype)
+        for place, tile in residual_tiles(rows, self.shares, self.theta, self.limit):
+            result[place] = tile
+        return result
+
+    def __str__(self) -> str:
+        return f"Pearson residuals with theta={self.theta:g}"
+
+
+@dataclass(frozen=True, eq=False)
 class ChooseColumns(Step):
     kind = "choose"
     #: The positions of distinct columns, in their new order.
@@ -181,7 +217,7 @@ class SparseStandardize(Standardize):
         return with_values(rows, values)
 
 
-_SAVED_STEPS = {step.kind: step for step in (ChooseColumns, Standardize)}
+_SAVED_STEPS = {step.kind: step for step in (Clip, PearsonResiduals, ChooseColumns, Standardize)}
 
 
 def steps_from_records(records: Iterable[Mapping[str, Any]]) -> tuple[Step, ...]:
@@ -294,8 +330,9 @@ class Recipe:
     #: Where those axes were in the source, counted from its end: -1 is the last.
     positions: tuple[int, ...] = (-1,)
     steps: tuple[Step, ...] = ()
-    #: The variable that was read, which is looked for first in a source of several.
-    variable: str | None = None
+    #: The variable that was read, which is looked for first in a source of several. A tuple names
+    #: variables that were set side by side.
+    variable: str | tuple[str, ...] | None = None
     #: The columns of a table that were left out by name.
     dropped: tuple[str, ...] = ()
     #: Whether new data may have the named columns in any order, and others besides.
@@ -303,6 +340,8 @@ class Recipe:
     history: History = History()
     #: `raw.keep` as the source itself declared it. It is not saved.
     usual: Mask | None = None
+    #: The fitted model whose scores the values are. It is saved only as a step of a pipeline.
+    producer: Any = None
 
     def __post_init__(self) -> None:
         if self.history.logged and self.has(Log1p):
@@ -322,6 +361,11 @@ class Recipe:
 
     def has(self, kind: type[Step]) -> bool:
         return any(isinstance(step, kind) for step in self.steps)
+
+    @property
+    def takes_counts(self) -> bool:
+        """Whether a step is for counts, and would be wrong on their logarithms."""
+        return self.has(Log1p) or self.has(PearsonResiduals)
 
     def noting(self, **facts: Any) -> "Recipe":
         return replace(self, history=replace(self.history, **facts))

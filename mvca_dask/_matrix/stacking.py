@@ -1,6 +1,6 @@
-"""Match sources' columns by name: to stack several sources, or to give new data a fit's columns."""
+"""Joining sources below or beside each other, and giving new data a fit's columns by name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,17 +9,24 @@ import numpy as np
 from mvca_dask._core.block import Array, Source
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.limits import check_limit
+from mvca_dask._matrix import annotations
+from mvca_dask._matrix.annotations import SOURCE
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.layout import FRAME
-from mvca_dask._matrix.matching import check_columns, index_of, is_named, listed, places_of
-from mvca_dask._matrix.matrix import File, Matrix, Origin, revised
+from mvca_dask._matrix.matching import (
+    check_aligned,
+    check_columns,
+    index_of,
+    is_named,
+    listed,
+    places_of,
+)
+from mvca_dask._matrix.matrix import Matrix, revised
+from mvca_dask._matrix.origin import File, Origin
 from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, History, Normalize, Recipe, check_bases
 from mvca_dask._matrix.units import declared, in_common_units, value_factor
-from mvca_dask._sources.stack import Joined, Part, Spread, Stack
-from mvca_dask._sources.variable import Box, Coordinate, Variable, is_text
-
-#: The coordinate that says which file a row came from.
-SOURCE = "source"
+from mvca_dask._sources.stack import Joined, Part, SideBySide, Spread, Stack
+from mvca_dask._sources.variable import Box, Coordinate, Variable, shape_text
 
 
 def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
@@ -54,14 +61,16 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
             last_names, known = own, (own if known is None else known.append(own)).unique()
             coded = known.get_indexer(own).astype(np.int32)
         codes.append(None if own is None else coded)
-        parts.append(revised(matrix, raw=Axes(columns.dims, columns.shape)))
+        bare = Axes(columns.dims, columns.shape, annotations=columns.annotations)
+        parts.append(revised(matrix, raw=bare))
         files.append(File(name, matrix._samples, origin.geometry))
     assert reference is not None
     units, factors = _common_units([part._recipe.history for part in parts], files)
     sources = [part._dataset.source for part in parts]
     check_limit("rows", sum(source.shape[0] for source in sources), description)
     columns, places = _joined_columns(reference._recipe.raw, known, codes, files, join)
-    keep = np.ones(columns.size, bool)
+    about = annotations.of_joined_columns([p._recipe.raw for p in parts], places, columns.size)
+    columns, keep = replace(columns, annotations=about), np.ones(columns.size, bool)
     for part, at in zip(parts, places, strict=True):
         if (flags := part._recipe.usual) is not None:  # Keep what every file that has it keeps.
             keep &= flags if at is None else np.asarray(flags)[at] | (at < 0)
@@ -158,19 +167,75 @@ def _joined_rows(files: Sequence[File]) -> Axes:
     dim = first.dims[0] if alike and len(first.dims) == 1 else "sample"
     names = [np.broadcast_to(np.array(f.name, object), f.samples.size) for f in files]
     coordinates = {SOURCE: Coordinate((dim,), Joined(names, object))}
-    labels = [_flat_labels(axes, dim) for axes in every]
+    about = annotations.joined([axes.annotations for axes in every])
+    coordinates |= {_renamed(name): labels for name, labels in _shared_labels(every, dim).items()}
+    about = {_renamed(name): values for name, values in about.items()}
+    size = sum(axes.size for axes in every)
+    return Axes((dim,), (size,), coordinates, _joined_masks(every), annotations=about)
+
+
+def _renamed(name: str) -> str:
+    return f"source_{name}" if name == SOURCE else name
+
+
+def _joined_masks(every: Sequence[Axes]) -> Array | None:
+    if all(axes.keep is None for axes in every):
+        return None
+    return np.concatenate([np.ones(a.size, bool) if a.keep is None else a.keep for a in every])
+
+
+def _shared_labels(every: Sequence[Axes], dim: str) -> dict[str, Coordinate]:
+    """Return, end to end along `dim`, the coordinates that all these axes have."""
+    labels, shared = [_flat_labels(axes, dim) for axes in every], {}
     for name in labels[0]:
         if all(name in found for found in labels):
             common = in_common_units([found[name] for found in labels])
-            vectors = [coordinate.values for coordinate in common]
-            dtypes = {object if is_text(vector) else vector.dtype for vector in vectors}
-            joined = Joined(vectors, np.result_type(*dtypes))
-            new = f"source_{name}" if name == SOURCE else name
-            coordinates[new] = Coordinate((dim,), joined, common[0].attrs)
-    keep = None
-    if any(axes.keep is not None for axes in every):
-        keep = np.concatenate([np.ones(a.size, bool) if a.keep is None else a.keep for a in every])
-    return Axes((dim,), (sum(axes.size for axes in every),), coordinates, keep)
+            shared[name] = Coordinate((dim,), Joined([c.values for c in common]), common[0].attrs)
+    return shared
+
+
+def side_by_side(matrices: Mapping[str, Matrix], description: str) -> Matrix:
+    """Join raw matrices of the same rows, which are given by the names of their variables."""
+    (first_name, first), *others = matrices.items()
+    for name, other in others:
+        if other._samples.shape != first._samples.shape:
+            raise InputError(
+                f"In {description}, {name} has {shape_text(other._samples.shape)} rows and "
+                f"{first_name} has {shape_text(first._samples.shape)}, so they cannot be joined."
+            )
+        check_aligned(first._samples, other._samples, name, strict=True)
+    every = {name: matrix._recipe.raw for name, matrix in matrices.items()}
+    columns = _columns_side_by_side(every)
+    # The first word is no unit, so new data in other units is refused, and never rescaled as one.
+    units = [declared(matrix._recipe.history.units) for matrix in matrices.values()]
+    history = History(units=f"variously {', '.join(map(str, units))}" if all(units) else None)
+    recipe = replace(
+        first._recipe, raw=columns, variable=tuple(matrices), history=history, usual=columns.keep
+    )
+    address = description if first._origin.address else None
+    origin = replace(first._origin, description=description, address=address, name=" ".join(every))
+    source = SideBySide([matrix._dataset.source for matrix in matrices.values()])
+    return Matrix(source, first._samples, recipe, origin)
+
+
+def _columns_side_by_side(named: Mapping[str, Axes]) -> Axes:
+    """Variables on one grid gain an axis, "variable". Others share one flat axis."""
+    every, names = list(named.values()), np.array(list(named), object)
+    first, keep = every[0], _joined_masks(every)
+    if len(first.dims) > 1 and all((a.dims, a.shape) == (first.dims, first.shape) for a in every):
+        coordinates = {"variable": Coordinate(("variable",), names), **first.coordinates}
+        dims, shape = ("variable", *first.dims), (len(names), *first.shape)
+        return replace(first, dims=dims, shape=shape, coordinates=coordinates, keep=keep)
+    dim, sizes = "feature", [axes.size for axes in every]
+    coordinates = {
+        "variable": Coordinate((dim,), names.repeat(sizes)),
+        **_shared_labels(every, dim),
+    }
+    if all(axes.own is not None for axes in every):
+        labels = [f"{name} {label}" for name, axes in named.items() for label in axes.headings]
+        coordinates[dim] = Coordinate((dim,), np.array(labels, object))
+    about = annotations.joined([axes.annotations for axes in every])
+    return Axes((dim,), (sum(sizes),), coordinates, keep, annotations=about).loaded()
 
 
 def _flat_labels(axes: Axes, dim: str) -> dict[str, Coordinate]:

@@ -1,4 +1,4 @@
-"""Statistics of each column or row of a matrix, each from one pass, and the choices they serve."""
+"""Statistics of each row of a matrix, and which rows and columns have gaps."""
 
 import copy
 import warnings
@@ -14,46 +14,11 @@ from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.dataset import MAIN, Dataset, Rule
 from mvca_dask._engine.session import reduce_rows
-from mvca_dask._kernels.columns import Moments, column_moments, column_statistics
 from mvca_dask._kernels.tiles import with_values
 
-# As in scanpy's highly_variable_genes.
-_MEAN_BINS = 20
 # The most distinct values that a pass counts on its way to a median.
 _MOST_BINS = 2**15
 _KEEP_GAPS = "PCA and NMF can fit around gaps, with missing='ignore'."
-
-
-@dataclass(frozen=True)
-class _ColumnSummary:
-    """What a pass adds up about the values x that are not NaN. Each array is (d,)."""
-
-    moments: Moments
-    #: The moments of exp(x) − 1, if they are wanted.
-    unlogged: Moments | None
-    nonzero: Array
-    min: Array
-    max: Array
-
-    @classmethod
-    def of(cls, block: Block, *, unlogged: bool) -> "_ColumnSummary":
-        rows, of_counts = block.rows, None
-        if unlogged:
-            with np.errstate(all="ignore"):
-                counts = _with_stored(rows, np.expm1(stored_values(rows)))
-                of_counts = column_moments(replace(block, rows=counts))
-        moments, *ranges = column_statistics(rows)
-        return cls(moments, of_counts, *ranges)
-
-    def __add__(self, other: "_ColumnSummary") -> "_ColumnSummary":
-        with np.errstate(all="ignore"):
-            return _ColumnSummary(
-                self.moments + other.moments,
-                self.unlogged + other.unlogged if self.unlogged and other.unlogged else None,
-                self.nonzero + other.nonzero,
-                np.minimum(self.min, other.min),
-                np.maximum(self.max, other.max),
-            )
 
 
 def stored_values(rows: Rows) -> Array:
@@ -74,30 +39,10 @@ def row_sums(rows: Rows, terms: Array) -> Array:
 _ones = lru_cache(maxsize=1)(np.ones)
 
 
-def column_stats(
-    dataset: Dataset, *, unlogged: bool = False
-) -> tuple[dict[str, Array], Moments | None]:
-    """Return the table of `Matrix.column_stats` and, if `unlogged`, the moments of exp(x) − 1."""
-    size = 96 * dataset.shape[1]
-    needs = Needs(task=4 * size, summary=size, row=int(8 * dataset.entries_per_row))
-    reduction = Reduction(partial(_ColumnSummary.of, unlogged=unlogged), phase="column statistics")
-    found = reduce_rows(_any_values(dataset), reduction, needs)
-    moments = found.moments
-    table = {"count": moments.known.astype(np.int64), "nonzero": found.nonzero.astype(np.int64)}
-    values = {"mean": moments.mean, "var": _variance(moments), "min": found.min, "max": found.max}
-    table |= {name: np.where(moments.known > 0, v, np.nan) for name, v in values.items()}
-    return table, found.unlogged
-
-
-def _variance(moments: Moments) -> Array:
-    """Return the variance with the divisor n − 1."""
-    return np.asarray(moments.scatter / np.where(moments.known > 1, moments.known - 1, np.nan))
-
-
 def row_stats(dataset: Dataset) -> dict[str, Array]:
     """Return each row's count of nonzero values, sum and norms. NaN counts as 0."""
     needs = Needs(row=int(16 * dataset.entries_per_row) + 64)
-    parts = reduce_rows(_any_values(dataset), Reduction(_of_rows, phase="row statistics"), needs)
+    parts = reduce_rows(any_values(dataset), Reduction(_of_rows, phase="row statistics"), needs)
     nonzero, total, l1, squares = np.concatenate(parts, axis=1)
     return {"nonzero": nonzero.astype(np.int64), "sum": total, "l1": l1, "l2": np.sqrt(squares)}
 
@@ -122,7 +67,7 @@ def median_norm(dataset: Dataset, norm: str) -> float:
     @cache
     def histogram(low: int, high: int) -> _Histogram:
         reduction = Reduction(partial(_Histogram.of, norm, low, high), phase="row statistics")
-        found: _Histogram = reduce_rows(_any_values(dataset), reduction, needs)
+        found: _Histogram = reduce_rows(any_values(dataset), reduction, needs)
         return found
 
     def bits_at(rank: int, found: _Histogram) -> int:
@@ -169,34 +114,12 @@ class _Histogram:
         return self.binned(bins[order], np.append(self.counts, other.counts)[order], shift)
 
 
-def most_variable(unlogged: Moments, n_top: int) -> Array:
-    """Return the columns that Seurat's method finds most variable.
-
-    Columns are binned by their mean. A column's score is its log(variance / mean), as a z-score
-    within its bin.
-    """
-    import pandas as pd
-
-    mean = np.where(unlogged.mean == 0, 1e-12, unlogged.mean)
-    if not np.isfinite(unlogged.scatter).all() or (mean < 0).any():
-        raise InputError("highly_variable takes logged counts. Call log1p before it.")
-    variance = _variance(unlogged)
-    dispersion = pd.Series(np.log(np.where(variance > 0, variance, np.nan) / mean))
-    bins = dispersion.groupby(pd.cut(np.log1p(mean), _MEAN_BINS, labels=False))
-    centre, spread = bins.transform("mean"), bins.transform("std")
-    # A column that is alone in its bin scores 1.
-    scores = ((dispersion - centre) / spread).where(spread.notna(), dispersion / centre).to_numpy()
-    if not len(ranked := np.sort(scores[~np.isnan(scores)])):
-        raise InputError("No column varies, so none is highly variable.")
-    return np.flatnonzero(scores >= ranked[-min(n_top, len(ranked))])
-
-
 def complete(dataset: Dataset, dropna: str, *, keep_columns: bool) -> tuple[Array, Array]:
     """Return flags for the rows and for the columns that `dropna` keeps, from one pass."""
     n_rows, n_columns = dataset.shape
     needs = Needs(summary=8 * n_columns, row=int(dataset.entries_per_row) + 16)
     reduction = Reduction(_count_gaps, _add_gaps, phase="finding missing values")
-    by_block, in_columns = reduce_rows(_any_values(dataset), reduction, needs)
+    by_block, in_columns = reduce_rows(any_values(dataset), reduction, needs)
     in_rows = np.concatenate(by_block)
     rows, columns = in_rows < n_columns, (in_columns < n_rows) | keep_columns
     if not rows.any():
@@ -226,7 +149,7 @@ def complete(dataset: Dataset, dropna: str, *, keep_columns: bool) -> tuple[Arra
 
 def _count_gaps(block: Block) -> tuple[list[Array], Array]:
     """Count the NaNs in each row, as a list that other blocks extend, and in each column."""
-    gaps = _with_stored(block.rows, np.isnan(stored_values(block.rows)))
+    gaps = with_stored(block.rows, np.isnan(stored_values(block.rows)))
     return [gaps.sum(axis=1).astype(np.min_scalar_type(gaps.shape[1]))], gaps.sum(axis=0)
 
 
@@ -234,10 +157,10 @@ def _add_gaps(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[list[Arr
     return first[0] + second[0], first[1] + second[1]
 
 
-def _with_stored(rows: Rows, values: Array) -> Rows:
+def with_stored(rows: Rows, values: Array) -> Rows:
     return with_values(rows, values) if sp.issparse(rows) else values
 
 
-def _any_values(dataset: Dataset) -> Dataset:
+def any_values(dataset: Dataset) -> Dataset:
     """Allow NaN, and do not sort the entries of sparse rows."""
     return replace(dataset, rules={MAIN: Rule(missing=True)}, ordered=False)

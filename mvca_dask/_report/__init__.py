@@ -98,7 +98,7 @@ def data_facts(result: Result) -> dict[str, str]:
     rows = [f"{name} ({shape_text(values.shape)})" for name, values in result.rows.items()]
     found = {
         "source": result.origin and result.origin.description,
-        "variable": recipe.variable,
+        "variable": ", ".join(np.ravel(recipe.variable or "")),
         "rows": result.samples and _extent(result.samples),
         "columns": _extent(recipe.features),
         "columns dropped": ", ".join(map(str, recipe.dropped)),

@@ -66,11 +66,11 @@ def take(places: Places, index: Places) -> Places:
 
 
 class Scattered(Source):
-    """A column with the given values at the kept rows, and zeros at the others."""
+    """The given dense rows at the kept places, and zeros at the others."""
 
-    def __init__(self, values: Source, keep: SparseMask) -> None:
-        self._values, self._keep = values, keep
-        self.shape, self.dtype = (keep.shape[0], 1), values.dtype
+    def __init__(self, values: Source, keep: Mask) -> None:
+        self._values, self._keep = values, SparseMask(kept_places(keep), keep.shape[0])
+        self.shape, self.dtype = (keep.shape[0], values.shape[1]), values.dtype
         self.in_memory, self.computed = values.in_memory, values.computed
         self.chunk_bytes, self.remote = values.chunk_bytes, values.remote
 
@@ -79,7 +79,7 @@ class Scattered(Source):
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
         keep, own = self._keep[rows], slice(*self._among_kept(rows.start, rows.stop))
-        spread = np.zeros((keep.shape[0], 1), self.dtype)
+        spread = np.zeros((keep.shape[0], self.shape[1]), self.dtype)
         spread[as_index(keep.places)] = self._values.read(own)
         return spread
 

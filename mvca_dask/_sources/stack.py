@@ -1,4 +1,4 @@
-"""Sources and their labels, stacked one below another or with their rows picked, uncopied."""
+"""Sources and their labels, joined one below or beside another, or with rows picked, uncopied."""
 
 import copy
 import math
@@ -6,7 +6,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from mvca_dask._core.settings import memory_budget
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.masks import Places, as_index
-from mvca_dask._sources.variable import Box, Coordinate, FlatSource, Variable
+from mvca_dask._sources.variable import Box, Coordinate, FlatSource, Variable, is_text
 
 # How much of a source, or of its labels, is read at once to pick rows from.
 _BYTES_AT_ONCE = 2**21
@@ -167,6 +167,55 @@ class Stack(Source):
         return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
 
 
+class SideBySide(Source):
+    """Sources of the same rows, with the columns of each after those of the one before."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources, self._edges = sources, [0, *accumulate(s.shape[1] for s in sources)]
+        self.shape = (sources[0].shape[0], self._edges[-1])
+        self.dtype = np.result_type(np.float32, *(source.dtype for source in sources))
+        self.sparse = any(source.sparse for source in sources)
+        self.in_memory = all(source.in_memory for source in sources)
+        self.computed = any(source.computed for source in sources)
+        self.remote = any(source.remote for source in sources)
+        self.entries_per_row = sum(source.entries_per_row for source in sources)
+        self.chunk_bytes = sum(source.chunk_bytes for source in sources)
+        self.loaded_bytes = sum(source.loaded_bytes for source in sources)
+        self.grid = (max(s.grid[0] for s in sources), max(s.grid[1] for s in sources))
+
+    def cuts(self, n_rows: int) -> Cuts:
+        return max(self._sources, key=lambda source: source.entries_per_row).cuts(n_rows)
+
+    def read(self, rows: slice, columns: slice = EVERY) -> Rows:
+        pieces = _pieces(self._edges, *variables.bounds_of(columns, self.shape[1]))
+        parts = [
+            self._sources[i].read(rows, EVERY if columns == EVERY else slice(start, stop))
+            for i, start, stop in pieces
+        ]
+        if self.sparse:
+            return sp.hstack(list(map(sp.csr_array, parts)), format="csr", dtype=self.dtype)
+        return np.concatenate(parts, axis=1, dtype=self.dtype)
+
+    def graph(self) -> dict[Any, Any]:
+        return {key: task for source in self._sources for key, task in source.graph().items()}
+
+    def inputs(self, start: int, stop: int) -> tuple[Any, ...]:
+        """Return how many inputs each source has, and then those, unless there are none."""
+        each = [source.inputs(start, stop) for source in self._sources]
+        return (np.array(list(map(len, each))), *chain(*each)) if any(each) else ()
+
+    def detached(self) -> Source:
+        other = copy.copy(self)
+        other._sources = [source.detached() for source in self._sources]
+        return other
+
+    def attached(self, start: int, stop: int, inputs: Sequence[Rows]) -> Source:
+        other, rest = copy.copy(self), iter(inputs)
+        pairs = zip(self._sources, next(rest, [0] * len(self._sources)), strict=True)
+        other._sources = [source.attached(start, stop, [*islice(rest, n)]) for source, n in pairs]
+        return other
+
+
 def with_columns(rows: Rows, columns: Array) -> Rows:
     """Return a copy with these columns, and zeros where one is −1."""
     if not sp.issparse(rows):
@@ -181,8 +230,10 @@ def with_columns(rows: Rows, columns: Array) -> Rows:
 class Joined(Variable):
     """Vectors end to end, such as the names of a stack's rows."""
 
-    def __init__(self, vectors: Sequence[Variable | Array], dtype: Any) -> None:
+    def __init__(self, vectors: Sequence[Variable | Array], dtype: Any = None) -> None:
         self._vectors = vectors
+        if dtype is None:
+            dtype = np.result_type(*{object if is_text(v) else v.dtype for v in vectors})
         self._edges = [0, *accumulate(vector.shape[0] for vector in vectors)]
         self.shape, self.dtype = (self._edges[-1],), np.dtype(dtype)
 

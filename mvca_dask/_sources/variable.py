@@ -24,6 +24,10 @@ Box: TypeAlias = tuple[slice, ...]
 #: A file's variables by name. The only array of a file that names none is under "".
 Catalog: TypeAlias = dict[str, "Variable"]
 
+#: Vectors along one axis, by name: of numbers, or of objects with None for what is missing. Unlike
+#: coordinates they do not identify places, and so are never compared.
+Annotations: TypeAlias = Mapping[str, "Array | Variable"]
+
 #: The attributes of a coordinate whose values are names, even if they are numbers.
 IDENTIFIERS = {"long_name": "identifier"}
 #: The name of a coordinate of flags, true at the places that a fit leaves out unless a mask
@@ -36,6 +40,8 @@ class _Labels:
 
     #: Labels along the axes, by name.
     coordinates: Mapping[str, "Coordinate"] = {}
+    #: For each of its first axes, what else is known of every place, such as a cell's type.
+    annotations: Sequence["Annotations"] = ()
     #: The attributes in its file, such as `scale_factor` and `units`.
     attributes: Mapping[str, Any] = {}
     #: Whether it only supports another variable, as coordinates do, and is read only if named.
@@ -184,7 +190,7 @@ class Counting(Variable):
         self.shape, self.dtype, self._start, self._step = (length,), np.dtype(np.int64), start, step
 
     def read(self, box: Box) -> Array:
-        return self._start + self._step * np.arange(box[0].start, box[0].stop, dtype=self.dtype)
+        return np.asarray(self._start + self._step * np.arange(box[0].start, box[0].stop))
 
 
 class Unreadable(Variable):

@@ -16,7 +16,7 @@ from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
 from mvca_dask._formats import MATRIX_VERSION, ReadOptions
 from mvca_dask._matrix.layout import Features, feature_axes, split_axes
-from mvca_dask._matrix.matrix import open_variable
+from mvca_dask._matrix.origin import open_variable
 from mvca_dask._sources.compressed import CsrSource, summable
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Variable, check_real, chunk_boxes, contiguous_chunks
@@ -83,7 +83,9 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
     """Write the coordinates and the root's attributes, and return the dimensions' names."""
     dims: list[str] = []
     listed: list[str] = []
-    for axes in split_axes(variable, columns):
+    annotations = []
+    for side, axes in zip(("rows", "columns"), split_axes(variable, columns), strict=True):
+        annotations.append(writer.write_annotations(side, axes.annotations))
         axes = axes.renamed(axes.avoiding({"X"}))
         dims += axes.dims
         for name, coordinate in axes.coordinates.items():
@@ -94,6 +96,7 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
         "n_feature_axes": len(columns),
         "geometry": variable.geometry,
         "declared": {name: getattr(variable, name) for name in ("units", "logged", "log_base")},
+        "annotations": annotations,
     }
     writer.group("", layout | cf_coordinates(listed))
     return dims

@@ -7,7 +7,7 @@ A "place" is a row of the source, such as a voxel, whether or not a mask has lef
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
@@ -29,6 +29,7 @@ from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Box, Coordinate, box_shape, is_text, read_box
 from mvca_dask._storage.folder import check_file, put_in_place, writing_file
 from mvca_dask._storage.group import cf_coordinates
+from mvca_dask._storage.h5ad import AnnDataWriter, Components
 
 PathLike = str | os.PathLike[str]
 
@@ -53,17 +54,6 @@ _VALUE = re.compile(
 )
 # These are shown as they were written, even as numbers or dates.
 _UNHARMED = re.compile(r"0|[1-9]\d{0,10}|\d{4}-\d\d-\d\d(?: \d\d:\d\d:\d\d)?")
-
-
-@dataclass(frozen=True)
-class Components:
-    """What netCDF and anndata files hold of the model, beside the rows' results."""
-
-    #: The model's key in an AnnData.
-    key: str
-    #: The components or centres, (k, d), if it has any, and the labels of their columns.
-    vectors: Array | None
-    features: Axes
 
 
 @dataclass(frozen=True)
@@ -246,12 +236,21 @@ def _labels_in(axes: Axes, box: Box) -> dict[str, Array]:
     return columns
 
 
+def export_table(table: pd.DataFrame, path: PathLike, *, overwrite: bool) -> None:
+    with writing_file(Location.of(path).path, overwrite=overwrite) as file:
+        _write_tables([table], file)
+
+
 def _write_text(export: _Export) -> None:
-    delimiter = "\t" if export.file.suffix.lower() == ".tsv" else ","
-    with export.file.open("w", encoding="utf-8", newline="") as file:
-        for index, table in enumerate(_tables(export)):
+    _write_tables(_tables(export), export.file)
+
+
+def _write_tables(tables: Iterable[pd.DataFrame], path: Path) -> None:
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for index, table in enumerate(tables):
             for name in table.select_dtypes(exclude=["number", "bool", "datetime", "timedelta"]):
-                table[name] = table[name].map(_escaped)
+                table[name] = table[name].map(lambda cell: _escaped(str(cell)), "ignore")
             header = index == 0 and [_escaped(name) for name in table.columns]
             table.to_csv(file, sep=delimiter, header=header, index=False, lineterminator="\r\n")
 
@@ -384,78 +383,21 @@ def _netcdf_axes(file: Any, axes: Axes, taken: set[str]) -> Axes:
     return axes
 
 
-def anndata_slot(result: str, key: str) -> tuple[str, str]:
-    """Return the attribute of an AnnData, and the key in it, where scanpy looks for a result."""
-    if result in ("scores", "memberships"):
-        return "obsm", f"X_{key}"
-    return "obs", key if result == "labels" else f"{key}_{result}"
-
-
-def vectors_slot(key: str) -> str:
-    """Return the name in `varm` of the components or centres."""
-    return "PCs" if key == "pca" else key
-
-
 def _write_h5ad(export: _Export) -> None:
     """Write an AnnData with the kept rows' results and no X."""
     import h5py
 
-    results, model, axes = export.results, export.model, export.axes.kept()
-    assert model is not None
+    assert export.model is not None
+    axes, model = export.axes.kept(), export.model
     with h5py.File(export.file, "w") as file:
-        _with_encoding(file, "anndata", "0.1.0")
-        for name in ("obsm", "varm"):
-            _with_encoding(file.create_group(name), "dict", "0.1.0")
-        obs, var = file.create_group("obs"), file.create_group("var")
-        slots = {name: "/".join(anndata_slot(name, model.key)) for name in results}
-        if "labels" in slots:
-            assert model.vectors is not None
-            group = _with_encoding(file.create_group(slots["labels"]), "categorical")
-            group.attrs["ordered"] = False
-            _h5ad_append(group, "categories", np.arange(len(model.vectors)).astype(str))
-            slots["labels"] += "/codes"
+        writer = AnnDataWriter(file, model)
+        obs = axes.renamed(axes.avoiding({"_index", *map(writer.key_of, export.results)}))
         for box, piece in _pieces(export, axes):
-            _h5ad_labels(obs, axes, box, {slot.split("/")[1] for slot in slots.values()})
-            for name, values in piece.items():
-                _h5ad_append(file, slots[name], values)
-        features = model.features.kept()
-        _h5ad_labels(var, features, variable.whole_box(features.shape))
-        if model.vectors is not None:
-            _h5ad_append(file["varm"], vectors_slot(model.key), model.vectors.T)
-        for frame in (obs, var):
-            order = np.array([name for name in frame if name != "_index"], h5py.string_dtype())
-            _with_encoding(frame, "dataframe")
-            frame.attrs.update({"_index": "_index", "column-order": order})
-
-
-def _h5ad_labels(frame: Any, axes: Axes, box: Box, taken: Collection[str] = ()) -> None:
-    """Add the places in a box to `obs` or `var`. The labels of all the axes make up the index."""
-    axes = axes.renamed(axes.avoiding({"_index", *taken}))
-    columns = _labels_in(axes, box)
-    places = zip(*(columns[dim].astype(str) for dim in axes.dims), strict=True)
-    _h5ad_append(frame, "_index", np.array(["_".join(place) for place in places]))
-    for name, values in columns.items():
-        if (name,) != axes.dims:  # A single axis's labels are the index itself.
-            _h5ad_append(frame, name, values)
-
-
-def _h5ad_append(group: Any, name: str, values: Array) -> None:
-    """Add rows to an array. The first call makes it."""
-    import h5py
-
-    text, row = values.dtype.kind not in "biuf", values.shape[1:]
-    if name not in group:
-        dtype = h5py.string_dtype() if text else values.dtype
-        array = group.create_dataset(name, (0, *row), dtype, maxshape=(None, *row))
-        _with_encoding(array, "string-array" if text else "array")
-    start = len(group[name])
-    group[name].resize(start + len(values), axis=0)
-    group[name][start:] = values.astype(str).astype(object) if text else values
-
-
-def _with_encoding(node: Any, kind: str, version: str = "0.2.0") -> Any:
-    node.attrs.update({"encoding-type": kind, "encoding-version": version})
-    return node
+            writer.add_rows(_labels_in(obs, box), obs.dims, piece)
+        var = model.features.kept()
+        var = var.renamed(var.avoiding({"_index"}))
+        writer.add_labels("var", _labels_in(var, variable.whole_box(var.shape)), var.dims)
+        writer.finish(obs, var)
 
 
 #: Each suffix's writer, and the libraries that it needs.

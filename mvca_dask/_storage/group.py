@@ -23,7 +23,14 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._matrix.axes import missing_value
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import Box, chunk_boxes, contiguous_chunks, is_text, read_box
+from mvca_dask._sources.variable import (
+    Annotations,
+    Box,
+    chunk_boxes,
+    contiguous_chunks,
+    is_text,
+    read_box,
+)
 from mvca_dask._storage.folder import (
     LOCK_FILE,
     Folder,
@@ -215,7 +222,15 @@ class GroupWriter:
         chunks = contiguous_chunks(values.shape, _CHUNK_BYTES // item_bytes)
         target = self.array(name, values.shape, values.dtype, chunks, dims, attributes)
         for box in chunk_boxes(values.shape, chunks):
-            self.permit.write(target, box, read_box(values, box))
+            some = read_box(values, box)
+            self.permit.write(target, box, as_text(some) if is_text(values) else some)
+
+    def write_annotations(self, side: str, annotations: Annotations) -> dict[str, str]:
+        """Write annotations under numbers, since zarr takes few names. Return each one's path."""
+        paths = {name: f"annotations/{side}_{number}" for number, name in enumerate(annotations)}
+        for name, values in annotations.items():
+            self.write(paths[name], values, [side])
+        return paths
 
     def commit(self) -> dict[str, Any]:
         """Write the root with the consolidated metadata, and return it.
@@ -305,6 +320,12 @@ def writing_group(location: Location, kind: str, *, overwrite: bool) -> Iterator
             raise
         with location.explaining("tidy the finished"):
             writer.tidy(root)
+
+
+def as_text(values: Array) -> Array:
+    """Return objects as `str`, with nothing for None."""
+    texts = ["" if value is None else str(value) for value in values.flat]
+    return np.array(texts, object).reshape(values.shape)
 
 
 def cf_coordinates(names: Iterable[str | None]) -> dict[str, str]:

@@ -16,9 +16,10 @@ from zarr.storage import StorePath
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import check_version
+from mvca_dask._formats.annotations import stored_annotation
 from mvca_dask._formats.zarr_array import ZarrArray
 from mvca_dask._matrix.axes import Axes, flatten
-from mvca_dask._matrix.matrix import Origin
+from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import History, Recipe, steps_from_records
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import Box, Coordinate, FlatSource, read_all
@@ -112,6 +113,9 @@ class _Reader:
     def _recipe(self, record: Mapping[str, Any]) -> Recipe:
         if "steps" in record:
             raw = self.within("recipe/raw").axes(record["raw"]).loaded()
+            paths = record.get("annotations", {}).items()
+            stored = {name: stored_annotation(self.member(f"recipe/{at}")) for name, at in paths}
+            raw = replace(raw, annotations={name: read_all(one) for name, one in stored.items()})
             steps = steps_from_records(self._from_json(record["steps"]))
         else:  # Earlier versions stored the scaling as four keys of the recipe.
             raw = self.axes(record["features"]).loaded()
@@ -121,7 +125,8 @@ class _Reader:
         positions, dropped = tuple(record["positions"]), tuple(record["dropped"])
         by_name = record.get("by_name", False)
         history = History(**{"reading": 1, **record.get("history", {})})
-        return Recipe(raw, positions, steps, record["variable"], dropped, by_name, history)
+        variable = tuple(name) if isinstance(name := record["variable"], list) else name
+        return Recipe(raw, positions, steps, variable, dropped, by_name, history)
 
     def member(self, name: str) -> _Member:
         if (name := self.prefix + name) not in self.arrays:

@@ -22,7 +22,8 @@ from mvca_dask._engine.dataset import Dataset
 from mvca_dask._engine.mapping import PerRow, map_rows, write_chunks
 from mvca_dask._formats import FORMAT_VERSION
 from mvca_dask._matrix.axes import Axes, unflatten, unflatten_lazily
-from mvca_dask._matrix.matrix import Matrix, Origin
+from mvca_dask._matrix.matrix import Matrix
+from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import ChooseColumns, Recipe, ScaleColumns
 from mvca_dask._sources.location import Location
 from mvca_dask._storage.group import GroupWriter, cf_coordinates, check_group, writing_group
@@ -158,6 +159,7 @@ def _write_recipe(writer: GroupWriter, recipe: Recipe, taken: set[str]) -> dict[
         "by_name": recipe.by_name,
         "history": asdict(recipe.history),
         "raw": _write_axes(writer.within("recipe/raw"), raw, set(_MASKS), "feature_mask"),
+        "annotations": writer.within("recipe").write_annotations("columns", raw.annotations),
         "steps": steps,
     }
 

@@ -5,8 +5,9 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
+from mvca_dask import open_matrix
 from mvca_dask._core.block import Block
-from mvca_dask._kernels.columns import column_moments, column_statistics
+from mvca_dask._kernels.columns import column_moments
 from mvca_dask._methods.linear import randomized_svd
 
 
@@ -25,7 +26,8 @@ def test_moments_of_two_blocks_are_those_of_their_repeated_rows(layout, gaps):
     assert_allclose(moments.mean, np.nanmean(repeated, axis=0), rtol=1e-13)
     assert_allclose(moments.variance, np.nanvar(repeated, axis=0), rtol=1e-9, atol=1e-30)
     ranges = [(np.abs(X) > 0).sum(axis=0), np.nanmin(X, axis=0), np.nanmax(X, axis=0)]
-    assert_array_equal(column_statistics(layout(X))[1:], ranges)
+    stats = open_matrix(layout(X)).column_stats()
+    assert_array_equal(stats[["nonzero", "min", "max"]].T, ranges)
 
 
 @pytest.mark.parametrize("rank", [3, 40])

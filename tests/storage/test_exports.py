@@ -12,7 +12,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mvca_dask import InputError, KMeans, open_matrix
-from mvca_dask._estimators.base import components_of
+from mvca_dask._estimators.tracing import components_of
 from mvca_dask._storage.convert import convert
 from mvca_dask._storage.exports import export_rows
 

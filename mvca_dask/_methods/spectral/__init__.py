@@ -74,6 +74,8 @@ class Problem:
     by_mean: bool = False
     #: The relative rounding of the stored values.
     resolution: float = float(np.finfo(np.float64).eps)
+    #: (d,) the roots of the columns' weights, which multiply them after any scaling.
+    roots: Array | None = None
 
     @property
     def count(self) -> int | None:
@@ -87,7 +89,11 @@ class Problem:
         return min(self.count * (4 if self.by_mean else 1), self.most)
 
     def spreads(self, columns: Columns) -> Array:
-        """Return the divisors of the columns: if scaled, to unit variance or unit mean square."""
+        """Return the divisors of the columns, which scale them and then weigh them."""
+        return self.scales(columns) / (1 if self.roots is None else self.roots)
+
+    def scales(self, columns: Columns) -> Array:
+        """Return ones or, if scaled, the divisors to unit variance or unit mean square."""
         if not self.scaled:
             return np.ones(len(columns.mean))
         if self.centred:
@@ -104,23 +110,34 @@ class Problem:
         mean = self.origin_to_mean(columns)
         return float(np.sum(columns.variance / self.spreads(columns) ** 2) + mean @ mean)
 
+    def weightless(self, columns: Columns) -> Array:
+        """Flag the columns whose weights are so small that their part of an axis is rounding."""
+        if self.roots is None:
+            return np.zeros(len(columns.mean), bool)
+        squares = columns.variance / self.spreads(columns) ** 2 + self.origin_to_mean(columns) ** 2
+        is_light = self.roots < 1e-4 * self.roots.max()
+        return np.asarray(is_light & (squares < 1e-12 * squares.sum()))
+
     def follows_mean(self, columns: Columns) -> bool:
         """Whether to rank axes by (u·m)². MVCA does, unless the mean is zero but for rounding."""
-        squares, total = columns.mean**2, columns.variance.sum()
+        squares = self.origin_to_mean(columns) ** 2
+        variances = columns.variance / self.spreads(columns) ** 2
+        total = variances.sum()
         noise = max(16 * self.resolution, 1e-12) ** 2 * total
         if not self.by_mean or squares.sum() <= noise:
             return False
         # Values that were written to a few decimals are rounded far more than their type shows.
         is_small = squares.sum() <= max(CENTRED**2 / columns.n_effective, 1e-12) * total
         # Columns of a large scale must not hide another's mean.
-        return bool(not is_small or (squares > 0.01 * columns.variance + noise).any())
+        return bool(not is_small or (squares > 0.01 * variances + noise).any())
 
     def choose(self, pairs: Eigenpairs, columns: Columns) -> tuple[Array, bool]:
         """Return the indices of the pairs to keep, best first, and whether there were enough."""
         merits, total = pairs.values[: self.most], self.trace(columns)
         order = np.arange(len(merits))
         if self.follows_mean(columns):
-            merits, total = pairs.along_mean[: self.most] ** 2, float(columns.mean @ columns.mean)
+            mean = self.origin_to_mean(columns)
+            merits, total = pairs.along_mean[: self.most] ** 2, float(mean @ mean)
             # Values that agree to 30 bits keep the order of their eigenvalues.
             fractions, exponents = np.frexp(merits)
             order = np.argsort(-np.ldexp(np.round(fractions * 2.0**30), exponents), kind="stable")
@@ -173,6 +190,17 @@ def signed(axes: Array, along_mean: Array | None) -> Array:
     if along_mean is not None:
         signs = np.where(along_mean != 0, np.sign(along_mean), signs)
     return np.asarray(axes * signs[:, None])
+
+
+def with_weightless(axes: Array, images: Array, weightless: Array) -> Array:
+    """Give the axes the right digits in weightless columns, given their images Au under the matrix.
+
+    A reconstruction divides those entries by the roots of their weights. Au/λ is u again, and has
+    each entry to that entry's own precision. An axis with no variance reconstructs nothing there.
+    """
+    values = np.vecdot(images, axes)
+    values = np.where(values > 1e-14 * values.max(), values, np.inf)
+    return np.where(weightless, images / values[:, None], axes)
 
 
 def descending(matrix: Array, count: int | None = None) -> tuple[Array, Array]:

@@ -176,9 +176,9 @@ def _limits(
     )
     if work.is_large and not work.cached and max_iter is None:
         limits = replace(limits, patience=krylov.PATIENCE)
-    # Rows are sampled by length, which scaling would change. The scales are not known until the
-    # first pass has ended.
-    if saves_passes and not problem.scaled:
+    # Rows are sampled by length, which scaling or weights would change. The scales are not known
+    # until the first pass has ended.
+    if saves_passes and not problem.scaled and problem.roots is None:
         sample_bytes = min(work.nbytes / 16, work.budget / 10)
         limits = replace(limits, sample_entries=int(sample_bytes * work.entries / work.nbytes))
     if itemsize == 8:

@@ -107,8 +107,9 @@ def from_moments(moments: Moments, problem: Problem) -> Solution:
     pairs = spectral.of_covariance(covariance, mean, None if problem.by_mean else problem.count)
     chosen, _ = problem.choose(pairs, columns)
     axes = pairs.vectors[chosen]
-    images = axes @ covariance - pairs.values[chosen, None] * axes
-    residuals = np.linalg.norm(images + np.outer(axes @ mean, mean), axis=1)
+    images = axes @ covariance + np.outer(axes @ mean, mean)
+    residuals = np.linalg.norm(images - pairs.values[chosen, None] * axes, axis=1)
+    axes = spectral.with_weightless(axes, images, problem.weightless(columns))
     solution = problem.solution("tall", columns, pairs, chosen, axes, residuals)
     return replace(solution, memory=memory_of(moments))
 
@@ -214,9 +215,11 @@ def solve_wide(context: Context, problem: Problem, n_slabs: int) -> Solver[Solut
     """Sum AAᵀ over slabs of columns, decompose it, and form the axes in one more pass."""
     n_rows, n_columns = context.shape
     gram = np.zeros((n_rows + 1, n_rows + 1))
-    parts, finish = [], partial(_slab_gram, problem)
+    parts = []
     for number, slab in enumerate(tiles(n_columns, -(-n_columns // n_slabs)), 1):
         phase, some = f"columns {number} of {n_slabs}", None if n_slabs == 1 else slab
+        roots = None if problem.roots is None else problem.roots[slab]
+        finish = partial(_slab_gram, replace(problem, roots=roots))
         part, product = yield Reduction(_keep, phase=phase, finish=finish, columns=some)
         parts.append(part)
         gram += product

@@ -19,7 +19,7 @@ from mvca_dask._core.passes import Accumulator, Context, Merging, Needs, Reducti
 from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, tile_rows, tiles
 from mvca_dask._methods.linear import randomized_svd
-from mvca_dask._methods.spectral import Columns, Problem, Solution, graded, signed
+from mvca_dask._methods.spectral import Columns, Problem, Solution, graded, signed, with_weightless
 from mvca_dask._solvers import fitting
 from mvca_dask._solvers.lanczos import KrylovBasis
 from mvca_dask._solvers.method import Method, Schedule, Stopping, Tolerances, Totals
@@ -224,9 +224,10 @@ class Gappy(Method):
         return self._model(solved[:, :k].T, solved[:, k], noise)
 
     def solution(
-        self, model: State, k: int, columns: Columns, spreads: Array, rng: np.random.Generator
+        self, model: State, k: int, columns: Columns, problem: Problem, rng: np.random.Generator
     ) -> Solver[Solution]:
-        """Return the axes of the filled rows divided by `spreads`, and what fills the gaps."""
+        """Return the axes of the filled rows in the problem's units, and what fills the gaps."""
+        spreads, scales = problem.spreads(columns), problem.scales(columns)
         units = Units(self.units.origin + self.units.spreads * model["shift"], spreads)
         ratios = self.units.spreads / spreads
         loadings = model["axes"] * ratios
@@ -250,12 +251,15 @@ class Gappy(Method):
         sums = yield Reduction(partial(_score_sums, filling, basis), phase="scoring")
         values, turn = graded(sums[: k * k].reshape(k, k) / columns.weight)
         axes = signed(turn @ basis, None)
+        if (weightless := problem.weightless(columns)).any():
+            images = yield Reduction(partial(_images, filling, axes), phase="weightless columns")
+            axes = with_weightless(axes, images, weightless)
         variance = values @ axes**2 + sums[k * k :] / columns.weight
         columns = replace(columns, mean=units.origin / spreads, variance=variance)
         residuals = np.abs(turn) @ residuals
         solution = Solution("em", columns, values, np.zeros(k), np.arange(k), axes, residuals, k)
         fitted = {"fill_loadings": loadings, "fill_noise": filling.noise}
-        return replace(solution, filling=fitted | {"mean": units.origin, "scale": spreads})
+        return replace(solution, filling=fitted | {"mean": units.origin, "scale": scales})
 
     def _model(self, axes: Array, shift: Array, noise: float) -> State:
         noise = max(noise, RIDGE * self.variance)
@@ -296,16 +300,15 @@ def solve(
     # The model has the same noise in every column. That is wrong for columns in different units,
     # and the factors would then fill a large column wildly to fit the noise of the next largest.
     usual = np.quantile(deviations[deviations > 0], 0.5, method="lower") if deviations.any() else 1
-    if not problem.scaled and deviations.max() > UNEVEN * usual:
+    if not problem.scaled and problem.roots is None and deviations.max() > UNEVEN * usual:
         scaled_down = method_in(np.maximum(deviations, usual))
         method = yield from _likeliest([method, scaled_down], context, k, schedule)
     run = yield from fitting.fit(context, method, schedule, np.random.default_rng(seed))
     if "log_noise" not in run.model:
         # Release 0.1.0 fitted by least squares, so even its finished checkpoint is only a start.
         run = yield from fitting.loop_of(context, method, schedule).converge(run.model)
-    model, spreads = method.shrunk(run.model, run.totals, columns), problem.spreads(columns)
-    rng = np.random.default_rng(seed)
-    solution = yield from method.solution(model, k, columns, spreads, rng)
+    model, rng = method.shrunk(run.model, run.totals, columns), np.random.default_rng(seed)
+    solution = yield from method.solution(model, k, columns, problem, rng)
     shortfall = "" if run.converged or schedule.tol == 0 else "iterations"
     return replace(solution, shortfall=shortfall, n_steps=len(run.history))
 

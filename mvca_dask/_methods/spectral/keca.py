@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
 from mvca_dask._core.passes import Needs
-from mvca_dask._kernels.columns import Moments
+from mvca_dask._kernels.columns import Moments, column_scales, scaled_columns
 from mvca_dask._kernels.tiles import dense, tiles, unit_rows
 from mvca_dask._methods.linear import Centring, pairwise_squares
 from mvca_dask._methods.spectral.exact import ScatterSums, tall_needs
@@ -30,22 +30,29 @@ class Kernel:
     gamma: float
     #: (l, d) float64, dense or sparse. For a precomputed kernel, their (l,) column indices.
     landmarks: Rows
+    #: (d,) the columns' weights.
+    column_weights: Array
 
     @classmethod
-    def on(cls, sample: Sample, name: str, gamma: float | None) -> tuple["Kernel", Array]:
+    def on(
+        cls, sample: Sample, name: str, gamma: float | None, column_weights: Array
+    ) -> tuple["Kernel", Array]:
         """Return the kernel whose landmarks are a sample's rows, and its values among them."""
         counted = sample.block.counts > 0
         rows, weights = sample.block.rows[counted], sample.block.counts[counted]
         landmarks = sample.index[counted] if name == "precomputed" else rows.astype(np.float64)
-        if gamma is None:
-            gamma = median_gamma(landmarks, weights) if name == "rbf" else 1 / rows.shape[1]
-        kernel = cls(name, gamma, landmarks)
+        kernel = cls(name, gamma or 1 / rows.shape[1], landmarks, column_weights)
+        if gamma is None and name == "rbf":
+            kernel = replace(kernel, gamma=median_gamma(kernel._weighted(landmarks), weights))
         return kernel, kernel(rows)
+
+    def _weighted(self, rows: Rows) -> Rows:
+        return scaled_columns(rows, column_scales(self.column_weights, least=0))
 
     def __call__(self, rows: Rows) -> Array:
         if self.name == "precomputed":
             return dense(rows[:, self.landmarks])
-        rows, landmarks = rows.astype(np.float64), self.landmarks
+        rows, landmarks = self._weighted(rows.astype(np.float64)), self._weighted(self.landmarks)
         if self.name == "rbf":
             return np.asarray(np.exp(-self.gamma * _squared_distances(rows, landmarks)))
         if self.name == "cosine":

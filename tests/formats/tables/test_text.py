@@ -14,8 +14,8 @@ from numpy.testing import assert_array_equal
 
 from mvca_dask import BudgetError, InputError, open_matrix
 from mvca_dask._cli import main
-from mvca_dask._matrix.matrix import open_variable
 from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._matrix.origin import open_variable
 from mvca_dask._storage.convert import convert
 
 CLEAN = "name,a,b\nZoë,1.5,-2\nBo Li,1200.25,0.125\nCy,7,3\n"

@@ -1,0 +1,87 @@
+"""Where a matrix came from: a file, an object, or the results of a model."""
+
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import dask.array as da
+
+from mvca_dask._formats import ReadOptions, choose, read_source
+from mvca_dask._matrix.axes import Axes
+from mvca_dask._sources.location import Location
+from mvca_dask._sources.variable import Variable
+
+T = TypeVar("T")
+
+# A model's results are plain arrays, so what the next step needs to know about them is kept here
+# while they live. Their rows are kept only for a dask array, by its name: a NumPy array could be
+# shuffled in place. The model and its digest are kept by the array's id.
+_ROWS: dict[str, Axes] = {}
+_MODELS: dict[int, tuple[str, Any]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """One source of a stack."""
+
+    name: str
+    #: The axes of its own rows, and where they lie in space.
+    samples: Axes
+    geometry: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    #: Its name in a message or a report, with any storage key removed.
+    description: str
+    #: The files and stores that are read, which no output may replace. The source's is the first.
+    locations: tuple[Location, ...] = ()
+    geometry: Mapping[str, Any] | None = None
+    #: The path and variable, which identify the data. None if an object was given, not a path.
+    address: str | None = None
+    #: The variable's name, or None if the source is a single array.
+    name: str | None = None
+    #: Empty unless the source is a stack.
+    files: tuple[File, ...] = ()
+
+
+def open_variable(
+    source: Any,
+    name: str | None = None,
+    options: ReadOptions | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    preferred: str | None = None,
+) -> tuple[Variable, Origin]:
+    """Open a path or an object. If no variable is named, `preferred` is tried first."""
+    catalog, location = read_source(source, options or ReadOptions(), storage_options)
+    is_path = isinstance(source, str | os.PathLike | Location)
+    described = str(location) if is_path else f"the {type(source).__name__}"
+    name = choose(catalog, preferred if name is None and preferred in catalog else name, described)
+    variable, description = catalog[name], f"{described} ({name})" if name else described
+    locations, address = (location,) if location else (), description if is_path else None
+    return variable, Origin(description, locations, variable.geometry, address, name or None)
+
+
+def note_rows(results: T, samples: Axes) -> T:
+    """Note which rows lazy results are for, and return them."""
+    if isinstance(results, da.Array):
+        _ROWS[results.name] = samples
+        weakref.finalize(results, _ROWS.pop, results.name, None)
+    return results
+
+
+def rows_of(results: Any) -> Axes | None:
+    return _ROWS.get(results.name) if isinstance(results, da.Array) else None
+
+
+def note_model(results: Any, digest: str, model: Any) -> None:
+    _MODELS[id(results)] = digest, model
+    weakref.finalize(results, _MODELS.pop, id(results), None)
+
+
+def model_of(results: Any) -> tuple[str | None, Any]:
+    """Return the digest of the model that gave this very array, and that model, if one did."""
+    return _MODELS.get(id(results), (None, None))
