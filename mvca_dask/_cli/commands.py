@@ -24,14 +24,13 @@ _FOLDER = _output(
     metavar="DIR",
     help="A new or empty folder for the results. By default, a new temporary one.",
 )
-_MODEL = click.Argument(["model"])
 _INPUT = click.Argument(["input"])
 _READING = (*flags.READING, flags.FEATURES)
 _MODEL_ONLY = flags.output_flag(
     "--model-only", is_flag=True, help="Leave the rows' results out of -o."
 )
 _N_NEAREST = flags.output_flag("-n", type=int, default=5, help="How many rows for each centre.")
-_APPLYING = (*flags.READING, *flags.CHOOSING, flags.ABSENT, flags.MIN_NONZERO, *flags.RUNNING)
+_APPLYING = (*flags.READING, *flags.CHOOSING, flags.ABSENT, *flags.FILTERS, *flags.RUNNING)
 #: What each of a sweep's criteria is called.
 _CRITERIA = {
     "retained": "the axes that stand above noise",
@@ -84,8 +83,7 @@ def _fit_command(method: MethodCommand) -> click.Command:
             *([flags.DISTANCES] if "labels" in method.rows else []),
             *([flags.SHARES, methods.BLOOD] if method.factorises else []),
             _MODEL_ONLY,
-            *flags.OPENING,
-            *flags.STEPS,
+            *flags.PREPARING,
             flags.AFTER,
             *flags.RUNNING,
         ],
@@ -113,7 +111,7 @@ def _loaded(options: Mapping[str, Any], *, fits: bool = False) -> Iterator[tuple
 @click.command(
     cls=Command,
     params=[
-        *(_MODEL, flags.INPUTS, methods.ENTRY_WEIGHT),
+        *(flags.MODEL, flags.INPUTS, methods.ENTRY_WEIGHT),
         _output(help="Where the rows' results go, with a copy of the model."),
         *(*flags.SAVING, flags.DISTANCES, flags.SHARES, methods.RESCALE, methods.BLOOD),
         *_APPLYING,
@@ -132,7 +130,7 @@ def apply(**options: Any) -> None:
 @click.command(
     cls=Command,
     params=[
-        *(_MODEL, flags.INPUTS, methods.SAMPLE_WEIGHT),
+        *(flags.MODEL, flags.INPUTS, methods.SAMPLE_WEIGHT),
         _output(help="Where the new model and the new rows' results go."),
         *(*flags.SAVING, flags.DISTANCES, _MODEL_ONLY, *_APPLYING),
     ],
@@ -151,7 +149,7 @@ def update(**options: Any) -> None:
         run.save(model, matrix)
 
 
-@click.command(cls=Command, params=[_MODEL, flags.INPUTS, _N_NEAREST, *_APPLYING])
+@click.command(cls=Command, params=[flags.MODEL, flags.INPUTS, _N_NEAREST, *_APPLYING])
 def nearest(**options: Any) -> None:
     """List the rows that are nearest to each centre of a saved model."""
     with _loaded(options) as (run, model, matrix):
@@ -191,7 +189,7 @@ def _sweep_command(method: MethodCommand) -> click.Command:
             *(flag for flag in method.parameters if flag is not methods.CHECKPOINT),
             *method.fit_parameters,
             _output(help="Save the recommended model and its rows' results."),
-            *(*flags.SAVING, *flags.OPENING, *flags.STEPS, flags.AFTER, *flags.RUNNING),
+            *(*flags.SAVING, *flags.PREPARING, flags.AFTER, *flags.RUNNING),
         ],
     )
 
@@ -219,6 +217,8 @@ def convert(input: str, output: str, overwrite: bool, **options: Any) -> None:
     from mvca_dask._engine.progress import showing
     from mvca_dask._storage import convert as conversion
 
+    if isinstance(options["variable"], tuple):
+        raise InputError("A converted store holds one array. Convert each --variable by itself.")
     with flags.configured(options), showing("convert", "writing the store"):
         conversion.convert(input, output, overwrite=overwrite, **flags.given(_READING, options))
     say_written(output)

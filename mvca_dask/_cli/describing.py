@@ -13,6 +13,7 @@ from mvca_dask._core.errors import BudgetError
 from mvca_dask._core.passes import Needs
 from mvca_dask._engine.plan import make_plan
 from mvca_dask._formats import describe
+from mvca_dask._matrix.matching import listed
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import remote_folder, sources_in
 from mvca_dask._sources.location import Location
@@ -43,7 +44,11 @@ def describe_input(options: Mapping[str, Any]) -> None:
         return
     reading = flags.given(flags.READING, options)
     reading.pop("strict", None)
-    variables, chosen = describe(options["input"], **reading)
+    names = reading.pop("variable", None)
+    variables: Catalog = {}
+    for variable in names if isinstance(names, tuple) else [names]:
+        catalog, chosen = describe(options["input"], variable=variable, **reading)
+        variables.update(catalog)
     say(location)
     _list_variables(variables)
     if chosen is None:
@@ -78,7 +83,10 @@ def _list_variables(catalog: Catalog) -> None:
 
 
 def _describe_plan(matrix: Matrix) -> None:
-    """Show how the memory budget would be divided between blocks of rows and the cache."""
+    """List the annotations, and how the memory would be divided between blocks and the cache."""
+    for side, axes in (("rows", matrix._samples), ("columns", matrix._recipe.features)):
+        if names := [n for n in (*axes.annotations, *axes.coordinates) if n not in axes.dims]:
+            say(f"Annotations of the {side}: {listed(names, 100)}")
     plan = make_plan(matrix._dataset, Needs())
     n_rows, n_columns = matrix.shape
     reads = "the matrix fits" if plan.fits_cache else "the rest is read again in every pass"

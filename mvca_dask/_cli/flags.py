@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from click import Argument, Choice, Parameter
+from click import Argument, Choice, Context, Parameter
 
-from mvca_dask._cli.program import Flag
+from mvca_dask._cli.program import Flag, refuse_empty
 from mvca_dask._core.limits import LIMITS
 
 #: The longest list that `integers` accepts, so that a mistyped range cannot fill the memory.
@@ -65,18 +65,19 @@ def number_or_word(text: str) -> float | str:
     return text if text.isalpha() else float(text)
 
 
+def _one_or_several(context: Context, flag: Parameter, values: tuple[str, ...]) -> Any:
+    """Pass one value on as it is, several as a tuple, and none as None."""
+    refuse_empty(context, flag, values)
+    return values if len(values) > 1 else next(iter(values), None)
+
+
 _input = partial(Flag, section="Input")
 _table = partial(Flag, section="Tables")
 _running = partial(Flag, section="Running")
 output_flag = partial(Flag, section="Output")
 
-#: One input is passed on as a path, and several as a tuple.
-INPUTS = Argument(
-    ["input"],
-    nargs=-1,
-    required=True,
-    callback=lambda _, __, paths: paths if paths[1:] else paths[0],
-)
+INPUTS = Argument(["input"], nargs=-1, required=True, callback=_one_or_several)
+MODEL = Argument(["model"])
 STORAGE_OPTIONS = _input(
     "--storage-options",
     type=json_object,
@@ -99,7 +100,7 @@ READING = (
         "--variable",
         metavar="NAME",
         multiple=True,
-        callback=lambda _, __, names: list(names) if names[1:] else next(iter(names), None),
+        callback=_one_or_several,
         help="The array to read, where the input has several. Repeat it to set them side by side.",
     ),
     _input(
@@ -141,21 +142,28 @@ FEATURE_NAMES = _input("--feature-names", metavar="FILE", help="The columns' nam
 OPENING = (JOIN, FEATURE_NAMES, *READING, *CHOOSING, *SCALING)
 
 _step = partial(Flag, section="Steps, in this order")
-MIN_NONZERO = _step(
-    "--min-nonzero", type=int, metavar="N", help="Leave out rows with under N non-zero values."
+FILTERS = (
+    _step("--min-nonzero", type=int, metavar="N", help="Leave out rows with under N non-zeros."),
+    _step(
+        "--max-share",
+        type=(str, str, float),
+        metavar="ANNOTATION PREFIX SHARE",
+        help="Leave out rows with more of their total in the columns whose annotation starts so, "
+        "as in: symbol MT- 0.1. The columns' names are called feature.",
+    ),
 )
 #: Preparation that needs statistics of the data, and so a pass over it before the fit.
 STEPS = (
-    MIN_NONZERO,
     _step("--tfidf", is_flag=True, help="Weigh counts by their columns' rarity."),
     _step("--highly-variable", type=int, metavar="N", help="Keep the N most variable columns."),
-    _step("--flavor", type=Choice(["seurat", "pearson_residuals"]), help="How those are chosen."),
+    _step("--flavor", type=Choice(["seurat", "pearson_residuals"]), help="For logs, or counts."),
     _step("--batch", metavar="NAME", help="Choose those within each group of this annotation."),
     _step("--pearson-residuals", is_flag=True, help="Replace counts by their residuals."),
     _step("--standardize", is_flag=True, help="Give each column mean 0 and variance 1."),
     _step("--max-value", type=float, help="Standardize, then clip to ± this value."),
     _step("--keep-zeros", is_flag=True, help="Standardize without centring, as NMF needs."),
 )
+PREPARING = (*OPENING, *FILTERS, *STEPS)
 AFTER = _step(
     "--after", metavar="MODEL", help="Fit to this model's scores, and save both as a pipeline."
 )

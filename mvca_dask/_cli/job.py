@@ -21,13 +21,14 @@ from mvca_dask._estimators import base, tracing
 from mvca_dask._estimators.loading import steps_of
 from mvca_dask._matrix.aligned import column_values, load_array
 from mvca_dask._matrix.axes import Axes
-from mvca_dask._matrix.matching import check_aligned
+from mvca_dask._matrix.matching import check_aligned, listed
 from mvca_dask._matrix.matrix import Matrix, revised
 from mvca_dask._matrix.opening import open_like
 from mvca_dask._matrix.recipe import History, Recipe
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.variable import shape_text
 from mvca_dask._storage import exports
-from mvca_dask._storage.folder import check_apart
+from mvca_dask._storage.folder import check_apart, check_file
 from mvca_dask._storage.group import check_group
 from mvca_dask._storage.result_reader import read_result
 
@@ -38,7 +39,7 @@ _PER_ROW = ("sample_weight", "entry_weight", "W")
 #: The options that may name a file that is read.
 _INPUTS = (
     *("after", "blood", "model", "mask", "feature_scale", "cluster", "init", "feature_weight", "H"),
-    *("feature_names", *_PER_ROW),
+    *("feature_names", "by", "scores", *_PER_ROW),
 )
 
 
@@ -58,10 +59,13 @@ class CommandRun(ExitStack):
         """In a pipeline, `earlier` are the steps before the model, and `name` is the model's."""
         super().__init__()
         self._earlier, self._name = list(earlier), name
+        # A flag that this command lacks counts as one that was left out.
+        options = defaultdict(lambda: None, options)
         if options["scheduler"] and options["cluster"]:
             raise InputError("Give either --scheduler or --cluster, not both.")
-        # A flag that this command lacks counts as one that was left out.
-        self._method, self._options = method, defaultdict(lambda: None, options)
+        if (options["flavor"] or options["batch"]) and options["highly_variable"] is None:
+            raise InputError("--flavor and --batch have no effect without --highly-variable.")
+        self._method, self._options = method, options
         self._storage, self._output = options["storage_options"], self._options["output"]
         self._check_paths()
         self.enter_context(flags.configured(options))
@@ -72,9 +76,8 @@ class CommandRun(ExitStack):
 
     def _follow(self, path: str) -> None:
         """Make the model the next step of a saved model or pipeline (--after)."""
-        if flags.given(
-            (flags.JOIN, flags.FEATURE_NAMES, *flags.SCALING, *flags.STEPS[1:]), self._options
-        ):
+        preparing = (flags.JOIN, flags.FEATURE_NAMES, *flags.SCALING, *flags.STEPS)
+        if flags.given(preparing, self._options):
             raise InputError("With --after, INPUT is joined and prepared as that model's was.")
         steps = steps_of(md.load(path, storage_options=self._storage))
         self._earlier = [(name or type(model).__name__.lower(), model) for name, model in steps]
@@ -145,8 +148,11 @@ class CommandRun(ExitStack):
         filtered = [past for past in histories if past.rows_before or past.min_nonzero is not None]
         before = filtered[-1] if filtered else History()
         least = before.min_nonzero if options["min_nonzero"] is None else options["min_nonzero"]
-        if options["after"] and not options["mask"] and least == before.min_nonzero:
+        chosen_anew = options["mask"] or options["max_share"]
+        if options["after"] and not chosen_anew and least == before.min_nonzero:
             matrix = self._with_saved_rows(matrix, before)
+        if options["max_share"]:
+            matrix = _with_share_at_most(matrix, *options["max_share"])
         samples = matrix._samples
         if least:
             # Count in the raw rows: preprocessing may drop columns, or make zeros nonzero.
@@ -178,10 +184,9 @@ class CommandRun(ExitStack):
         if "tfidf" in steps:
             matrix = matrix.tfidf()
         if "highly_variable" in steps:
-            flavor = steps.get("flavor", "seurat")
+            usual = "pearson_residuals" if "pearson_residuals" in steps else "seurat"
+            flavor = steps.get("flavor", usual)
             matrix = matrix.highly_variable(steps["highly_variable"], flavor, steps.get("batch"))
-        elif steps.keys() & {"flavor", "batch"}:
-            raise InputError("--flavor and --batch have no effect without --highly-variable.")
         if "pearson_residuals" in steps:
             matrix = matrix.pearson_residuals()
         if steps.keys() & {"standardize", "max_value", "keep_zeros"}:
@@ -266,6 +271,8 @@ class CommandRun(ExitStack):
         for outer, inner in permutations(written, 2):
             if outer.contains(inner):
                 raise InputError(f"{outer} and {inner} overlap. Give each a place of its own.")
+        if (path := options["export_components"]) and Location.of(path).local:
+            check_file(Location.of(path).path, overwrite=options["overwrite"])
         if self._output:
             output = Location.of(self._output, self._storage)
             check_group(output, "result", overwrite=options["overwrite"])
@@ -287,11 +294,24 @@ class CommandRun(ExitStack):
         return np.atleast_2d(load_array(path, self._storage))
 
 
+def _with_share_at_most(matrix: Matrix, annotation: str, prefix: str, most: float) -> Matrix:
+    """Leave out the rows that have too much of their raw total in some columns (--max-share)."""
+    raw = revised(matrix, steps=())
+    table = raw.feature_annotations.assign(feature=lambda table: table.index)
+    if annotation not in table or not 0 <= most <= 1:
+        raise InputError(f"--max-share takes one of {listed(table, 30)}, a prefix, and 0 to 1.")
+    chosen = table[annotation].astype("string").str.startswith(prefix, na=False).to_numpy(bool)
+    if not chosen.any():
+        raise InputError(f"No column's {annotation} starts with {prefix!r}. Letter case counts.")
+    return matrix[(raw[:, chosen].row_stats()["sum"] <= most * raw.row_stats()["sum"]).to_numpy()]
+
+
 def _with_rows(matrix: Matrix, saved: Axes) -> Matrix:
     """Leave out the rows that a saved result left out, or refuse a result of other rows."""
     own = matrix._samples
-    if saved.size != own.size:
-        raise InputError(f"The result is of {saved.size:,} rows, but INPUT has {own.size:,}.")
+    if saved.shape != own.shape:
+        theirs, ours = shape_text(saved.shape), shape_text(own.shape)
+        raise InputError(f"The result is of {theirs} rows, but INPUT has {ours}. Apply it first.")
     check_aligned(own, saved, "The result", strict=True)
     masks = [np.asarray(axes.keep) for axes in (own, saved) if axes.keep is not None]
     return revised(matrix, replace(own, keep=np.all(masks, axis=0))) if masks else matrix

@@ -58,11 +58,12 @@ class Flag(click.Option):
     """An option that the help lists under a heading."""
 
     def __init__(self, *names: str, section: str, **settings: Any) -> None:
+        settings.setdefault("callback", refuse_empty)
         # A flag that is left out is None, even an on/off switch, so the library's default applies.
         # A required flag gets no default, since click would accept that in place of a value.
         if not settings.get("required"):
             settings.setdefault("default", None)
-        super().__init__(names, callback=_refuse_empty, **settings)
+        super().__init__(names, **settings)
         self.section = section
 
 
@@ -82,7 +83,7 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
 
 
-def _refuse_empty(_: click.Context, flag: click.Parameter, value: Any) -> Any:
+def refuse_empty(_: click.Context, flag: click.Parameter, value: Any) -> Any:
     """Refuse an empty value, as from an unset shell variable, rather than ignore the flag."""
     if "" in (value if isinstance(value, tuple) else [value]):
         raise InputError(f"{flag.opts[-1]} is empty.")
