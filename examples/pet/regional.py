@@ -27,24 +27,22 @@ def analyse(data: Path):
     samples = pd.read_csv(data / f"{SCAN}_recording-manual_blood.tsv", sep="\t")
     blood = frame_means(samples.time, samples.whole_blood_radioactivity, starts, durations)
 
-    def open_regions(scale):
-        """The table has a row for each frame, in Bq/mL; the matrix has one for each region."""
-        return md.open_matrix(
-            data / f"{SCAN}_desc-preproc_seg-gtm_tacs.tsv",
-            features=0,
-            drop_columns=["frame_start", "frame_end"],
-            feature_scale=scale / 1000,
-        )
-
-    regions = open_regions(np.ones(len(starts)))
-    evened = open_regions(np.sqrt(weights / weights.mean()))
+    # The table has a row for each frame, in Bq/mL. The matrix has one for each region, in kBq/mL.
+    regions = md.open_matrix(
+        data / f"{SCAN}_desc-preproc_seg-gtm_tacs.tsv",
+        features=0,
+        drop_columns=["frame_start", "frame_end"],
+        feature_scale=np.full(len(starts), 1 / 1000),
+    )
     names = pd.Series(regions.row_names)
-    pca = md.sweep(md.PCA(), evened, range(1, KS.stop))
-    kmeans = md.sweep(md.KMeans(n_init=10, random_state=0), evened, KS)
-    fcm = md.sweep(md.FuzzyCMeans(random_state=0), evened, KS)
+    # Weights that average 1 leave the scores in kBq/mL.
+    relative = {"feature_weight": weights / weights.mean()}
+    pca = md.sweep(md.PCA(), regions, range(1, KS.stop), **relative)
+    kmeans = md.sweep(md.KMeans(n_init=10, random_state=0), regions, KS, **relative)
+    fcm = md.sweep(md.FuzzyCMeans(random_state=0), regions, KS, **relative)
     nmf = md.sweep(md.NMF(random_state=0), regions, KS, feature_weight=weights)
     # The regions form a continuum with no best k, so the figure shows the simplest division.
-    labels = np.asarray(md.KMeans(2, n_init=10, random_state=0).fit(evened).labels_)
+    labels = np.asarray(md.KMeans(2, n_init=10, random_state=0).fit(regions, **relative).labels_)
 
     free = {
         "NMF": md.NMF(N_FACTORS, random_state=0).fit(regions, feature_weight=weights),
@@ -65,7 +63,7 @@ def analyse(data: Path):
     volumes = 100 * np.asarray(held.fit_transform(regions, H=blood[None], feature_weight=weights))
     volumes = pd.Series(volumes[:, 0], names)
 
-    scatter_groups(left, np.asarray(md.PCA(2).fit_transform(evened)), labels, size=24)
+    scatter_groups(left, np.asarray(md.PCA(2).fit_transform(regions, **relative)), labels, size=24)
     left.set(title="Regions, by k-means cluster", xlabel="PCA axis 1", ylabel="PCA axis 2")
     left.legend()
     middle.set(title="The component most like blood", xlabel="Minutes", ylabel="kBq/mL")

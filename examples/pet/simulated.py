@@ -4,6 +4,7 @@ import argparse
 import itertools
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import dask.array as da
@@ -29,15 +30,8 @@ KS = range(2, 8)
 MINUTES = (FRAME_STARTS + FRAME_DURATIONS / 2) / 60
 
 
-def open_scan(store, **options):
-    mask = da.from_zarr(store, "mask")
-    return md.open_matrix(store, variable="activity", mask=mask, **options)
-
-
-def open_evened(store):
-    """Open the scan with its frames scaled to like noise, as methods without weights need."""
-    weights = frame_weights()
-    return open_scan(store, feature_scale=np.sqrt(weights / weights.mean()))
+def open_scan(store):
+    return md.open_matrix(store, variable="activity", mask=da.from_zarr(store, "mask"))
 
 
 def fit_nmf(matrix, *, weighted, init=None):
@@ -47,20 +41,16 @@ def fit_nmf(matrix, *, weighted, init=None):
 
 def choose_k(phantom, store):
     """How many components or clusters each method asks for."""
-    evened = open_evened(store)
+    scan, weights = open_scan(store), frame_weights()
+    sweep = partial(md.sweep, X=scan, ks=KS, feature_weight=weights)
+    # Weights that average 1 leave the variances in the squares of the scan's units.
+    relative = weights / weights.mean()
     sweeps = {
-        "PCA": md.sweep(md.PCA(), evened, range(1, KS.stop)),
-        "k-means": md.sweep(md.KMeans(n_init=10, random_state=0), evened, KS),
-        "FCM": md.sweep(md.FuzzyCMeans(random_state=0), evened, KS),
-        "NMF": md.sweep(
-            md.NMF(negative="allow", random_state=0),
-            open_scan(store),
-            KS,
-            feature_weight=frame_weights(),
-        ),
-        "Unmixing": md.sweep(
-            md.Unmixing(random_state=0), open_scan(store), KS, feature_weight=frame_weights()
-        ),
+        "PCA": sweep(md.PCA(), ks=range(1, KS.stop), feature_weight=relative),
+        "k-means": sweep(md.KMeans(n_init=10, random_state=0), feature_weight=relative),
+        "FCM": sweep(md.FuzzyCMeans(random_state=0), feature_weight=relative),
+        "NMF": sweep(md.NMF(negative="allow", random_state=0)),
+        "Unmixing": sweep(md.Unmixing(random_state=0)),
     }
     shown = ("truncation_error", "within_variance", "xie_beni", *["held_out_error"] * 2)
     figure, axes = panels(1, 5, width=2.4, height=2.7)
@@ -80,26 +70,27 @@ def choose_k(phantom, store):
 
 def cluster(phantom, store):
     """Tissue classes by k-means, and partial-volume memberships by fuzzy c-means."""
-    evened = open_evened(store)
-    scale = np.sqrt(frame_weights())
-    truth = tissue_curves() * scale
-    kmeans = md.KMeans(K, n_init=10, random_state=0).fit(evened)
-    fcm = md.FuzzyCMeans(K, m=1.5, n_init=10, random_state=0).fit(evened)
+    scan, weights, truth = open_scan(store), frame_weights(), tissue_curves()
+    starts = {"n_init": 10, "random_state": 0}
+    kmeans = md.KMeans(K, **starts).fit(scan, feature_weight=weights)
+    fcm = md.FuzzyCMeans(K, m=1.5, **starts).fit(scan, feature_weight=weights)
     models = {
         "k-means": kmeans,
-        "k-means, frames as they are": md.KMeans(K, n_init=10, random_state=0).fit(
-            open_scan(store)
-        ),
+        "k-means, frames as they are": md.KMeans(K, **starts).fit(scan),
         "FCM, m = 1.5": fcm,
-        "FCM, m = 2": md.FuzzyCMeans(K, n_init=10, random_state=0).fit(evened),
+        "FCM, m = 2": md.FuzzyCMeans(K, **starts).fit(scan, feature_weight=weights),
     }
     errors = {name: scoring.label_error(model.labels_, phantom) for name, model in models.items()}
-    order = scoring.matching(truth, fcm.cluster_centers_)
-    memberships = evened.unflatten(fcm.transform(evened)).data[..., order]
+
+    def matching(model):
+        """Pair the centres with the tissues by their angles under the frames' weights."""
+        return scoring.matching(truth * np.sqrt(weights), model.cluster_centers_ * np.sqrt(weights))
+
+    memberships = scan.unflatten(fcm.transform(scan)).data[..., matching(fcm)]
 
     middle = np.s_[:, :, phantom.shape[2] // 2]
-    tissue_of = np.append(scoring.matching(truth, kmeans.cluster_centers_).argsort(), -1)
-    classes = tissue_of[evened.unflatten(kmeans.labels_)[middle].to_numpy()]
+    tissue_of = np.append(matching(kmeans).argsort(), -1)
+    classes = tissue_of[scan.unflatten(kmeans.labels_)[middle].to_numpy()]
     rows = {
         "Truth": (phantom.labels()[middle], phantom.fractions()[middle]),
         "k-means, then FCM": (classes, memberships[middle]),
