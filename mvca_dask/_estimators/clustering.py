@@ -15,7 +15,7 @@ from mvca_dask._engine.session import reduce_rows, run_job
 from mvca_dask._estimators import base, iterative, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, Model, PathLike, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup
-from mvca_dask._kernels.columns import LEAST_WEIGHT, column_scales, scaled_columns
+from mvca_dask._kernels.columns import column_scales, scaled_columns
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision, unit_rows
 from mvca_dask._matrix.aligned import column_weights, match_columns
 from mvca_dask._matrix.matrix import Matrix
@@ -345,26 +345,19 @@ def _checked_init(
     centres = parameters.finite_rows("init", given, n_columns)
     if len(centres) != k:
         raise InputError(f"init has {len(centres)} rows, but n_clusters={k}.")
-    scales = _scales(weights, getattr(model, "metric", "") == "cosine")
-    return k, "random", {"centres": scaled_columns(centres, scales)}
+    return k, "random", {"centres": scaled_columns(centres, column_scales(weights))}
 
 
 def _default_seeding(k: int, n_columns: int) -> str:
     return "growth" if k > MOST_SEEDS or k * n_columns > MOST_SEEDED_VALUES else "k-means++"
 
 
-def _scales(weights: Array, cosine: bool) -> Array | None:
-    # Under the cosine a weight of zero stays zero, since a unit length could magnify any trace.
-    return column_scales(weights, 0 if cosine else LEAST_WEIGHT)
-
-
 def _dataset(method: CentreMethod, matrix: Matrix, weights: Array, sample_weight: Any) -> Dataset:
     """Return the rows as the method sees them: with weighted columns, and any unit length."""
-    scales, adapt = (
-        _scales(weights, method.cosine),
-        kmeans.on_unit_sphere if method.cosine else None,
-    )
-    return base.weighted(matrix, sample_weight, column_scales=scales, adapt=adapt)
+    adapt: Any = kmeans.on_unit_sphere if method.cosine else None
+    if method.cosine and not weights.all():
+        adapt = partial(adapt, counted=weights > 0)
+    return base.weighted(matrix, sample_weight, column_scales=column_scales(weights), adapt=adapt)
 
 
 def _as_compared(
@@ -399,7 +392,7 @@ def _finish(model: Estimator, weights: Array, setup: Setup, run: Run) -> Solver[
     assert isinstance(method, CentreMethod)
     scales = setup.dataset.column_scales
     fitted: dict[str, Any] = {
-        "cluster_centers": centres if scales is None else centres / np.where(scales, scales, 1),
+        "cluster_centers": centres if scales is None else centres / scales,
         "feature_weight": weights,
         "relative_error": method.relative_error(run.model, totals),
         "memory": totals.to_state({"centres": centres}),
@@ -425,9 +418,8 @@ def _finish(model: Estimator, weights: Array, setup: Setup, run: Run) -> Solver[
         parts = yield Reduction(lambda block: [label(block)], phase="labelling")
         fitted["labels"] = np.concatenate(parts)
     else:
-        fitted |= _labels(
-            model, method, setup.matrix, replace(setup.dataset, weights=None), centres
-        )
+        unweighted = replace(setup.dataset, weights=None)
+        fitted |= _labels(model, method, setup.matrix, unweighted, centres)
     return Fitted(fitted, 0, [FitWarning(note) for note in notes])
 
 

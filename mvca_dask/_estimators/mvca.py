@@ -120,7 +120,7 @@ class MVCA(Estimator):
         return base.reconstruct(self, X, self.components_ / spectral.roots_of(self))
 
     def residual_norms(self, X: Any) -> PerRow:
-        """Return each row's distance from its reconstruction."""
+        """Return each row's distance from its reconstruction, in the units of X."""
         dataset = self._matrix_like_fit(X)._dataset
         patterns = self.components_ / spectral.roots_of(self)
         norms = partial(linear.residual_norms, self._projection(), patterns, None)
@@ -138,7 +138,7 @@ class MVCA(Estimator):
         wanted = parameters.count_or_share(self.n_components, shape)
         return Problem(wanted, min(shape), centred=False, by_mean=True)
 
-    def _describe(self, problem: Problem, solution: Solution, n_rows: int) -> spectral.Described:
+    def _describe(self, problem: Problem, solution: Solution, *_: Any) -> spectral.Described:
         mean = problem.origin_to_mean(solution.columns)
         values = solution.mean_values[solution.chosen]
         fitted, notes = _describe_ranking(problem, solution)

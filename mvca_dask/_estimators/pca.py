@@ -77,7 +77,8 @@ class PCA(Estimator):
         What is subtracted from the columns, and what they are then divided by. Without `center`
         and `scale` these are zeros and ones.
     feature_weight_ : ndarray of shape (d,)
-        The columns are multiplied by its root, last of all.
+        The columns are multiplied by its root, last of all. One of weight zero is reconstructed
+        by its regression on the scores. It has no part in `score`, and its noise has no bound.
     truncation_error_, noise_variance_ : float
         The sum and the mean of the eigenvalues left out.
     relative_error_ : float
@@ -141,7 +142,7 @@ class PCA(Estimator):
         return base.reconstruct(self, X, self._patterns(), self.mean_)
 
     def residual_norms(self, X: Any) -> PerRow:
-        """Return each row's distance from its reconstruction, over its known entries."""
+        """Return each row's distance from its reconstruction, unweighted and without its gaps."""
         dataset, offset, score, needs = self._scoring(self._matrix_like_fit(X))
         norms = partial(linear.residual_norms, score, self._patterns(), self._origin(offset))
         return base.apply_to_rows(self, dataset, norms, None, needs=needs)
@@ -192,7 +193,7 @@ class PCA(Estimator):
         if not self._has_gaps:
             return spectral.plan(self, matrix, **fit_params)
         weights = column_weights(fit_params.get("feature_weight"), matrix)
-        problem = spectral.problem_of(self, matrix.shape, matrix, weights)
+        problem = spectral.problem_of(self, matrix.shape[0], matrix, weights)
         dataset = base.weighted(matrix, fit_params.get("sample_weight"), rules=ALLOW_NAN)
         k, shape = problem.count, dataset.shape
         if k is None or self.n_components is None or self.solver != "auto":
@@ -206,13 +207,13 @@ class PCA(Estimator):
         size = int(max(min(gappy.SAMPLE_SIZE, memory_budget() / 8 // dataset.row_bytes), 4 * k))
         schedule = Schedule(1, tol, max_iter, size, default_tols=gappy.DEFAULT_TOLS)
         seed = parameters.seed_from(self.random_state)
-        solve = partial(gappy.solve, problem=problem, k=k, schedule=schedule, seed=seed)
+        solve = partial(gappy.solve, problem, weights > 0, k, schedule, seed)
         needs = gappy.fit_needs(k, shape[1])
         held = needs.driver + int(2 * min(size, shape[0]) * dataset.row_bytes)
         solver = Candidate(replace(needs, driver=held, on_sample=held), solve)
         # The solution is in scaled units already.
         unscaled = replace(problem, scaled=False, roots=None)
-        checkpoint = spectral.checkpoint_of(self, weights)
+        checkpoint = parameters.checkpoint_of(self, feature_weight=problem.roots)
         return spectral.job(self, dataset, unscaled, solver, weights, checkpoint)
 
     def _problem(self, shape: tuple[int, int]) -> Problem:
@@ -226,7 +227,9 @@ class PCA(Estimator):
         scaled = parameters.flag("scale", self.scale)
         return Problem(wanted, min(shape), centred, scaled)
 
-    def _describe(self, problem: Problem, solution: Solution, n_rows: int) -> spectral.Described:
+    def _describe(
+        self, problem: Problem, solution: Solution, n_rows: int, weights: Array
+    ) -> spectral.Described:
         columns, k, most = solution.columns, len(solution.chosen), problem.most
         n = columns.n_effective
         # The solvers divide by N, and a covariance by N − 1.
@@ -249,7 +252,7 @@ class PCA(Estimator):
             # An axis with no variance has no loadings to turn.
             turn, converged = np.eye(k), True
             if varies.any():
-                loadings = solution.axes[varies].T * np.sqrt(kept[varies])
+                loadings = solution.axes[np.ix_(varies, weights > 0)].T * np.sqrt(kept[varies])
                 turn[np.ix_(varies, varies)], converged = rotation(loadings, self.rotation)
             mixing = turn.T * np.where(varies, np.sqrt(kept), 1)
             variances, shares = kept @ np.square(turn), variance_shares(kept, turn)
@@ -282,7 +285,7 @@ class PCA(Estimator):
         duals = self.components_ if self.rotation is None else np.linalg.pinv(self.components_).T
         duals = duals.T / self._score_spreads()
         if self._has_gaps:
-            units = gappy.Units(self.mean_, self._spreads)
+            units = gappy.Units(self.mean_, self._spreads, self.feature_weight_ > 0)
             if self.fill_loadings_ is None:
                 score = partial(units.least_squares, self._patterns() / self._spreads)
             else:
@@ -330,9 +333,8 @@ class PCA(Estimator):
         # A variance of zero would give an infinite density.
         least = np.finfo(float).eps ** 2 * (self.explained_variance_[0] or 1)
         variances, noise = np.maximum(variances, least), float(max(self.noise_variance_, least))
-        function = partial(
-            linear.log_density, self._origin(), self._spreads, axes, variances, noise
-        )
+        spreads = np.where(self.feature_weight_ > 0, self._spreads, np.inf)
+        function = partial(linear.log_density, self._origin(), spreads, axes, variances, noise)
         return function, Needs(task=SCRATCH_BYTES + 3 * axes.nbytes, row=16 * len(axes) + 32)
 
 

@@ -26,8 +26,7 @@ from mvca_dask._matrix.aligned import column_weights
 from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._matrix.origin import note_rows
-from mvca_dask._methods.spectral import Problem, Solution, choice, exact, with_weightless
-from mvca_dask._methods.spectral.operators import OverColumns
+from mvca_dask._methods.spectral import Problem, Solution, choice, exact
 
 #: What `_describe` returns: an estimator's own fitted values and warnings.
 Described: TypeAlias = tuple[dict[str, Any], list[Warning]]
@@ -69,7 +68,7 @@ def partial_fit(
         weights = column_weights(feature_weight, matrix)
     else:
         weights = base.kept_weights(self, feature_weight, matrix)
-    problem = problem_of(self, (n_earlier + n_rows, n_columns), matrix, weights)
+    problem = problem_of(self, n_earlier + n_rows, matrix, weights)
     dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
     solve = partial(
         exact.solve_tall,
@@ -85,8 +84,11 @@ def partial_fit(
     return self._set_fitted(run_job(adding), matrix if is_new else None)
 
 
-def problem_of(model: Estimator, shape: tuple[int, int], matrix: Matrix, weights: Array) -> Problem:
-    problem: Problem = model._problem(shape)
+def problem_of(model: Estimator, n_rows: int, matrix: Matrix, weights: Array) -> Problem:
+    """Return what to solve. A column of weight zero adds no axis."""
+    if getattr(model, "scale", False):
+        matrix._recipe.check_keeps_scale("scale=True")
+    problem: Problem = model._problem((n_rows, int(np.count_nonzero(weights))))
     return replace(problem, resolution=resolution(matrix), roots=column_scales(weights))
 
 
@@ -96,25 +98,19 @@ def roots_of(model: Estimator) -> Array:
     return model.feature_weight_ if roots is None else roots
 
 
-def checkpoint_of(model: Estimator, weights: Array, **unset: Any) -> Any:
-    """Return the checkpoint. Only a fit with weights names them, as earlier releases had none."""
-    given = {} if (weights == 1).all() else {"f": weights}
-    return parameters.checkpoint_of(model, **unset, **given)
-
-
 def plan(
     model: Estimator, matrix: Matrix, *, sample_weight: Any = None, feature_weight: Any = None
 ) -> Job[Fitted]:
     """Plan a fit of MVCA or PCA, with the fastest solver that fits the budget."""
     weights = column_weights(feature_weight, matrix)
-    problem = problem_of(model, matrix.shape, matrix, weights)
+    problem = problem_of(model, matrix.shape[0], matrix, weights)
     dataset, offset = _rows_and_offset(matrix, problem, sample_weight)
     work = _workload(dataset)
     solver = _choose_solver(model, dataset, problem, work)
     checkpoint = None
     if solver.iterates:
         unset = {name: v for name, v in CHECKPOINT_DEFAULTS.items() if getattr(model, name) is None}
-        checkpoint = checkpoint_of(model, weights, **unset)
+        checkpoint = parameters.checkpoint_of(model, feature_weight=problem.roots, **unset)
     keep_moments = choice.moments_are_cheap(work)
     return job(model, dataset, problem, solver, weights, checkpoint, offset, keep_moments)
 
@@ -138,16 +134,11 @@ def job(
         context = Context(dataset.shape, dataset.weights is not None, checkpoint)
         with checkpoint or nullcontext():
             solution = yield from solver.solve(context)
-        if solution.solver != "tall" and (faint := problem.weightless(solution.columns)).any():
-            operator = OverColumns(problem, solution.columns, n_rows, dataset.sparse)
-            axes = solution.axes.astype(np.float64)
-            images, _ = yield from operator.times(axes, "weightless columns", first=False)
-            solution = replace(solution, axes=with_weightless(axes, images, faint))
         n_passes, memory = passes.spent, solution.memory
         if keep_moments and not memory:
             memory = exact.memory_of((yield from exact.accumulate(n_columns, np.float64)))
         columns = replace(solution.columns, mean=solution.columns.mean + offset)
-        own, notes = model._describe(problem, replace(solution, columns=columns), n_rows)
+        own, notes = model._describe(problem, replace(solution, columns=columns), n_rows, weights)
         if solution.shortfall:
             notes.append(NotConverged(_shortfall(solution, (n_rows, n_columns))))
         common = {

@@ -59,8 +59,9 @@ def fit_many(
     """Fit several estimators to one matrix, in about as many reads as the slowest needs alone.
 
     Each becomes the model that its own `fit` gives. Those that the memory budget cannot hold
-    together take turns. If one fails, none is changed. `X` and the weights are as in `fit`.
-    The estimators are returned in a list. The ``n_passes_`` of each counts the reads that it used.
+    together take turns, and with `feature_weight` the clusterings have a turn of their own. If one
+    fails, none is changed. `X` and the weights are as in `fit`. The estimators are returned in a
+    list. The ``n_passes_`` of each counts the reads that it used.
 
     Examples
     --------
@@ -207,7 +208,7 @@ def _truncate(model: Estimator, k: int) -> None:
     model.relative_error_ = float(np.sqrt(left + (1 - left) * dropped))
     if isinstance(model, PCA):
         model.truncation_error_ += float(eigenvalues[k:].sum())
-        n_left = min(model.n_samples_, model.n_features_in_) - k
+        n_left = min(model.n_samples_, np.count_nonzero(model.feature_weight_)) - k
         model.noise_variance_ = model.truncation_error_ / max(n_left, 1)
     elif isinstance(model, MVCA):
         model.n_proved_ = min(model.n_proved_, k)

@@ -83,6 +83,8 @@ def column_weights(values: Any, matrix: Matrix) -> Array:
         )
     if not weights.any():
         raise InputError("Every feature weight is zero; at least one column must count.")
+    if not 1e-50 < (largest := weights.max()) < 1e50:  # Scores would leave float32's range.
+        raise InputError(f"The largest feature weight is {largest:g}. Divide them all by it.")
     return weights
 
 

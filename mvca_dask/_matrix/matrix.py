@@ -208,6 +208,7 @@ class Matrix:
         """
         if max_value is not None and not (isinstance(max_value, Real) and 0 < max_value < np.inf):
             raise InputError(f"max_value must be a positive number, not {max_value!r}.")
+        self._recipe.check_keeps_scale("standardize")
         stats = self._columns()
         mean = np.nan_to_num(stats["mean"])  # It is NaN for a column with no known value.
         deviation = standard_divisors(mean, stats["var"], resolution(self))

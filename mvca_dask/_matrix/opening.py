@@ -180,6 +180,7 @@ def open_matrix(
     if feature_scale is not None:
         factors = column_values(feature_scale, matrix, "feature_scale", storage_options)
         steps.insert(0, ScaleColumns(factors))
+        matrix = revised(matrix, scaled_unevenly=len(np.unique(abs(factors[factors != 0]))) > 1)
     return with_steps(matrix, *steps) if steps else matrix
 
 

@@ -342,6 +342,8 @@ class Recipe:
     usual: Mask | None = None
     #: The fitted model whose scores the values are. It is saved only as a step of a pipeline.
     producer: Any = None
+    #: Whether the first step is a user's `feature_scale` whose factors differ. It is not saved.
+    scaled_unevenly: bool = False
 
     def __post_init__(self) -> None:
         if self.history.logged and self.has(Log1p):
@@ -369,6 +371,15 @@ class Recipe:
 
     def noting(self, **facts: Any) -> "Recipe":
         return replace(self, history=replace(self.history, **facts))
+
+    def check_keeps_scale(self, scaling: str) -> None:
+        """Refuse to divide the columns by their spreads if that would undo `feature_scale`."""
+        if self.scaled_unevenly and all(isinstance(s, ChooseColumns) for s in self.steps[1:]):
+            raise InputError(
+                f"{scaling} would cancel the factors of feature_scale, so leave that out. To weigh "
+                "the columns, give fit the squares of the factors as feature_weight "
+                "(--feature-weight)."
+            )
 
     def check_prepared(self, other: "Recipe", owner: str) -> None:
         check_columns(self.raw, other.raw, owner)

@@ -146,13 +146,17 @@ def residual_norms(
 def log_density(
     origin: Centring, spreads: Array, axes: Array, variances: Array, noise: float, block: Block
 ) -> Array:
-    """Return each row's log density under probabilistic PCA of the scaled columns."""
+    """Return each row's log density under probabilistic PCA of the scaled columns.
+
+    A column whose spread is infinite is left out.
+    """
+    counted = spreads[np.isfinite(spreads)]
     scores = project(origin, (axes / spreads).T, block)
     terms = np.square(scores) @ (1 / variances) + np.log(2 * np.pi * variances).sum()
-    if n_others := len(spreads) - len(axes):
+    if n_others := len(counted) - len(axes):
         outside = _squares_about(block, origin, spreads) - np.vecdot(scores, scores)
         terms += np.maximum(outside, 0) / noise + n_others * np.log(2 * np.pi * noise)
-    return np.asarray(-terms / 2 - np.log(spreads).sum())
+    return np.asarray(-terms / 2 - np.log(counted).sum())
 
 
 def _squares_about(block: Block, origin: Centring, spreads: Array) -> Array:

@@ -161,6 +161,8 @@ class CheckpointFiles:
 
     def _refuse_another(self, header: Mapping[str, Any]) -> None:
         ours, theirs = self._header["parameters"], header.get("parameters", {})
+        if "feature_weight" in ours:  # A checkpoint that does not name any weights had none.
+            theirs = {"feature_weight": "None", **theirs}
         changed = [n for n in theirs if theirs[n] not in (ours.get(n), self._former.get(n))]
         if header["format_version"] > FORMAT_VERSION:
             cause = "was written by a later version of mvca-dask"

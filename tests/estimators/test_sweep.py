@@ -62,7 +62,7 @@ def test_bad_candidates(ks, message):
 
 @pytest.mark.parametrize(
     ("ks", "given", "message"),
-    [(5, {}, "ks must list"), ([2, 3], {"feature_weight": [1, 1]}, "KMeans.fit takes no feature")],
+    [(5, {}, "ks must list"), ([2, 3], {"entry_weight": 1}, "KMeans.fit takes no entry")],
 )
 def test_bad_arguments_are_named(ks, given, message):
     with pytest.raises(md.InputError, match=message):

@@ -367,9 +367,18 @@ def distances_to(centres: Centres, block: Block) -> Array:
     return np.sqrt(packed.squared_distances(block.rows, centres), order="C")
 
 
-def on_unit_sphere(block: Block) -> Block:
-    """Scale rows to unit length. A row of zeros has no angle, and gets a weight of zero."""
+def on_unit_sphere(block: Block, counted: Array | None = None) -> Block:
+    """Scale rows to unit length. A row of zeros has no angle, and gets a weight of zero.
+
+    So does a row that is zero in the `counted` columns, or its other columns would be magnified.
+    """
     rows = block.rows
+    if counted is not None:
+        kept = abs(rows) @ counted > 0
+        if sp.issparse(rows):
+            rows = tiles.with_values(rows, rows.data * kept.repeat(np.diff(rows.indptr)))
+        else:
+            rows = rows * kept[:, None]
     filled = rows.count_nonzero(axis=1) > 0 if sp.issparse(rows) else rows.any(axis=1)
     weights = block.weights if filled.all() else filled * block.counts
     return replace(block, rows=tiles.unit_rows(rows), weights=weights)

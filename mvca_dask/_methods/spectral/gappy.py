@@ -55,6 +55,8 @@ class Units:
 
     origin: Array
     spreads: Array
+    #: (d,) bool: the columns whose weight is not zero. The others say nothing about the noise.
+    counted: Array
 
     def tiles(self, block: Block, k: int) -> Iterator[tuple[slice, Array, Array]]:
         """Yield each tile's slice, its rows in these units with 0 for NaN, and a 0/1 known mask."""
@@ -91,10 +93,10 @@ class Filling:
 
     def scores(self, axes: Array, duals: Array, block: Block) -> Array:
         """Return x̂ @ duals, (n, k), where x̂ fits each filled row by (k, d) orthonormal axes."""
-        scores = np.empty((len(block), len(axes)))
+        scores, share = np.empty((len(block), len(axes))), len(axes) / self.units.counted.sum()
         for place, values, known in self.filled(block):
             for part in tiles(len(values), tile_rows(24 * len(axes) ** 2, 4)):
-                weights = 1 + FILL_WEIGHT * (len(axes) / len(axes.T)) ** 2 * (1 - known[part])
+                weights = 1 + FILL_WEIGHT * share**2 * (1 - known[part])
                 grams = _grams(axes, weights, 0.0)
                 scores[place][part] = _factors(axes, grams, values[part] * weights)
         return np.asarray(scores @ (axes @ duals))
@@ -121,9 +123,9 @@ class Gappy(Method):
 
     @classmethod
     def of(
-        cls, k: int, columns: Columns, known_share: float, spreads: Array, centred: bool
+        cls, k: int, columns: Columns, known_share: float, units: Units, centred: bool
     ) -> "Gappy":
-        d = len(spreads)
+        d = int(units.counted.sum())
         # Many loadings can fit the known entries of few rows exactly, which would leave no noise
         # and so no shrinkage. So the factors are limited, and the noise is estimated with one
         # degree of freedom less for each parameter. More than d − 1 factors would add nothing.
@@ -131,13 +133,12 @@ class Gappy(Method):
         shares = counts * (d - (counts - 1) / 2) / (columns.n_effective * d * known_share)
         n_factors = max(int(np.sum(shares <= MOST_PARAMETER_SHARE)), 1)
         share = min(shares[n_factors - 1], MOST_PARAMETER_SHARE)
-        origin = columns.mean if centred else np.zeros(d)
-        variance = float(np.mean((columns.variance + (columns.mean - origin) ** 2) / spreads**2))
-        return cls(n_factors, Units(origin, spreads), centred, variance or 1.0, share)
+        squares = (columns.variance + (columns.mean - units.origin) ** 2) / units.spreads**2
+        return cls(n_factors, units, centred, float(squares[units.counted].mean()) or 1.0, share)
 
     def starts(self, sample: Block, rng: np.random.Generator, schedule: Schedule) -> list[State]:
         """Return one start: the PCA of the rows with the means in their gaps."""
-        k, n_columns = self.n_factors, len(self.units.origin)
+        k, n_columns, d = self.n_factors, len(self.units.origin), self.units.counted.sum()
         rows = partial(self.units.tiles, sample, k)
 
         def times(vectors: Array) -> Array:
@@ -149,7 +150,7 @@ class Gappy(Method):
         start = rng.standard_normal((n_columns, min(2 * k + 10, n_columns)))
         scores, axes = randomized_svd(times, transpose_times, sample.counts, times(start), n_iter=5)
         deviations = np.sqrt(np.average(scores[:, :k] ** 2, axis=0, weights=sample.counts))
-        noise = (self.variance * n_columns - deviations @ deviations) / max(n_columns - k, 1)
+        noise = (self.variance * d - deviations @ deviations) / max(d - k, 1)
         return [self._model((axes[:, :k] * deviations).T, np.zeros(n_columns), noise)]
 
     def accumulator(self, model: State, costs: list[Array] | None = None) -> Accumulator:
@@ -179,7 +180,7 @@ class Gappy(Method):
             error += counts @ (squares + noise * (k - np.trace(covariances, axis1=1, axis2=2)))
             distances = squares / noise + np.vecdot(factors, factors)
             deviance += counts @ (distances + np.linalg.slogdet(precisions)[1])
-            n_known += counts @ known.sum(axis=1)
+            n_known += counts @ (known @ self.units.counted)
         sums = {"grams": grams, "targets": targets, "moments": moments}
         sums |= {"error": np.array(error), "n_known": np.array(n_known)}
         return Totals(float(deviance), sums)
@@ -215,7 +216,7 @@ class Gappy(Method):
         """
         k, axes, noise = self.n_factors, model["axes"], self._noise(model)
         prior = np.diag(np.full(k + 1, self.variance))
-        prior[:k, :k] = axes @ axes.T / axes.shape[1]
+        prior[:k, :k] = axes @ axes.T / self.units.counted.sum()
         # With a column's Gram matrix G, its targets t, the noise σ² and the prior P, the posterior
         # mean is (G + σ²P⁻¹)⁻¹t = P(GP + σ²I)⁻¹t. The second form allows a singular P.
         grams = totals.sums["grams"].reshape(-1, k + 1, k + 1) @ prior
@@ -228,7 +229,8 @@ class Gappy(Method):
     ) -> Solver[Solution]:
         """Return the axes of the filled rows in the problem's units, and what fills the gaps."""
         spreads, scales = problem.spreads(columns), problem.scales(columns)
-        units = Units(self.units.origin + self.units.spreads * model["shift"], spreads)
+        origin = self.units.origin + self.units.spreads * model["shift"]
+        units = replace(self.units, origin=origin, spreads=spreads)
         ratios = self.units.spreads / spreads
         loadings = model["axes"] * ratios
         filling = Filling(units, loadings, np.sqrt(self._noise(model)) * ratios)
@@ -286,7 +288,7 @@ def fit_needs(k: int, n_columns: int) -> Needs:
 
 
 def solve(
-    context: Context, problem: Problem, k: int, schedule: Schedule, seed: int
+    problem: Problem, counted: Array, k: int, schedule: Schedule, seed: int, context: Context
 ) -> Solver[Solution]:
     moments = yield Reduction(column_moments, phase="column means")
     if not moments.known.all():
@@ -294,14 +296,16 @@ def solve(
             f"Column {moments.known.argmin()} has no value in any row that counts. Leave it out "
             "with a mask."
         )
-    columns, known_share = Columns.of(moments), moments.known.mean() / moments.weight
-    method_in = partial(Gappy.of, k, columns, known_share, centred=problem.centred)
-    method, deviations = method_in(problem.spreads(columns)), np.sqrt(columns.variance)
+    columns, known_share = Columns.of(moments), moments.known[counted].mean() / moments.weight
+    units = Units(columns.mean * problem.centred, problem.spreads(columns), counted)
+    method = Gappy.of(k, columns, known_share, units, problem.centred)
     # The model has the same noise in every column. That is wrong for columns in different units,
     # and the factors would then fill a large column wildly to fit the noise of the next largest.
+    deviations = np.sqrt(columns.variance) / units.spreads * counted
     usual = np.quantile(deviations[deviations > 0], 0.5, method="lower") if deviations.any() else 1
-    if not problem.scaled and problem.roots is None and deviations.max() > UNEVEN * usual:
-        scaled_down = method_in(np.maximum(deviations, usual))
+    if not problem.scaled and deviations.max() > UNEVEN * usual:
+        units = replace(units, spreads=units.spreads * np.maximum(deviations, usual))
+        scaled_down = Gappy.of(k, columns, known_share, units, problem.centred)
         method = yield from _likeliest([method, scaled_down], context, k, schedule)
     run = yield from fitting.fit(context, method, schedule, np.random.default_rng(seed))
     if "log_noise" not in run.model:
@@ -330,7 +334,8 @@ def _likeliest_on(
         (start,) = method.starts(sample, rng, schedule)
         run = fitting.converge_on(sample, method, Stopping(1e-3, 30), start)
         # Scaling a column changes its density, so compare the likelihoods in the data's units.
-        objectives.append(np.log(run.totals.objective) + 2 * np.log(method.units.spreads).mean())
+        spreads = method.units.spreads[method.units.counted]
+        objectives.append(np.log(run.totals.objective) + 2 * np.log(spreads).mean())
     return int(np.argmin(objectives))
 
 

@@ -21,6 +21,7 @@ from mvca_dask._core.calls import on_worker
 from mvca_dask._core.passes import Context, Reduction, Solver, once, solve_on, together
 from mvca_dask._core.process import map_threads
 from mvca_dask._kernels.columns import column_moments
+from mvca_dask._kernels.tiles import tiles
 from mvca_dask._methods import spectral
 from mvca_dask._methods.spectral import Columns, Eigenpairs, Problem, Solution, descending, proof
 from mvca_dask._methods.spectral.operators import OverColumns, OverRows
@@ -267,6 +268,12 @@ class _Search:
         self.basis = KrylovBasis(0, self.basis.dimension)
         if isinstance(self.operator, OverRows):
             axes = yield from self.operator.axes(axes, pairs.values[chosen])
+        elif (weightless := self.operator.weightless).any():
+            images = np.empty(axes.shape)
+            for some in tiles(len(axes), self.limits.width):
+                product = self.operator.times(axes[some], "weightless columns", first=False)
+                images[some], _ = yield from product
+            axes = spectral.with_weightless(axes, images, weightless)
         axes = axes.astype(np.float64, copy=False)
         # The residuals come from the Lanczos relation, so they leave out its own rounding error.
         least = (self.limits.rounding or np.finfo(float).eps) * (pairs.values[0] or 1)

@@ -32,7 +32,7 @@ class Operator:
         self._variance = columns.variance
         self._origin = Centring.at(columns.mean, columns.variance)
         self._spreads = problem.spreads(columns)
-        self.mean = problem.origin_to_mean(columns)
+        self.mean, self.weightless = problem.origin_to_mean(columns), problem.weightless(columns)
 
     def _centred_sums(self, summary: Array, out: Array) -> Array:
         """Fill `out`, (b, d), with Σf(x − m)ᵀ over the spreads, given a (d + 1, b) summary.
@@ -115,10 +115,13 @@ class OverRows(Operator):
         axes = yield from self._combine(vectors, "forming the axes")
         # An eigenvalue of zero gives no axis. QR then completes the others to an orthonormal set.
         axes[values <= 1e-14 * np.sum(self._variance / self._spreads**2)] = 0
+        # QR would round away the tiny entries of weightless columns. Each axis's length is √λ.
+        tiny = axes[:, self.weightless] / np.sqrt(np.where(values > 0, values, 1))[:, None]
         order = np.argsort(-values, kind="stable")
         basis, triangle = scipy.linalg.qr(axes[order].T, mode="economic", overwrite_a=True)
         basis *= np.where(triangle.diagonal() < 0, -1, 1)
         axes[order] = basis.T
+        axes[:, self.weightless] = tiny
         return axes
 
     def _combine(self, rows: Array, phase: str) -> Solver[Array]:
