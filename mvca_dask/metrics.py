@@ -17,6 +17,7 @@ from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.columns import Moments, column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, MiB
 from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.groups import label_array
 from mvca_dask._matrix.opening import as_matrix
 
 __all__ = ["clustering_error", "fisher_ratio"]
@@ -103,19 +104,7 @@ def fisher_ratio(X: Any, labels: Any) -> float:
 
 def _codes(labels: Any, name: str) -> Any:
     """Return a float for each label, equal for equal labels, with NaN for a missing one."""
-    if hasattr(labels, "dims"):
-        labels = labels.data
-    if hasattr(labels, "to_dask_array"):
-        labels = labels.to_dask_array(lengths=True)
-    if isinstance(labels, da.Array):
-        labels = labels.copy().compute_chunk_sizes() if np.isnan(labels.size) else labels
-    elif hasattr(labels, "chunks") and hasattr(labels, "shape"):
-        labels = da.from_array(labels, name=False)
-    elif isinstance(labels, list | tuple):
-        # NumPy would turn 1 beside "1" into the same text, and NaN beside text into "nan".
-        labels = np.array(labels, dtype=object)
-    else:
-        labels = np.asanyarray(labels)
+    labels = label_array(labels)
     if not (labels.ndim and labels.size):
         found = "is empty" if labels.ndim else "is a single value"
         raise InputError(f"{name} must be an array with a label for each row, but it {found}.")

@@ -55,6 +55,8 @@ class Dataset:
     #: How many columns `prepare` leaves if it drops some, and whether it makes sparse rows dense.
     n_prepared: int | None = None
     fills: bool = False
+    #: How many columns the rows have when they are made dense, if some are dropped after that.
+    n_filled: int = 0
     #: The sample weights, as one column, and the matrices that become a block's `sides`. Each has
     #: a row for every row of `source`, kept or not.
     weights: "Dataset | None" = None
@@ -113,7 +115,7 @@ class Dataset:
         index = INDEX_BYTES if source.sparse else 0
         value = max(self.dtype.itemsize, source.dtype.itemsize)
         stored = source.entries_per_row * (value + index) + index
-        return max(stored, value * self.shape[1]) if self.fills else stored
+        return max(stored, value * max(self.shape[1], self.n_filled)) if self.fills else stored
 
     @property
     def parts(self) -> dict[str, "Dataset"]:

@@ -12,36 +12,49 @@ def add_to_columns(
     indptr: Array,
     indices: Array | None,
     values: Array,
-    order: Array,
-    groups: Array,
+    order: Array | None,
+    groups: Array | None,
     counts: Array,
-    tables: Array,
+    table: Array,
     missing: Array,
+    weights: Array,
 ) -> None:
-    """Add the rows at `order` to their groups' tables. `ColumnSums` says what those hold."""
-    for row in order:
-        count, start, group = counts[row], np.uint64(indptr[row]), groups[row]
-        for entry in range(start, np.uint64(indptr[row + 1])):
-            column = np.uint32(entry - start) if indices is None else np.uint32(indices[entry])
-            value, before = np.float64(values[entry]), tables[group, column, 0]
-            if np.isnan(value):
-                missing[group, column] += count
-                continue
-            if before == 0:
-                tables[group, column, 3] = value
-            weight, gap = before + count, value - tables[group, column, 3]
-            first = tables[group, column, 1] + count * gap
-            second = tables[group, column, 2] + count * gap * gap
-            if first * first > 0.99 * weight * second:
-                # The centre is ten deviations from the mean, so move it there.
-                tables[group, column, 3] += first / weight
-                first, second = 0.0, second - first * first / weight
-            tables[group, column, 0] = weight
-            tables[group, column, 1], tables[group, column, 2] = first, second
-            if tables.shape[2] > 4:
-                tables[group, column, 4] += value != 0
-                tables[group, column, 5] = min(tables[group, column, 5], value)
-                tables[group, column, 6] = max(tables[group, column, 6], value)
+    """Add the rows, in this order, to their groups' sums. `ColumnSums` says what those are."""
+    n_columns = np.uint64(len(table) // len(weights))
+    for place in range(len(counts)):
+        row = np.uint64(place) if order is None else np.uint64(order[place])
+        group = np.uint64(0) if groups is None else np.uint64(groups[row])
+        start, stop = np.uint64(indptr[row]), np.uint64(indptr[row + np.uint64(1)])
+        count, base = counts[row], group * n_columns
+        if count == 0:
+            continue
+        for entry in range(start, stop):
+            at = base + (np.uint32(entry - start) if indices is None else np.uint32(indices[entry]))
+            value = np.float64(values[entry])
+            gap = value - table[at, 3]
+            if np.isnan(gap):
+                if np.isnan(value):
+                    missing[at] += count
+                    continue
+                table[at, 3] = value  # A column's first value is its first centre.
+                gap = value - table[at, 3]
+            table[at, 0] += count
+            table[at, 1] += count * gap
+            table[at, 2] += count * gap * gap
+            if table.shape[1] > 4:
+                table[at, 4] += value != 0
+                table[at, 5], table[at, 6] = min(table[at, 5], value), max(table[at, 6], value)
+        weights[group, 0] += count
+        weights[group, 1] += count * count
+        weights[group, 2] += count * (stop - start)
+        # Move the centres to the means whenever the entries' weight has grown 16-fold, but not so
+        # early that it would cost more than adding them did.
+        if weights[group, 2] > 16 * max(weights[group, 3], count * n_columns):
+            weights[group, 3] = weights[group, 2]
+            for at in range(base, base + n_columns):
+                shift = table[at, 1] / table[at, 0] if table[at, 0] else 0.0
+                table[at, 3] += shift
+                table[at, 1], table[at, 2] = 0.0, table[at, 2] - shift * table[at, 1]
 
 
 @kernel
@@ -59,7 +72,7 @@ def renumber(rows: Csr, places: Array, ends: Array, new_indices: Array, new_valu
 
 @kernel
 def pearson_residuals(rows: Array, shares: Array, theta: float, limit: float, out: Array) -> None:
-    """Fill `out` with (x − μ)/√(μ + μ²/θ), within ±`limit`. It is 0 where x and μ are.
+    """Fill `out` with (x − μ)/√(μ + μ²/θ), within ±`limit`. It is 0 where μ is.
 
     The expected count μ is the row's total times the column's share of all the counts.
     """
@@ -69,5 +82,6 @@ def pearson_residuals(rows: Array, shares: Array, theta: float, limit: float, ou
             total += rows[row, column]
         for column in range(len(shares)):
             expected = total * shares[column]
-            deviation = np.sqrt(expected * (1 + expected * (1 / theta)) + 1e-300)
-            out[row, column] = min(max((rows[row, column] - expected) / deviation, -limit), limit)
+            deviation = np.sqrt(expected * (1 + expected * (1 / theta)))
+            residual = min(max((rows[row, column] - expected) / deviation, -limit), limit)
+            out[row, column] = residual if expected > 0 else 0.0

@@ -65,45 +65,47 @@ class ColumnSums:
     def __init__(self, n_columns: int, n_groups: int = 1, *, ranges: bool = False) -> None:
         # One cache line for each group and column. Over the stored numbers it holds Σw, Σw(x − c),
         # Σw(x − c)² and c, which is kept near their mean so that little cancels. Then the ranges.
-        self._tables = aligned((n_groups, n_columns, 8 if ranges else 4), np.float64)
-        self._tables[:] = (0, 0, 0, 0, 0, np.inf, -np.inf, 0) if ranges else 0
-        #: Σw over the NaN of each group and column, and Σw and Σw² over each group's rows.
-        self._missing, self._weights = np.zeros((n_groups, n_columns)), np.zeros((n_groups, 2))
+        self._table = aligned((n_groups, n_columns, 8 if ranges else 4), np.float64)
+        self._table[:] = (0, 0, 0, np.nan, 0, np.inf, -np.inf, 0)[: self._table.shape[2]]
+        #: Σw over the NaN of each group and column.
+        self._missing = np.zeros((n_groups, n_columns))
+        #: Each group's Σw and Σw² over its rows, and Σw over its entries: now, and when c was set.
+        self._weights = np.zeros((n_groups, 4))
 
     def add(self, rows: Rows, counts: Array, groups: Array | None = None) -> None:
         """Add rows with these weights, to the groups of these numbers or else to the first."""
         from mvca_dask._kernels.column_loops import add_to_columns
 
-        groups = np.zeros(len(counts), np.intp) if groups is None else groups
-        # A group's table stays in the CPU's cache if its rows come together.
-        order = np.argsort(groups, kind="stable")
+        # A group's sums stay in the CPU's cache if its rows come together.
+        order = None if groups is None else np.argsort(groups, kind="stable")
         entries: Any = for_kernel(rows)
         if not sp.issparse(rows):
-            entries = np.arange(len(rows) + 1) * rows.shape[1], None, entries.reshape(-1)
-        order = order[counts[order] > 0]
+            entries = np.arange(0, rows.size + 1, rows.shape[1]), None, entries.reshape(-1)
         indptr, indices, values = entries
-        add_to_columns(indptr, indices, values, order, groups, counts, self._tables, self._missing)
-        self._weights[:, 0] += np.bincount(groups, counts, len(self._weights))
-        self._weights[:, 1] += np.bincount(groups, counts**2, len(self._weights))
+        table, missing = self._table.reshape(self._missing.size, -1), self._missing.reshape(-1)
+        add_to_columns(
+            indptr, indices, values, order, groups, counts, table, missing, self._weights
+        )
 
     def moments(self, groups: slice = EVERY) -> Moments:
         """Return some groups' moments, with the columns of each after those of the one before."""
-        stored, sums, squares, centre = np.moveaxis(self._tables[groups], 2, 0)[:4]
+        stored, sums, squares, centre = np.moveaxis(self._table[groups], 2, 0)[:4]
         weights, missing = self._weights[groups, :1], self._missing[groups]
         shift = sums / np.where(stored > 0, stored, 1)
-        mean, scatter = centre + shift, np.maximum(squares - shift * sums, 0)
+        mean = np.where(stored > 0, centre + shift, 0)
+        scatter = np.maximum(squares - shift * sums, 0)
         # Take in the zeros that sparse rows do not store, as `Moments` are added.
         zeros = weights - stored - missing
         zeros[zeros < 1e-12 * weights] = 0
         known = np.where(missing > 0, stored + zeros, weights)
         share = np.divide(stored, known, out=np.ones(known.shape), where=zeros > 0)
         scatter += zeros * share * mean**2
-        weight, squared_weight = self._weights[groups].sum(axis=0).tolist()
+        weight, squared_weight = self._weights[groups, :2].sum(axis=0).tolist()
         return Moments(weight, squared_weight, *map(np.ravel, (known, share * mean, scatter)))
 
     def ranges(self, groups: slice = EVERY) -> Array:
         """Return three rows: the number of nonzero values, and the least and greatest stored."""
-        return self._tables[groups].reshape(-1, 8).T[4:7].copy()
+        return self._table[groups].reshape(-1, 8).T[4:7].copy()
 
 
 def column_moments(block: Block) -> Moments:

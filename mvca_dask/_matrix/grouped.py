@@ -4,6 +4,7 @@ Both are the product YᵀX, for a tall Y that is one-hot or is the scores. Spars
 """
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -18,7 +19,7 @@ from mvca_dask._core.passes import Needs, Reduction
 from mvca_dask._engine.dataset import Dataset, Rule
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.columns import ColumnSums, Moments, column_moments
-from mvca_dask._kernels.tiles import SCRATCH_BYTES, tiles
+from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, tiles
 from mvca_dask._matrix.groups import Groups, numbers_in
 from mvca_dask._matrix.matching import listed
 from mvca_dask._matrix.statistics import any_values, stored_values, with_stored
@@ -36,20 +37,24 @@ _DEPENDENT = 1e-10
 
 
 def column_stats(
-    dataset: Dataset, groups: Groups | None = None, *, unlogged: bool = False
+    dataset: Dataset, groups: Groups | None = None, unlogged: Sequence[bool] = (False,)
 ) -> list[Table]:
-    """Return the table of the values x and, if `unlogged`, that of exp(x) − 1 too."""
-    shape, n_tables = (len(groups) if groups else 1, dataset.shape[1]), 1 + unlogged
+    """Return a table for each flag in `unlogged`: of the values x, or if set of exp(x) − 1."""
+    shape, n_tables = (len(groups) if groups else 1, dataset.shape[1]), len(unlogged)
     summary = 48 * n_tables * shape[0] * shape[1]
+    # A task holds 72 bytes of sums beside each 48 of its summary. Each chunk of a dask array may
+    # have a task of its own, and then a summary waits at each level of the tree that merges them.
+    source = dataset.source
+    n_waiting = (source.shape[0] // source.grid[0]).bit_length() if source.computed else 0
     needs = Needs(
-        task=SCRATCH_BYTES // 4 + 5 * summary // 2 + 128 * shape[1],
+        task=SCRATCH_BYTES // 4 + int((2.5 + n_waiting) * summary) + 128 * shape[1],
         summary=summary,
         row=int(8 * dataset.entries_per_row) + 48,
         peak=3 * summary,
         accumulates=True,
         advice=f"Six figures are held for each of {shape[0]:,} groups and {shape[1]:,} columns.",
     )
-    summing = partial(_GroupSums, *shape, n_tables)
+    summing = partial(_GroupSums, *shape, unlogged)
     reduction = Reduction(accumulator=summing, merge=_merged, phase="column statistics")
     parts = reduce_rows(any_values(groups.beside(dataset) if groups else dataset), reduction, needs)
     return [_table(parts[start::n_tables], shape) for start in range(n_tables)]
@@ -58,16 +63,17 @@ def column_stats(
 class _GroupSums:
     """Its summary lists moments with their ranges, for a few groups of each table in turn."""
 
-    def __init__(self, n_groups: int, n_columns: int, n_tables: int) -> None:
-        self._sums = [ColumnSums(n_columns, n_groups, ranges=True) for _ in range(n_tables)]
+    def __init__(self, n_groups: int, n_columns: int, unlogged: Sequence[bool]) -> None:
+        self._unlogged = unlogged
+        self._sums = [ColumnSums(n_columns, n_groups, ranges=True) for _ in unlogged]
         self._places = list(tiles(n_groups, _VALUES_AT_ONCE // n_columns + 1))
 
     def add(self, block: Block) -> None:
         rows, counts, groups = block.rows, block.counts, numbers_in(block)
-        self._sums[0].add(rows, counts, groups)
-        for sums in self._sums[1:]:
+        for sums, unlogged in zip(self._sums, self._unlogged, strict=True):
             with np.errstate(all="ignore"):
-                sums.add(with_stored(rows, np.expm1(stored_values(rows))), counts, groups)
+                values = with_stored(rows, np.expm1(stored_values(rows))) if unlogged else rows
+            sums.add(values, counts, groups)
 
     def summary(self) -> list[tuple[Moments, Array]]:
         with np.errstate(all="ignore"):
@@ -104,7 +110,9 @@ def _variance(moments: Moments) -> Array:
 
 def filled_groups(table: Table, groups: Groups) -> Array:
     """Return the numbers of the labelled groups that have any values in the matrix."""
-    return np.flatnonzero(table["count"][: len(groups.labels)].any(axis=1))
+    if not len(filled := np.flatnonzero(table["count"][: len(groups.labels)].any(axis=1))):
+        raise InputError("No row with a known value has a label in `by`, so there is no group.")
+    return filled
 
 
 def as_frame(table: Table, groups: Groups, features: Any) -> Any:
@@ -164,41 +172,48 @@ class CrossMoments:
     scores: Moments
     columns: Moments
     cross: Array
+    #: The machine epsilons of the scores and of the columns, as they were stored.
+    resolutions: tuple[float, float]
 
     @classmethod
     def over(cls, dataset: Dataset, scores: Dataset) -> "CrossMoments":
         k, n_columns = scores.shape[1], dataset.shape[1]
         summary = 8 * (k + 3) * (n_columns + k)
-        row = int(8 * dataset.entries_per_row) + 16 * k + 48
-        needs = Needs(task=3 * summary + 128 * n_columns, summary=summary, row=row)
+        row = int(8 * dataset.entries_per_row) + 24 * k + 48
+        needs = Needs(task=4 * summary + 128 * n_columns, summary=summary, row=row)
         rules = {"scores": Rule(missing_advice="Leave out such rows of both.")}
         dataset = replace(dataset, aligned={"scores": scores}, rules=rules, ordered=False)
-        found: CrossMoments = reduce_rows(dataset, Reduction(cls.of, phase="regressing"), needs)
+        resolutions = resolution_of(scores.source.dtype), resolution_of(dataset.source.dtype)
+        reduction = Reduction(partial(cls.of, resolutions), phase="regressing")
+        found: CrossMoments = reduce_rows(dataset, reduction, needs)
         return found
 
     @classmethod
-    def of(cls, block: Block) -> "CrossMoments":
-        rows, scores, columns = block.rows, block.sides["scores"], column_moments(block)
-        scores = scores.toarray() if sp.issparse(scores) else scores
+    def of(cls, resolutions: tuple[float, float], block: Block) -> "CrossMoments":
+        rows, scores, columns = block.rows, dense(block.sides["scores"]), column_moments(block)
         own = column_moments(Block(scores))
-        # The centred scores sum to zero, so sparse rows need no centring.
-        centred, rows = scores - own.mean, rows if sp.issparse(rows) else rows - columns.mean
-        return cls(replace(own, scatter=centred.T @ centred), columns, centred.T @ rows)
+        centred = scores - own.mean
+        if sp.issparse(rows):  # Centring the rows would make them dense, so centre the product.
+            cross = centred.T @ rows - np.outer(centred.sum(axis=0), columns.mean)
+        else:
+            cross = centred.T @ (rows - columns.mean)
+        return cls(replace(own, scatter=centred.T @ centred), columns, cross, resolutions)
 
     def __add__(self, other: "CrossMoments") -> "CrossMoments":
         a, b = self.scores.weight, other.scores.weight
         pull = (self.scores.mean - other.scores.mean) * (a * b / (a + b))
         cross = np.outer(pull, self.columns.mean - other.columns.mean) + self.cross + other.cross
-        return CrossMoments(self.scores + other.scores, self.columns + other.columns, cross)
+        scores, columns = self.scores + other.scores, self.columns + other.columns
+        return CrossMoments(scores, columns, cross, self.resolutions)
 
     def correlations(self) -> Array:
         """Return (k, d), with NaN for a score or a column that is constant."""
-        products = np.outer(_deviations(self.scores), _deviations(self.columns))
+        products = np.outer(*map(_deviations, (self.scores, self.columns), self.resolutions))
         return np.asarray(np.clip(self.cross / (self.scores.weight * products), -1, 1))
 
     def coefficients(self) -> Array:
         """Return the (k, d) least-squares coefficients of a fit that has an intercept."""
-        scales = np.nan_to_num(1 / _deviations(self.scores))[:, None]
+        scales = np.nan_to_num(1 / _deviations(self.scores, self.resolutions[0]))[:, None]
         correlations = scales * self.scores.scatter * scales.T / self.scores.weight
         values, vectors = np.linalg.eigh(correlations)
         free, fixed = scales * vectors[:, values < _DEPENDENT], values >= _DEPENDENT
@@ -212,7 +227,7 @@ class CrossMoments:
         return np.asarray(coefficients)
 
 
-def _deviations(moments: Moments) -> Array:
+def _deviations(moments: Moments, resolution: float) -> Array:
     """Return each standard deviation, or NaN if it is only rounding."""
     deviations = np.sqrt(moments.variance)
-    return np.where(deviations > rounding_of(moments.mean, resolution_of()), deviations, np.nan)
+    return np.where(deviations > rounding_of(moments.mean, resolution), deviations, np.nan)

@@ -1,6 +1,6 @@
 """Labels and scores for a matrix's rows, checked to belong to those rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +14,14 @@ from mvca_dask._engine.mapping import RowStream
 from mvca_dask._kernels.tiles import tiles
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import axes_over, check_aligned
-from mvca_dask._matrix.origin import open_variable, rows_of
+from mvca_dask._matrix.origin import chosen_differently, open_variable, rows_of
 from mvca_dask._sources.masks import Scattered
-from mvca_dask._sources.variable import Variable, read_box
+from mvca_dask._sources.variable import Variable, unnamed_dims
 
 # The name of the groups' numbers among a block's sides, and how many labels are read at once.
 _BY, _LABELS_AT_ONCE = "by", 2**18
+# Without a limit, measurements passed as labels by mistake would fill memory with a group each.
+_MOST_GROUPS = 2**20
 
 
 def along_rows(values: Any, samples: Axes, name: str, noted: Axes | None = None) -> Dataset:
@@ -27,24 +29,46 @@ def along_rows(values: Any, samples: Axes, name: str, noted: Axes | None = None)
 
     `noted` are the rows that they were computed for, if that is known.
     """
-    variable, kept = open_variable(values)[0], samples.kept()
+    variable = open_variable(values)[0]
     every = list(range(len(variable.shape)))
-    for axes in (kept, samples):
-        if rows := axes_over(variable, axes, every[: len(axes.shape)], every[:1]):
+    # The rows of a transposed matrix are its "dim_1", which says nothing of a plain array's axes.
+    is_plain = variable.dims == unnamed_dims(len(every))
+    for axes in (samples, samples.kept()):
+        sought = replace(axes, dims=("",)) if is_plain else axes
+        if rows := axes_over(variable, sought, every[: len(axes.shape)], every[:1]):
             break
     else:
-        raise InputError(
-            f"{name} has the shape {variable.shape}, but the matrix has {samples.n_kept:,} rows."
-        )
-    if axes is kept and noted and noted.size == samples.size and not noted.keeps_same(samples):
-        raise InputError(f"{name} was computed for another choice of the source's rows.")
+        raise _other_rows(name, variable.shape, samples)
     if noted is not samples:
         given = Axes.of(variable, rows) if noted is None else noted.kept()
+        if noted and axes.size == samples.n_kept and chosen_differently(noted, samples):
+            raise InputError(
+                f"{name} was computed for another choice or order of the source's rows. Compute "
+                "it from this matrix."
+            )
         check_aligned(axes, given, name, strict=True)
     source = variable.source(rows, [axis for axis in every if axis not in rows], name)
-    if axes is kept and samples.keep is not None:
+    if axes is not samples and samples.keep is not None:
         source = Scattered(source, samples.keep)
     return Dataset(source, samples.keep)
+
+
+def _other_rows(name: str, shape: tuple[int, ...], samples: Axes) -> InputError:
+    return InputError(f"{name} has the shape {shape}, but the matrix has {samples.n_kept:,} rows.")
+
+
+def label_array(labels: Any) -> Any:
+    """Return labels in any container as a NumPy array, or as a dask array of known shape."""
+    if hasattr(labels, "dims"):
+        labels = labels.data
+    if hasattr(labels, "to_dask_array"):
+        labels = labels.to_dask_array(lengths=True)
+    if isinstance(labels, da.Array):
+        return labels.copy().compute_chunk_sizes() if np.isnan(labels.size) else labels
+    if hasattr(labels, "chunks") and hasattr(labels, "shape"):
+        return da.from_array(labels, labels.chunks or _LABELS_AT_ONCE, name=False)
+    # NumPy would turn 1 beside "1" into the same text, and NaN beside text into "nan".
+    return np.asanyarray(labels, object if isinstance(labels, list | tuple) else None)
 
 
 @dataclass(frozen=True)
@@ -61,21 +85,23 @@ class Groups:
         """Number an array of labels of any type. Only those numbers are held for every row."""
         import pandas as pd
 
-        is_series, has_dims = isinstance(labels, pd.Series), hasattr(labels, "coords")
-        values = labels.data if has_dims else labels
-        if not isinstance(values, da.Array | Variable):
-            # NumPy would turn NaN beside text into "nan".
-            values = np.asarray(values, object if isinstance(values, list | tuple) else None)
-        if np.prod(values.shape) not in (samples.n_kept, samples.size) or not values.shape:
-            raise InputError(
-                f"by must be the name of an annotation, or a label for each of the "
-                f"{samples.n_kept:,} rows, but it has the shape {values.shape}."
-            )
+        if hasattr(labels, "to_dask_array"):  # The index of a dask series must be checked too.
+            labels = labels.compute()
+        labels = labels.squeeze("columns") if isinstance(labels, pd.DataFrame) else labels
+        values = labels if isinstance(labels, Variable) else label_array(labels)
+        if np.prod(values.shape) not in (samples.n_kept, samples.size):
+            raise _other_rows(_BY, values.shape, samples)
         numbers, distinct = _numbered(_in_pieces(values))
         given: Any = numbers.reshape(values.shape)
-        if is_series or has_dims:  # Keep their own labels, to be checked against the rows'.
-            given = pd.Series(given, labels.index) if is_series else labels.copy(data=given)
-        return cls(distinct, along_rows(given, samples, _BY, rows_of(labels)))
+        # Keep any index or coordinates, to be checked against the rows'.
+        if isinstance(labels, pd.Series):
+            given = pd.Series(given, labels.index)
+        elif hasattr(labels, "coords"):
+            given = type(labels)(given, labels.coords, labels.dims)
+        side = along_rows(given, samples, _BY, rows_of(labels))
+        if side.shape[1] > 1:
+            raise _other_rows(_BY, values.shape, samples)
+        return cls(distinct, side)
 
     def __len__(self) -> int:
         return len(self.labels) + 1
@@ -84,30 +110,43 @@ class Groups:
         return replace(dataset, aligned={_BY: self.numbers})
 
 
-def numbers_in(block: Block) -> Array:
-    """Return the group of each of a block's rows. Without `Groups.beside`, all are in group 0."""
-    return block.sides[_BY][:, 0].astype(np.intp) if block.sides else np.zeros(len(block), np.intp)
+def numbers_in(block: Block) -> Array | None:
+    """Return the group of each of a block's rows, if `Groups.beside` gave them any."""
+    return block.sides[_BY][:, 0].astype(np.intp) if block.sides else None
 
 
-def _in_pieces(labels: Array | da.Array | Variable) -> Iterable[Array]:
+def _in_pieces(labels: Array | da.Array | Variable) -> Iterator[tuple[Array, Array]]:
+    """Yield some labels at a time, with flags for those that are masked."""
     places = tiles(int(np.prod(labels.shape)), _LABELS_AT_ONCE)
     if isinstance(labels, Variable):
-        return (read_box(labels, (place,)) for place in places)
-    stream = RowStream({_BY: labels.ravel()})
-    return (stream.take(place.stop - place.start)[_BY] for place in places)
+        for place in places:
+            yield (piece := labels.read((place,))), np.ma.getmaskarray(piece)
+        return
+    flat: Any = labels.reshape(-1)
+    library: Any = da if isinstance(flat, da.Array) else np
+    stream = RowStream({"labels": flat, "masked": library.ma.getmaskarray(flat)})
+    for place in places:
+        taken = stream.take(place.stop - place.start)
+        yield taken["labels"], taken["masked"]
 
 
-def _numbered(pieces: Iterable[Array]) -> tuple[Array, Any]:
+def _numbered(pieces: Iterable[tuple[Array, Array]]) -> tuple[Array, Any]:
     """Return each label's rank among the distinct ones, and those. Missing labels rank last."""
     import pandas as pd
 
     # Labels are numbered from 1 as they appear. pandas codes a missing one as −1, which picks 0.
     seen: dict[Any, int] = {}
     parts = []
-    for piece in pieces:
-        codes, found = pd.factorize(piece)
+    for piece, masked in pieces:
+        codes = np.full(len(piece), -1)
+        try:
+            codes[~masked], found = pd.factorize(piece[~masked])
+        except TypeError as error:
+            raise InputError(f"by holds values that cannot be labels: {error}") from error
         numbers = [*(seen.setdefault(label, len(seen) + 1) for label in pd.Index(found)), 0]
+        if len(seen) > _MOST_GROUPS:
+            raise InputError(f"by has over {_MOST_GROUPS:,} labels. Are they measurements?")
         parts.append(np.array(numbers, np.min_scalar_type(len(seen)))[codes])
     ranks, distinct = pd.Index(list(seen)).factorize(sort=True)
     ranks = np.append(len(seen), ranks).astype(np.min_scalar_type(len(seen)))
-    return ranks[np.concatenate(parts)], distinct
+    return np.concatenate([ranks[part] for part in parts]), distinct

@@ -58,6 +58,7 @@ class Matrix:
             address=origin.address,
             n_prepared=recipe.features.n_kept if recipe.has(ChooseColumns) else None,
             fills=source.sparse and any(step.fills for step in recipe.steps),
+            n_filled=recipe.n_filled,
         )
         # Statistics are kept, so that the next step need not read the rows again.
         self._column_stats: dict[str, Array] | None = None
@@ -179,11 +180,13 @@ class Matrix:
             self._check_counts()
         elif (base := self._log_base) != math.e:
             natural = with_steps(self, recipes.ScaleColumns(np.full(self.shape[1], np.log(base))))
-        tables = grouped.column_stats(natural._dataset, groups, unlogged=flavor == "seurat")
+        # Without groups, the pass also finds the statistics that the next step is likely to need.
+        unlogged = [False] if flavor != "seurat" else [True] if groups else [False, True]
+        tables = grouped.column_stats(natural._dataset, groups, unlogged)
         if groups is None:
             natural._column_stats = {name: values[0] for name, values in tables[0].items()}
         if flavor == "seurat":
-            return self._with_columns(variable_genes.by_dispersion(tables[1], groups, n_top))
+            return self._with_columns(variable_genes.by_dispersion(tables[-1], groups, n_top))
         chosen = variable_genes.by_residuals(self._dataset, tables[0], groups, n_top)
         return self._with_columns(chosen)
 
@@ -339,12 +342,13 @@ class Matrix:
                 samples = samples.chosen(places)
             elif len(places) < samples.n_kept:
                 samples = replace(samples, keep=SparseMask(samples.located(places), samples.size))
-            matrix = revised(self, samples)
+            matrix, index = revised(self, samples), None
         else:
             index = samples.located(places)
             source = picked_rows(self._dataset.source, index)
             origin = Origin(self._origin.description, self._origin.locations)
             matrix = Matrix(source, samples.taken(index), self._recipe, origin)
+        origins.note_choice(matrix._samples, self._samples, index)
         matrix._row_stats = _taken(self._row_stats, places)
         return matrix
 

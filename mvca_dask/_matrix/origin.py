@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import dask.array as da
+from dask.base import tokenize
 
 from mvca_dask._formats import ReadOptions, choose, read_source
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._sources.location import Location
+from mvca_dask._sources.masks import Places
 from mvca_dask._sources.variable import Variable
 
 T = TypeVar("T")
@@ -20,6 +22,8 @@ T = TypeVar("T")
 # shuffled in place. The model and its digest are kept by the array's id.
 _ROWS: dict[str, Axes] = {}
 _MODELS: dict[int, tuple[str, Any]] = {}
+# For rows that were chosen from a matrix: its own rows, and a digest of each reordering since.
+_CHOICES: weakref.WeakKeyDictionary[Axes, tuple[Axes, str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +79,21 @@ def note_rows(results: T, samples: Axes) -> T:
 
 def rows_of(results: Any) -> Axes | None:
     return _ROWS.get(results.name) if isinstance(results, da.Array) else None
+
+
+def note_choice(chosen: Axes, among: Axes, order: Places | None) -> None:
+    """Note which rows others were chosen from, and in what order if it is a new one."""
+    first, digest = _CHOICES.get(among, (among, ""))
+    if chosen is not among:
+        _CHOICES[chosen] = first, digest if order is None else tokenize(digest, order)
+
+
+def chosen_differently(one: Axes, other: Axes) -> bool:
+    """Return whether these are known to be other rows of one source, or in another order."""
+    (first, order), (other_first, other_order) = (_CHOICES.get(x, (x, "")) for x in (one, other))
+    if first is other_first and order != other_order:
+        return True
+    return one.size == other.size and not one.keeps_same(other)
 
 
 def note_model(results: Any, digest: str, model: Any) -> None:

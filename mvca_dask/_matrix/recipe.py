@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import Any, ClassVar
 
 import numpy as np
@@ -156,8 +156,8 @@ class PearsonResiduals(Step):
     limit: float
 
     def __call__(self, rows: Rows) -> Rows:
-        if (stored_values(rows) < 0).any():
-            raise InputError("Pearson residuals are of counts, but some values are negative.")
+        if not (stored_values(rows) >= 0).all():
+            raise InputError("Pearson residuals are of counts, but some are negative or missing.")
         result = np.empty(rows.shape, rows.dtype)
         for place, tile in residual_tiles(rows, self.shares, self.theta, self.limit):
             result[place] = tile
@@ -356,6 +356,13 @@ class Recipe:
         for step in self.steps:
             axes = axes.chosen(step.columns) if isinstance(step, ChooseColumns) else axes
         return axes
+
+    @property
+    def n_filled(self) -> int:
+        """The number of columns at the first step that makes sparse rows dense, or at the end."""
+        before = takewhile(lambda step: not step.fills, self.steps)
+        widths = (len(step.columns) for step in before if isinstance(step, ChooseColumns))
+        return min(widths, default=self.raw.n_kept)
 
     @property
     def words(self) -> str:

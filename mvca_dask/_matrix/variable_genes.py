@@ -68,7 +68,7 @@ def _among_highest(scores: Array, n_top: int) -> Array:
 def count_shares(table: Table) -> Array:
     """Return each column's share of each group's counts."""
     if (table["min"] < 0).any():
-        raise InputError("Pearson residuals are of counts, but some values are negative.")
+        raise InputError("Pearson residuals are of counts, but some are negative or missing.")
     means = np.nan_to_num(table["mean"])
     totals = means.sum(axis=-1, keepdims=True)
     return np.asarray(means / np.where(totals > 0, totals, 1))
@@ -89,16 +89,17 @@ def by_residuals(dataset: Dataset, table: Table, groups: Groups | None, n_top: i
     dataset = replace(groups.beside(dataset) if groups else dataset, ordered=False)
     sums = reduce_rows(dataset, Reduction(summing, absorb=iadd, phase="residuals"), needs)
     means, squares = sums[:, filled] / sizes
-    ranks = pd.DataFrame(np.argsort(np.argsort(means**2 - squares, kind="stable")))
-    ranks = ranks.where(ranks < n_top)
-    return np.sort(np.lexsort((ranks.median(), -ranks.count()))[:n_top])
+    ranks = np.argsort(np.argsort(means**2 - squares, kind="stable"))
+    chosen = pd.DataFrame(np.where(ranks < n_top, ranks, np.nan))
+    return np.sort(np.lexsort((chosen.median(), -chosen.count()))[:n_top])
 
 
 def _residual_sums(shares: Array, limit: float, block: Block) -> Array:
     """Return the sums of the residuals and of their squares, (2, groups, d)."""
     sums, groups = np.zeros((2, *shares.shape)), numbers_in(block)
-    for group in np.unique(groups):
-        for _, tile in residual_tiles(block.rows[groups == group], shares[group], THETA, limit):
+    for group in [0] if groups is None else np.unique(groups):
+        rows = block.rows if groups is None else block.rows[groups == group]
+        for _, tile in residual_tiles(rows, shares[group], THETA, limit):
             sums[0, group] += tile.sum(axis=0)
             sums[1, group] += np.einsum("ij,ij->j", tile, tile)
     return sums

@@ -66,7 +66,7 @@ def take(places: Places, index: Places) -> Places:
 
 
 class Scattered(Source):
-    """The given dense rows at the kept places, and zeros at the others."""
+    """The given rows, made dense, at the kept places, and zeros at the others."""
 
     def __init__(self, values: Source, keep: Mask) -> None:
         self._values, self._keep = values, SparseMask(kept_places(keep), keep.shape[0])
@@ -80,7 +80,8 @@ class Scattered(Source):
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
         keep, own = self._keep[rows], slice(*self._among_kept(rows.start, rows.stop))
         spread = np.zeros((keep.shape[0], self.shape[1]), self.dtype)
-        spread[as_index(keep.places)] = self._values.read(own)
+        values = self._values.read(own)
+        spread[as_index(keep.places)] = values.toarray() if self._values.sparse else values
         return spread
 
     def graph(self) -> dict[Any, Any]:

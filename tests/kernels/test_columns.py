@@ -30,6 +30,16 @@ def test_moments_of_two_blocks_are_those_of_their_repeated_rows(layout, gaps):
     assert_array_equal(stats[["nonzero", "min", "max"]].T, ranges)
 
 
+@pytest.mark.parametrize("layout", [np.array, sp.csr_array])
+@pytest.mark.parametrize("first_weight", [1, 1e-9])
+def test_an_outlier_in_the_first_row_costs_no_digits(layout, first_weight):
+    X, weights = 1e3 + np.random.default_rng(0).standard_normal((200_000, 1)), np.ones(200_000)
+    X[0], weights[0] = 2e3, first_weight
+    moments, mean = column_moments(Block(layout(X), weights=weights)), np.average(X, 0, weights)
+    assert_allclose(moments.mean, mean, rtol=1e-14)
+    assert_allclose(moments.variance, np.average((X - mean) ** 2, 0, weights), rtol=1e-12)
+
+
 @pytest.mark.parametrize("rank", [3, 40])
 def test_the_randomised_svd_finds_the_leading_vectors(rank):
     rng = np.random.default_rng(0)
