@@ -1,6 +1,7 @@
 """Statistics by group against pandas's, and correlation and regression against scikit-learn's."""
 
 import tracemalloc
+from contextlib import suppress
 
 import dask
 import dask.array as da
@@ -327,12 +328,13 @@ def test_many_groups_ask_for_about_the_memory_that_they_take(rng, method, lazy):
     source = da.from_array(X, (500, -1), asarray=False) if lazy else X
     call, labels = getattr(md.open_matrix(source), method), np.arange(8000) % 300
     call(labels % 2)  # Loads the libraries.
+    with (
+        dask.config.set({"mvca.memory": "40MB"}),
+        pytest.raises(md.BudgetError, match="301 groups"),
+    ):
+        call(labels)
     for budget in (1.1 ** np.arange(30) * 40e6).astype(int).tolist():
-        with dask.config.set({"mvca.memory": budget, "num_workers": 2}):
-            try:
-                peak = traced_peak(lambda: call(labels))
-                break
-            except md.BudgetError as error:
-                refusal = str(error)
-    assert "301 groups and 2,000 columns" in refusal
+        with dask.config.set({"mvca.memory": budget, "num_workers": 2}), suppress(md.BudgetError):
+            peak = traced_peak(lambda: call(labels))
+            break
     assert 0.7 * budget < peak < budget
