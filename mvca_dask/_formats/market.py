@@ -34,12 +34,14 @@ def read(location: Location, _options: ReadOptions) -> Catalog:
     counts = with_names(matrix.labelled(samples_in_columns=of_cells), rows, columns)
     if rows is not None and of_cells and matrix.sparse:
         symbols, typed = (_Names(rows.path, matrix.shape[0], field) for field in (1, 2))
-        counts, types = counts.labelled(annotations=[{"gene_symbols": symbols}]), typed.load()
+        about, types = (
+            {"gene_symbols": symbols} if symbols.read((slice(0, 1),))[0] else {},
+            typed.load(),
+        )
+        counts = counts.labelled(annotations=[about])
         # Other programs use these file names too, with something else in the third field.
         if all(types) and any(kind.endswith((" Expression", " Capture")) for kind in set(types)):
-            counts = counts.labelled(
-                annotations=[{"gene_symbols": symbols, "feature_types": typed}]
-            )
+            counts = counts.labelled(annotations=[{**about, "feature_types": typed}])
             return by_feature_type(counts, "matrix", types)
     return {"": counts}
 

@@ -332,13 +332,14 @@ def _frame_as_matrix(frame: Any, options: ReadOptions) -> Variable:
         if names is None:
             continue
         names = pd.Index(names)
+        heading = variables.headed(names.name)
         if names.equals(pd.RangeIndex(len(names))):
             coordinates[dim] = Coordinate((dim,), Counting(len(names)))
         elif isinstance(names, pd.DatetimeIndex) and not names.hasnans:
             times = names if names.tz is None else names.tz_convert(None)
-            coordinates[dim] = _encoded((dim,), times.to_numpy(), {})
+            coordinates[dim] = _encoded((dim,), times.to_numpy(), heading)
         else:
-            coordinates[dim] = Coordinate((dim,), variables.as_labels(names.to_numpy()))
+            coordinates[dim] = Coordinate((dim,), variables.as_labels(names.to_numpy()), heading)
     others = sorted({*range(len(frame.columns))} - {*roles.numbers, roles.names})
     about = [_annotations(frame, others, data.shape[0])]
     return as_variable(data).labelled(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,8 @@ Group = tuple[FileStamp, int, int]
 _DECODED_BYTES = 2**21
 # The types of a pandas index that cannot have a missing value.
 _NUMPY_INTEGERS = ("int8", "int16", "int32", "int64")
+# What stands for a missing partition key in the name of a folder.
+_NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 class _Columns(Variable):
@@ -240,7 +243,9 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
             raise InputError(f"{name!r} names the folders of {source}, and cannot name rows.")
         whole = not footers.index.get(name, True) and all(map(pa.types.is_integer, types[name]))
         coordinates[row_dim if name == naming[0] else name] = Coordinate(
-            (row_dim,), _Columns(groups, name, np.int64 if whole else object)
+            (row_dim,),
+            _Columns(groups, name, np.int64 if whole else object),
+            variable.headed(None if name.startswith("__index_level_") else name),
         )
     values = _Columns(groups, columns, _float_type({kind for n in columns for kind in types[n]}))
     renumbered = any(rows != range(len(rows)) for rows in footers.ranges)
@@ -255,12 +260,22 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
 
 def _annotations(footers: _Footers, names: Sequence[str]) -> list[variable.Annotations]:
     """Return these columns as annotations of the rows. Integers may be null, and so are objects."""
-    found = {}
-    for name in filter(footers.types.__contains__, names):
-        if not any(map(pa.types.is_nested, kinds := footers.types[name])):
+    found: dict[str, Variable] = {}
+    for name in names:
+        if (kinds := footers.types.get(name)) is None:
+            found[name] = Joined([_partition_key(name, group) for group in footers.groups])
+        elif not any(map(pa.types.is_nested, kinds)):
             is_float = all(map(pa.types.is_floating, kinds))
             found[name] = _Annotation(footers.groups, name, np.float64 if is_float else object)
     return [found]
+
+
+def _partition_key(name: str, group: Group) -> Array:
+    """Return, for each row of a group, the text in its folder's name, as in year=2020/."""
+    stamp, _, length = group
+    keys = dict(folder.partition("=")[::2] for folder in str(stamp.path).split("/")[:-1])
+    text = unquote(keys.get(name, _NULL_KEY))
+    return np.broadcast_to(np.array(None if text == _NULL_KEY else text, object), length)
 
 
 def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catalog:

@@ -3,6 +3,7 @@
 import html
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mvca_dask._core.block import Array
+from mvca_dask._core.errors import InputError
 from mvca_dask._formats.annotations import Categorical, Nullable
 from mvca_dask._formats.labelled import labelled_catalog
 from mvca_dask._sources import variable as variables
@@ -168,7 +170,7 @@ def _cell_ranger(members: Catalog, path: str, name: str) -> Catalog:
     types, genomes = (_first(members, path, f"features/{n}") for n in ("feature_type", "genome"))
     symbols = _first(members, path, "features/name", "gene_names")
     about = {"gene_symbols": symbols, "feature_types": types, "genome": genomes}  # As in scanpy.
-    about = {name: vector for name, vector in about.items() if vector is not None}
+    about = {name: vector for name, vector in about.items() if vector and vector.shape}
     counts = with_names(counts.labelled(samples_in_columns=True, annotations=[about]), genes, cells)
     if types is None or isinstance(counts, Unreadable):
         return {path: counts}
@@ -192,7 +194,9 @@ def by_feature_type(counts: Any, name: str, types: Array, genomes: Any = ()) -> 
             part = counts if flags.all() else counts.with_rows(kept).labelled(**counts.labels)
             names = counts.coordinates.get(counts.dims[0])
             part = with_names(part, names and Picked(names.values, rows))
-            about = [{n: Picked(v, rows) for n, v in own.items()} for own in counts.annotations]
+            # A stack holds every file's annotations, and a range takes no memory.
+            places = range(kept.start, kept.stop) if isinstance(kept, slice) else rows
+            about = [{n: Picked(v, places) for n, v in own.items()} for own in counts.annotations]
             aside = _GENES in kinds and kind != _GENES
             catalog[kind] = part.labelled(auxiliary=aside, annotations=about)
     return catalog
@@ -278,10 +282,9 @@ def _frame_columns(members: Catalog, groups: Groups, frame: str) -> Annotations:
     attributes, listed = groups.get(frame, {}), _first(members, frame, "columns")
     keys = {name: name for name in variables.as_labels(attributes.get("column-order", ())).flat}
     if "df:index" in attributes and listed is not None:
-        keys = {str(name): f"column_{i}" for i, name in enumerate(listed.load())}
-        keys = {
-            name: key for name, key in keys.items() if key != f"column_{attributes['df:index']}"
-        }
+        with suppress(InputError):  # Without their names, only the columns are lost.
+            numbered = enumerate(listed.load())
+            keys = {str(name): f"column_{i}" for i, name in numbered if i != attributes["df:index"]}
     found = {name: _column(members, frame, key) for name, key in keys.items()}
     return {name: column for name, column in found.items() if column is not None}
 
@@ -290,7 +293,8 @@ def _column(members: Catalog, frame: str, key: str) -> Variable | None:
     path = _join(frame, key)
     # Before anndata 0.8 the codes were the column itself, and the categories lay beside it.
     codes = _first(members, "", f"{path}/codes", path)
-    if codes and (named := _first(members, frame, f"{key}/categories", f"__categories/{key}")):
+    named = _first(members, path, "categories/values", "categories")
+    if codes and (named := named or _first(members, frame, f"__categories/{key}")):
         return Categorical(codes, named)
     if values := _first(members, path, "values"):
         return Nullable(values, _first(members, path, "mask"))

@@ -14,9 +14,9 @@ import re
 import statistics
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +29,13 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
 from mvca_dask._formats import ReadOptions, table_header
-from mvca_dask._formats.annotations import TableColumn
+from mvca_dask._formats.annotations import TableColumn, pieces
 from mvca_dask._formats.raw import RawArray, open_unpacked
-from mvca_dask._formats.table_columns import MISSING
+from mvca_dask._formats.table_columns import MISSING, is_missing
 from mvca_dask._formats.table_header import Row, decimal_marks, is_number, to_number
 from mvca_dask._sources.arrays import as_variable
 from mvca_dask._sources.loaded import LoadedVariable, check_loadable
-from mvca_dask._sources.location import Location
+from mvca_dask._sources.location import FileStamp, Location
 from mvca_dask._sources.stack import Joined
 from mvca_dask._sources.variable import (
     Box,
@@ -44,6 +44,7 @@ from mvca_dask._sources.variable import (
     Unreadable,
     Variable,
     attempt,
+    headed,
     read_all,
     unnamed_dims,
 )
@@ -52,6 +53,10 @@ from mvca_dask._sources.variable import (
 _DELIMITERS = "\t;|, "
 _SPELLINGS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _MISSING = ["NaN", *(spell(word) for word in MISSING for spell in (str, str.upper, str.title))]
+# A missing annotation. Fewer words than in `MISSING`, since "None" and "Na" may be labels.
+_NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
+# Digits that are text: with a leading zero, or more than a float holds.
+_CODE = re.compile(r"0\d|-?\d{16,}$")
 _TOTALS = ("total", "totals", "grand total", "sum")
 # The most that is read to find the delimiter, the decimal mark, and a quoted cell's end.
 _DELIMITER_LINES, _DECIMAL_CELLS, _CELL_LINES = 40, 2**20, 100
@@ -145,7 +150,17 @@ def _read_text(path: Path, name: str, options: ReadOptions) -> "_TextTable":
     table = _TextTable(replace(file, delimiter=delimiter), options)
     row_bytes = 8 * table.shape[1] + table.bytes_per_name
     names = table.gather(0 if options.streamed else memory_budget() // row_bytes)
-    return table.labelled(**table.labels_with(names, table.shape[0]))
+    # These must not refer to the table, whose values a stack has to free.
+    column = partial(_cells_of, table.file, FileStamp(str(path)))
+    cells = {i: TableColumn(partial(column, i), table.shape[0]) for i in table.others}
+    return table.labelled(**table.labels_with(names, cells))
+
+
+def _cells_of(file: "_TextFile", stamp: FileStamp, position: int) -> Any:
+    import pandas as pd
+
+    with stamp.unchanged():
+        return pd.Series([row.cells[position].strip() for row in file.rows()], dtype=object)
 
 
 @dataclass(frozen=True)
@@ -230,6 +245,9 @@ class _TextTable(LoadedVariable):
         self.file = replace(file, first_line=self.layout.first_row.line)
         self.options, self.roles = options, self.layout.roles
         super().__init__((0, len(self.roles.numbers)), np.float64)
+        #: The positions of the columns that annotate the rows.
+        used = {*self.roles.numbers, self.roles.names}
+        self.others = [i for i, label in enumerate(self.layout.labels) if label and i not in used]
         #: What a short name takes as a Python string in an array.
         self.bytes_per_name = 0 if self.roles.names is None else 72
         #: None until a cell shows the decimal mark.
@@ -255,35 +273,33 @@ class _TextTable(LoadedVariable):
                     names.append(_SavedNames(scratch / f"names-{n_rows}", its_names))
                 n_rows += len(rows)
         values = RawArray(path, 0, (n_rows, self.shape[1]), "f8", fortran=False)
-        return values.labelled(**self.labels_with(Joined(names, object), n_rows))
+        return values.labelled(
+            **self.labels_with(Joined(names, object), self._saved_cells(scratch))
+        )
 
-    def labels_with(self, names: Array | Variable | None, n_rows: int) -> dict[str, Any]:
-        (rows, columns), coordinates = unnamed_dims(2), {}
+    def _saved_cells(self, scratch: Path) -> dict[int, Variable]:
+        """Copy the columns that are neither data nor names to scratch files, in one more pass."""
+        saved: dict[int, list[Variable]] = {position: [] for position in self.others}
+        for piece in self.file.pieces(min(2**20, memory_budget() // 64)) if saved else ():
+            rows = list(self.file.rows(piece))
+            for position, parts in saved.items():
+                cells = [row.cells[position].strip() for row in rows]
+                parts.append(_SavedNames(scratch / f"cells-{position}-{piece[0]}", cells))
+        return {position: Joined(parts, object) for position, parts in saved.items()}
+
+    def labels_with(
+        self, names: Array | Variable | None, cells: Mapping[int, Variable]
+    ) -> dict[str, Any]:
+        (rows, columns), coordinates, labels = unnamed_dims(2), {}, self.layout.labels
         if self.roles.names is not None and names is not None:
-            coordinates[rows] = Coordinate((rows,), names)
+            heading = labels[self.roles.names] if self.layout.has_header else None
+            coordinates[rows] = Coordinate((rows,), names, headed(heading))
         if self.layout.has_header:
-            headings = [self.layout.labels[position] for position in self.roles.numbers]
+            headings = [labels[position] for position in self.roles.numbers]
             coordinates[columns] = Coordinate((columns,), np.array(headings, object))
-        others = {*range(len(self.layout.labels))} - {*self.roles.numbers, self.roles.names}
-        about = {
-            self.layout.labels[i]: TableColumn(partial(self._column, i), n_rows, np.dtype(object))
-            for i in sorted(others)
-            if self.layout.labels[i]
-        }
+        marks = self.decimal or ("." if self.file.delimiter == "," else ".,")
+        about = {labels[position]: _Annotation(own, marks) for position, own in cells.items()}
         return {"coordinates": coordinates, "annotations": [about], "dropped": self.roles.dropped}
-
-    def _column(self, position: int) -> Any:
-        """Return a column that is not data: as numbers if they all are, and otherwise as text."""
-        import pandas as pd
-
-        cells = pd.Series([row.cells[position].strip() for row in self.file.rows()], dtype=object)
-        cells = cells.mask(cells.isin(("", "NA", "NaN", "nan", "#N/A")))
-        # A code such as 007 is text.
-        known = cells.dropna()
-        numbers = known.map(lambda cell: to_number(cell, self.decimal or "."))
-        if numbers.hasnans or known.str.match(r"0\d").any():
-            return cells
-        return numbers.convert_dtypes().reindex(cells.index)
 
     def gather(self, most: float) -> Array | None:
         """Keep the values and return the rows' names. Past `most` rows, only estimate the shape."""
@@ -437,6 +453,36 @@ class _TextTable(LoadedVariable):
             f"Line {row.line} of {self.file.name} has {cell[:60]!r} in the column "
             f"{self.layout.labels[position]!r}, which is not a number. {advice}"
         )
+
+
+class _Annotation(Variable):
+    """Cells as numbers if they all are, with one of the decimal `marks`, and otherwise as text."""
+
+    def __init__(self, cells: Variable, marks: str) -> None:
+        self._cells, self._marks, self.shape, self.dtype = cells, marks, cells.shape, cells.dtype
+
+    @cached_property
+    def _decimal(self) -> str | None:
+        """The one mark with which the cells are numbers. None if they are text, or in doubt."""
+        marks, in_doubt = set(self._marks), False
+        for cell in (cell for piece in pieces(self._cells) for cell in set(piece) - _NO_LABEL):
+            numbers = {mark: to_number(cell, mark) for mark in marks}
+            marks = {mark for mark, number in numbers.items() if number is not None}
+            if not marks or is_missing(cell) or _CODE.match(cell):
+                return None
+            in_doubt |= len(set(numbers.values())) > 1
+        return None if in_doubt and len(marks) > 1 else min(marks)
+
+    def _value(self, cell: str) -> object:
+        if cell in _NO_LABEL or self._decimal is None:
+            return None if cell in _NO_LABEL else cell
+        number = to_number(cell, self._decimal) or 0.0
+        if cell.lower() in table_header.TRUTH:
+            return bool(number)
+        return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+    def read(self, box: Box) -> Array:
+        return np.array(list(map(self._value, self._cells.read(box))), object)
 
 
 class _SavedNames(Variable):

@@ -175,10 +175,10 @@ class ZarrArray(Variable):
         elif self.dtype.kind in "biuf" and self.shape and not (np.isnan(fill) or fill in missing):
             self._background = Background(self.shape, self.array.chunks, fill, tuple(columns))
 
-    def require_chunks(self, refusal: str = _DAMAGED) -> None:
-        """Refuse absent chunks with this message, now and at every read."""
+    def require_chunks(self, refusal: str = _DAMAGED, *, now: bool = True) -> None:
+        """Refuse absent chunks with this message at every read, and also `now`."""
         self._refusal = refusal
-        if absent := self.absent_chunks():
+        if now and (absent := self.absent_chunks()):
             others = f", the first of {len(absent)}"
             raise InputError(refusal.format(key=absent[0], name=self.name, others=others))
 

@@ -104,10 +104,9 @@ def read_node(
         check_version(attributes, name)
     if kind == "matrix":
         axes = tuple(range(-attributes["n_feature_axes"], 0))
-        about = [
-            {name: stored_annotation(members[path]) for name, path in side.items()}
-            for side in attributes.get("annotations", ())
-        ]
+        sides = attributes.get("annotations", ())
+        about = [{name: _annotation(members[at]) for name, at in side.items()} for side in sides]
+        catalog = {p: v for p, v in catalog.items() if not p.startswith("annotations/")}
         labels = {"geometry": attributes["geometry"], **attributes.get("declared", {})}
         catalog["X"] = catalog["X"].labelled(feature_axes=axes, annotations=about, **labels)
     elif kind == "result":
@@ -115,6 +114,12 @@ def read_node(
         for rows in attributes["rows"] if attributes["source"] else ():
             catalog[rows] = catalog[rows].labelled(geometry=attributes["source"]["geometry"])
     return catalog
+
+
+def _annotation(member: Variable) -> Variable:
+    if isinstance(member, ZarrArray):
+        member.require_chunks(now=False)
+    return stored_annotation(member)
 
 
 def _member(array: "zarr.Array[Any]", location: Location | None) -> Variable:

@@ -1,14 +1,16 @@
 """What a source says of its rows and columns besides their names: cell types, genes' symbols."""
 
+import warnings
+from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mvca_dask._core.block import Array
-from mvca_dask._core.errors import InputError
+from mvca_dask._core.errors import FitWarning, InputError
+from mvca_dask._formats.annotations import pieces, typed
 from mvca_dask._matrix.axes import Axes, decoded, picked
 from mvca_dask._matrix.matching import feature_labels, is_named, listed
 from mvca_dask._sources.stack import Joined
@@ -26,24 +28,27 @@ def of_features(features: Axes) -> "pd.DataFrame":
     import pandas as pd
 
     kept = features.kept()
-    names = [name for name in kept.coordinates if not (is_named(kept) and name in kept.dims)]
+    index = kept.dims if is_named(kept) or features.counted else ()
+    names = [name for name in kept.coordinates if name not in index]
     columns = {name: decoded(kept.spread(name)).to_numpy() for name in names}
-    columns |= {name: read_all(values) for name, values in kept.annotations.items()}
-    return pd.DataFrame(columns, feature_labels(features))
+    return pd.DataFrame({**columns, **loaded(kept).annotations}, feature_labels(features))
 
 
 def of_rows(samples: Axes, name: str, source: str) -> Array | Variable:
     """Return one annotation or coordinate of the kept rows. `source` names a single file."""
     if name in samples.annotations:
         alone = replace(samples, coordinates={}, annotations={name: samples.annotations[name]})
-        return alone.kept().annotations[name]
-    if name in samples.coordinates:
-        alone = replace(samples, coordinates={name: samples.coordinates[name]}, annotations={})
+        return typed(alone.kept().annotations[name])
+    # The names of a table's rows are also found by their heading.
+    heading = samples.own and samples.own.attrs.get("long_name")
+    coordinates = {heading: samples.own} if heading and samples.own else {}
+    if name in (coordinates := {**coordinates, **samples.coordinates}):
+        alone = replace(samples, coordinates={name: coordinates[name]}, annotations={})
         labels = alone.kept().spread(name)
         return decoded(labels).to_numpy() if "units" in labels.attrs else labels.values
     if name == SOURCE:
         return np.broadcast_to(np.array(source, object), samples.n_kept)
-    known = dict.fromkeys([*samples.annotations, *samples.coordinates, SOURCE])
+    known = dict.fromkeys([*samples.annotations, *coordinates, SOURCE])
     raise InputError(
         f"The rows have no annotation {name!r}. They have {listed(known, 30)}. Of several sources, "
         "only those that all have are kept."
@@ -53,7 +58,7 @@ def of_rows(samples: Axes, name: str, source: str) -> Array | Variable:
 def joined(parts: Sequence[Annotations]) -> Annotations:
     """Return, end to end, the annotations that all the parts have."""
     shared = [name for name in parts[0] if all(name in part for part in parts)]
-    return {name: Joined([part[name] for part in parts]) for name in shared}
+    return {name: Joined([part[name] for part in parts], keep_numbers=True) for name in shared}
 
 
 def of_joined_columns(
@@ -69,10 +74,19 @@ def of_joined_columns(
     return {name: picked(values, index) for name, values in joined(used).items()}
 
 
+def readable(annotations: Annotations, *, load: bool = False) -> Annotations:
+    """Return them as numbers or text. A damaged one is left out, so that it stops no other work."""
+    found: dict[str, Array | Variable] = {}
+    for name, values in annotations.items():
+        try:
+            if not load:
+                deque(pieces(values), maxlen=0)
+            found[name] = read_all(typed(read_all(values))) if load else typed(values)
+        except (InputError, OSError) as error:
+            warnings.warn(f"The annotation {name!r} is left out. {error}", FitWarning, stacklevel=2)
+    return found
+
+
 def loaded(axes: Axes) -> Axes:
-    """Read the annotations, so that a model needs no file. A damaged one must not lose a fit."""
-    found = {}
-    for name, values in axes.annotations.items():
-        with suppress(InputError, OSError):
-            found[name] = read_all(values)
-    return replace(axes, annotations=found)
+    """Read the annotations, so that a model needs no file."""
+    return replace(axes, annotations=readable(axes.annotations, load=True))

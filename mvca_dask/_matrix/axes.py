@@ -26,6 +26,7 @@ from mvca_dask._sources.variable import (
     Annotations,
     Coordinate,
     Counting,
+    Unreadable,
     Variable,
     is_text,
     read_all,
@@ -38,6 +39,7 @@ SPACE = ("x", "y", "z")
 # The range of sizes for the chunks of an array that is unflattened lazily.
 SMALLEST_CHUNK_BYTES = 2**18
 LARGEST_CHUNK_BYTES = 2**24
+_MISFIT = "it is damaged, or in an unknown encoding, or its length is not that of its axis"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,11 @@ class Axes:
         affine = np.array(geometry["affine"]) if geometry else None
         crs, counted = (geometry or {}).get("crs"), (math.prod(shape),) in counting
         about = variable.annotations[positions[0] :][:1] if len(dims) == 1 else ()
-        annotations = {n: v for own in about for n, v in own.items() if v.shape == shape}
+        vectors = {n: v for own in about for n, v in own.items() if len(v.shape) < 2}
+        annotations = {
+            name: v if v.shape == shape else Unreadable(repr(name), _MISFIT, shape)
+            for name, v in vectors.items()
+        }
         return cls(dims, shape, coordinates, None, affine, counted, crs, annotations)
 
     @property

@@ -156,7 +156,8 @@ def features_like(variable: Variable, recipe: Recipe, stacked: bool) -> Features
     dims = variable.dims
     if set(recipe.raw.dims) < set(dims):
         return recipe.raw.dims
-    if len(dims) == len(recipe.positions) and (stacked or len(dims) > 1):  # The source is one row.
+    if len(dims) == len(recipe.positions) == len(recipe.raw.dims) and (stacked or len(dims) > 1):
+        # The source is one row.
         if set(recipe.raw.dims) == set(dims):
             return recipe.raw.dims
         if variable.shape == tuple(np.array(recipe.raw.shape)[np.argsort(recipe.positions)]):

@@ -156,12 +156,16 @@ def open_matrix(
             raise InputError("This Matrix is open already. Give every option with its source.")
         return source
 
+    if isinstance(feature_names, str | os.PathLike):
+        with Location.of(feature_names).explaining("read"):
+            feature_names = Path(feature_names).read_text("utf-8-sig").rstrip("\n").split("\n")
+
     def open_one(one: Any, n_sources: int) -> Matrix:
+        opening = partial(open_variable, one, options=options, storage_options=storage_options)
         if not isinstance(variable, str | None):
-            opening = partial(open_variable, one, options=options, storage_options=storage_options)
-            matrix = _of_variables(opening, variable, features, options, strict, n_sources > 0)
+            matrix = _of_variables(opening, variable, features, options, strict, n_sources)
             return _with_names(matrix, feature_names)
-        found, origin = open_variable(one, variable, options, storage_options)
+        found, origin = opening(variable)
         by_default = features is None and n_sources > 1 and bool(grid_axes(found, origin))
         if by_default or (n_sources and asks_for_frames(found, features)):
             # Volumes and pictures become the frames of one image, and maps of a day its rows.
@@ -242,14 +246,22 @@ def open_like(
         return whole
 
     def open_one(one: Any, n_sources: int) -> Matrix:
-        if not isinstance(names := recipe.variable if variable is None else variable, str | None):
-            opening = partial(open_variable, one, options=options, storage_options=storage_options)
-            axes = recipe.positions if features is None else features
-            return in_columns(_of_variables(opening, names, axes, options, strict, True))
+        opening = partial(open_variable, one, options=options, storage_options=storage_options)
         # By the first rules a Cell Ranger folder gave every type of feature, as "matrix" does.
-        preferred: Any = recipe.variable or ("matrix" if options.earlier else None)
-        name = None if variable is None else names
-        found, origin = open_variable(one, name, options, storage_options, preferred=preferred)
+        names = (
+            (recipe.variable or ("matrix" if options.earlier else None))
+            if variable is None
+            else variable
+        )
+        first = names if isinstance(names, str | None) else next(iter(names), None)
+        found, origin = opening(None, preferred=first) if variable is None else opening(first)
+        # A single array may stand for a fit's variables, with their columns side by side already.
+        if not isinstance(names, str | None) and origin.name is not None:
+            known = dict.fromkeys((*recipe.raw.dims, *recipe.raw.coordinates))
+            dims = [dim for dim in known if dim in found.dims]
+            usual = dims if len(dims) == len(recipe.positions) else recipe.positions
+            axes = usual if features is None else features
+            return in_columns(_of_variables(opening, names, axes, options, strict, 1))
         found = as_first_read(found) if options.earlier else found
         is_frame = n_sources > 0 and asks_for_frames(found, features)
         if features is None and n_sources and recipe.raw.dims == (FRAME,):
@@ -283,12 +295,16 @@ def _of_variables(
     features: Features,
     options: ReadOptions,
     strict: bool | None,
-    one_row: bool,
+    n_sources: int,
 ) -> Matrix:
     """Open variables side by side. `features` may name axes that only some of them have."""
+    names = np.ravel(names).tolist()
     if not 0 < len(set(names)) == len(names):
-        raise InputError(f"variable must name different arrays, which {list(names)} does not.")
+        raise InputError(f"variable must name different arrays, which {names} does not.")
     found = {name: opening(name) for name in names}
+    if features is None and n_sources > 1:  # As with one variable, each file's map is a row.
+        grid = [v.dims[axis] for v, origin in found.values() for axis in grid_axes(v, origin)]
+        features = list(dict.fromkeys(grid)) or None
     every_dim = {dim for variable, _ in found.values() for dim in variable.dims}
     matrices: dict[str, Matrix] = {}
     for name, (variable, origin) in found.items():
@@ -299,7 +315,7 @@ def _of_variables(
             own = [*(dim for dim in dims if dim not in (*rows, *first)), *first]
         elif isinstance(features, list | tuple):
             own = [axis for axis in features if axis in dims or axis not in every_dim]
-        matrices[name] = raw_matrix(variable, origin, own, options, strict, one_row=one_row)
+        matrices[name] = raw_matrix(variable, origin, own, options, strict, one_row=n_sources > 0)
     described = origin.description.removesuffix(f" ({origin.name})")
     return side_by_side(matrices, f"{described} ({', '.join(names)})")
 
@@ -307,9 +323,6 @@ def _of_variables(
 def _with_names(matrix: Matrix, names: Any) -> Matrix:
     if names is None:
         return matrix
-    if isinstance(names, str | os.PathLike):
-        with Location.of(names).explaining("read"):
-            names = Path(names).read_text("utf-8-sig").splitlines()
     columns, labels = matrix._recipe.raw, np.asarray(names, object)
     if labels.shape != columns.shape or labels.ndim != 1:
         raise InputError(
@@ -396,7 +409,7 @@ def is_list_of_sources(source: Any) -> bool:
     """Return whether a list is to be stacked. NumPy arrays of one shape make one array instead."""
     if not isinstance(source, list | tuple) or not source:
         return False
-    if any(isinstance(item, _PATH) for item in source):
+    if any(isinstance(item, _PATH) or hasattr(item, "data_vars") for item in source):
         return True
     shapes = {getattr(item, "shape", ()) for item in source}
     plain = all(isinstance(item, np.ndarray) for item in source) and len(shapes) == 1

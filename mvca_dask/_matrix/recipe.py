@@ -21,7 +21,7 @@ from mvca_dask._kernels.tiles import runs, tile_rows, tiles, with_values
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_columns
 from mvca_dask._matrix.statistics import row_sums, stored_values
-from mvca_dask._matrix.units import value_factor
+from mvca_dask._matrix.units import value_factors
 from mvca_dask._sources.masks import Mask
 from mvca_dask._sources.stack import with_columns
 
@@ -313,6 +313,7 @@ class History:
     #: The fewest nonzero values that a row needed, if the command line chose the rows so.
     min_nonzero: int | None = None
     #: The base of the logarithms, and the units of the values, where the source declared them.
+    #: Variables that are side by side have a line of `units` each.
     log_base: float | None = None
     units: str | None = None
     #: Whether each column was a file of its own.
@@ -394,7 +395,7 @@ class Recipe:
         unlike = [f"the step '{a or b}'" for a, b in pairs if not (a and a.matches(b))]
         if not self.raw.keeps_same(other.raw):
             unlike = ["the columns that are kept"]
-        if value_factor(other.history.units, self.history.units, "this Matrix", owner) != 1:
+        if {*value_factors(other.history.units, self.history.units, "this Matrix", owner)} != {1}:
             unlike = [f"their units, {other.history.units!r} and {self.history.units!r}"]
         if unlike:
             raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,9 @@ from mvca_dask._matrix.matching import (
 from mvca_dask._matrix.matrix import Matrix, revised
 from mvca_dask._matrix.origin import File, Origin
 from mvca_dask._matrix.recipe import CHOOSE_LAYER, LOGGED, History, Normalize, Recipe, check_bases
-from mvca_dask._matrix.units import declared, in_common_units, value_factor
+from mvca_dask._matrix.units import each_unit, in_common_units, value_factors
 from mvca_dask._sources.stack import Joined, Part, SideBySide, Spread, Stack
-from mvca_dask._sources.variable import Box, Coordinate, Variable, shape_text
+from mvca_dask._sources.variable import Box, Coordinate, Variable, is_text, read_all, shape_text
 
 
 def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
@@ -65,9 +66,8 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
         parts.append(revised(matrix, raw=bare))
         files.append(File(name, matrix._samples, origin.geometry))
     assert reference is not None
-    units, factors = _common_units([part._recipe.history for part in parts], files)
-    sources = [part._dataset.source for part in parts]
-    check_limit("rows", sum(source.shape[0] for source in sources), description)
+    units, owner = _common_units([part._recipe.history for part in parts], files)
+    check_limit("rows", sum(part._dataset.source.shape[0] for part in parts), description)
     columns, places = _joined_columns(reference._recipe.raw, known, codes, files, join)
     about = annotations.of_joined_columns([p._recipe.raw for p in parts], places, columns.size)
     columns, keep = replace(columns, annotations=about), np.ones(columns.size, bool)
@@ -80,19 +80,41 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
     address = "\n".join(names) if all(part._origin.address for part in parts) else None
     locations = tuple(location for part in parts for location in part._origin.locations)
     origin = Origin(description, locations, address=address, files=tuple(files))
-    source = Stack(list(map(Part, sources, places, factors)), columns.size, np.nan)
+    stacked = [
+        replace(_in_units(part, units, file.name, owner), columns=at)
+        for part, file, at in zip(parts, files, places, strict=True)
+    ]
+    source = Stack(stacked, columns.size, np.nan)
     return Matrix(source, _joined_rows(files), recipe, origin)
 
 
-def _common_units(histories: list[History], files: list[File]) -> tuple[str | None, list[float]]:
-    """Return the first units that are declared and each file's factor to them, or refuse."""
+def _common_units(histories: list[History], files: list[File]) -> tuple[str | None, str]:
+    """Return the first units that are declared, and their file. Refuse unlike logarithms."""
     named = [(file.name, history) for file, history in zip(files, histories, strict=True)]
     kinds = {history.logged: name for name, history in named if history.logged is not None}
     if len(kinds) > 1:
         raise InputError(f"Of {' and '.join(kinds.values())}, only one {LOGGED}. {CHOOSE_LAYER}")
     check_bases({history.log_base: name for name, history in named if history.logged})
-    owner, units = next(((name, h.units) for name, h in named if declared(h.units)), ("", None))
-    return units, [value_factor(history.units, units, name, owner) for name, history in named]
+    every = {name: each_unit(history.units) for name, history in named}
+    firsts = [next(filter(None, units), None) for units in zip_longest(*every.values())]
+    return _as_lines(firsts), next((name for name, units in every.items() if any(units)), "")
+
+
+def _as_lines(units: Sequence[str | None]) -> str | None:
+    return "\n".join(unit or "-" for unit in units) if any(units) else None
+
+
+def _in_units(matrix: Matrix, units: str | None, name: str, owner: str) -> Part:
+    """Return a matrix's source with what converts its values to the `units` of `owner`."""
+    source, own = matrix._dataset.source, matrix._recipe.history.units
+    if len(set(factors := value_factors(own, units, name, owner))) == 1:
+        return Part(source, factor=factors[0])
+    if not isinstance(source, SideBySide):
+        raise InputError(
+            f"The values of {name} are in {each_unit(own)} and those of {owner} in "
+            f"{each_unit(units)}. Pass the source of the variables, which are then converted."
+        )
+    return Part(source.scaled(factors))
 
 
 class _Stacked(Variable):
@@ -168,7 +190,10 @@ def _joined_rows(files: Sequence[File]) -> Axes:
     names = [np.broadcast_to(np.array(f.name, object), f.samples.size) for f in files]
     coordinates = {SOURCE: Coordinate((dim,), Joined(names, object))}
     about = annotations.joined([axes.annotations for axes in every])
-    coordinates |= {_renamed(name): labels for name, labels in _shared_labels(every, dim).items()}
+    labels = [_flat_labels(axes, dim) for axes in every]
+    for name in labels[0]:
+        if all(name in own for own in labels):
+            coordinates[_renamed(name)] = _end_to_end([own[name] for own in labels])
     about = {_renamed(name): values for name, values in about.items()}
     size = sum(axes.size for axes in every)
     return Axes((dim,), (size,), coordinates, _joined_masks(every), annotations=about)
@@ -184,31 +209,27 @@ def _joined_masks(every: Sequence[Axes]) -> Array | None:
     return np.concatenate([np.ones(a.size, bool) if a.keep is None else a.keep for a in every])
 
 
-def _shared_labels(every: Sequence[Axes], dim: str) -> dict[str, Coordinate]:
-    """Return, end to end along `dim`, the coordinates that all these axes have."""
-    labels, shared = [_flat_labels(axes, dim) for axes in every], {}
-    for name in labels[0]:
-        if all(name in found for found in labels):
-            common = in_common_units([found[name] for found in labels])
-            shared[name] = Coordinate((dim,), Joined([c.values for c in common]), common[0].attrs)
-    return shared
+def _end_to_end(coordinates: Sequence[Coordinate]) -> Coordinate:
+    common = in_common_units(coordinates)
+    return replace(common[0], values=Joined([labels.values for labels in common]))
 
 
 def side_by_side(matrices: Mapping[str, Matrix], description: str) -> Matrix:
     """Join raw matrices of the same rows, which are given by the names of their variables."""
     (first_name, first), *others = matrices.items()
     for name, other in others:
-        if other._samples.shape != first._samples.shape:
+        ours, theirs = first._samples, other._samples
+        reordered = ours.dims != theirs.dims and set(ours.dims) == set(theirs.dims)
+        if reordered or ours.shape != theirs.shape:
+            rows = [f"{shape_text(axes.shape)} ({', '.join(axes.dims)})" for axes in (ours, theirs)]
             raise InputError(
-                f"In {description}, {name} has {shape_text(other._samples.shape)} rows and "
-                f"{first_name} has {shape_text(first._samples.shape)}, so they cannot be joined."
+                f"In {description}, {first_name} has {rows[0]} rows and {name} has {rows[1]}, so "
+                "they cannot be joined. Name all their other axes in `features` (--features)."
             )
-        check_aligned(first._samples, other._samples, name, strict=True)
+        check_aligned(ours, theirs, name, strict=True)
     every = {name: matrix._recipe.raw for name, matrix in matrices.items()}
     columns = _columns_side_by_side(every)
-    # The first word is no unit, so new data in other units is refused, and never rescaled as one.
-    units = [declared(matrix._recipe.history.units) for matrix in matrices.values()]
-    history = History(units=f"variously {', '.join(map(str, units))}" if all(units) else None)
+    history = History(units=_as_lines([m._recipe.history.units for m in matrices.values()]))
     recipe = replace(
         first._recipe, raw=columns, variable=tuple(matrices), history=history, usual=columns.keep
     )
@@ -219,29 +240,48 @@ def side_by_side(matrices: Mapping[str, Matrix], description: str) -> Matrix:
 
 
 def _columns_side_by_side(named: Mapping[str, Axes]) -> Axes:
-    """Variables on one grid gain an axis, "variable". Others share one flat axis."""
+    """Variables on one grid gain an axis, "variable". Any others share one flat axis."""
     every, names = list(named.values()), np.array(list(named), object)
-    first, keep = every[0], _joined_masks(every)
-    if len(first.dims) > 1 and all((a.dims, a.shape) == (first.dims, first.shape) for a in every):
+    first, keep, has_names = every[0], _joined_masks(every), any(map(is_named, every))
+    if not has_names and all(_same_grid(first, axes) for axes in every[1:]):
         coordinates = {"variable": Coordinate(("variable",), names), **first.coordinates}
         dims, shape = ("variable", *first.dims), (len(names), *first.shape)
-        return replace(first, dims=dims, shape=shape, coordinates=coordinates, keep=keep)
+        return Axes(dims, shape, coordinates, keep, first.affine, crs=first.crs)
     dim, sizes = "feature", [axes.size for axes in every]
-    coordinates = {
-        "variable": Coordinate((dim,), names.repeat(sizes)),
-        **_shared_labels(every, dim),
-    }
-    if all(axes.own is not None for axes in every):
-        labels = [f"{name} {label}" for name, axes in named.items() for label in axes.headings]
-        coordinates[dim] = Coordinate((dim,), np.array(labels, object))
+    coordinates = {"variable": Coordinate((dim,), names.repeat(sizes))}
+    # Every variable's labels are kept, so that new data is checked against all of them.
+    labels = [_spread_labels(axes, dim) for axes in every]
+    for name, one in {n: c for own in labels for n, c in own.items() if n != dim}.items():
+        gap = np.array("", object) if is_text(one.values) else np.float32(np.nan)
+        gaps = [replace(one, values=np.broadcast_to(gap, size)) for size in sizes]
+        pairs = zip(labels, gaps, strict=True)
+        coordinates.setdefault(name, _end_to_end([own.get(name, empty) for own, empty in pairs]))
+    if has_names:
+        texts = [
+            f"{n} {one}" for n, axes in named.items() for one in axes.headings or range(axes.size)
+        ]
+        coordinates[dim] = Coordinate((dim,), np.array(texts, object))
     about = annotations.joined([axes.annotations for axes in every])
     return Axes((dim,), (sum(sizes),), coordinates, keep, annotations=about).loaded()
+
+
+def _same_grid(first: Axes, other: Axes) -> bool:
+    ours, theirs = (
+        {n: read_all(c.values) for n, c in a.coordinates.items()} for a in (first, other)
+    )
+    alike = (first.dims, first.shape, ours.keys()) == (other.dims, other.shape, theirs.keys())
+    return alike and all(np.array_equal(v, theirs[n], v.dtype.kind == "f") for n, v in ours.items())
 
 
 def _flat_labels(axes: Axes, dim: str) -> dict[str, Coordinate]:
     """Return labels along one flat axis, `dim`. An image's rows get their voxel indices too."""
     if len(axes.dims) == 1:
         return dict(axes.renamed({axes.dims[0]: dim}).coordinates)
+    return _spread_labels(axes, dim)
+
+
+def _spread_labels(axes: Axes, dim: str) -> dict[str, Coordinate]:
+    """Return every coordinate, and the index of each axis that has none, along the flat `dim`."""
     sizes = dict(zip(axes.dims, axes.shape, strict=True))
     own = {name: Coordinate((name,), np.arange(size)) for name, size in sizes.items()}
     return {
@@ -253,9 +293,9 @@ def _flat_labels(axes: Axes, dim: str) -> dict[str, Coordinate]:
 def in_columns_of(recipe: Recipe, matrix: Matrix, owner: str, missing: str | None) -> Matrix:
     """Return a raw matrix in the columns that a fit's source had, or refuse it."""
     fitted, given, origin = recipe.raw, matrix._recipe.raw, matrix._origin
-    units, own_units = recipe.history.units, matrix._recipe.history.units
-    if (factor := value_factor(own_units, units, origin.description, owner)) != 1:
-        source = Stack([Part(matrix._dataset.source, factor=factor)], given.size)
+    part = _in_units(matrix, units := recipe.history.units, origin.description, owner)
+    if part.factor != 1 or part.source is not matrix._dataset.source:
+        source: Source = Stack([part], given.size)
         matrix = Matrix(source, matrix._samples, matrix._recipe.noting(units=units), origin)
     if not (recipe.by_name and is_named(fitted) and is_named(given)):
         if origin.locations and matrix.shape[0] == fitted.size != matrix.shape[1]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import product
 
 import numpy as np
 
@@ -103,6 +104,18 @@ def value_factor(units: str | None, to: str | None, source: object, owner: objec
             "factor converts them. Convert one, or declare the same units in both if they are so."
         )
     return float(factor)
+
+
+def each_unit(units: str | None) -> list[str | None]:
+    """Split a matrix's units, which have a line for each of the variables that are side by side."""
+    return [declared(line) for line in (units or "-").splitlines()]
+
+
+def value_factors(units: str | None, to: str | None, source: object, owner: object) -> list[float]:
+    """Return `value_factor` for each variable. A single unit stands for all of them."""
+    own, wanted = each_unit(units), each_unit(to)
+    pairs = zip(own, wanted, strict=True) if len(own) == len(wanted) else product(own, wanted)
+    return [value_factor(*pair, source, owner) for pair in pairs]
 
 
 def in_common_units(coordinates: Sequence[Coordinate]) -> list[Coordinate]:

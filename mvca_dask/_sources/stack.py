@@ -17,7 +17,7 @@ from mvca_dask._core.settings import memory_budget
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.arrays import DaskSource, MemorySource
 from mvca_dask._sources.masks import Places, as_index
-from mvca_dask._sources.variable import Box, Coordinate, FlatSource, Variable, is_text
+from mvca_dask._sources.variable import Box, Coordinate, FlatSource, Variable
 
 # How much of a source, or of its labels, is read at once to pick rows from.
 _BYTES_AT_ONCE = 2**21
@@ -172,8 +172,11 @@ class SideBySide(Source):
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources, self._edges = sources, [0, *accumulate(s.shape[1] for s in sources)]
+        self._factors: Sequence[float] = [1.0] * len(sources)
         self.shape = (sources[0].shape[0], self._edges[-1])
-        self.dtype = np.result_type(np.float32, *(source.dtype for source in sources))
+        self.dtype = np.result_type(
+            "f4", *(s.dtype if s.dtype.kind == "f" else "f8" for s in sources)
+        )
         self.sparse = any(source.sparse for source in sources)
         self.in_memory = all(source.in_memory for source in sources)
         self.computed = any(source.computed for source in sources)
@@ -181,17 +184,26 @@ class SideBySide(Source):
         self.entries_per_row = sum(source.entries_per_row for source in sources)
         self.chunk_bytes = sum(source.chunk_bytes for source in sources)
         self.loaded_bytes = sum(source.loaded_bytes for source in sources)
-        self.grid = (max(s.grid[0] for s in sources), max(s.grid[1] for s in sources))
+        # Reads follow the source with the longest chunks, or the sparse one with the most entries.
+        demands = [(source.sparse, source.grid[0], source.entries_per_row) for source in sources]
+        self._lead = demands.index(max(demands))
+        self.grid = sources[self._lead].grid
+
+    def scaled(self, factors: Sequence[float]) -> "SideBySide":
+        """Return this with each source's values multiplied by its factor."""
+        other = copy.copy(self)
+        other._factors = [a * b for a, b in zip(self._factors, factors, strict=True)]
+        return other
 
     def cuts(self, n_rows: int) -> Cuts:
-        return max(self._sources, key=lambda source: source.entries_per_row).cuts(n_rows)
+        return self._sources[self._lead].cuts(n_rows)
 
     def read(self, rows: slice, columns: slice = EVERY) -> Rows:
-        pieces = _pieces(self._edges, *variables.bounds_of(columns, self.shape[1]))
-        parts = [
-            self._sources[i].read(rows, EVERY if columns == EVERY else slice(start, stop))
-            for i, start, stop in pieces
-        ]
+        parts = []
+        for i, start, stop in _pieces(self._edges, *variables.bounds_of(columns, self.shape[1])):
+            part = self._sources[i].read(rows, EVERY if columns == EVERY else slice(start, stop))
+            factor = self._factors[i]
+            parts.append(part if factor == 1 else part.astype(self.dtype) * factor)
         if self.sparse:
             return sp.hstack(list(map(sp.csr_array, parts)), format="csr", dtype=self.dtype)
         return np.concatenate(parts, axis=1, dtype=self.dtype)
@@ -228,12 +240,14 @@ def with_columns(rows: Rows, columns: Array) -> Rows:
 
 
 class Joined(Variable):
-    """Vectors end to end, such as the names of a stack's rows."""
+    """Vectors end to end. Numbers beside text become text, unless `keep_numbers` is set."""
 
-    def __init__(self, vectors: Sequence[Variable | Array], dtype: Any = None) -> None:
-        self._vectors = vectors
+    def __init__(
+        self, vectors: Sequence[Variable | Array], dtype: Any = None, *, keep_numbers: bool = False
+    ) -> None:
+        self._vectors, self._keep_numbers = vectors, keep_numbers
         if dtype is None:
-            dtype = np.result_type(*{object if is_text(v) else v.dtype for v in vectors})
+            dtype = np.result_type(*{v.dtype if v.dtype.kind in "biuf" else "O" for v in vectors})
         self._edges = [0, *accumulate(vector.shape[0] for vector in vectors)]
         self.shape, self.dtype = (self._edges[-1],), np.dtype(dtype)
 
@@ -241,7 +255,7 @@ class Joined(Variable):
         values, filled = np.empty(variables.box_shape(box), self.dtype), 0
         for index, a, b in _pieces(self._edges, box[0].start, box[0].stop):
             own = variables.read_box(self._vectors[index], (slice(a, b),))
-            as_text = self.dtype.kind == "O" and own.dtype.kind != "O"
+            as_text = self.dtype.kind == "O" and own.dtype.kind != "O" and not self._keep_numbers
             values[filled : filled + b - a] = own.astype(str) if as_text else own
             filled += b - a
         return values

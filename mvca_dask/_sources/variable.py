@@ -24,8 +24,8 @@ Box: TypeAlias = tuple[slice, ...]
 #: A file's variables by name. The only array of a file that names none is under "".
 Catalog: TypeAlias = dict[str, "Variable"]
 
-#: Vectors along one axis, by name: of numbers, or of objects with None for what is missing. Unlike
-#: coordinates they do not identify places, and so are never compared.
+#: Vectors along one axis, by name: of numbers, or of any objects, which `annotations.typed` turns
+#: into numbers or text. Unlike coordinates they do not identify places, and are never compared.
 Annotations: TypeAlias = Mapping[str, "Array | Variable"]
 
 #: The attributes of a coordinate whose values are names, even if they are numbers.
@@ -325,6 +325,11 @@ def check_real(variable: Variable, name: str) -> None:
 
 def unnamed_dims(ndim: int) -> tuple[str, ...]:
     return tuple(f"dim_{axis}" for axis in range(ndim))
+
+
+def headed(heading: object) -> dict[str, str]:
+    """Return the attributes of the row names that a table has under this heading, if under any."""
+    return {} if heading in (None, "") else {"long_name": str(heading)}
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -15,6 +15,7 @@ from mvca_dask._core.block import Array, Rows, canonical
 from mvca_dask._core.errors import BudgetError, InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
 from mvca_dask._formats import MATRIX_VERSION, ReadOptions
+from mvca_dask._matrix import annotations
 from mvca_dask._matrix.layout import Features, feature_axes, split_axes
 from mvca_dask._matrix.origin import open_variable
 from mvca_dask._sources.compressed import CsrSource, summable
@@ -83,9 +84,9 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
     """Write the coordinates and the root's attributes, and return the dimensions' names."""
     dims: list[str] = []
     listed: list[str] = []
-    annotations = []
+    paths = []
     for side, axes in zip(("rows", "columns"), split_axes(variable, columns), strict=True):
-        annotations.append(writer.write_annotations(side, axes.annotations))
+        paths.append(writer.write_annotations(side, annotations.readable(axes.annotations)))
         axes = axes.renamed(axes.avoiding({"X"}))
         dims += axes.dims
         for name, coordinate in axes.coordinates.items():
@@ -96,7 +97,7 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
         "n_feature_axes": len(columns),
         "geometry": variable.geometry,
         "declared": {name: getattr(variable, name) for name in ("units", "logged", "log_base")},
-        "annotations": annotations,
+        "annotations": paths,
     }
     writer.group("", layout | cf_coordinates(listed))
     return dims

@@ -18,11 +18,12 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._formats import check_version
 from mvca_dask._formats.annotations import stored_annotation
 from mvca_dask._formats.zarr_array import ZarrArray
+from mvca_dask._matrix import annotations
 from mvca_dask._matrix.axes import Axes, flatten
 from mvca_dask._matrix.origin import Origin
 from mvca_dask._matrix.recipe import History, Recipe, steps_from_records
 from mvca_dask._sources.location import Location
-from mvca_dask._sources.variable import Box, Coordinate, FlatSource, read_all
+from mvca_dask._sources.variable import Box, Coordinate, FlatSource, attempt, read_all
 from mvca_dask._storage.folder import Folder
 from mvca_dask._storage.group import KIND, METADATA, UNFINISHED, arrays_of, read_root
 from mvca_dask._storage.results import Result
@@ -114,8 +115,9 @@ class _Reader:
         if "steps" in record:
             raw = self.within("recipe/raw").axes(record["raw"]).loaded()
             paths = record.get("annotations", {}).items()
-            stored = {name: stored_annotation(self.member(f"recipe/{at}")) for name, at in paths}
-            raw = replace(raw, annotations={name: read_all(one) for name, one in stored.items()})
+            members = {n: attempt(partial(self.member, f"recipe/{at}"), at) for n, at in paths}
+            stored = {name: stored_annotation(member) for name, member in members.items()}
+            raw = annotations.loaded(replace(raw, annotations=stored))
             steps = steps_from_records(self._from_json(record["steps"]))
         else:  # Earlier versions stored the scaling as four keys of the recipe.
             raw = self.axes(record["features"]).loaded()
