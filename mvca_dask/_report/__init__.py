@@ -11,9 +11,9 @@ import numpy as np
 
 from mvca_dask import plot
 from mvca_dask._core.errors import InputError
-from mvca_dask._estimators import display
+from mvca_dask._estimators import display, tracing
 from mvca_dask._estimators.base import PathLike
-from mvca_dask._estimators.loading import estimator_of
+from mvca_dask._estimators.loading import load, steps_of
 from mvca_dask._matrix.axes import Axes, labelled, unflatten_lazily
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import shape_text
@@ -22,6 +22,7 @@ from mvca_dask._storage.result_reader import read_result
 from mvca_dask._storage.results import Result
 from mvca_dask.plot._canvas import MOST_PANELS, require
 from mvca_dask.plot._components import fullest_cuts, natural_kind
+from mvca_dask.plot._scores import over_time
 
 #: How many components or clusters the table lists.
 MOST_ROWS = 30
@@ -57,16 +58,16 @@ def write_report(
         raise InputError(f"Cannot write {target}: a report is a file on a disk, ending in .html.")
     check_file(target.path, overwrite=overwrite, inputs=[source])
     result = read_result(result_path, storage_options)
-    model = estimator_of(result)
+    models = [model for _, model in steps_of(load(result_path, storage_options=storage_options))]
     pyplot.switch_backend("agg")  # No window opens, and no display is needed.
     with pyplot.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figures = [
             {"title": title, "caption": caption, "image": _data_url(axes, step)}
-            for step in (*result.earlier, result)
-            for title, caption, axes in _figures(step)
+            for step, own in zip((*result.earlier, result), models, strict=True)
+            for title, caption, axes in _figures(step, own)
         ]
-    table, n_more = display.per_component(model, MOST_ROWS)
+    table, n_more = display.per_component(models[-1], MOST_ROWS)
     template = jinja2.Template(
         files(__package__).joinpath("page.html").read_text("utf-8"),
         autoescape=True,
@@ -77,10 +78,10 @@ def write_report(
         method=result.method,
         location=str(source),
         version=result.package_version,
-        warnings=model.warnings_,
+        warnings=models[-1].warnings_,
         sections={
             "Data": data_facts(result),
-            "Fit": {k: v for k, v in display.facts(model).items() if k != "columns"},
+            "Fit": {k: v for k, v in display.facts(models[-1]).items() if k != "columns"},
             "Parameters": shown_parameters(result),
         },
         table=table,
@@ -125,9 +126,8 @@ def shown_parameters(result: Result) -> dict[str, Any]:
     }
 
 
-def _figures(result: Result) -> Iterator[tuple[str, str, Any]]:
+def _figures(result: Result, model: Any) -> Iterator[tuple[str, str, Any]]:
     """Draw one model and the rows saved with it. Yield each figure's title, caption and axes."""
-    model: Any = estimator_of(result)
     if hasattr(model, "spectrum_"):
         caption = (
             "PCA would keep the axes from left to right, in the order of their eigenvalues (the "
@@ -138,10 +138,9 @@ def _figures(result: Result) -> Iterator[tuple[str, str, Any]]:
     elif hasattr(model, "explained_variance_"):
         yield "Spectrum", "How much of the variance the components hold.", plot.spectrum(model)
 
-    clusters = hasattr(model, "cluster_centers_")
-    values = model.cluster_centers_ if clusters else getattr(model, "components_", None)
-    if values is not None:
-        kind = natural_kind(values, result.recipe.features)
+    clusters, traced = hasattr(model, "cluster_centers_"), tracing.traced_back(model)
+    if (values := traced.vectors) is not None:
+        kind = natural_kind(values, traced.features)
         title, caption = "Centres" if clusters else "Components", _CAPTIONS[kind]
         if clusters and kind == "words" and len(values) > 1:
             caption = "The columns in which each differs most from the mean of the centres."
@@ -155,6 +154,10 @@ def _figures(result: Result) -> Iterator[tuple[str, str, Any]]:
     rows, samples = result.rows, result.samples
     if samples is not None and sum(size > 1 for size in samples.shape) > 1:
         yield from _maps(rows, samples)
+    for name, noun in (("scores", "component"), ("memberships", "cluster")):
+        if samples and name in rows and (grid := over_time(rows[name], samples, noun)) is not None:
+            caption = "Where rows crowd, the line is their mean and the band is their range."
+            yield f"{name.capitalize()} over time", caption + _first_of(rows[name].shape[1]), grid
     if "labels" in rows:
         yield "Cluster sizes", "How many rows have each label.", plot.sizes(rows["labels"])
     if "scores" in rows and rows["scores"].shape[1] > 1:

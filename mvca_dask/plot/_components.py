@@ -9,7 +9,7 @@ import numpy as np
 
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
-from mvca_dask._estimators import parameters
+from mvca_dask._estimators import parameters, tracing
 from mvca_dask._matrix.axes import Axes as Features
 from mvca_dask._matrix.axes import labelled, unflatten
 from mvca_dask.plot import _canvas as canvas
@@ -48,7 +48,8 @@ def components(
     Parameters
     ----------
     model : fitted estimator
-        Any but KernelECA, whose axes are not in the space of the columns.
+        Any but KernelECA, whose axes are not in the space of the columns. A model of another's
+        scores, as in a pipeline, is drawn in the columns of that one's input.
     kind : {"auto", "curves", "images", "words"}, default "auto"
         "words" lists the columns that weigh most, or in which a centre differs most from the mean
         of the centres. "auto" draws images where the columns came from two or more axes, words
@@ -63,15 +64,15 @@ def components(
     shape : sequence of int, optional
         For images: the shape of one, where the source holds them flat.
     at : dict, optional
-        For images: where to cut a volume, as in :func:`label_map`.
+        For images: where to cut a volume, as in :func:`label_map`. Variables that are side by side
+        get a panel each, unless this chooses one.
     ax : Axes or array of Axes, optional
         Curves take and return one. Images and words take one to divide, or one for each
         component, and return an array.
     """
-    values = canvas.fitted(
-        model, "components_", "cluster_centers_", need="components among the columns"
-    )
-    features = model._recipe.features
+    canvas.fitted(model, "components_", "cluster_centers_", need="components among the columns")
+    traced = tracing.traced_back(model)
+    values, features = np.asarray(traced.vectors), traced.features
     if parameters.choice("kind", kind, KINDS) == "auto":
         given = "words" if names is not None else "images" if shape is not None else None
         kind = given or natural_kind(values, features)
@@ -85,7 +86,7 @@ def components(
     if kind == "curves":
         return _curves(canvas.one_axes(ax), model, values, indices, titles, features)
     if kind == "images":
-        return _images(values[indices], features, shape, at).draw_each(ax, titles)
+        return _images(ax, values[indices], titles, features, shape, at)
 
     parameters.count("n_words", n_words)
     words = _names(names, features)
@@ -216,11 +217,12 @@ def _curves(
         curve = unflatten(values[index], features).ravel()
         dashes = _DASHES[index % len(_DASHES)]
         lines += ax.plot(x, curve, color=_COLOURS[index % len(_COLOURS)], ls=dashes, marker=marker)
-    for index in indices:
-        if hasattr(model, "misfits_") and np.isfinite(misfit := model.misfits_[index]):
-            samples = unflatten(model.reference_curves_[index], features).ravel()
-            lines += ax.plot(x, samples, "o", color=_COLOURS[index % len(_COLOURS)], mfc="none")
-            titles = [*titles, f"samples for {index}: {misfit:.1%} off"]
+    # The samples of a model that was traced back lie among other columns.
+    rescaled = hasattr(model, "misfits_") and model.n_features_in_ == features.n_kept
+    for index in (i for i in indices if rescaled and np.isfinite(model.misfits_[i])):
+        samples = unflatten(model.reference_curves_[index], features).ravel()
+        lines += ax.plot(x, samples, "o", color=_COLOURS[index % len(_COLOURS)], mfc="none")
+        titles = [*titles, f"samples for {index}: {model.misfits_[index]:.1%} off"]
     if values[indices].min() < 0 < values[indices].max():
         ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
     if x.dtype.kind == "i":
@@ -231,8 +233,10 @@ def _curves(
     return ax
 
 
-def _images(values: Array, features: Features, shape: Any, at: Mapping[str, int] | None) -> "Plane":
-    """Fold (k, columns) components into images, and return one slice of them."""
+def _images(
+    ax: Any, values: Array, titles: list[str], features: Features, shape: Any, at: Any
+) -> Array:
+    """Fold (k, columns) components into images, and draw one slice of each."""
     if shape is not None:
         sides = tuple(np.ravel(shape).tolist())
         whole = all(isinstance(side, int) and side > 0 for side in sides)
@@ -243,7 +247,15 @@ def _images(values: Array, features: Features, shape: Any, at: Mapping[str, int]
     if len(features.shape) < 2:
         raise InputError("The columns came from one axis. Give the shape of an image as shape.")
     images = labelled(unflatten(values, features, 1), features, before=(COMPONENT,))
-    return Plane(images, fullest_cuts(features) if at is None else at)
+    cuts = fullest_cuts(features) if at is None else at
+    if features.dims[0] != "variable" or len(features.dims) < 3 or "variable" in (at or ()):
+        return Plane(images, cuts).draw_each(ax, titles)
+    # Draw a row of panels for each component, with a column for each variable.
+    names, cuts = images["variable"].values, {d: i for d, i in cuts.items() if d != "variable"}
+    images = images.stack(panel=(COMPONENT, "variable"), create_index=False)
+    images = images.drop_vars("variable", errors="ignore").rename(panel=COMPONENT)
+    titles = [f"{title}, {shown(name)}" for title in titles for name in names]
+    return Plane(images, cuts).draw_each(ax, titles, len(names))
 
 
 def _names(names: Sequence[Any] | None, features: Features) -> Array:
@@ -324,10 +336,10 @@ class Plane:
                 canvas.whole_ticks(axis)
         return ax.pcolormesh(_edges(self.x), _edges(self.y), values, rasterized=True, **scale)
 
-    def draw_each(self, ax: Any, titles: Sequence[str]) -> Array:
+    def draw_each(self, ax: Any, titles: Sequence[str], n_columns: int = 0) -> Array:
         """Draw each component in a panel with its own colour bar, and return the panels."""
         shape = float(np.clip(self.aspect, 0.4, 1.6))
-        n_columns = canvas.even_columns(len(titles), 4 if shape > 0.7 else 2)
+        n_columns = n_columns or canvas.even_columns(len(titles), 4 if shape > 0.7 else 2)
         width = min(9 / n_columns, 4.4 if shape <= 0.7 else 3.4) + 0.2
         axes = canvas.panels(ax, len(titles), n_columns, (width, 0.75 + (width - 0.95) * shape))
         for index, (panel, image, title) in enumerate(zip(axes, self.values, titles, strict=True)):

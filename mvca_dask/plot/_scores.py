@@ -1,13 +1,16 @@
-"""Plots of each row's scores and label: as points, or as a density where the rows are many."""
+"""Plots of each row's scores and label: as points, as a density of many, or against time."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+import dask.array as da
 import numpy as np
+import pandas as pd
 from dask.base import is_dask_collection
 
 from mvca_dask._core.block import Array, Block
@@ -18,8 +21,12 @@ from mvca_dask._engine.session import reduce_rows
 from mvca_dask._estimators import parameters
 from mvca_dask._kernels.tiles import dense
 from mvca_dask._matrix.aligned import open_aligned
+from mvca_dask._matrix.axes import Axes as Samples
+from mvca_dask._matrix.axes import decoded, unflatten_lazily
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
+from mvca_dask._sources.stack import Spread
+from mvca_dask._sources.variable import Coordinate, is_text, read_box
 from mvca_dask.plot import _canvas as canvas
 from mvca_dask.plot._canvas import VERBATIM, Key, shown
 
@@ -31,6 +38,9 @@ FAINTEST = 0.2
 MARKERS = "os^Dv"
 #: More different labels than this are taken for measurements, and refused.
 MOST_LABELS = 10_000
+#: The span of time is divided into this many steps, each narrower than a pixel.
+N_STEPS = 2000
+_FORMATS = ("%Y", "%Y-%m", "%Y-%m-%d", "%Y-%m-%d\n%H:00", "%Y-%m-%d\n%H:%M", "%Y-%m-%d\n%H:%M:%S")
 #: The (x, y) columns of each panel.
 Pairs = Sequence[tuple[int, int]]
 
@@ -150,6 +160,64 @@ def sizes(labels: Any, *, ax: "Axes | None" = None) -> "Axes":
     ax.spines[["top", "right"]].set_visible(False)  # A long count would cross the frame.
     canvas.whole_ticks(ax.xaxis)
     return ax
+
+
+def over_time(scores: da.Array, samples: Samples, noun: str) -> Array | None:
+    """Draw each score's mean and range in each step of time. None if the rows span no time."""
+    timed = [name for name, labels in samples.coordinates.items() if _is_time(name, labels)]
+    if not timed:
+        return None
+    labels = samples.coordinates[max(timed, key=lambda name: name in samples.dims)]
+    sizes = dict(zip(samples.dims, samples.shape, strict=True))
+    read = partial(_read_times, labels.values if len(sizes) == 1 else Spread(labels, sizes))
+    times = da.arange(samples.size, chunks=2**16).map_blocks(read, meta=np.empty(0))
+    first, last = da.compute(da.nanmin(times), da.nanmax(times))
+    if not first < last:
+        return None
+    # Rows that were left out come back as NaN, and so leave gaps.
+    flat = Samples(("row",), (samples.size,), keep=samples.keep)
+    rows = da.hstack([times[:, None], unflatten_lazily(scores[:, : canvas.MOST_PANELS], flat)])
+    table = as_matrix(rows).column_stats(by=((times - first) / (last - first) * N_STEPS).round())
+    mean, low, high = table[["mean", "min", "max"]].to_numpy().T.reshape(3, -1, rows.shape[1])
+    axes = canvas.panels(None, rows.shape[1] - 1, 1, (8, 1.4))
+    for column, ax in enumerate(axes, 1):
+        style = {"color": tuple(canvas.PALETTE[column - 1]), "linewidth": 0.8}
+        ax.fill_between(mean[:, 0], low[:, column], high[:, column], alpha=0.3, **style)
+        ax.plot(mean[:, 0], mean[:, column], marker="." if len(mean) <= 200 else "", **style)
+        ax.set_ylabel(f"{noun} {column - 1}")
+        ax.sharex(axes[0])
+        ax.label_outer()
+    attributes = {"units": "seconds since 1970-01-01"} if is_text(labels.values) else labels.attrs
+    _label_times(axes[-1], Coordinate(("time",), np.linspace(first, last, N_STEPS), attributes))
+    return axes
+
+
+def _is_time(name: str, labels: Coordinate) -> bool:
+    if not is_text(labels.values):
+        return " since " in str(labels.attrs.get("units")) or name in ("time", "frame_start")
+    first = read_box(labels.values, (slice(0, 1),) * len(labels.dims)).item()
+    return re.match(r"\d{4}-\d\d-\d\d($|[ T]\d)", first) is not None
+
+
+def _read_times(times: Any, places: Array) -> Array:
+    values = read_box(times, (slice(places[0], places[-1] + 1),))
+    if not is_text(values):
+        return values.astype(float)
+    dates = pd.to_datetime(values, errors="coerce", format="ISO8601", utc=True)
+    return np.asarray((dates - pd.Timestamp(0, unit="s", tz="UTC")).total_seconds())
+
+
+def _label_times(ax: Any, span: Coordinate) -> None:
+    """Put ticks where years begin, or finer units. Matplotlib's own know only one calendar."""
+    if (dates := decoded(span)).dtype.kind == "f":
+        ax.set_xlabel(f"time ({span.attrs.get('units', 'as stored')})", **VERBATIM)
+        return
+    for form in _FORMATS:
+        texts = np.array(dates.to_index().strftime(form))
+        if len(starts := 1 + np.flatnonzero(texts[1:] != texts[:-1])) > 1:
+            break
+    starts = starts[:: 1 + len(starts) // 8]
+    ax.set_xticks(np.asarray(span.values)[starts], texts[starts])
 
 
 def _draw_points(axes: Array, wanted: Pairs, dataset: Dataset, key: Key) -> list[Any]:

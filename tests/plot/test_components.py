@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.pipeline import make_pipeline
 
 import mvca_dask as md
 from mvca_dask import plot
@@ -91,3 +92,25 @@ def test_many_unnamed_columns_are_curves_only_if_neighbours_are_alike():
 def test_bad_input_is_named(options, message):
     with pytest.raises(md.InputError, match=message):
         plot.components(md.PCA(2).fit(ROWS), **options)
+
+
+def test_variables_side_by_side_get_a_map_each():
+    u, v = ROWS.reshape(20, 2, 2, 3).swapaxes(0, 1).copy()
+    v[:, 0, 0] = np.nan
+    winds = xr.Dataset({"u": (("time", "y", "x"), u), "v": (("time", "y", "x"), v)})
+    matrix = md.open_matrix(winds, variable=["u", "v"], features=("y", "x"), dropna="columns")
+    model = md.PCA(2).fit(matrix)
+    maps = np.insert(model.components_, 6, np.nan, axis=1).reshape(4, 2, 3)
+    axes = plot.components(model)
+    assert [ax.get_title() for ax in axes] == [f"component {i}, {v}" for i in "01" for v in "uv"]
+    assert_array_equal([ax.collections[0].get_array().filled(np.nan) for ax in axes], maps)
+    (chosen,) = plot.components(model, which=[1], at={"variable": 0})
+    assert_array_equal(chosen.collections[0].get_array(), maps[2])
+
+
+def test_a_pipelines_clusters_are_drawn_in_the_sources_words():
+    table = pd.DataFrame(ROWS[:, :4], columns=list("abcd"))
+    pipeline = make_pipeline(md.PCA(4), md.KMeans(2, random_state=0)).fit(table)
+    means = table.groupby(pipeline.predict(table)).mean()
+    expected = (means.loc[1] - means.mean()).to_dict()
+    assert words(plot.components(pipeline[-1])[1]) == pytest.approx(expected)
