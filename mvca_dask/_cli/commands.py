@@ -82,10 +82,7 @@ def _fit_command(method: MethodCommand) -> click.Command:
             *flags.SAVING,
             *([flags.DISTANCES] if "labels" in method.rows else []),
             *([flags.SHARES, methods.BLOOD] if method.factorises else []),
-            _MODEL_ONLY,
-            *flags.PREPARING,
-            flags.AFTER,
-            *flags.RUNNING,
+            *(_MODEL_ONLY, *flags.PREPARING, flags.AFTER, *flags.RUNNING),
         ],
     )
 

@@ -42,8 +42,7 @@ def describe_input(options: Mapping[str, Any]) -> None:
         show_table(matrix.parts.head(12).to_dict("list"))
         _describe_plan(matrix)
         return
-    reading = flags.given(flags.READING, options)
-    reading.pop("strict", None)
+    reading = flags.given(flags.READING, {**options, "strict": None})
     names = reading.pop("variable", None)
     variables: Catalog = {}
     for variable in names if isinstance(names, tuple) else [names]:

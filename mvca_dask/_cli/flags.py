@@ -147,9 +147,8 @@ FILTERS = (
     _step(
         "--max-share",
         type=(str, str, float),
-        metavar="ANNOTATION PREFIX SHARE",
-        help="Leave out rows with more of their total in the columns whose annotation starts so, "
-        "as in: symbol MT- 0.1. The columns' names are called feature.",
+        metavar="ANNOTATION|feature PREFIX SHARE",
+        help="Leave out rows with more of their total in such columns, as in: symbol MT- 0.1.",
     ),
 )
 #: Preparation that needs statistics of the data, and so a pass over it before the fit.

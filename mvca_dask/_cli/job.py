@@ -22,9 +22,9 @@ from mvca_dask._estimators.loading import steps_of
 from mvca_dask._matrix.aligned import column_values, load_array
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._matrix.matching import check_aligned, listed
-from mvca_dask._matrix.matrix import Matrix, revised
+from mvca_dask._matrix.matrix import Matrix, revised, with_steps
 from mvca_dask._matrix.opening import open_like
-from mvca_dask._matrix.recipe import History, Recipe
+from mvca_dask._matrix.recipe import ChooseColumns, History, Recipe
 from mvca_dask._sources.location import Location
 from mvca_dask._sources.variable import shape_text
 from mvca_dask._storage import exports
@@ -66,7 +66,7 @@ class CommandRun(ExitStack):
         if (options["flavor"] or options["batch"]) and options["highly_variable"] is None:
             raise InputError("--flavor and --batch have no effect without --highly-variable.")
         self._method, self._options = method, options
-        self._storage, self._output = options["storage_options"], self._options["output"]
+        self._storage, self._output = options["storage_options"], options["output"]
         self._check_paths()
         self.enter_context(flags.configured(options))
         #: The rows' results, if the fit's last pass found them.
@@ -110,6 +110,8 @@ class CommandRun(ExitStack):
         first = self._earlier[0][1] if self._earlier else fitted
         recipe = None if first is None else first._recipe
         options = self._options
+        if options["max_share"] and recipe and recipe.raw.keep is not None:
+            raise InputError("The model reads too few columns for --max-share. Give a --mask.")
         cluster = options["cluster"]
         if options["scheduler"]:
             cluster = {"kind": "scheduler", "address": options["scheduler"]}
@@ -153,12 +155,11 @@ class CommandRun(ExitStack):
             matrix = self._with_saved_rows(matrix, before)
         if options["max_share"]:
             matrix = _with_share_at_most(matrix, *options["max_share"])
-        samples = matrix._samples
+        rows_before = None if matrix._samples.keep is None else matrix._samples.size
         if least:
             # Count in the raw rows: preprocessing may drop columns, or make zeros nonzero.
             counted = revised(matrix, steps=()).row_stats()
             matrix = matrix[counted["nonzero"].to_numpy() >= least]
-        rows_before = None if samples.keep is None else samples.size
         return matrix, {"rows_before": rows_before, "min_nonzero": least}
 
     def _with_saved_rows(self, matrix: Matrix, before: History) -> Matrix:
@@ -184,6 +185,9 @@ class CommandRun(ExitStack):
         if "tfidf" in steps:
             matrix = matrix.tfidf()
         if "highly_variable" in steps:
+            if flags.given(flags.FILTERS, self._options) and not matrix._recipe.steps:
+                # Choose by a step, so that the model reads all the columns that a filter counts.
+                matrix = with_steps(matrix, ChooseColumns(np.arange(matrix.shape[1])))
             usual = "pearson_residuals" if "pearson_residuals" in steps else "seurat"
             flavor = steps.get("flavor", usual)
             matrix = matrix.highly_variable(steps["highly_variable"], flavor, steps.get("batch"))
@@ -256,9 +260,8 @@ class CommandRun(ExitStack):
         """Make the checks that need no open input."""
         options = self._options
         if self._output and self._output.lower().endswith(tuple(exports.WRITERS)):
-            raise InputError(
-                f"-o writes a zarr store. For {Location.of(self._output)}, use --export."
-            )
+            shown = Location.of(self._output)
+            raise InputError(f"-o writes a zarr store. For {shown}, use --export.")
         if options["export_components"] and self._method.estimator == "KernelECA":
             raise InputError("KernelECA's axes lie in the kernel's space: it has none to export.")
         curve = options["rescale"][1] if options["rescale"] else None
@@ -310,8 +313,8 @@ def _with_rows(matrix: Matrix, saved: Axes) -> Matrix:
     """Leave out the rows that a saved result left out, or refuse a result of other rows."""
     own = matrix._samples
     if saved.shape != own.shape:
-        theirs, ours = shape_text(saved.shape), shape_text(own.shape)
-        raise InputError(f"The result is of {theirs} rows, but INPUT has {ours}. Apply it first.")
+        sizes = f"{shape_text(saved.shape)} rows, but INPUT has {shape_text(own.shape)}"
+        raise InputError(f"The result is of {sizes}. Label or score INPUT with mvca-dask apply.")
     check_aligned(own, saved, "The result", strict=True)
     masks = [np.asarray(axes.keep) for axes in (own, saved) if axes.keep is not None]
     return revised(matrix, replace(own, keep=np.all(masks, axis=0))) if masks else matrix
