@@ -10,7 +10,8 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Block, State, stack_blocks
 from mvca_dask._core.calls import map_workers, on_worker
 from mvca_dask._core.passes import Accumulator, Context, Solver, solve_on
-from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, unit_rows
+from mvca_dask._core.process import map_threads
+from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, tiles, unit_rows
 from mvca_dask._methods import agreement, nmf, nnls
 from mvca_dask._methods.nmf import GIVEN_W, MANY_ENTRIES, penalty, sparse_sample
 from mvca_dask._methods.nmf.scoring import FactorSums, Scorer, next_components, rough_steps
@@ -245,15 +246,25 @@ class Consensus(Alternating):
 
     def starts(self, sample: Block, rng: np.random.Generator, schedule: Schedule) -> list[State]:
         rows, n_fits = sample.take(np.flatnonzero(sample.counts)), max(schedule.n_init, 2)
-        fits = list(map_workers(partial(self._fit_to_half, rows, schedule), rng.spawn(n_fits)))
+        fits = self._fit_to_halves(rows, schedule, rng.spawn(n_fits))
         H = unit_rows(agreement.consensus(fits))
         # Columns of large variance give components that recur in noise too.
         rows, rngs = agreement.shuffled(rows, rng), rng.spawn(min(n_fits, NOISE_FITS))
-        by_chance = list(map_workers(partial(self._fit_to_half, rows, schedule), rngs))
+        by_chance = self._fit_to_halves(rows, schedule, rngs)
         # Fits lie nearer to their own median than to the truth, hence Bessel's correction.
         spread = (1 - agreement.stability(H, fits, by_chance)) * np.sqrt(n_fits / (n_fits - 1))
         # A median has zeros where most of the fits do, which multiplicative steps could not leave.
         return [{"H": H + 1e-4 * (H.mean() or 1), "stability": np.maximum(1 - spread, 0)}]
+
+    def _fit_to_halves(
+        self, rows: Block, schedule: Schedule, rngs: list[np.random.Generator]
+    ) -> list[Array]:
+        fit = partial(self._fit_to_half, rows, schedule)
+        if not sp.issparse(rows.rows) or rows.rows.size >= 2 * sparse_sample.LEAST_TO_CUT:
+            return list(map_workers(fit, rngs))
+        # So small a fit uses one thread. Two halves at once take the memory of one whole sample.
+        pairs = map_workers(partial(map_threads, fit), [rngs[at] for at in tiles(len(rngs), 2)])
+        return [H for pair in pairs for H in pair]
 
     def _fit_to_half(self, rows: Block, schedule: Schedule, rng: np.random.Generator) -> Array:
         """Return unit components from one random start on a random half of the rows."""

@@ -23,6 +23,8 @@ from mvca_dask._solvers.method import Stopping
 
 #: A step is cut into this many pieces for the threads, however many threads there are.
 N_PIECES = 4
+#: With fewer entries a step takes under a millisecond, and cutting it costs more than it saves.
+LEAST_TO_CUT = 2**19
 #: A step updates each row this many times.
 INNER_STEPS = 2
 #: Convergence is judged by the objective's mean fall over this many iterations.
@@ -114,7 +116,8 @@ class _Factor:
         #: The last step's result, and that extrapolated by momentum. Zeros pad their rows.
         self.stepped, self.ahead = padded_copy(factor, np.float32), padded_copy(factor, np.float32)
         work = rows.indptr + self._k * np.arange(len(rows.indptr))
-        edges = np.unique(work.searchsorted(np.linspace(0, work[-1], N_PIECES + 1)))
+        n_pieces = N_PIECES if work[-1] >= LEAST_TO_CUT else 1
+        edges = np.unique(work.searchsorted(np.linspace(0, work[-1], n_pieces + 1)))
         places = [slice(*pair) for pair in pairwise(edges.tolist())]
         self._pieces = [(place, for_kernel(view_rows(rows, place))) for place in places]
         self.moments = self._moments_of(self.ahead)
