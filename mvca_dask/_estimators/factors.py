@@ -197,8 +197,8 @@ def transform(self: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
 def shares(self: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
     """Return each component's share of each row's fitted total, (n, k).
 
-    Unlike the scores, they do not depend on the components' scales. A row's sum to 1, or are all
-    zero if its fit is.
+    Unlike the scores, they do not depend on the components' scales. A row's shares sum to 1, unless
+    its fit is zero: then they are all zero.
     """
     return results_for(self, self._matrix_like_fit(X), entry_weight, shares=True)["shares"]
 

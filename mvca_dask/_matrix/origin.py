@@ -18,9 +18,9 @@ from mvca_dask._sources.variable import Variable
 T = TypeVar("T")
 
 # A model's results are plain arrays, so what the next step needs to know about them is kept here
-# while they live. Their rows are kept only for a dask array, by its name: a NumPy array could be
-# shuffled in place. The model and its digest are kept by the array's id.
-_ROWS: dict[str, Axes] = {}
+# while they live, by the array's id, or for its rows by a dask array's name. A NumPy array can be
+# shuffled in place, so its rows are kept with a hash of its first column.
+_ROWS: dict[str | int, tuple[Axes, int]] = {}
 _MODELS: dict[int, tuple[str, Any]] = {}
 # For rows that were chosen from a matrix: its own rows, and a digest of each reordering since.
 _CHOICES: weakref.WeakKeyDictionary[Axes, tuple[Axes, str]] = weakref.WeakKeyDictionary()
@@ -70,15 +70,25 @@ def open_variable(
 
 
 def note_rows(results: T, samples: Axes) -> T:
-    """Note which rows lazy results are for, and return them."""
-    if isinstance(results, da.Array):
-        _ROWS[results.name] = samples
-        weakref.finalize(results, _ROWS.pop, results.name, None)
+    """Note which rows results are for, and return them."""
+    _ROWS[key := _key_of(results)] = samples, _order_of(results)
+    weakref.finalize(results, _ROWS.pop, key, None)
     return results
 
 
 def rows_of(results: Any) -> Axes | None:
-    return _ROWS.get(results.name) if isinstance(results, da.Array) else None
+    samples, order = _ROWS.get(_key_of(results), (None, 0))
+    return samples if samples is not None and order == _order_of(results) else None
+
+
+def _key_of(results: Any) -> str | int:
+    return results.name if isinstance(results, da.Array) else id(results)
+
+
+def _order_of(results: Any) -> int:
+    if isinstance(results, da.Array):
+        return 0
+    return hash((results[:, :1] if results.ndim > 1 else results).tobytes())
 
 
 def note_choice(chosen: Axes, among: Axes, order: Places | None) -> None:

@@ -127,12 +127,15 @@ def _write_annotation(frame: Any, name: str, values: Array | Variable) -> None:
 
 def _make_unique(names: Any) -> None:
     """End the repeats of a name with -1, -2 and so on, as anndata does. Only hashes are held."""
-    places = list(tiles(len(names), _LABELS_AT_ONCE))
+    places, renamed = list(tiles(len(names), _LABELS_AT_ONCE)), np.zeros(len(names), bool)
     while True:
         hashes = pd.Series(np.concatenate([pd.util.hash_array(names.asstr()[at]) for at in places]))
         if hashes.is_unique:
             return
-        repeats = hashes.groupby(hashes).cumcount().to_numpy()
+        # If a new name is one that the source has too, the source's row keeps it.
+        hashes = hashes.iloc[np.argsort(renamed, kind="stable")]
+        repeats = hashes.groupby(hashes).cumcount().sort_index().to_numpy()
+        renamed |= repeats > 0
         for at in places:
             pairs = zip(names.asstr()[at], repeats[at], strict=True)
             names[at] = np.array([f"{name}-{n}" if n else name for name, n in pairs], object)
