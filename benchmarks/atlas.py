@@ -29,6 +29,8 @@ from benchmarks.resident import peak_in
 
 BUDGET = 512 * 10**6
 N_FILES, N_GENES, N_AXES, N_CLUSTERS, LEAST_GENES = 20, 2000, 50, 20, 200
+#: The size of the atlas that only loads the libraries and their kernels.
+FEW_CELLS = 50 * N_FILES
 HEADER = ("Work", "Ours, s", "scanpy, s", "Ratio", "Added MB, ours and scanpy's", "Result")
 
 
@@ -44,6 +46,10 @@ def write_atlas(counts: Any, n_cells: int, folder: Path) -> None:
         obs = pd.DataFrame(index=[f"{number}-{cell}" for cell in range(size)])
         var = pd.DataFrame(index=[f"gene{gene}" for gene in genes])
         anndata.AnnData(X, obs, var).write_h5ad(folder / f"{number}.h5ad")
+
+
+def folder_of(data: Data, n_cells: int) -> Path:
+    return data.kept(f"atlas-{n_cells}", partial(write_atlas, data.real("pbmc_facs"), n_cells))
 
 
 def ours(folder: Path, out: Path, least: int) -> tuple[Any, Any, float]:
@@ -88,10 +94,8 @@ def timed(job: Any, small: Path, folder: Path, least: int) -> tuple[Any, float, 
 
 
 def measure(data: Data, options: argparse.Namespace) -> list[object]:
-    counts, spawn = data.real("pbmc_facs"), multiprocessing.get_context("spawn")
-    sizes = (50 * N_FILES, options.cells)
-    folders = [data.kept(f"atlas-{n}", partial(write_atlas, counts, n)) for n in sizes]
-    found = []
+    folders = [folder_of(data, n) for n in (FEW_CELLS, options.cells)]
+    found, spawn = [], multiprocessing.get_context("spawn")
     for job in (ours, theirs):
         with ProcessPoolExecutor(1, spawn) as process:
             found.append(process.submit(timed, job, *folders, options.least_genes).result())

@@ -19,7 +19,7 @@ from benchmarks.racing import Unavailable
 LIBRARIES = (
     "mvca-dask", "dask", "zarr", "numpy", "scipy", "numba", "pandas", "scikit-learn",
     "scikit-learn-intelex", "faiss-cpu", "superkmeans", "scikit-fuzzy", "scanpy", "crest-sc",
-    "pyplanc",
+    "pyplanc", "cnmf",
 )  # fmt: skip
 
 

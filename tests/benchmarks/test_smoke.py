@@ -108,6 +108,16 @@ def test_the_atlas(table, tiny, tmp_path):
     assert "genes alike" in row["Result"]
 
 
+@linux
+def test_the_programmes_and_the_groups(table, tiny, tmp_path):
+    need("cnmf")
+    real.save(simulated.topics(300, 150, per_row=60).ceil(), tmp_path / "pbmc_facs")
+    (row,) = table("programmes", *tiny, "--cells", "2000", "--only", "^5 programmes|atlas")
+    assert row["Spectra over 0.9"].endswith(" of 5")
+    assert "12 programmes in" in (tmp_path / "programmes_large.md").read_text("utf-8")
+    assert all(float(row["Ratio"]) > 0 for row in table("groups", *tiny, "--cells", "2000"))
+
+
 def test_two_checkouts_are_compared(table, tiny):
     rows = table(
         "regression", ROOT, *tiny, "--seconds", "0", "--only", "gcide|steps.*(minilm|fash)"
