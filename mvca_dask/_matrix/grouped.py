@@ -43,9 +43,10 @@ def column_stats(
     shape, n_tables = (len(groups) if groups else 1, dataset.shape[1]), len(unlogged)
     summary = 48 * n_tables * shape[0] * shape[1]
     # A task holds 72 bytes of sums beside each 48 of its summary. Each chunk of a dask array may
-    # have a task of its own, and then a summary waits at each level of the tree that merges them.
+    # have a task of its own, and then a summary waits at each level of the tree that merges them,
+    # and one more if tasks end out of order.
     source = dataset.source
-    n_waiting = ((source.shape[0] - 1) // source.grid[0]).bit_length() if source.computed else 0
+    n_waiting = (2 * source.shape[0] // source.grid[0] - 1).bit_length() if source.computed else 0
     needs = Needs(
         task=SCRATCH_BYTES // 4 + int((2.5 + n_waiting) * summary) + 128 * shape[1],
         summary=summary,

@@ -333,7 +333,7 @@ def test_many_groups_ask_for_about_the_memory_that_they_take(rng, method, lazy):
         pytest.raises(md.BudgetError, match="301 groups"),
     ):
         call(labels)
-    for budget in (1.1 ** np.arange(30) * 40e6).astype(int).tolist():
+    for budget in (1.03 ** np.arange(50) * 60e6).astype(int).tolist():
         with dask.config.set({"mvca.memory": budget, "num_workers": 2}), suppress(md.BudgetError):
             peak = traced_peak(lambda: call(labels))
             break
