@@ -12,8 +12,6 @@ from mvca_dask._core.errors import InputError
 from mvca_dask._sources import variable as variables
 from mvca_dask._sources.variable import Box, Variable, is_text, read_all, read_box
 
-_VALUES_AT_ONCE = 2**15
-
 
 class Categorical(Variable):
     """Categories that are stored as their numbers, with −1 for a missing one."""
@@ -100,7 +98,8 @@ def typed(values: Array | Variable) -> Array | Variable:
 
 
 def pieces(values: Array | Variable) -> Iterator[Array]:
-    return (read_box(values, box) for box in variables.chunk_boxes(values.shape, [_VALUES_AT_ONCE]))
+    boxes = variables.chunk_boxes(values.shape, variables.label_chunks(values))
+    return (read_box(values, box) for box in boxes)
 
 
 def stored_annotation(array: Variable) -> Variable:

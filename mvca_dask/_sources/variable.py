@@ -33,6 +33,7 @@ IDENTIFIERS = {"long_name": "identifier"}
 #: The name of a coordinate of flags, true at the places that a fit leaves out unless a mask
 #: chooses them, such as bad bands.
 LEFT_OUT = "left_out_by_default"
+_LABEL_CHUNK_BYTES = 2**22
 
 
 class _Labels:
@@ -369,6 +370,16 @@ def read_box(array: Variable | Array, box: Box) -> Array:
 
 def read_all(array: Variable | Array) -> Array:
     return read_box(array, whole_box(array.shape))
+
+
+def label_chunks(values: Variable | Array) -> tuple[int, ...]:
+    """Return the shape of the pieces in which labels or fitted values are copied."""
+    item_bytes = values.dtype.itemsize
+    if is_text(values):
+        # A name takes 128 bytes as a Python string. Encoding makes 4 copies of a long text.
+        first = read_box(values, whole_box(tuple(min(size, 32) for size in values.shape)))
+        item_bytes = max([128, *(4 * len(str(text)) for text in np.ravel(first))])
+    return contiguous_chunks(values.shape, _LABEL_CHUNK_BYTES // item_bytes)
 
 
 def bounds_of(index: slice, size: int) -> tuple[int, int]:

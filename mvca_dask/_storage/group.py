@@ -27,8 +27,8 @@ from mvca_dask._sources.variable import (
     Annotations,
     Box,
     chunk_boxes,
-    contiguous_chunks,
     is_text,
+    label_chunks,
     read_box,
 )
 from mvca_dask._storage.folder import (
@@ -54,8 +54,6 @@ KIND = "mvca_dask"
 _WRITTEN = re.compile(r"c|\d+|zarr\.json|.*\.partial")
 _OTHER_FORMAT = re.compile(r"\.(zip|gz|np[yz]|h5|h5ad|nc|mat|mtx|nii|[ct]sv|parquet)$", re.I)
 _COMPRESSOR: Any = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
-#: The size of a chunk of labels or fitted values, and what one name takes as a Python string.
-_CHUNK_BYTES, _TEXT_BYTES = 2**22, 128
 
 # The identifier of each chunk's write that is under way in this process.
 _writing: list[str] = []
@@ -218,8 +216,7 @@ class GroupWriter:
         attributes: Mapping[str, Any] | None = None,
     ) -> None:
         """Copy an array, in memory or stored, into the group, a chunk at a time."""
-        item_bytes = _TEXT_BYTES if is_text(values) else values.dtype.itemsize
-        chunks = contiguous_chunks(values.shape, _CHUNK_BYTES // item_bytes)
+        chunks = label_chunks(values)
         target = self.array(name, values.shape, values.dtype, chunks, dims, attributes)
         for box in chunk_boxes(values.shape, chunks):
             some = read_box(values, box)

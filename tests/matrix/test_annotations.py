@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import tracemalloc
 import weakref
 
 import anndata
@@ -177,6 +178,20 @@ def test_cells_become_numbers_only_where_nothing_is_lost(tmp_path, written, expe
     (path := tmp_path / "table.csv").write_text("\n".join(["a;b;note", *lines]))
     matrix = md.open_matrix(path, drop_columns=["note"], row_names=False)
     assert_rows(matrix, {"note": expected or np.array(written, object)})
+
+
+@slow
+def test_converting_a_long_column_of_text_holds_the_budget(tmp_path):
+    notes = np.array([f"{i} {'word ' * 200}end" for i in range(20_000)], object)
+    frame = pd.DataFrame({"x": np.arange(len(notes)) / 7, "note": notes})
+    frame.to_csv(path := tmp_path / "table.csv", index=False)
+    with dask.config.set({"mvca.memory": 2**24}):
+        tracemalloc.start()
+        convert(path, copy := tmp_path / "copy.zarr", drop_columns=["note"])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 2**24
+    assert_rows(md.open_matrix(copy), {"note": notes})
 
 
 def test_large_identifiers_with_gaps_stay_distinct():

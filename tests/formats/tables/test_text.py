@@ -288,7 +288,7 @@ def test_the_convert_command_that_is_offered_works_as_it_stands(tmp_path, monkey
 def test_a_table_far_too_large_is_refused_unread_and_then_converted(
     tmp_path, rng, values_of, monkeypatch
 ):
-    monkeypatch.setattr("mvca_dask._storage.group._CHUNK_BYTES", 2**17)
+    monkeypatch.setattr("mvca_dask._sources.variable._LABEL_CHUNK_BYTES", 2**17)
     frame = pd.DataFrame(rng.integers(9, size=(9000, 8))).add_prefix("c").rename(index="r{}".format)
     frame.to_csv(path := tmp_path / "t.csv")
     with dask.config.set({"mvca.memory": "100kB"}):
