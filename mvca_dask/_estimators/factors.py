@@ -197,8 +197,8 @@ def transform(self: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
 def shares(self: Estimator, X: Any, *, entry_weight: Any = None) -> PerRow:
     """Return each component's share of each row's fitted total, (n, k).
 
-    Unlike the scores, they do not depend on the components' scales. A row's shares sum to 1, unless
-    its fit is zero: then they are all zero.
+    Unlike the scores, they do not depend on the components' scales. A row's shares sum to 1, and
+    an empty row's are equal.
     """
     return results_for(self, self._matrix_like_fit(X), entry_weight, shares=True)["shares"]
 
@@ -222,8 +222,10 @@ def with_shares(model: Estimator, W: Any, matrix: Matrix, shares: bool) -> dict[
     results = {"scores": W}
     if shares:
         parts = W * model.components_.sum(axis=1).astype(W.dtype)
-        totals = parts.sum(axis=1, keepdims=True)
-        results["shares"] = parts / (totals + (totals == 0))
+        # A row that is fitted by zeros has equal shares. Shares of 0 would not sum to 1, and such
+        # rows alone would then set the intercept of a regression on the shares.
+        parts = parts + (parts.sum(axis=1, keepdims=True) == 0)
+        results["shares"] = parts / parts.sum(axis=1, keepdims=True)
     return {name: note_rows(rows, matrix._samples) for name, rows in results.items()}
 
 

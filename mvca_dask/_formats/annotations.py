@@ -107,6 +107,11 @@ def stored_annotation(array: Variable) -> Variable:
     return Nullable(array) if is_text(array) else array
 
 
+def withheld(about: variables.Annotations) -> dict[str, Any]:
+    """Return the labels that make a table's dropped columns annotations of its rows."""
+    return {"annotations": [about], "withheld": frozenset(about)}
+
+
 def of_frame(frame: Any, positions: Any = None) -> dict[str, Variable]:
     """Return some or all of the columns of a pandas data frame."""
     positions = range(frame.shape[1]) if positions is None else positions

@@ -248,7 +248,7 @@ def _read_frame(frame: Any, options: ReadOptions) -> Catalog:
             if len(firsts) == len(others.columns):
                 break
     vectors = [name for name in labels if _is_vector(firsts.get(name))]
-    vectors, key = table_columns.vectors_and_key(labels, vectors, options, source)
+    vectors, key, dropped = table_columns.vectors_and_key(labels, vectors, options, source)
     if not vectors:
         return {"": _frame_as_matrix(frame, options)}
     catalog = {}
@@ -259,7 +259,8 @@ def _read_frame(frame: Any, options: ReadOptions) -> Catalog:
         wide = frame.map_partitions(spread, meta=spread(frame.head(0))) if lazy else spread(frame)
         found = _frame_as_matrix(wide, ReadOptions(row_names=False))
         flat = [position for position, label in enumerate(labels) if label not in vectors]
-        catalog[name] = found.labelled(annotations=[_annotations(frame, flat, found.shape[0])])
+        about = _annotations(frame, flat, found.shape[0])
+        catalog[name] = found.labelled(annotations=[about], withheld=dropped)
     numbers = [n for n, dtype in zip(labels, frame.dtypes, strict=True) if _is_numeric_type(dtype)]
     return table_columns.with_vectors(catalog, set(numbers) - {key}, source.lower())
 
@@ -341,9 +342,9 @@ def _frame_as_matrix(frame: Any, options: ReadOptions) -> Variable:
         else:
             coordinates[dim] = Coordinate((dim,), variables.as_labels(names.to_numpy()), heading)
     others = sorted({*range(len(frame.columns))} - {*roles.numbers, roles.names})
-    about = [_annotations(frame, others, data.shape[0])]
+    about = _annotations(frame, others, data.shape[0])
     return as_variable(data).labelled(
-        coordinates=coordinates, annotations=about, dropped=roles.dropped
+        coordinates=coordinates, dropped=roles.dropped, **annotations.withheld(about)
     )
 
 

@@ -17,6 +17,7 @@ import pyarrow.parquet
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError, NoRowsError
 from mvca_dask._formats import ReadOptions, table_columns
+from mvca_dask._formats.annotations import withheld
 from mvca_dask._formats.listing import in_natural_order, live_files
 from mvca_dask._formats.table_columns import HEAD_ROWS, assign_roles
 from mvca_dask._sources import variable
@@ -254,11 +255,11 @@ def _table(footers: _Footers, folders: set[str], options: ReadOptions, source: s
         coordinates[row_dim] = Coordinate((row_dim,), Joined(ranges, np.int64))
     about = _annotations(footers, [name for name in roles.dropped if name not in naming])
     return values.labelled(
-        dims=dims, coordinates=coordinates, annotations=about, dropped=roles.dropped
+        dims=dims, coordinates=coordinates, dropped=roles.dropped, **withheld(about)
     )
 
 
-def _annotations(footers: _Footers, names: Sequence[str]) -> list[variable.Annotations]:
+def _annotations(footers: _Footers, names: Sequence[str]) -> variable.Annotations:
     """Return these columns as annotations of the rows. Integers may be null, and so are objects."""
     found: dict[str, Variable] = {}
     for name in names:
@@ -267,7 +268,7 @@ def _annotations(footers: _Footers, names: Sequence[str]) -> list[variable.Annot
         elif not any(map(pa.types.is_nested, kinds)):
             is_float = all(map(pa.types.is_floating, kinds))
             found[name] = _Annotation(footers.groups, name, np.float64 if is_float else object)
-    return [found]
+    return found
 
 
 def _partition_key(name: str, group: Group) -> Array:
@@ -285,7 +286,7 @@ def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catal
     kinds = {name: types[name] - {pa.null()} for name in labels}
     lists = [name for name in labels if kinds[name] and all(map(_holds_vectors, kinds[name]))]
     flat = [n for n in labels if n in lists or not any(map(pa.types.is_nested, kinds[n]))]
-    lists, key = table_columns.vectors_and_key(labels, lists, options, source)
+    lists, key, dropped = table_columns.vectors_and_key(labels, lists, options, source)
     if key not in flat and options.row_names is None:
         key = next(iter(footers.index), None)
     rows, coordinates = key or "sample", {}
@@ -294,10 +295,8 @@ def _list_columns(footers: _Footers, options: ReadOptions, source: str) -> Catal
         coordinates[rows] = Coordinate((rows,), _Columns(groups, key, dtype), variable.IDENTIFIERS)
     arrays = {name: _Lists(groups, name, kinds[name]) for name in lists}
     about = _annotations(footers, [name for name in labels if name not in (key, *lists)])
-    return {
-        name: array.labelled(dims=(rows, "feature"), coordinates=coordinates, annotations=about)
-        for name, array in arrays.items()
-    }
+    known = {"coordinates": coordinates, "annotations": [about], "withheld": dropped}
+    return {name: array.labelled(dims=(rows, "feature"), **known) for name, array in arrays.items()}
 
 
 def _float_type(kinds: set[Any]) -> Any:

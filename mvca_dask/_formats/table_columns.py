@@ -106,13 +106,15 @@ def with_vectors(vectors: Catalog, numbers: Iterable[str], source: str) -> Catal
 
 def vectors_and_key(
     labels: Sequence[str], vectors: Sequence[str], options: ReadOptions, source: str
-) -> tuple[list[str], str | None]:
-    """Return the columns of vectors that are not left out, and the column that names their rows."""
-    dropped = {labels[i] for i in dropped_positions(labels, options, source)} if vectors else ()
-    key = min((n for n in labels if n not in vectors and is_key(n)), key=len, default=None)
+) -> tuple[list[str], str | None, frozenset[str]]:
+    """Return the columns of vectors that are kept, the one that names the rows, and the dropped."""
+    positions = dropped_positions(labels, options, source) if vectors else ()
+    dropped = frozenset({labels[i] for i in positions}).union(options.dropped_before)
+    keys = [name for name in labels if name not in {*vectors, *dropped} and is_key(name)]
+    key = min(keys, key=len, default=None)
     if vectors and (given := options.row_names) is not None:
         key = None if given is False else labels[position_of(given, labels, source)]
-    return [name for name in vectors if name not in {*dropped, *options.dropped_before}], key
+    return [name for name in vectors if name not in dropped], key, dropped
 
 
 def dropped_positions(labels: Sequence[str], options: ReadOptions, source: str) -> set[int]:

@@ -29,7 +29,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.settings import memory_budget, scratch_folder
 from mvca_dask._formats import ReadOptions, table_header
-from mvca_dask._formats.annotations import TableColumn, pieces
+from mvca_dask._formats.annotations import TableColumn, pieces, withheld
 from mvca_dask._formats.raw import RawArray, open_unpacked
 from mvca_dask._formats.table_columns import MISSING, is_missing
 from mvca_dask._formats.table_header import Row, decimal_marks, is_number, to_number
@@ -273,19 +273,7 @@ class _TextTable(LoadedVariable):
                     names.append(_SavedNames(scratch / f"names-{n_rows}", its_names))
                 n_rows += len(rows)
         values = RawArray(path, 0, (n_rows, self.shape[1]), "f8", fortran=False)
-        return values.labelled(
-            **self.labels_with(Joined(names, object), self._saved_cells(scratch))
-        )
-
-    def _saved_cells(self, scratch: Path) -> dict[int, Variable]:
-        """Copy the columns that are neither data nor names to scratch files, in one more pass."""
-        saved: dict[int, list[Variable]] = {position: [] for position in self.others}
-        for piece in self.file.pieces(min(2**20, memory_budget() // 64)) if saved else ():
-            rows = list(self.file.rows(piece))
-            for position, parts in saved.items():
-                cells = [row.cells[position].strip() for row in rows]
-                parts.append(_SavedNames(scratch / f"cells-{position}-{piece[0]}", cells))
-        return {position: Joined(parts, object) for position, parts in saved.items()}
+        return values.labelled(**self.labels_with(Joined(names, object), {}))
 
     def labels_with(
         self, names: Array | Variable | None, cells: Mapping[int, Variable]
@@ -299,7 +287,7 @@ class _TextTable(LoadedVariable):
             coordinates[columns] = Coordinate((columns,), np.array(headings, object))
         marks = self.decimal or ("." if self.file.delimiter == "," else ".,")
         about = {labels[position]: _Annotation(own, marks) for position, own in cells.items()}
-        return {"coordinates": coordinates, "annotations": [about], "dropped": self.roles.dropped}
+        return {"coordinates": coordinates, "dropped": self.roles.dropped, **withheld(about)}
 
     def gather(self, most: float) -> Array | None:
         """Keep the values and return the rows' names. Past `most` rows, only estimate the shape."""

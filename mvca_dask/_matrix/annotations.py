@@ -31,7 +31,8 @@ def of_features(features: Axes) -> "pd.DataFrame":
     index = kept.dims if is_named(kept) or features.counted else ()
     names = [name for name in kept.coordinates if name not in index]
     columns = {name: decoded(kept.spread(name)).to_numpy() for name in names}
-    return pd.DataFrame({**columns, **loaded(kept).annotations}, feature_labels(features))
+    about = _readable(kept.annotations, load=True)
+    return pd.DataFrame({**columns, **about}, feature_labels(features))
 
 
 def of_rows(samples: Axes, name: str, source: str) -> Array | Variable:
@@ -55,26 +56,34 @@ def of_rows(samples: Axes, name: str, source: str) -> Array | Variable:
     )
 
 
-def joined(parts: Sequence[Annotations]) -> Annotations:
-    """Return, end to end, the annotations that all the parts have."""
-    shared = [name for name in parts[0] if all(name in part for part in parts)]
-    return {name: Joined([part[name] for part in parts], keep_numbers=True) for name in shared}
+def joined(axes: Axes, parts: Sequence[Axes]) -> Axes:
+    """Give `axes`, which are the parts end to end, the annotations that all the parts have."""
+    every = [part.annotations for part in parts]
+    shared = [name for name in every[0] if all(name in own for own in every)]
+    found = {name: Joined([own[name] for own in every], keep_numbers=True) for name in shared}
+    withheld = frozenset(name for part in parts for name in part.withheld)
+    return replace(axes, annotations=found, withheld=withheld)
 
 
-def of_joined_columns(
-    parts: Sequence[Axes], places: Sequence[Array | None], size: int
-) -> Annotations:
-    """Take each of a stack's columns from the first file that has it, at its `places` there."""
-    index, used, n_before = np.full(size, -1), [], 0
+def of_joined_columns(axes: Axes, parts: Sequence[Axes], places: Sequence[Array | None]) -> Axes:
+    """Annotate each of a stack's columns from the first file that has it, at its `places` there."""
+    index, used, n_before = np.full(axes.size, -1), [], 0
     for part, own in zip(parts, places, strict=True):
-        own = np.arange(size) if own is None else own
+        own = np.arange(axes.size) if own is None else own
         if (new := (index < 0) & (own >= 0)).any():
             index[new], n_before = n_before + own[new], n_before + part.size
-            used.append(part.annotations)
-    return {name: picked(values, index) for name, values in joined(used).items()}
+            used.append(part)
+    axes = joined(axes, used)
+    return replace(axes, annotations={n: picked(v, index) for n, v in axes.annotations.items()})
 
 
-def readable(annotations: Annotations, *, load: bool = False) -> Annotations:
+def to_write(axes: Axes, *, load: bool = False) -> Annotations:
+    """Return the annotations that a copy, an export or a model keeps."""
+    kept = {name: values for name, values in axes.annotations.items() if name not in axes.withheld}
+    return _readable(kept, load=load)
+
+
+def _readable(annotations: Annotations, *, load: bool) -> Annotations:
     """Return them as numbers or text. A damaged one is left out, so that it stops no other work."""
     found: dict[str, Array | Variable] = {}
     for name, values in annotations.items():
@@ -89,4 +98,4 @@ def readable(annotations: Annotations, *, load: bool = False) -> Annotations:
 
 def loaded(axes: Axes) -> Axes:
     """Read the annotations, so that a model needs no file."""
-    return replace(axes, annotations=readable(axes.annotations, load=True))
+    return replace(axes, annotations=to_write(axes, load=True))

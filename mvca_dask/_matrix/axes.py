@@ -59,6 +59,8 @@ class Axes:
     crs: str | None = None
     #: Vectors with a value for each place, kept or not. They are read only when they are used.
     annotations: Annotations = field(default_factory=dict)
+    #: The annotations that are written to no file.
+    withheld: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, variable: Variable, positions: Sequence[int]) -> "Axes":
@@ -78,7 +80,8 @@ class Axes:
             name: v if v.shape == shape else Unreadable(repr(name), _MISFIT, shape)
             for name, v in vectors.items()
         }
-        return cls(dims, shape, coordinates, None, affine, counted, crs, annotations)
+        withheld = variable.withheld
+        return cls(dims, shape, coordinates, None, affine, counted, crs, annotations, withheld)
 
     @property
     def size(self) -> int:
@@ -154,7 +157,8 @@ class Axes:
             spread = self.spread(name)
             coordinates[name] = replace(spread, values=picked(spread.values, places))
         annotations = {name: picked(values, places) for name, values in self.annotations.items()}
-        return Axes((dim,), (len(places),), coordinates, annotations=annotations)
+        shape, withheld = (len(places),), self.withheld
+        return Axes((dim,), shape, coordinates, annotations=annotations, withheld=withheld)
 
     def loaded(self) -> "Axes":
         return replace(self, coordinates={n: c.loaded() for n, c in self.coordinates.items()})

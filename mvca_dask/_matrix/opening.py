@@ -126,7 +126,8 @@ def open_matrix(
     row_names : str, int or bool, optional
         The column of a table that names the rows. By default the first, if it holds text.
     drop_columns : sequence of str or int, optional
-        The columns of a table to leave out, by name or position.
+        The columns of a table to leave out, by name or position. `Matrix.row_annotation` still
+        reads them, but no copy, export or model has them.
 
     Examples
     --------

@@ -62,15 +62,17 @@ def stack(matrices: Iterable[Matrix], join: str, description: str) -> Matrix:
             last_names, known = own, (own if known is None else known.append(own)).unique()
             coded = known.get_indexer(own).astype(np.int32)
         codes.append(None if own is None else coded)
-        bare = Axes(columns.dims, columns.shape, annotations=columns.annotations)
+        bare = Axes(
+            columns.dims, columns.shape, annotations=columns.annotations, withheld=columns.withheld
+        )
         parts.append(revised(matrix, raw=bare))
         files.append(File(name, matrix._samples, origin.geometry))
     assert reference is not None
     units, owner = _common_units([part._recipe.history for part in parts], files)
     check_limit("rows", sum(part._dataset.source.shape[0] for part in parts), description)
     columns, places = _joined_columns(reference._recipe.raw, known, codes, files, join)
-    about = annotations.of_joined_columns([p._recipe.raw for p in parts], places, columns.size)
-    columns, keep = replace(columns, annotations=about), np.ones(columns.size, bool)
+    columns = annotations.of_joined_columns(columns, [p._recipe.raw for p in parts], places)
+    keep = np.ones(columns.size, bool)
     for part, at in zip(parts, places, strict=True):
         if (flags := part._recipe.usual) is not None:  # Keep what every file that has it keeps.
             keep &= flags if at is None else np.asarray(flags)[at] | (at < 0)
@@ -189,14 +191,14 @@ def _joined_rows(files: Sequence[File]) -> Axes:
     dim = first.dims[0] if alike and len(first.dims) == 1 else "sample"
     names = [np.broadcast_to(np.array(f.name, object), f.samples.size) for f in files]
     coordinates = {SOURCE: Coordinate((dim,), Joined(names, object))}
-    about = annotations.joined([axes.annotations for axes in every])
     labels = [_flat_labels(axes, dim) for axes in every]
     for name in labels[0]:
         if all(name in own for own in labels):
             coordinates[_renamed(name)] = _end_to_end([own[name] for own in labels])
-    about = {_renamed(name): values for name, values in about.items()}
     size = sum(axes.size for axes in every)
-    return Axes((dim,), (size,), coordinates, _joined_masks(every), annotations=about)
+    rows = annotations.joined(Axes((dim,), (size,), coordinates, _joined_masks(every)), every)
+    about = {_renamed(name): values for name, values in rows.annotations.items()}
+    return replace(rows, annotations=about, withheld=frozenset(map(_renamed, rows.withheld)))
 
 
 def _renamed(name: str) -> str:
@@ -261,8 +263,7 @@ def _columns_side_by_side(named: Mapping[str, Axes]) -> Axes:
             f"{n} {one}" for n, axes in named.items() for one in axes.headings or range(axes.size)
         ]
         coordinates[dim] = Coordinate((dim,), np.array(texts, object))
-    about = annotations.joined([axes.annotations for axes in every])
-    return Axes((dim,), (sum(sizes),), coordinates, keep, annotations=about).loaded()
+    return annotations.joined(Axes((dim,), (sum(sizes),), coordinates, keep), every).loaded()
 
 
 def _same_grid(first: Axes, other: Axes) -> bool:

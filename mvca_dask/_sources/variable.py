@@ -43,6 +43,8 @@ class _Labels:
     coordinates: Mapping[str, "Coordinate"] = {}
     #: For each of its first axes, what else is known of every place, such as a cell's type.
     annotations: Sequence["Annotations"] = ()
+    #: The annotations that the caller dropped. They can be read, but are written to no file.
+    withheld: frozenset[str] = frozenset()
     #: The attributes in its file, such as `scale_factor` and `units`.
     attributes: Mapping[str, Any] = {}
     #: Whether it only supports another variable, as coordinates do, and is read only if named.

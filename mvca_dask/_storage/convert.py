@@ -86,7 +86,7 @@ def _write_labels(writer: GroupWriter, variable: Variable, columns: Sequence[int
     listed: list[str] = []
     paths = []
     for side, axes in zip(("rows", "columns"), split_axes(variable, columns), strict=True):
-        paths.append(writer.write_annotations(side, annotations.readable(axes.annotations)))
+        paths.append(writer.write_annotations(side, annotations.to_write(axes)))
         axes = axes.renamed(axes.avoiding({"X"}))
         dims += axes.dims
         for name, coordinate in axes.coordinates.items():

@@ -9,7 +9,7 @@ import pandas as pd
 
 from mvca_dask._core.block import Array
 from mvca_dask._kernels.tiles import tiles
-from mvca_dask._matrix.annotations import SOURCE, readable
+from mvca_dask._matrix.annotations import SOURCE, to_write
 from mvca_dask._matrix.axes import Axes
 from mvca_dask._sources.variable import Variable, is_text, read_box
 from mvca_dask._storage.group import as_text
@@ -92,7 +92,7 @@ class AnnDataWriter:
         for frame, axes in ((self._file["obs"], obs), (self._file["var"], var)):
             _make_unique(frame["_index"])
             source = {SOURCE: axes.spread(SOURCE).values} if SOURCE in axes.coordinates else {}
-            for name, values in {**source, **readable(axes.annotations)}.items():
+            for name, values in {**source, **to_write(axes)}.items():
                 name = name.replace("/", "_") or "_"
                 while name in frame or name == ".":  # An earlier result keeps its column too.
                     name = f"source_{name}"

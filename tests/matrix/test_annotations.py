@@ -130,8 +130,7 @@ def test_loom(tmp_path):
     "form",
     ["pandas", "csv", "parquet", *(pytest.param(f, marks=slow) for f in ("dask", "xlsx", "de"))],
 )
-@pytest.mark.parametrize("converted", [False, pytest.param(True, marks=slow)])
-def test_the_columns_that_a_table_leaves_out(tmp_path, form, converted):
+def test_the_columns_that_a_table_leaves_out(tmp_path, form):
     frame = table().join(pd.DataFrame(VALUES, NAMES, GENES)).rename_axis("cell").reset_index()
     source = tmp_path / f"table.{'csv' if form == 'de' else form}"
     if form in ("pandas", "dask"):
@@ -140,11 +139,39 @@ def test_the_columns_that_a_table_leaves_out(tmp_path, form, converted):
         write = getattr(frame, {"xlsx": "to_excel", "de": "to_csv"}.get(form, f"to_{form}"))
         write(source, index=False, **({"sep": ";", "decimal": ","} if form == "de" else {}))
     options = {"row_names": "cell", "drop_columns": list(EXPECTED)}
-    if converted:
-        convert(source, copy := tmp_path / "copy.zarr", **options)
-        source, options = copy, {}
     matrix = md.open_matrix(source, **options)
     assert_rows(pickle.loads(pickle.dumps(matrix)), {**EXPECTED, "cell": np.array(NAMES, object)})
+
+
+@pytest.mark.parametrize("form", ["pandas", "csv", "headless", "parquet", "vectors", "lists"])
+def test_dropped_columns_are_written_nowhere(tmp_path, form):
+    secrets, dropped = [f"secret {i}" for i in range(6)], 4 if form == "headless" else "patient_id"
+    frame = pd.DataFrame(VALUES, columns=GENES)
+    if form in ("vectors", "lists"):
+        frame = pd.DataFrame({"vector": list(VALUES), "site": list("aabbcc")})
+    source = frame = frame.assign(patient_id=secrets)
+    if form in ("csv", "headless"):
+        frame.to_csv(source := tmp_path / "table.csv", index=False, header=form == "csv")
+    elif form in ("parquet", "lists"):
+        frame.to_parquet(source := tmp_path / "table.parquet")
+    matrix = md.open_matrix([source, source], drop_columns=[dropped])[::-1]
+    assert list(matrix.row_annotation(str(dropped))) == secrets[::-1] * 2
+
+    convert(source, copy := tmp_path / "copy.zarr", drop_columns=[dropped])
+    with pytest.raises(md.InputError, match="no annotation"):
+        md.open_matrix(copy).row_annotation(str(dropped))
+    assert md.open_matrix(copy).row_names is None
+    md.PCA(1).fit(matrix).export(path := tmp_path / "scores.h5ad", matrix)
+    obs = anndata.read_h5ad(path).obs
+    assert "secret" not in obs.to_csv()
+    assert ("site" in obs) == ("site" in frame)
+
+
+def test_a_model_of_a_transposed_table_has_no_dropped_column():
+    frame = pd.DataFrame(VALUES, columns=GENES).assign(note=list("abcdef"))
+    matrix = md.open_matrix(frame, drop_columns=["note"], features=0)
+    assert list(matrix.feature_annotations["note"]) == list("abcdef")
+    assert "note" not in md.PCA(1).fit(matrix).feature_annotations_
 
 
 @pytest.mark.parametrize("form", ["pandas", "parquet", pytest.param("dask", marks=slow)])
@@ -183,11 +210,11 @@ def test_cells_become_numbers_only_where_nothing_is_lost(tmp_path, written, expe
 @slow
 def test_converting_a_long_column_of_text_holds_the_budget(tmp_path):
     notes = np.array([f"{i} {'word ' * 200}end" for i in range(20_000)], object)
-    frame = pd.DataFrame({"x": np.arange(len(notes)) / 7, "note": notes})
-    frame.to_csv(path := tmp_path / "table.csv", index=False)
+    frame = pd.DataFrame({"x": list(np.ones((len(notes), 2))), "note": notes})
+    frame.to_parquet(path := tmp_path / "table.parquet", row_group_size=500)
     with dask.config.set({"mvca.memory": 2**24}):
         tracemalloc.start()
-        convert(path, copy := tmp_path / "copy.zarr", drop_columns=["note"])
+        convert(path, copy := tmp_path / "copy.zarr")
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 2**24

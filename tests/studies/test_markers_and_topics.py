@@ -280,7 +280,8 @@ def test_shares_are_parts_of_the_fitted_total(model):
     W, shares = model.transform(X), model.shares(X)
     parts = np.stack([model.inverse_transform(W * one).sum(axis=1) for one in np.eye(4)], axis=1)
     assert_allclose(shares * parts.sum(axis=1, keepdims=True), parts, atol=1e-9)
-    assert_allclose(shares.sum(axis=1), X.any(axis=1))
+    assert_allclose(shares.sum(axis=1), 1)
+    assert_allclose(model.shares(0 * X[:1]), [[0.25] * 4])
     assert_allclose(model.rescale(1, 7 * model.components_[1]).shares(X), shares, atol=1e-9)
 
 
