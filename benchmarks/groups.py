@@ -3,13 +3,12 @@
 python -m benchmarks.groups -o docs/benchmarks
 
 The cells are the simulated atlas of benchmarks.atlas, with all its genes. Labels and scores are
-random. Each time is the better of two.
+random. Each time is the best of three, taken in turn with those of the plain statistics.
 """
 
 import time
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
@@ -18,26 +17,23 @@ from benchmarks import atlas, blas, tables
 from benchmarks.data import Data, parser_for
 
 HEADER = ("Work", "Seconds", "column_stats(), s", "Ratio")
-ROUNDS, N_SCORES = 2, 12
-
-
-@cache
-def seconds(folder: Path, logged: bool, work: Callable[[md.Matrix], object]) -> float:
-    times = []
-    for _ in range(ROUNDS):
-        # A matrix keeps its statistics, so each round opens another.
-        cells = md.open_matrix(folder, join="inner", log1p=logged)
-        start = time.perf_counter()
-        work(cells)
-        times.append(time.perf_counter() - start)
-    return min(times)
+ROUNDS, N_SCORES = 3, 12
 
 
 def measure(
     data: Data, n_cells: int, logged: bool, work: Callable[[md.Matrix], object]
 ) -> list[object]:
     folder = atlas.folder_of(data, n_cells)
-    plain, own = (seconds(folder, logged, one) for one in (md.Matrix.column_stats, work))
+
+    def seconds(one: Callable[[md.Matrix], object]) -> float:
+        # A matrix keeps its statistics, so each run opens another.
+        cells = md.open_matrix(folder, join="inner", log1p=logged)
+        start = time.perf_counter()
+        one(cells)
+        return time.perf_counter() - start
+
+    rounds = [(seconds(md.Matrix.column_stats), seconds(work)) for _ in range(ROUNDS)]
+    plain, own = np.min(rounds, axis=0)
     return [f"{own:.1f}", f"{plain:.1f}", f"{own / plain:.2f}"]
 
 

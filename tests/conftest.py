@@ -18,8 +18,10 @@ settings.load_profile("quick")
 
 # These make many fits each, and together take half of the time of the tests that are not slow.
 THOROUGH = {
+    "test_containers.py",
     "test_contract.py",
     "test_default_choice.py",
+    "test_default_clusters.py",
     "test_disk.py",
     "test_distance.py",
     "test_few_passes.py",

@@ -84,7 +84,7 @@ class KLines(Estimator):
 
     _plan = plan_fit
 
-    def _setup(self, matrix, sample_weight):
+    def _setup(self, matrix, sample_weight, feature_weight):
         def finish(setup, run):
             yield from ()
             return Fitted({"components": run.model["lines"]}, 0)

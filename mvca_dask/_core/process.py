@@ -1,4 +1,4 @@
-"""The threads and the memory of one process, which all the fits that run in it share."""
+"""What a solver may use between its passes: a process's threads and memory, and the workers."""
 
 import ctypes
 import os
@@ -6,7 +6,7 @@ import platform
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -88,6 +88,23 @@ def map_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         others = pool.map(call, items[1:])
         with set_to(workspace, inner):
             return [function(items[0]), *others]
+
+
+def map_workers(function: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
+    """Give ``function(item)`` for each item, in order. Each worker takes a share of the items.
+
+    The function must pickle, and has an effect only by what it returns: that includes the state of
+    a random generator. Bind what is large to it, since it is sent once. It may use `solve_on` and
+    `map_threads`. With no cluster, or on a worker, each call is made as its result is taken.
+    """
+    run_calls = workspace.get().run_calls
+    return map(function, items) if run_calls is None else run_calls(function, items)
+
+
+def on_worker(function: Callable[..., T], *arguments: Any) -> T:
+    """Return ``function(*arguments)``. On a cluster, one worker computes it on all its threads."""
+    (result,) = map_workers(lambda _: function(*arguments), [None])
+    return result
 
 
 @cache

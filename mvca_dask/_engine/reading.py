@@ -20,7 +20,7 @@ from mvca_dask._engine.cache import BLOCK_OBJECTS, FitCache
 from mvca_dask._engine.dataset import MAIN, WEIGHTS, Dataset, checked
 from mvca_dask._engine.executors import reusing_memory
 from mvca_dask._engine.plan import Batch, Plan
-from mvca_dask._kernels.columns import scaled_columns
+from mvca_dask._kernels.tiles import scaled_columns
 from mvca_dask._sources.location import retrying
 
 #: The share of a cache that blocks may fill. The rest is for their memos.

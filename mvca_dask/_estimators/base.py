@@ -104,7 +104,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             applies after `scale`. Centres, means and reconstructions stay in the units of X. The
             words give a BIDS image's frames their durations, or those shortened by decay.
         """
-        return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
+        matrix = as_matrix(numeric(X))
+        job = self._plan(matrix, sample_weight=sample_weight, feature_weight=feature_weight)
+        return self._set_fitted(run_job(job), matrix)
 
     def fit_transform(self, X: Any, y: None = None, **fit_params: Any) -> PerRow:
         """Fit, and return what `transform` gives for X."""
@@ -288,10 +290,6 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         check_is_fitted(self)
         return as_matrix(numeric(X), self._recipe, owner=type(self).__name__)
 
-    def _fit(self, X: Any, **fit_params: Any) -> Self:
-        matrix = as_matrix(numeric(X))
-        return self._set_fitted(run_job(self._plan(matrix, **fit_params)), matrix)
-
     def _set_fitted(self, fitted: Fitted, matrix: Matrix | None = None) -> Self:
         """Take a finished fit's values and give its warnings, so a failed fit changes nothing.
 
@@ -304,7 +302,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             recipe = recipe.noting(rows_before=matrix._samples.size)
         self._become(recipe, fitted.values, fitted.n_passes, [str(note) for note in fitted.notes])
         for note in fitted.notes:
-            warnings.warn(note, stacklevel=4)
+            warnings.warn(note, stacklevel=3)
         return self
 
     def _become(
@@ -409,7 +407,8 @@ def fit_with_results(
     """
     with scratch_folder() as folder:
         last_pass = LastPass(folder)
-        model._fit(matrix, last_pass=last_pass, **fit_params)
+        fit_params["last_pass"] = last_pass
+        model._set_fitted(run_job(model._plan(matrix, **fit_params)), matrix)
         yield last_pass.rows
 
 

@@ -15,8 +15,13 @@ from mvca_dask._engine.session import reduce_rows, run_job
 from mvca_dask._estimators import base, iterative, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, Model, PathLike, PerRow, apply_to_rows
 from mvca_dask._estimators.iterative import Setup
-from mvca_dask._kernels.columns import column_scales, scaled_columns
-from mvca_dask._kernels.tiles import SCRATCH_BYTES, least_precision, unit_rows
+from mvca_dask._kernels.tiles import (
+    SCRATCH_BYTES,
+    column_scales,
+    least_precision,
+    scaled_columns,
+    unit_rows,
+)
 from mvca_dask._matrix.aligned import column_weights, match_columns
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.origin import note_rows
@@ -133,7 +138,7 @@ class KMeans(ClusterMixin, Estimator):  # type: ignore[misc]
         fuzzy c-means, which after a merge is only an estimate.
         """
         if not hasattr(self, "n_passes_"):
-            return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
+            return self.fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
         method = self._method(matrix := self._matrix_like_fit(X))
         weights = base.kept_weights(self, feature_weight, matrix)
         k, dataset = method.n_clusters, _dataset(method, matrix, weights, sample_weight)

@@ -149,7 +149,9 @@ class NMF(Estimator):
             A start for the leading components.
         """
         given = {"W": W, "H": H, "feature_weight": feature_weight, "entry_weight": entry_weight}
-        return self._fit(X, sample_weight=sample_weight, **given)
+        matrix = as_matrix(base.numeric(X))
+        job = self._plan(matrix, sample_weight=sample_weight, **given)
+        return self._set_fitted(run_job(job), matrix)
 
     def fit_transform(self, X: Any, y: None = None, **fit_params: Any) -> PerRow:
         """Fit, and return W: the iterated one for "mu", and otherwise that of `transform`."""
@@ -169,7 +171,7 @@ class NMF(Estimator):
         the most alike of the old ones are merged.
         """
         if not hasattr(self, "n_passes_"):
-            return self._fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
+            return self.fit(X, sample_weight=sample_weight, feature_weight=feature_weight)
         memory, matrix, k = base.kept_sums(self), self._matrix_like_fit(X), self.n_components_
         objective = self._objective(matrix.shape, base.kept_weights(self, feature_weight, matrix))
         dataset = factors.dataset_of(objective, matrix, sample_weight)

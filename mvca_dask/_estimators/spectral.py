@@ -21,7 +21,7 @@ from mvca_dask._engine.plan import make_plan
 from mvca_dask._engine.session import Job, run_job
 from mvca_dask._estimators import base, parameters
 from mvca_dask._estimators.base import Estimator, Fitted, Model, NotConverged, PerRow, kept_sums
-from mvca_dask._kernels.columns import column_scales
+from mvca_dask._kernels.tiles import column_scales
 from mvca_dask._matrix.aligned import column_weights
 from mvca_dask._matrix.matrix import Matrix, resolution, unshifted
 from mvca_dask._matrix.opening import as_matrix

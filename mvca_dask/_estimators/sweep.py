@@ -15,10 +15,10 @@ from dask.utils import format_bytes
 from sklearn.base import clone
 
 from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.calls import map_workers
 from mvca_dask._core.errors import BudgetError, FitWarning, InputError
 from mvca_dask._core.limits import LIMITS, check_limit
 from mvca_dask._core.passes import Context, Needs, PassCounter, Reduction, Solver, once, together
+from mvca_dask._core.process import map_workers
 from mvca_dask._core.settings import memory_budget
 from mvca_dask._engine.session import Job, run_job, run_jobs
 from mvca_dask._estimators import parameters
@@ -29,8 +29,7 @@ from mvca_dask._estimators.mvca import MVCA, KernelECA
 from mvca_dask._estimators.nmf import NMF, ConsensusNMF
 from mvca_dask._estimators.pca import PCA
 from mvca_dask._estimators.unmixing import Unmixing
-from mvca_dask._kernels.columns import column_scales, scaled_columns
-from mvca_dask._kernels.tiles import unit_rows
+from mvca_dask._kernels.tiles import column_scales, scaled_columns, unit_rows
 from mvca_dask._matrix.matrix import Matrix
 from mvca_dask._matrix.opening import as_matrix
 from mvca_dask._methods import agreement, selection

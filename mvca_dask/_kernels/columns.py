@@ -11,14 +11,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import EVERY, Array, Block, Rows, view_rows
-from mvca_dask._kernels.tiles import aligned, for_kernel, tile_rows, tiles, with_values
+from mvca_dask._kernels.tiles import aligned, for_kernel, tile_rows, tiles
 
 #: Up to this ratio of a squared mean to a variance, it is safe to compute with the raw values and
 #: subtract the mean's part afterwards: the cancellation costs at most three digits.
 MILD_MEAN = 100.0
-#: A column's weight of zero is replaced by this share of the largest weight. It then changes no
-#: result, but its own centres and means can still be found, and divided by its scale.
-LEAST_WEIGHT = 1e-100
 
 
 @dataclass(frozen=True)
@@ -113,21 +110,6 @@ def column_moments(block: Block) -> Moments:
     sums = ColumnSums(block.rows.shape[1])
     sums.add(block.rows, block.counts)
     return sums.moments()
-
-
-def column_scales(weights: Array, least: float = LEAST_WEIGHT) -> Array | None:
-    """Return the factors that give the columns' squares these weights, or None if all are 1."""
-    return None if (weights == 1).all() else np.sqrt(np.maximum(weights, least * weights.max()))
-
-
-def scaled_columns(rows: Rows, scales: Array | None) -> Rows:
-    """Return rows of the same type with each column multiplied by its scale, if there are any."""
-    if scales is None:
-        return rows
-    scales = scales.astype(rows.dtype, copy=False)
-    if sp.issparse(rows):
-        return with_values(rows, rows.data * scales[rows.indices])
-    return rows * scales
 
 
 def residual_tiles(

@@ -21,6 +21,9 @@ SCRATCH_BYTES = 6 * MiB
 LARGE_MATRIX = 2**21
 #: The kernels handle values in groups of 8, so the widths of their arrays are multiples of this.
 WIDTH_MULTIPLE = 8
+#: A column's weight of zero is replaced by this share of the largest weight. It then changes no
+#: result, but its own centres and means can still be found, and divided by its scale.
+LEAST_WEIGHT = 1e-100
 
 
 class Csr(NamedTuple):
@@ -102,6 +105,27 @@ def squared_lengths(rows: Rows) -> Array:
         np.square(rows.data, out=squares[:-1], dtype=np.float64)
         return np.asarray(np.add.reduceat(squares, rows.indptr[:-1]) * (np.diff(rows.indptr) > 0))
     return np.asarray(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+
+
+def pairwise_squares(rows: Rows, others: Rows) -> Array:
+    """Return ‖x − y‖² for all pairs. This cancels unless both have been shifted near the origin."""
+    squares = squared_lengths(rows)[:, None] + squared_lengths(others) - 2 * dense(rows @ others.T)
+    return np.asarray(np.maximum(squares, 0))
+
+
+def column_scales(weights: Array, least: float = LEAST_WEIGHT) -> Array | None:
+    """Return the factors that give the columns' squares these weights, or None if all are 1."""
+    return None if (weights == 1).all() else np.sqrt(np.maximum(weights, least * weights.max()))
+
+
+def scaled_columns(rows: Rows, scales: Array | None) -> Rows:
+    """Return rows of the same type with each column multiplied by its scale, if there are any."""
+    if scales is None:
+        return rows
+    scales = scales.astype(rows.dtype, copy=False)
+    if sp.issparse(rows):
+        return with_values(rows, rows.data * scales[rows.indices])
+    return rows * scales
 
 
 def unit_rows(rows: Rows) -> Rows:

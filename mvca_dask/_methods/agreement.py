@@ -8,8 +8,7 @@ import scipy.sparse as sp
 from scipy.optimize import linear_sum_assignment
 
 from mvca_dask._core.block import Array, Block
-from mvca_dask._kernels.tiles import squared_lengths
-from mvca_dask._methods.linear import pairwise_squares
+from mvca_dask._kernels.tiles import pairwise_squares, squared_lengths
 
 #: How many times `consensus` matches the fits to their median and takes the median again.
 ROUNDS = 3

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, stack_rows, view_rows
 from mvca_dask._kernels.columns import MILD_MEAN
-from mvca_dask._kernels.tiles import dense, runs, squared_lengths, tile_rows, tiles, with_values
+from mvca_dask._kernels.tiles import dense, runs, tile_rows, tiles, with_values
 
 #: The entries in a tile of shifted sparse rows.
 TILE_ENTRIES = 2**15
@@ -107,12 +107,6 @@ def project(origin: Centring | None, axes: Array, block: Block) -> Array:
     if sp.issparse(block.rows):
         scores -= origin.rest @ axes
     return scores
-
-
-def pairwise_squares(rows: Rows, others: Rows) -> Array:
-    """Return ‖x − y‖² for all pairs. This cancels unless both have been shifted near the origin."""
-    squares = squared_lengths(rows)[:, None] + squared_lengths(others) - 2 * dense(rows @ others.T)
-    return np.asarray(np.maximum(squares, 0))
 
 
 def expand(components: Array, origin: Array | None, block: Block) -> Array:

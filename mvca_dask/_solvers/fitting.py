@@ -16,9 +16,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows, State
-from mvca_dask._core.calls import map_workers, on_worker
 from mvca_dask._core.passes import Context, PassCounter, Reduction, Solver, once, solve_on, together
-from mvca_dask._core.process import show_objective
+from mvca_dask._core.process import map_workers, on_worker, show_objective
 from mvca_dask._solvers.method import Method, Schedule, Stopping, Totals, part_of
 from mvca_dask._solvers.sampling import Sample, draw, draw_by_length
 from mvca_dask._solvers.spilled import SpilledSample, spill

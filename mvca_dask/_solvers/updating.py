@@ -15,8 +15,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Block, State, stack_blocks
-from mvca_dask._core.calls import on_worker
 from mvca_dask._core.passes import Context, Solver, solve_on, together
+from mvca_dask._core.process import on_worker
 from mvca_dask._solvers.fitting import Loop, Run, fit_sample, loop_of
 from mvca_dask._solvers.method import Method, Schedule, Totals, part_of
 from mvca_dask._solvers.sampling import Sample, draw

@@ -11,8 +11,8 @@ import scipy.sparse as sp
 
 import mvca_dask as md
 from mvca_dask._core import process
-from mvca_dask._core.calls import map_workers
 from mvca_dask._core.passes import Context, Needs, Reduction, once
+from mvca_dask._core.process import map_workers
 from mvca_dask._engine.session import Job, run_job, run_jobs
 from mvca_dask._solvers import spilled
 from tests.estimators.simulated import blobs, store

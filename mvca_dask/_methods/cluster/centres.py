@@ -16,11 +16,16 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array, Block, State
 from mvca_dask._core.passes import Needs, Solver
 from mvca_dask._core.process import map_threads
-from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, squared_lengths, unit_rows
+from mvca_dask._kernels.tiles import (
+    SCRATCH_BYTES,
+    dense,
+    pairwise_squares,
+    squared_lengths,
+    unit_rows,
+)
 from mvca_dask._methods.agreement import matched
 from mvca_dask._methods.cluster.growth import grow
 from mvca_dask._methods.cluster.packed import Centres, nearest, squared_distances, two_nearest
-from mvca_dask._methods.linear import pairwise_squares
 from mvca_dask._solvers.method import Method, Schedule, Totals
 from mvca_dask._solvers.sampling import WorstRows
 

@@ -7,8 +7,9 @@ cancellation, that distance is computed again as Σ(xⱼ − cⱼ)² in float64:
 
 import math
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -74,7 +75,8 @@ class Centres:
 
     def __init__(self, values: Array) -> None:
         self.values = read_only(np.asarray(values, np.float64))
-        self._layouts: dict[tuple[Any, ...], Any] = {}
+        self._packed = cache(partial(_pack, self.values))
+        self._projected = cache(partial(_project, self.values))
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[Array]]:
@@ -90,20 +92,17 @@ class Centres:
         """
         sparse, dtype = sp.issparse(rows), np.result_type(rows.dtype, precision)
         pays = simd.FAST_PAIRS and not sparse and min(self.values.shape) >= FEWEST_FOR_INT16
-        return cast(Packed, self._shared(_pack, sparse, dtype, pays and precision == np.int16))
+        with self._lock:
+            return self._packed(sparse, dtype, pays and precision == np.int16)
 
     def layouts_for(self, rows: Rows) -> Iterator[Packed]:
         """Yield the layouts that suit such rows. Each is slower and more exact than the last."""
-        if not sp.issparse(rows) and (projected := self._shared(_project, rows.dtype)):
+        with self._lock:
+            projected = None if sp.issparse(rows) else self._projected(rows.dtype)
+        if projected:
             yield projected
         yield self.packed_for(rows, np.int16)
         yield self.packed_for(rows, np.float32)
-
-    def _shared(self, make: Callable[..., Any], *options: Any) -> Any:
-        with self._lock:
-            if (make, options) not in self._layouts:
-                self._layouts[make, options] = make(self.values, *options)
-            return self._layouts[make, options]
 
 
 def as_centres(centres: Array | Centres) -> Centres:

@@ -8,9 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, State, stack_blocks
-from mvca_dask._core.calls import map_workers, on_worker
 from mvca_dask._core.passes import Accumulator, Context, Solver, solve_on
-from mvca_dask._core.process import map_threads
+from mvca_dask._core.process import map_threads, map_workers, on_worker
 from mvca_dask._kernels.tiles import LARGE_MATRIX, dense, squared_lengths, tiles, unit_rows
 from mvca_dask._methods import agreement, nmf, nnls
 from mvca_dask._methods.nmf import GIVEN_W, MANY_ENTRIES, penalty, sparse_sample

@@ -13,9 +13,9 @@ from functools import partial
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State, view_rows
-from mvca_dask._core.calls import on_worker
 from mvca_dask._core.errors import InputError
 from mvca_dask._core.passes import Accumulator, Context, Merging, Needs, Reduction, Solver
+from mvca_dask._core.process import on_worker
 from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, tile_rows, tiles
 from mvca_dask._methods.linear import randomized_svd

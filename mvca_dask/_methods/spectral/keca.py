@@ -12,9 +12,16 @@ import scipy.sparse as sp
 
 from mvca_dask._core.block import Array, Block, Rows
 from mvca_dask._core.passes import Needs
-from mvca_dask._kernels.columns import Moments, column_scales, scaled_columns
-from mvca_dask._kernels.tiles import dense, tiles, unit_rows
-from mvca_dask._methods.linear import Centring, pairwise_squares
+from mvca_dask._kernels.columns import Moments
+from mvca_dask._kernels.tiles import (
+    column_scales,
+    dense,
+    pairwise_squares,
+    scaled_columns,
+    tiles,
+    unit_rows,
+)
+from mvca_dask._methods.linear import Centring
 from mvca_dask._methods.spectral.exact import ScatterSums, tall_needs
 from mvca_dask._solvers.sampling import Sample
 

@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 
 from mvca_dask._core.block import Array, State
-from mvca_dask._core.calls import on_worker
 from mvca_dask._core.passes import Context, Reduction, Solver, once, solve_on, together
-from mvca_dask._core.process import map_threads
+from mvca_dask._core.process import map_threads, on_worker
 from mvca_dask._kernels.columns import column_moments
 from mvca_dask._kernels.tiles import tiles
 from mvca_dask._methods import spectral

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from mvca_dask._core.block import Array, Block, State
-from mvca_dask._core.calls import on_worker
 from mvca_dask._core.passes import Context, Needs, Reduction, Solver, once, solve_on, together
+from mvca_dask._core.process import on_worker
 from mvca_dask._methods import nnls
 from mvca_dask._methods.nmf import Objective
 from mvca_dask._methods.nmf.scoring import FactorSums, pass_needs
