@@ -146,13 +146,21 @@ class Session(ExitStack):
             yield
 
     def run(self, reduction: Reduction) -> Any:
-        if self._needs.summary > 8 * passes.LARGE_SUMMARY:
-            process.release_memory()  # The arrays of the pass before.
+        self._release_memory()
         summaries, checksums, timings = self._retrying(partial(self._attempt, reduction))
+        self._release_memory()
         if isinstance(self._executor, Cluster):
             self._executor.note_speeds(timings)
         refuse_changes(self._dataset, self._checksums, checksums)
         return summaries[0]
+
+    def _release_memory(self) -> None:
+        """The solver and the tasks use the same part of the budget in turn, on other threads."""
+        if self._needs.summary > 8 * passes.LARGE_SUMMARY:
+            process.release_memory()
+            # With more calls than threads, each thread of the pool takes some.
+            budgets = [self._workspace.budget] * (2 * self._workspace.n_threads)
+            process.map_threads(process.release_thread_memory, budgets)
 
     def _run_calls(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         self._progress.start("working on a sample", self._dataset.shape[0])
