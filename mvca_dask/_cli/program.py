@@ -3,8 +3,10 @@
 Nothing printed is read as markup, so names from the data stay text.
 """
 
+import io
 import re
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -35,6 +37,9 @@ class Program(click.Group):
         def terminate(*_: Any) -> None:
             raise Terminated
 
+        # A batch job's locale, or a Windows pipe, may lack the letters of a name in the data.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         previous_handler = signal.signal(signal.SIGTERM, terminate)
         try:
             with warnings.catch_warnings(action="always", category=FitWarning):

@@ -1,4 +1,5 @@
 import inspect
+import os
 import subprocess
 import sys
 
@@ -65,3 +66,12 @@ def test_ranges_include_both_ends():
 def test_a_wrong_list_is_refused(text):
     with pytest.raises(ValueError, match=r"list"):
         flags.integers(text)
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path):
+    (tmp_path / "table.csv").write_text("Tromsø,東京\n1.5,2.5\n3.5,4.25\n", "utf-8")
+    command = [sys.executable, "-m", "mvca_dask", "stats", "table.csv"]
+    environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment).decode("cp1252")
+    assert "Tromsø" in printed
+    assert r"\u6771\u4eac" in printed
