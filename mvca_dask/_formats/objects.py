@@ -128,7 +128,7 @@ def _read_anndata(annotated: Any) -> Catalog:
     if annotated.raw is not None:
         elements["raw/X"], frames["raw/var"] = annotated.raw.X, annotated.raw.var
     names = {name: variables.as_labels(frame.index) for name, frame in frames.items()}
-    about = {name: annotations.of_frame(frame) for name, frame in frames.items()}
+    about = {name: _annotations_of(frame) for name, frame in frames.items()}
 
     catalog = {}
     for path, element in elements.items():
@@ -143,6 +143,21 @@ def _read_anndata(annotated: Any) -> Catalog:
         own = [about[frame] for frame in frames_of(path)]
         catalog[path] = variable.labelled(auxiliary=path != "X", annotations=own)
     return catalog
+
+
+def _annotations_of(frame: Any) -> Annotations:
+    """Return the columns of an AnnData's `obs` or `var`, which `read_lazy` leaves on disk."""
+    if _is_instance(frame, "pandas", "DataFrame"):
+        return annotations.of_frame(frame)
+
+    def load(name: str) -> Any:
+        return frame[[name]].to_memory()[name]
+
+    return {
+        name: annotations.TableColumn(partial(load, name), frame.shape[0], dtype)
+        for name, dtype in frame.dtypes.items()
+        if name in frame.columns
+    }
 
 
 def _read_element(element: Any) -> Variable:

@@ -173,6 +173,9 @@ def test_everything_that_anndata_writes(tmp_path, counts, stored, form):
         assert list(open_matrix(source, variable=variable).row_names) == CELLS
     assert list(open_matrix(source).feature_names) == GENES
     assert list(open_matrix(source, variable="varm/axes").row_names) == GENES
+    annotation = open_matrix(source).row_annotation
+    assert annotation("kind").tolist() == list("ab") * 15 + [None]
+    assert_array_equal(annotation("n"), [1, np.nan] * 15 + [3])
     if form == "backed":
         assert_array_equal(stored(source.X), counts)
 
