@@ -99,6 +99,7 @@ def make_plan(
             cuts = Cuts.at(sorted({*cuts.starts, *range(0, n_rows, block_rows)}), n_rows)
         elif buffers:
             buffers += span_output
+        block_rows = max(1, min(block_rows, int((room - fixed - buffers) / row_cost)))
     elif source.sparse:
         pass  # A sparse source can be cut at any row.
     elif span_rows <= block_rows or fixed + span_rows * row_cost <= room:
