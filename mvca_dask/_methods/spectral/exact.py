@@ -153,11 +153,13 @@ class ScatterSums:
         dtype = self._dtype if rows.dtype == self._dtype else np.float64
         size = min(_product_rows(n_columns, np.dtype(dtype).itemsize), n_rows)
         buffer = aligned((size, n_columns), dtype)
+        # The point is the mean of about 128 rows, at even steps of weight.
         if weights is None:
             some = rows[:: max(1, n_rows // 128)]
-            shift = (some[0] + (some - some[0]).mean(axis=0, dtype=np.float64)).astype(dtype)
         else:
-            shift = column_moments(block).mean.astype(dtype)
+            totals = np.cumsum(weights)
+            some = rows[np.searchsorted(totals, totals[-1] * (np.arange(128) + 0.5) / 128)]
+        shift = (some[0] + (some - some[0]).mean(axis=0, dtype=np.float64)).astype(dtype)
         # For short rows, repeat the shift, so that NumPy's inner loop runs over the whole tile.
         shifts = np.tile(shift, (size if n_columns <= 16 else 1, 1))
         roots: Array = np.ones(size, dtype)
