@@ -181,11 +181,17 @@ def release_thread_memory(budget: int) -> None:
 
     glibc gives each further thread a heap, and `release_memory` leaves up to 64 MiB at its end.
     """
-    if budget < 2**30 and threading.current_thread() is not threading.main_thread():
+    is_further = threading.current_thread() is not threading.main_thread()
+    if budget < 2**30 and is_further and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
         # Claim that end in pieces too small to be mapped separately, and free all but the last.
-        pieces = [np.empty(2**16, np.uint8) for _ in range(2**10)]
-        del pieces[:-1]
+        # They are never written to, so they are addresses and not memory in use.
+        *pieces, last = (libc.malloc(ctypes.c_size_t(2**16)) for _ in range(2**10))
+        for piece in pieces:
+            libc.free(piece)
         release_memory()
+        libc.free(last)
 
 
 class _Ledger:
