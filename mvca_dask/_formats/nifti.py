@@ -11,7 +11,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions
 from mvca_dask._formats.labelled import FRAME_TIME, Unpacked
-from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill
+from mvca_dask._formats.raw import RawArray, copy_to, drain, open_unpacked
 from mvca_dask._sources.arrays import as_variable
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import Location
@@ -115,7 +115,7 @@ class _CompressedImage(LoadedVariable):
 
     def in_parts(self, scratch: Path) -> Variable:
         with open_unpacked(self.path) as stream:
-            path = spill(stream, scratch / "image.nii")
+            path = copy_to(stream, scratch / "image.nii")
         return _uncompressed(path, self.spec).labelled(**self.labels)
 
 

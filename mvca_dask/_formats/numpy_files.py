@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from mvca_dask._core.block import Array
 from mvca_dask._core.errors import InputError
 from mvca_dask._formats import ReadOptions
-from mvca_dask._formats.raw import RawArray, drain, open_unpacked, spill, zip_members
+from mvca_dask._formats.raw import RawArray, copy_to, drain, open_unpacked, zip_members
 from mvca_dask._sources.arrays import with_checked_indices
 from mvca_dask._sources.loaded import LoadedVariable
 from mvca_dask._sources.location import FileStamp, Location, stamp_of
@@ -64,7 +64,7 @@ class _CompressedArray(LoadedVariable):
 
     def in_parts(self, scratch: Path) -> Variable:
         with self._opened() as stream:
-            return _uncompressed(FileStamp(spill(stream, scratch / "array.npy")))
+            return _uncompressed(FileStamp(copy_to(stream, scratch / "array.npy")))
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:

@@ -31,7 +31,7 @@ def open_unpacked(path: str | Path) -> Any:
     return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rb", packing)
 
 
-def spill(stream: IO[bytes], target: Path) -> Path:
+def copy_to(stream: IO[bytes], target: Path) -> Path:
     with target.open("wb") as file:
         shutil.copyfileobj(stream, file)
     return target

@@ -20,7 +20,7 @@ from mvca_dask._engine.dataset import Dataset, Rule
 from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.columns import ColumnSums, Moments, column_moments
 from mvca_dask._kernels.tiles import SCRATCH_BYTES, dense, tiles
-from mvca_dask._matrix.groups import Groups, numbers_in
+from mvca_dask._matrix.groups import Groups, group_numbers
 from mvca_dask._matrix.matching import listed
 from mvca_dask._matrix.statistics import any_values, stored_values, with_stored
 
@@ -70,7 +70,7 @@ class _GroupSums:
         self._places = list(tiles(n_groups, _VALUES_AT_ONCE // n_columns + 1))
 
     def add(self, block: Block) -> None:
-        rows, counts, groups = block.rows, block.counts, numbers_in(block)
+        rows, counts, groups = block.rows, block.counts, group_numbers(block)
         for sums, unlogged in zip(self._sums, self._unlogged, strict=True):
             with np.errstate(all="ignore"):
                 values = with_stored(rows, np.expm1(stored_values(rows))) if unlogged else rows

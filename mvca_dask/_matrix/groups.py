@@ -110,7 +110,7 @@ class Groups:
         return replace(dataset, aligned={_BY: self.numbers})
 
 
-def numbers_in(block: Block) -> Array | None:
+def group_numbers(block: Block) -> Array | None:
     """Return the group of each of a block's rows, if `Groups.beside` gave them any."""
     return block.sides[_BY][:, 0].astype(np.intp) if block.sides else None
 

@@ -14,7 +14,7 @@ from mvca_dask._core.block import Array
 from mvca_dask._core.errors import FitWarning, InputError
 from mvca_dask._formats.rasters import same_crs
 from mvca_dask._matrix.axes import SPACE, Axes, decoded
-from mvca_dask._matrix.units import as_text, in_common_units
+from mvca_dask._matrix.units import in_common_units, spelled_out
 from mvca_dask._sources import variable
 from mvca_dask._sources.masks import Mask, Places
 from mvca_dask._sources.variable import (
@@ -289,7 +289,7 @@ def _runs(coordinate: Coordinate, decode: bool) -> Iterator[Array]:
         if decode and _time_units(coordinate):
             times = Coordinate(("time",), run, coordinate.attrs)
             dates = decoded(times).to_numpy()
-            run = dates if dates.dtype.kind == "M" else variable.read_all(as_text(times).values)
+            run = dates if dates.dtype.kind == "M" else variable.read_all(spelled_out(times).values)
         yield run
 
 

@@ -122,10 +122,11 @@ def in_common_units(coordinates: Sequence[Coordinate]) -> list[Coordinate]:
     """Return labels in the first one's units, or else all as text: dates, or numbers with units."""
     first = next((c for c in coordinates if declared(c.attrs.get("units"))), coordinates[0])
     converted = [found for c in coordinates if (found := _converted(c, first)) is not None]
-    return converted if len(converted) == len(coordinates) else list(map(as_text, coordinates))
+    return converted if len(converted) == len(coordinates) else list(map(spelled_out, coordinates))
 
 
-def as_text(coordinate: Coordinate) -> Coordinate:
+def spelled_out(coordinate: Coordinate) -> Coordinate:
+    """Return the coordinate as text that needs no attributes: dates, or numbers with units."""
     distinct, places = np.unique(read_all(coordinate.values), return_inverse=True)
     labels = decoded(Coordinate(("label",), distinct, coordinate.attrs))
     # Dates have no units left.

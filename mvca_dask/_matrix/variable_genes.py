@@ -17,7 +17,7 @@ from mvca_dask._engine.session import reduce_rows
 from mvca_dask._kernels.columns import residual_tiles
 from mvca_dask._kernels.tiles import SCRATCH_BYTES
 from mvca_dask._matrix.grouped import Table, filled_groups
-from mvca_dask._matrix.groups import Groups, numbers_in
+from mvca_dask._matrix.groups import Groups, group_numbers
 
 FLAVORS = ("seurat", "pearson_residuals")
 #: scanpy's defaults: the negative binomial's dispersion, and the bins of Seurat's method.
@@ -96,7 +96,7 @@ def by_residuals(dataset: Dataset, table: Table, groups: Groups | None, n_top: i
 
 def _residual_sums(shares: Array, limit: float, block: Block) -> Array:
     """Return the sums of the residuals and of their squares, (2, groups, d)."""
-    sums, groups = np.zeros((2, *shares.shape)), numbers_in(block)
+    sums, groups = np.zeros((2, *shares.shape)), group_numbers(block)
     for group in [0] if groups is None else np.unique(groups):
         rows = block.rows if groups is None else block.rows[groups == group]
         for _, tile in residual_tiles(rows, shares[group], THETA, limit):

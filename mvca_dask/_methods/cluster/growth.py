@@ -127,7 +127,7 @@ def gather(sample: SampleRows, index: Array, labels: Array, clusters: Clusters) 
 
 
 @kernel
-def sweep(
+def sweep_rows(
     sample: SampleRows, index: Array, choices: Array, labels: Array, clusters: Clusters
 ) -> float:
     """Move each row at `index` to the best of its `choices`, (c, n), and return the total gain."""
@@ -366,7 +366,7 @@ class _Grower:
         labels, objective = choices[0].copy(), distances[0] @ sample.counts[index]
         clusters = self._gathered(_groups(index, labels, k), centres)
         for _ in range(MOST_SWEEPS):
-            if sweep(sample, index, choices, labels, clusters) <= tol * objective:
+            if sweep_rows(sample, index, choices, labels, clusters) <= tol * objective:
                 break
         # A cluster's neighbour is the second choice of the row that is closest to its border.
         neighbours, second = np.arange(k), min(k - 1, 1)
