@@ -25,8 +25,18 @@ ROLES = ("client", "scheduler", "worker")
 # A batch job's worker retires after 85 ± 5% of the walltime, which leaves at least a tenth to start
 # up and to hand its results over. The ± keeps jobs that began together from ending together.
 LIFETIME, STAGGER = 0.85, 0.05
-# Run by local workers. Ctrl-C reaches the whole process group, but only the fit should stop.
-IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
+# Run by local workers, which share the user's terminal.
+LOCAL_PRELOAD = """
+import logging, signal
+
+# Ctrl-C reaches the whole process group, but only the fit should stop.
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+def dask_teardown(worker):
+    # A worker that closes cuts off any heartbeat under way, which Dask would print as an error.
+    logger = logging.getLogger("distributed.worker")
+    logger.addFilter(lambda record: record.funcName != "heartbeat")
+"""
 
 
 def security_from(ca_file: Path, cert: Path, key: Path) -> Security:
@@ -68,7 +78,7 @@ def start_local(settings: Settings, resources: ExitStack) -> LocalCluster:
         security=Security.temporary(),
         dashboard_address="127.0.0.1:0",
         silence_logs=logging.ERROR,
-        preload=[IGNORE_CTRL_C],
+        preload=[LOCAL_PRELOAD],
         **({"memory_limit": settings.memory} if settings.memory else {}),
     )
     resources.callback(cluster.close)

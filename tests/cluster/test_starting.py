@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import re
@@ -216,3 +217,20 @@ def test_a_worker_with_another_version_or_none_is_named(version):
         has = "has mvca-dask 99.0" if version else "does not have mvca-dask"
         with pytest.raises(md.ClusterError, match=f"worker at tls.* {has}"):
             md.PCA(1).fit(np.eye(3))
+
+
+@pytest.mark.slow
+def test_a_local_cluster_closes_quietly_during_a_heartbeat(capfd):
+    async def hold_a_heartbeat(dask_scheduler):
+        arrived = asyncio.Event()
+
+        async def unanswered(**_):
+            arrived.set()
+            await asyncio.sleep(60)
+
+        dask_scheduler.handlers["heartbeat_worker"] = unanswered
+        await arrived.wait()
+
+    with md.start_cluster(workers=1) as client:
+        client.run_on_scheduler(hold_a_heartbeat)
+    assert "Traceback" not in capfd.readouterr().err
