@@ -170,10 +170,31 @@ def one_blas_thread() -> Iterator[None]:
         yield
 
 
+@cache
+def glibc() -> Any:
+    """Return the C library if it is glibc, whose allocator we tune, and otherwise None."""
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+    libc.free.argtypes = [ctypes.c_void_p]
+    return libc
+
+
+def keep_freed_blocks(budget: int) -> None:
+    """Have each thread reuse the memory of one block for the next, without new page faults.
+
+    glibc keeps up to twice the largest allocation under 32 MiB that was ever freed. In a new
+    process that is less than a block's arrays, and a pass over h5ad files takes 1.6 times as long.
+    """
+    if libc := glibc():
+        libc.free(libc.malloc(min(budget // 16, 31 * 2**20)))
+
+
 def release_memory() -> None:
     """Return freed memory to the system. glibc would keep it for the thread that allocated it."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if libc := glibc():
+        libc.malloc_trim(0)
 
 
 def release_thread_memory(budget: int) -> None:
@@ -182,12 +203,10 @@ def release_thread_memory(budget: int) -> None:
     glibc gives each further thread a heap, and `release_memory` leaves up to 64 MiB at its end.
     """
     is_further = threading.current_thread() is not threading.main_thread()
-    if budget < 2**30 and is_further and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    if budget < 2**30 and is_further and (libc := glibc()):
         # Claim that end in pieces too small to be mapped separately, and free all but the last.
         # They are never written to, so they are addresses and not memory in use.
-        *pieces, last = (libc.malloc(ctypes.c_size_t(2**16)) for _ in range(2**10))
+        *pieces, last = (libc.malloc(2**16) for _ in range(2**10))
         for piece in pieces:
             libc.free(piece)
         release_memory()

@@ -1,9 +1,7 @@
 """Where a graph runs: on the current client's workers, or on this process's threads."""
 
 import asyncio
-import ctypes
 import os
-import platform
 import sys
 import threading
 import time
@@ -482,10 +480,9 @@ def reusing_memory() -> Iterator[None]:
     temporary array then causes new page faults, which makes a pass take about half as long again.
     """
     worker, trim = current_worker(), os.environ.get("MALLOC_TRIM_THRESHOLD_")
-    if not (worker and worker.nanny and trim and platform.libc_ver()[0] == "glibc"):
+    if not (worker and worker.nanny and trim and (libc := process.glibc())):
         yield
         return
-    libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
     libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_MMAP_THRESHOLD)
     try:

@@ -50,3 +50,23 @@ print(pathlib.Path("/proc/self/status").read_text())
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert peak_in(output) - int(output.split()[0]) < 64e6
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these settings")
+def test_a_new_process_reuses_the_memory_of_a_block_for_the_next():
+    program = """
+import resource, dask, numpy as np
+from mvca_dask.extend import open_passes
+dask.config.set({"mvca.memory": "1GB"})
+def page_faults(block):
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    for _ in range(50):
+        arrays = [np.ones(3 * 2**17) for _ in range(8)]
+        del arrays
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+with open_passes(np.ones((2, 2))) as passes:
+    print(passes.fold(page_faults))
+"""
+    pages = 8 * 3 * 2**20 // 4096
+    assert int(subprocess.check_output([sys.executable, "-c", program])) < 3 * pages
