@@ -14,6 +14,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ RACE_HEADER = (
     "Spectra: least, median r", "Gene scores", "Usages",
 )  # fmt: skip
 LARGE_HEADER = ("Work", "Seconds", "Added MB", "Budget, MB", "Result")
-N_GENES, N_PROGRAMMES = 2000, 12
+N_GENES, N_PROGRAMMES, ROUNDS = 2000, 12, 3
 
 
 class Programmes(NamedTuple):
@@ -100,12 +101,12 @@ def race(data: Data, k: int, n_starts: int, same_genes: bool) -> list[object]:
     again = theirs(path, k, n_starts, seed=1)
     names = list(again.spectra.columns) if same_genes else None
     ours(path, k, 2, names)
-    found, seconds = [], []
-    for job in (ours, theirs):
+    found, seconds = {}, [np.inf, np.inf]
+    for _, (side, job) in product(range(ROUNDS), enumerate((ours, theirs))):
         start = time.perf_counter()
-        found.append(job(path, k, n_starts, names))
-        seconds.append(time.perf_counter() - start)
-    own, peer = found
+        found[job] = job(path, k, n_starts, names)
+        seconds[side] = min(seconds[side], time.perf_counter() - start)
+    own, peer = found[ours], found[theirs]
     shared = peer.spectra.columns.intersection(own.spectra.columns)
     spectra = matched(peer.spectra[shared], own.spectra[shared])
     each = spectra, matched(peer.scores, own.scores), matched(peer.usages.T, own.usages.T)
