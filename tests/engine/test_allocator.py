@@ -54,7 +54,9 @@ print(pathlib.Path("/proc/self/status").read_text())
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these settings")
-def test_a_new_process_reuses_the_memory_of_a_block_for_the_next():
+def test_a_new_process_reuses_the_memory_of_a_block_for_the_next(monkeypatch):
+    # Starting a local cluster leaves this set in our environment, and it fixes glibc's thresholds.
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
     program = """
 import resource, dask, numpy as np
 from mvca_dask.extend import open_passes
