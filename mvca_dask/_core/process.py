@@ -181,16 +181,6 @@ def glibc() -> Any:
     return libc
 
 
-def keep_freed_blocks(budget: int) -> None:
-    """Have each thread reuse the memory of one block for the next, without new page faults.
-
-    glibc keeps up to twice the largest allocation under 32 MiB that was ever freed. In a new
-    process that is less than a block's arrays, and a pass over h5ad files takes 1.6 times as long.
-    """
-    if libc := glibc():
-        libc.free(libc.malloc(min(budget // 16, 31 * 2**20)))
-
-
 def release_memory() -> None:
     """Return freed memory to the system. glibc would keep it for the thread that allocated it."""
     if libc := glibc():

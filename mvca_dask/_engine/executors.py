@@ -474,15 +474,21 @@ def current_executor(in_memory: bool = False) -> Executor:
 @process.SharedSetting
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """Let a worker reuse the memory of one block for the next, and restore its settings after.
+    """Have glibc keep the memory of one block for the next.
 
-    Dask starts its workers with glibc set to return freed memory at once. Every block and every
-    temporary array then causes new page faults, which makes a pass take about half as long again.
+    Otherwise every block and every temporary array causes new page faults, which makes a pass take
+    about half as long again.
     """
-    worker, trim = current_worker(), os.environ.get("MALLOC_TRIM_THRESHOLD_")
-    if not (worker and worker.nanny and trim and (libc := process.glibc())):
+    libc, worker = process.glibc(), current_worker()
+    trim = os.environ.get("MALLOC_TRIM_THRESHOLD_")
+    if not (libc and worker and worker.nanny and trim):
+        if libc:
+            # Left to itself, glibc keeps up to twice the largest allocation under 32 MiB that was
+            # ever freed. In a new process that is less than a block's arrays, so free a larger one.
+            libc.free(libc.malloc(min(memory_budget() // 16, 31 * 2**20)))
         yield
         return
+    # Dask starts its workers with glibc set to return freed memory at once. Lift that for a while.
     libc.mallopt(M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
     libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_MMAP_THRESHOLD)
     try:

@@ -104,7 +104,6 @@ class Session(ExitStack):
             self._capacity, scratch = self._executor.capacity(), temporary_directory()
             self._plan = plan.make_plan(dataset, needs, self._capacity)
             self._reader = Reader(dataset, self._plan)
-            process.keep_freed_blocks(memory_budget())
             self._cache = CacheKey(
                 name=scratch_name(),
                 capacity=self._plan.cache_bytes // 10 if self._graph else self._plan.cache_bytes,
