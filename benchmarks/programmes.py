@@ -14,7 +14,6 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,18 +100,18 @@ def race(data: Data, k: int, n_starts: int, same_genes: bool) -> list[object]:
     again = theirs(path, k, n_starts, seed=1)
     names = list(again.spectra.columns) if same_genes else None
     ours(path, k, 2, names)
-    found, seconds = {}, [np.inf, np.inf]
-    for _, (side, job) in product(range(ROUNDS), enumerate((ours, theirs))):
+    found, best = {}, {ours: np.inf, theirs: np.inf}
+    for job in [ours, theirs] * ROUNDS:
         start = time.perf_counter()
         found[job] = job(path, k, n_starts, names)
-        seconds[side] = min(seconds[side], time.perf_counter() - start)
+        best[job] = min(best[job], time.perf_counter() - start)
     own, peer = found[ours], found[theirs]
     shared = peer.spectra.columns.intersection(own.spectra.columns)
     spectra = matched(peer.spectra[shared], own.spectra[shared])
     each = spectra, matched(peer.scores, own.scores), matched(peer.usages.T, own.usages.T)
     return [
-        *(f"{value:.1f}" for value in seconds),
-        f"{seconds[1] / seconds[0]:.1f}×",
+        *(f"{value:.1f}" for value in best.values()),
+        f"{best[theirs] / best[ours]:.1f}×",
         *(f"{(r > 0.9).sum()} of {k}" for r in (spectra, matched(peer.spectra, again.spectra))),
         *(f"{r.min():.3f}, {np.median(r):.3f}" for r in each),
     ]
