@@ -56,7 +56,9 @@ def column_stats(
         advice=f"Six figures are held for each of {shape[0]:,} groups and {shape[1]:,} columns.",
     )
     summing = partial(_GroupSums, *shape, unlogged)
-    reduction = Reduction(accumulator=summing, merge=_merged, phase="column statistics")
+    reduction = Reduction(
+        accumulator=summing, merge=_merged, absorb=_absorbed, phase="column statistics"
+    )
     parts = reduce_rows(any_values(groups.beside(dataset) if groups else dataset), reduction, needs)
     return [_table(parts[start::n_tables], shape) for start in range(n_tables)]
 
@@ -82,11 +84,16 @@ class _GroupSums:
 
 
 def _merged(first: list[Any], second: list[Any]) -> list[tuple[Moments, Array]]:
+    return _absorbed(first.copy(), second)
+
+
+def _absorbed(first: list[Any], second: list[Any]) -> list[tuple[Moments, Array]]:
+    """Merge in place, a part at a time. The budget has no room for a third summary."""
     with np.errstate(all="ignore"):
-        return [
-            (moments + others, np.stack([a[0] + b[0], np.fmin(a[1], b[1]), np.fmax(a[2], b[2])]))
-            for (moments, a), (others, b) in zip(first, second, strict=True)
-        ]
+        for place, ((moments, a), (others, b)) in enumerate(zip(first, second, strict=True)):
+            ranges = np.stack([a[0] + b[0], np.fmin(a[1], b[1]), np.fmax(a[2], b[2])])
+            first[place] = moments + others, ranges
+    return first
 
 
 def _table(parts: list[tuple[Moments, Array]], shape: tuple[int, int]) -> Table:
